@@ -1,0 +1,27 @@
+"""A float32 all-reduce over TCP. The protocol has no authentication and no encryption."""
+
+from tcpreduce.aggregator import TcpAllReduceAggregator
+from tcpreduce.errors import (
+    FrameTooLargeError,
+    LengthMismatchError,
+    PeerClosedError,
+    PeerIndexError,
+    RankError,
+    TransportError,
+    TransportTimeoutError,
+)
+from tcpreduce.transport import NodeRole, TcpTransport, loopback_pair
+
+__all__ = [
+    "FrameTooLargeError",
+    "LengthMismatchError",
+    "NodeRole",
+    "PeerClosedError",
+    "PeerIndexError",
+    "RankError",
+    "TcpAllReduceAggregator",
+    "TcpTransport",
+    "TransportError",
+    "TransportTimeoutError",
+    "loopback_pair",
+]

@@ -1,0 +1,51 @@
+"""`HOST:PORT` strings, and the socket addresses they stand for."""
+
+import socket
+from typing import Any, NamedTuple
+
+
+class Endpoint(NamedTuple):
+    family: socket.AddressFamily
+    sockaddr: tuple[Any, ...]
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    """Split `HOST:PORT` or `[IPV6]:PORT`. Raise ValueError for anything else."""
+    if not isinstance(address, str):
+        raise TypeError(f"an address is a string such as '127.0.0.1:29500', got {address!r}")
+    host, colon, port = address.rpartition(":")
+    if not colon or address.endswith("]"):
+        raise ValueError("the address has no port; write HOST:PORT")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535):
+        raise ValueError(f"the port must be a number up to 65535, got {port!r}")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif ":" in host:
+        raise ValueError("write HOST:PORT, with an IPv6 host in brackets: [::1]:29500")
+    if not host:
+        # The socket API would take this for every interface.
+        raise ValueError("the address has no host; write HOST:PORT")
+    if not host.isprintable() or any(character in " []/" for character in host):
+        raise ValueError(f"{host!r} is not a host name or an IP address")
+    return host, int(port)
+
+
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve(address: str) -> list[Endpoint]:
+    """Return every endpoint that an address names. Raise ValueError or OSError if none."""
+    host, port = parse_address(address)
+    if port == 0:
+        raise ValueError("port 0 would be a random port, which the other ranks cannot know")
+    if host.lower() == "localhost":
+        # Hosts files disagree on its family, and the other side may have picked either.
+        return [
+            Endpoint(socket.AF_INET, ("127.0.0.1", port)),
+            Endpoint(socket.AF_INET6, ("::1", port)),
+        ]
+    # Given text, getaddrinfo first imports the IDNA codec, which takes longer than a join.
+    name = host.encode() if host.isascii() else host
+    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(Endpoint(family, sockaddr) for family, *_, sockaddr in found))

@@ -1,0 +1,38 @@
+"""IEEE 754 arithmetic, whatever the calling thread's floating-point settings."""
+
+import contextlib
+import ctypes
+import struct
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+(_SUBNORMAL,) = struct.unpack("<d", struct.pack("<Q", 1))
+_ROOM_FOR_FENV_T = 256
+
+
+def ieee_arithmetic() -> contextlib.AbstractContextManager[object]:
+    """A context in which overflow is silent and subnormals are kept."""
+    # Merely loading a library built with -ffast-math can make a thread flush subnormals.
+    if _SUBNORMAL + _SUBNORMAL == 0:
+        return _default_environment()
+    return np.errstate(all="ignore")
+
+
+@contextlib.contextmanager
+def _default_environment() -> Iterator[None]:
+    libc = ctypes.CDLL(None)
+    # FE_DFL_ENV is a macro: the address of a symbol on macOS, and -1 in glibc and musl.
+    if sys.platform == "darwin":
+        default = ctypes.addressof(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV"))
+    else:
+        default = -1
+    callers = ctypes.create_string_buffer(_ROOM_FOR_FENV_T)
+    libc.fegetenv(callers)
+    try:
+        libc.fesetenv(ctypes.c_void_p(default))
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        libc.fesetenv(callers)

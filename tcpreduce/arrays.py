@@ -1,0 +1,90 @@
+"""From the arrays that callers have to float32 views, or to an error that says what to do."""
+
+from typing import Any
+
+import numpy as np
+
+from tcpreduce.wire import ELEMENT, Floats
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def readable_floats(data: object) -> Floats:
+    """View a float32 array or tensor."""
+    array = data if type(data) is np.ndarray else _view(data)
+    if array.dtype != _FLOAT32:
+        raise TypeError(
+            f"expected float32 values, got {array.dtype}; convert them with .astype(numpy.float32)"
+        )
+    return array
+
+
+def writable_floats(data: object) -> Floats:
+    """View a float32 array or tensor so that writing to the view changes the original."""
+    array = readable_floats(data)
+    if array is not data and array.size and not np.may_share_memory(array, _view(data)):
+        raise TypeError(
+            f"a {type(data).__name__} gives numpy a copy of its values, so it cannot take a "
+            "result; pass a numpy array"
+        )
+    flags = array.flags
+    if not flags.writeable:
+        raise ValueError("the array is read-only, so it cannot take a result; pass a .copy()")
+    if not flags.forc and _may_overlap_itself(array):
+        raise ValueError(
+            "the array's elements overlap in memory, as after a broadcast, so it cannot take a "
+            "result; pass a .copy()"
+        )
+    return array
+
+
+def sendable_floats(data: object) -> Floats:
+    """As `readable_floats`, but also round a plain sequence of numbers to float32."""
+    if not isinstance(data, list | tuple | range):
+        return readable_floats(data)
+    numbers = np.asarray(data)
+    if numbers.ndim != 1 or numbers.dtype.kind not in "biuf":
+        raise TypeError("expected a flat sequence of real numbers, or a float32 array")
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            return numbers.astype(np.float32)
+    except FloatingPointError:
+        raise ValueError("a number in the sequence is too large for float32") from None
+
+
+def has_wire_layout(array: Floats) -> bool:
+    """Whether the array's memory is already a frame's payload."""
+    return array.flags.c_contiguous and array.dtype == ELEMENT
+
+
+def _view(data: Any) -> np.ndarray[Any, Any]:
+    kind = type(data).__name__
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a frame cannot carry a mask; pass the masked array's .filled(0)")
+    try:
+        if hasattr(data, "__array__") or hasattr(data, "__array_interface__"):
+            return np.asarray(data)
+        if hasattr(data, "__dlpack__"):
+            return np.from_dlpack(data)
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise TypeError(
+            f"numpy cannot view this {kind}; a tensor must be float32, dense, detached and on "
+            f"the CPU ({error})"
+        ) from error
+    try:
+        return np.asarray(memoryview(data))
+    except TypeError:
+        raise TypeError(
+            f"expected a float32 array, got {kind}; make one with "
+            "numpy.array(values, dtype=numpy.float32)"
+        ) from None
+
+
+def _may_overlap_itself(array: Floats) -> bool:
+    """False when each axis steps over all the smaller ones, as in any slice or transpose."""
+    extent = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < extent:
+            return True
+        extent += stride * (length - 1)
+    return False

@@ -1,0 +1,39 @@
+"""The memory that an all-reduce works in."""
+
+import numpy as np
+
+from tcpreduce.wire import ELEMENT, ELEMENT_SIZE, WORD_SIZE, Floats, encode_word, payload_of
+
+# Elements handled at a time: few enough to stay in the cache from the read to the write.
+CHUNK = 2**17
+CHUNK_SIZE = CHUNK * ELEMENT_SIZE
+
+_PAGE = 4096
+
+
+def allocate(count: int) -> Floats:
+    """Return uninitialised elements that start in the middle of a page.
+
+    Socket buffers and numpy's large arrays both start within a few bytes of a page boundary.
+    Some AMD processors copy several times slower between addresses that nearly line up so.
+    """
+    memory = np.empty(count + _PAGE // ELEMENT_SIZE, ELEMENT)
+    start = (_PAGE // 2 - memory.__array_interface__["data"][0]) % _PAGE // ELEMENT_SIZE
+    return memory[start : start + count]
+
+
+class Frame:
+    """A header and up to a chunk of values, adjacent, so that one system call moves both."""
+
+    __slots__ = ("_memory", "chunk", "header", "raw", "values")
+
+    def __init__(self) -> None:
+        self._memory = allocate(16 + CHUNK)[15:]  # the values start on a cache line
+        self.chunk = self._memory[1:]
+        self.resize((0,), 0)
+
+    def resize(self, shape: tuple[int, ...], count: int) -> None:
+        self.header = encode_word(count)
+        self.raw = payload_of(self._memory[: 1 + count])
+        self.raw[:WORD_SIZE] = self.header
+        self.values = self._memory[1 : 1 + count].reshape(shape)

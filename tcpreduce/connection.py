@@ -1,0 +1,176 @@
+"""Frames over one non-blocking socket."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+from select import POLLIN, POLLOUT
+
+import numpy as np
+
+from tcpreduce import sockets
+from tcpreduce.buffers import CHUNK
+from tcpreduce.deadline import TICK, TICK_MS, Deadline
+from tcpreduce.errors import PeerClosedError
+from tcpreduce.sockets import SEND_FLAGS
+from tcpreduce.wire import (
+    ELEMENT,
+    WORD_SIZE,
+    Floats,
+    check_count,
+    decode_word,
+    encode_word,
+    length_mismatch,
+    payload_of,
+)
+
+FRAME_START = -WORD_SIZE
+
+
+class Connection:
+    """The stream to one peer, and how far the current frame has come in each direction.
+
+    `sent` and `received` are byte offsets into a payload, so a frame starts at -4, with its
+    header. `push` and `pull` advance them and never block; the rest are loops around those two.
+    """
+
+    def __init__(self, sock: socket.socket, rank: int) -> None:
+        self.sock = sock
+        self.rank = rank
+        self.sent = self.received = FRAME_START
+        self.poll_readable = sockets.poller_for(sock, POLLIN).poll
+        self._poll_writable = sockets.poller_for(sock, POLLOUT).poll
+        self._send_lock = threading.Lock()
+        self._recv_lock = threading.Lock()
+        self._is_shut_down = False
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}"
+
+    def push(self, data: bytes | memoryview) -> int:
+        """Write as much as the socket takes now, and return that size."""
+        try:
+            size = self.sock.send(data, SEND_FLAGS)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise self._lost(error) from error
+        self.sent += size
+        return size
+
+    def pull(self, space: memoryview) -> int:
+        """Read as much as has arrived and fits, and return that size."""
+        try:
+            size = self.sock.recv_into(space)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise self._lost(error) from error
+        if not size:
+            raise self._ended(self.received)
+        self.received += size
+        return size
+
+    def write(self, data: bytes | memoryview, deadline: Deadline) -> None:
+        done = self.push(data)
+        while done < len(data):
+            deadline.check(self)
+            if self._poll_writable(TICK_MS):
+                done += self.push(data[done:])
+
+    def read(self, space: memoryview, deadline: Deadline) -> None:
+        done = 0
+        while done < len(space):
+            deadline.check(self)
+            if self.poll_readable(TICK_MS):
+                done += self.pull(space[done:])
+
+    def read_matching(self, space: memoryview, header: bytes, deadline: Deadline) -> None:
+        """Fill `space` from the start of a frame, which must have this header."""
+        done = 0
+        while done < WORD_SIZE:
+            deadline.check(self)
+            if self.poll_readable(TICK_MS):
+                done += self.pull(space[done:])
+        # Checked before waiting for more: a shorter frame would never fill the space.
+        if space[:WORD_SIZE] != header:
+            raise length_mismatch(header, space[:WORD_SIZE], self)
+        if done < len(space):
+            self.read(space[done:], deadline)
+
+    def send_frame(self, values: Floats, deadline: Deadline) -> None:
+        header, payload = encode_word(values.size), payload_of(values)
+        with self._turn(self._send_lock, deadline):
+            if values.size <= CHUNK:
+                self.write(memoryview(header + payload), deadline)
+            else:
+                self.write(header, deadline)
+                self.write(payload, deadline)
+
+    def recv_frame(self, max_elements: int, deadline: Deadline) -> Floats:
+        header = memoryview(bytearray(WORD_SIZE))
+        with self._turn(self._recv_lock, deadline):
+            self.received = FRAME_START
+            self.read(header, deadline)
+            count = decode_word(header)
+            check_count(count, max_elements, f"the frame from {self}")
+            # A count is only a claim, so the array grows as the values really arrive.
+            values: Floats = np.empty(min(count, CHUNK), ELEMENT)
+            self.read(payload_of(values), deadline)
+            while values.size < count:
+                values.resize(min(count, 2 * values.size), refcheck=False)
+                self.read(payload_of(values)[self.received :], deadline)
+        return values.astype(np.float32, copy=False)
+
+    def peek_header(self) -> bytes:
+        """Return what has arrived of the next header, and leave it unread."""
+        try:
+            return self.sock.recv(WORD_SIZE, socket.MSG_PEEK)
+        except BlockingIOError:
+            return b""
+        except OSError as error:
+            raise self._lost(error) from error
+
+    def has_ended(self, payload_size: int) -> bool:
+        """Whether the peer has ended its stream. Raise if that cuts the current frame short."""
+        try:
+            sockets.raise_pending_error(self.sock)
+            if not sockets.has_ended(self.sock):
+                return False
+            last_offset = self.received + sockets.unread_bytes(self.sock)
+        except OSError as error:
+            raise self._lost(error) from error
+        if last_offset < payload_size:
+            raise self._ended(last_offset)
+        return True
+
+    def shut_down(self) -> None:
+        """End the stream, and wake any thread that is waiting on it."""
+        self._is_shut_down = True
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        # Closing over unread bytes resets the connection, which drops frames still on their way.
+        with self.sock, contextlib.suppress(OSError, ValueError):
+            unread = sockets.unread_bytes(self.sock)
+            while unread > 0 and (dropped := self.sock.recv(min(unread, 2**16))):
+                unread -= len(dropped)
+
+    @contextlib.contextmanager
+    def _turn(self, lock: threading.Lock, deadline: Deadline) -> Iterator[None]:
+        """Keep the frames of different threads apart."""
+        while not lock.acquire(timeout=TICK):
+            deadline.check(self)
+            if self._is_shut_down:
+                raise PeerClosedError(f"the connection to {self} is closed")
+        yield
+        # Not released after an error: the next thread would start in the middle of a frame.
+        lock.release()
+
+    def _ended(self, offset: int) -> PeerClosedError:
+        where = "" if offset == FRAME_START else f" {offset - FRAME_START} bytes into a frame"
+        return PeerClosedError(f"{self} closed the connection{where}")
+
+    def _lost(self, error: OSError) -> PeerClosedError:
+        return PeerClosedError(f"lost the connection to {self}: {error}")

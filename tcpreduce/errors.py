@@ -1,0 +1,29 @@
+"""The errors. Each carries only its message, so all of them pickle."""
+
+
+class TransportError(Exception):
+    """The base of every failure to join, send, receive or reduce."""
+
+
+class RankError(TransportError):
+    """A rank or world size is out of range, or two workers claim one rank."""
+
+
+class PeerIndexError(TransportError):
+    """`send` or `recv` was given an index that names no peer."""
+
+
+class LengthMismatchError(TransportError):
+    """Two ranks brought arrays of different lengths to an all-reduce."""
+
+
+class FrameTooLargeError(TransportError):
+    """An array or an incoming frame has more than `max_elements` elements."""
+
+
+class PeerClosedError(TransportError):
+    """The connection to a peer ended or broke."""
+
+
+class TransportTimeoutError(TransportError, TimeoutError):
+    """A join or a call reached its deadline."""

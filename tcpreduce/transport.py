@@ -1,0 +1,238 @@
+"""The public transport: checks each argument, then hands over to the layers below."""
+
+import enum
+import functools
+import operator
+import os
+import socket
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tcpreduce import launchers
+from tcpreduce.address import Endpoint, format_address
+from tcpreduce.allreduce import CoordinatorReducer, WorkerReducer
+from tcpreduce.arrays import readable_floats, sendable_floats, writable_floats
+from tcpreduce.connection import Connection
+from tcpreduce.deadline import Deadline, check_timeout
+from tcpreduce.dial import reach_coordinator
+from tcpreduce.errors import PeerIndexError, RankError, TransportError
+from tcpreduce.lifecycle import Lifecycle
+from tcpreduce.lobby import Lobby, gather_workers, listen
+from tcpreduce.wire import (
+    ELEMENT,
+    MAX_COUNT,
+    Floats,
+    check_count,
+    check_worker_rank,
+    check_world_size,
+)
+
+JOIN_TIMEOUT = 120.0
+TIMEOUT = 600.0
+MAX_ELEMENTS = 2**28
+
+
+class NodeRole(enum.Enum):
+    """A rank's place in the star."""
+
+    COORDINATOR = "coordinator"
+    WORKER = "worker"
+
+
+class TcpTransport:
+    """One rank of a world. Make it with `coordinator`, `worker` or `from_env`.
+
+    `join_timeout` bounds joining and `timeout` each later call, in seconds; None means no limit.
+    `max_elements` bounds a frame. A bad argument leaves the transport usable. Any other failure
+    closes it, so that its peers fail too instead of waiting.
+    """
+
+    def __init__(
+        self,
+        peers: Sequence[Connection],
+        rank: int,
+        world_size: int | None,
+        timeout: float | None,
+        max_elements: int,
+    ) -> None:
+        """Private: takes over connections that have already joined."""
+        self._peers = peers
+        self._rank = rank
+        self._world_size = world_size
+        self._max_elements = max_elements
+        self._lifecycle = Lifecycle(peers, timeout)
+        self._reducer = WorkerReducer(peers) if rank else CoordinatorReducer(peers)
+
+    @classmethod
+    def coordinator(
+        cls,
+        address: str,
+        world_size: int,
+        *,
+        join_timeout: float | None = JOIN_TIMEOUT,
+        timeout: float | None = TIMEOUT,
+        max_elements: int = MAX_ELEMENTS,
+    ) -> Self:
+        """Become rank 0: listen on `address` until all the other ranks have joined."""
+        _check_limits(join_timeout, timeout, max_elements)
+        world_size = _integer("world_size", world_size)
+        check_world_size(world_size)
+        workers = gather_workers(address, world_size, Deadline(join_timeout))
+        return cls(workers, 0, world_size, timeout, max_elements)
+
+    @classmethod
+    def worker(
+        cls,
+        address: str,
+        rank: int,
+        world_size: int | None = None,
+        *,
+        join_timeout: float | None = JOIN_TIMEOUT,
+        timeout: float | None = TIMEOUT,
+        max_elements: int = MAX_ELEMENTS,
+    ) -> Self:
+        """Join the coordinator at `address`, retrying until it listens.
+
+        The protocol has no acknowledgement, so a worker that the coordinator turns away finds
+        out in a later call.
+        """
+        _check_limits(join_timeout, timeout, max_elements)
+        rank = _integer("rank", rank)
+        if rank == 0:
+            raise RankError("worker rank must be > 0; use coordinator() for rank 0")
+        if world_size is not None:
+            world_size = _integer("world_size", world_size)
+            check_world_size(world_size)
+        check_worker_rank(rank, world_size)
+        coordinator = reach_coordinator(address, rank, Deadline(join_timeout))
+        return cls([coordinator], rank, world_size, timeout, max_elements)
+
+    @classmethod
+    def from_env(
+        cls,
+        *,
+        join_timeout: float | None = JOIN_TIMEOUT,
+        timeout: float | None = TIMEOUT,
+        max_elements: int = MAX_ELEMENTS,
+    ) -> Self:
+        """Join as the rank that torchrun, mpirun or Slurm gave this process.
+
+        The address is `TCPREDUCE_ADDR`, or else `MASTER_ADDR` with `MASTER_PORT` + 1000.
+        """
+        rank, world_size = launchers.find_rank_and_size(os.environ)
+        # A world of one listens nowhere, so it needs no address.
+        address = launchers.find_address(os.environ) if world_size > 1 else "localhost:0"
+        join = functools.partial(cls.worker, rank=rank) if rank else cls.coordinator
+        return join(
+            address,
+            world_size=world_size,
+            join_timeout=join_timeout,
+            timeout=timeout,
+            max_elements=max_elements,
+        )
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int | None:
+        """The number of ranks. The wire never carries it: None on a worker that was not told."""
+        return self._world_size
+
+    @property
+    def role(self) -> NodeRole:
+        return NodeRole.WORKER if self._rank else NodeRole.COORDINATOR
+
+    def send(self, peer: int, data: ArrayLike) -> None:
+        """Send a float32 array, or a sequence of numbers, as one frame.
+
+        At the coordinator, peer `i` is rank `i + 1`. A worker's only peer is 0.
+        """
+        connection = self._peer(peer)
+        values = sendable_floats(data)
+        check_count(values.size, self._max_elements, "the array")
+        self._lifecycle.run(connection.send_frame, np.ascontiguousarray(values, ELEMENT).ravel())
+
+    def recv(self, peer: int) -> Floats:
+        """Return a peer's next frame as a new, flat float32 array."""
+        return self._lifecycle.run(self._peer(peer).recv_frame, self._max_elements)
+
+    def allreduce_sum(self, data: ArrayLike, *, out: ArrayLike | None = None) -> None:
+        """Replace `data` with its sum over all ranks, added in rank order.
+
+        If this raises, `data` is unchanged. With `out`, the sum is written there instead. That
+        saves a buffer and a copy, but a failure may leave `out` partly written. It may be `data`.
+        """
+        if out is None:
+            source = target = writable_floats(data)
+        else:
+            source, target = readable_floats(data), writable_floats(out)
+            if source.shape != target.shape:
+                raise ValueError(f"out has shape {target.shape}, but data has {source.shape}")
+        check_count(source.size, self._max_elements, "the array")
+        self._lifecycle.run(self._reducer.reduce, source, target, out is not None, exclusive=True)
+
+    def close(self) -> None:
+        """Close every connection. Safe to repeat, and from any thread: blocked calls raise."""
+        self._lifecycle.close()
+        self._reducer.release_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<TcpTransport rank={self._rank} world_size={self._world_size}>"
+
+    def _peer(self, index: int) -> Connection:
+        index = _integer("peer", index)
+        if not 0 <= index < len(self._peers):
+            raise PeerIndexError(f"peer index {index} out of range (have {len(self._peers)} peers)")
+        return self._peers[index]
+
+
+def loopback_pair(
+    *,
+    join_timeout: float | None = JOIN_TIMEOUT,
+    timeout: float | None = TIMEOUT,
+    max_elements: int = MAX_ELEMENTS,
+) -> tuple[TcpTransport, TcpTransport]:
+    """Return a coordinator and its worker, joined over a free port of 127.0.0.1."""
+    _check_limits(join_timeout, timeout, max_elements)
+    deadline = Deadline(join_timeout)
+    try:
+        listener = listen(Endpoint(socket.AF_INET, ("127.0.0.1", 0)))
+    except OSError as error:
+        raise TransportError(f"coordinator failed to bind 127.0.0.1:0: {error}") from error
+    with listener:
+        # The kernel completes the handshake before any accept, so one thread is enough.
+        coordinator = reach_coordinator(format_address(*listener.getsockname()), 1, deadline)
+        try:
+            workers = Lobby([listener], 2).fill(deadline)
+        except BaseException:
+            coordinator.close()
+            raise
+    return (
+        TcpTransport(workers, 0, 2, timeout, max_elements),
+        TcpTransport([coordinator], 1, 2, timeout, max_elements),
+    )
+
+
+def _integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+
+
+def _check_limits(join_timeout: float | None, timeout: float | None, max_elements: int) -> None:
+    check_timeout("join_timeout", join_timeout)
+    check_timeout("timeout", timeout)
+    if not 0 <= _integer("max_elements", max_elements) <= MAX_COUNT:
+        raise ValueError(f"max_elements must be from 0 to {MAX_COUNT}, got {max_elements}")

@@ -1,0 +1,66 @@
+"""The protocol as bytes, with no I/O.
+
+A worker opens its connection with an announcement: its rank. From then on both sides write
+frames: an element count, then that many float32 values. Everything is little-endian, and
+ranks and counts are unsigned 32-bit words.
+"""
+
+import struct
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tcpreduce.errors import FrameTooLargeError, LengthMismatchError, RankError
+
+Floats: TypeAlias = NDArray[np.float32]
+
+ELEMENT = np.dtype("<f4")
+ELEMENT_SIZE = 4
+WORD_SIZE = 4
+MAX_COUNT = 2**32 - 1
+# Text, a TLS hello and a small big-endian rank all read as 2^24 or more, so keeping ranks
+# below that tells a stray client from a misconfigured worker.
+MAX_WORLD_SIZE = 2**24
+
+encode_word = struct.Struct("<I").pack
+
+
+def decode_word(word: bytes | bytearray | memoryview) -> int:
+    return int.from_bytes(word, "little")
+
+
+def payload_of(values: Floats) -> memoryview:
+    """View a flat, contiguous array of `ELEMENT` as the bytes that follow its count."""
+    return values.view(np.uint8).data
+
+
+def check_count(count: int, max_elements: int, subject: str) -> None:
+    if count > max_elements:
+        raise FrameTooLargeError(
+            f"{subject} has {count} elements, over the frame limit of {max_elements} "
+            "(set max_elements to change it)"
+        )
+
+
+def length_mismatch(
+    expected: bytes, got: bytes | memoryview, sender: object
+) -> LengthMismatchError:
+    """The error for a header that differs from this rank's own."""
+    return LengthMismatchError(
+        f"allreduce length mismatch: expected {decode_word(expected)}, "
+        f"got {decode_word(got)} from {sender}"
+    )
+
+
+def check_world_size(world_size: int) -> None:
+    if world_size <= 0:
+        raise RankError(f"world_size must be > 0, got {world_size}")
+    if world_size > MAX_WORLD_SIZE:
+        raise RankError(f"world_size must be at most {MAX_WORLD_SIZE}, got {world_size}")
+
+
+def check_worker_rank(rank: int, world_size: int | None) -> None:
+    if not 0 < rank < (world_size or MAX_WORLD_SIZE):
+        bound = f"the world size, {world_size}" if world_size else MAX_WORLD_SIZE
+        raise RankError(f"invalid worker rank {rank}: it must be above 0 and below {bound}")

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+
+from tcpreduce import FrameTooLargeError, PeerClosedError, TcpAllReduceAggregator
+from tests.transport.helpers import (
+    STREAMED,
+    Background,
+    allreduce_together,
+    assert_same_bits,
+    expect_frame,
+    floats,
+    frame,
+    sample,
+)
+
+
+def test_one_array_is_summed(lab):
+    arrays = [floats(1, 2), floats(10, 20)]
+    allreduce_together(map(TcpAllReduceAggregator, lab.pair()), arrays)
+    assert arrays[0].tolist() == arrays[1].tolist() == [11, 22]
+
+
+def test_a_list_travels_as_one_frame(lab):
+    coordinator, worker = lab.scripted_workers(2)
+    gradients = [floats(1, 2, 3, 4).reshape(2, 2).T, floats(), floats(5)]
+    worker.sendall(frame([10, 20, 30, 40, 50]))
+    TcpAllReduceAggregator(coordinator).sum(iter(gradients))
+    expect_frame(worker, [11, 23, 32, 44, 55])
+    assert [array.tolist() for array in gradients] == [[[11, 23], [32, 44]], [], [55]]
+
+
+def test_dicts_are_averaged_by_key_whatever_their_order(lab):
+    world = lab.world(3)
+    models = [{"a": sample(STREAMED, rank), "b": floats(rank)} for rank in range(3)]
+    models[1] = dict(reversed(models[1].items()))
+    expected = (models[0]["a"] + models[1]["a"] + models[2]["a"]) / 3
+    for call in [Background(TcpAllReduceAggregator(t).average, models[t.rank]) for t in world]:
+        call.result()
+    for model in models:
+        assert_same_bits(model["a"], expected)
+        assert model["b"] == 1
+
+
+def test_a_tied_gradient_is_summed_once(lab):
+    coordinator, worker = lab.scripted_workers(2)
+    worker.sendall(frame([10, 10]))
+    tied = floats(1)
+    TcpAllReduceAggregator(coordinator).sum([tied, tied])
+    assert tied == 11
+
+
+def test_a_failed_round_changes_no_gradient(lab):
+    coordinator, worker = lab.scripted_workers(2)
+    gradients = [sample(STREAMED), floats(1)]
+    Background(lambda: (worker.sendall(frame(sample(STREAMED + 1))[:-4]), worker.close()))
+    with pytest.raises(PeerClosedError):
+        TcpAllReduceAggregator(coordinator).sum(gradients)
+    assert_same_bits(gradients[0], sample(STREAMED))
+
+
+def test_an_average_needs_the_world_size(lab):
+    worker, _ = lab.scripted_coordinator()
+    with pytest.raises(ValueError, match="pass world_size"):
+        TcpAllReduceAggregator(worker).average([floats(1)])
+
+
+@pytest.mark.parametrize(
+    ("gradients", "error", "message"),
+    [
+        ({"w": floats(1), "bias": np.ones(1)}, TypeError, "gradient 'bias': .*float64"),
+        ([floats(1), None], TypeError, "gradient 1: .*NoneType"),
+        ([np.frombuffer(bytes(4), np.float32)], ValueError, "gradient 0: .*read-only"),
+        (floats(1, 2), TypeError, "use allreduce_sum"),
+        ([floats(1, 2), floats(3, 4)], FrameTooLargeError, "4 elements"),
+    ],
+)
+def test_a_bad_gradient_is_named(lab, gradients, error, message):
+    with pytest.raises(error, match=message):
+        TcpAllReduceAggregator(lab.pair(max_elements=3)[0]).sum(gradients)

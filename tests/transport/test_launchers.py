@@ -1,0 +1,95 @@
+"""`from_env`, and the training example that uses it."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tcpreduce import TransportError
+from tcpreduce.launchers import find_address, find_rank_and_size
+from tests.support import require_program
+
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "data_parallel.py")
+SLURM = {"SLURM_PROCID": "7", "SLURM_NTASKS": "9"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({"RANK": "0", "WORLD_SIZE": "2"}, (0, 2)),
+        ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}, (2, 3)),
+        ({"PMI_RANK": "3", "PMI_SIZE": "4"}, (3, 4)),
+        ({"WORLD_SIZE": "2"}, (7, 9)),
+    ],
+)
+def test_a_launcher_inside_a_slurm_job_comes_first(environ, expected):
+    assert find_rank_and_size(SLURM | environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("environ", "expected"),
+    [
+        ({"TCPREDUCE_ADDR": "a:1", "MASTER_ADDR": "b", "MASTER_PORT": "2"}, "a:1"),
+        ({"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}, "node0:30500"),
+        ({"MASTER_ADDR": "::1", "MASTER_PORT": "65000"}, "[::1]:64000"),
+    ],
+)
+def test_the_address_is_ours_or_beside_torchruns(environ, expected):
+    assert find_address(environ) == expected
+
+
+@pytest.mark.parametrize(
+    ("find", "environ", "message"),
+    [
+        (find_rank_and_size, {}, "torchrun, mpirun or srun"),
+        (find_rank_and_size, {"RANK": "x", "WORLD_SIZE": "2"}, "RANK must be an integer, got 'x'"),
+        (find_address, SLURM, "set TCPREDUCE_ADDR"),
+    ],
+)
+def test_a_missing_or_bad_variable_is_named(find, environ, message):
+    with pytest.raises(TransportError, match=message):
+        find(environ)
+
+
+def test_a_world_of_one_needs_no_address(lab):
+    code = "print(TcpTransport.from_env())"
+    process = lab.start_python(code, RANK="0", WORLD_SIZE="1", TCPREDUCE_ADDR="")
+    assert lab.output_of(process) == "<TcpTransport rank=0 world_size=1>"
+
+
+@pytest.fixture(scope="module")
+def trained_alone():
+    """The example's parameters after plain gradient descent, with no transport."""
+    example = runpy.run_path(EXAMPLE)
+    model, data = example["make_model"](), example["make_data"]()
+    losses = []
+    for _ in range(example["STEPS"]):
+        loss, gradients = example["loss_and_gradients"](model, *data)
+        losses.append(loss)
+        for name in model:
+            model[name] -= example["LEARNING_RATE"] * gradients[name]
+    assert losses[-1] < losses[0] / 10
+    return np.concatenate([array.ravel() for array in model.values()])
+
+
+def test_the_example_matches_training_in_one_process(lab, tmp_path, trained_alone):
+    command = [sys.executable, EXAMPLE, "--save", tmp_path / "model.npy"]
+    ranks = [lab.start(*command, RANK=str(rank), WORLD_SIZE="3") for rank in range(3)]
+    assert [lab.output_of(rank)[:7] for rank in ranks] == ["3 ranks", "", ""]
+    np.testing.assert_allclose(np.load(tmp_path / "model.npy"), trained_alone, atol=1e-4)
+
+
+def test_the_example_runs_under_mpirun(lab, tmp_path, trained_alone):
+    process = lab.start(
+        *[require_program("mpirun"), "-n", "2"],
+        *[sys.executable, EXAMPLE, "--save", tmp_path / "model.npy"],
+        # Variables, not flags, so that an MPI other than Open MPI ignores them.
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+        OMPI_MCA_rmaps_base_oversubscribe="1",
+        PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",
+    )
+    assert "2 ranks" in lab.output_of(process)
+    np.testing.assert_allclose(np.load(tmp_path / "model.npy"), trained_alone, atol=1e-4)
