@@ -1,0 +1,1 @@
+"""The built-in adapters, and how they are built."""

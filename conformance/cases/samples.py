@@ -1,0 +1,88 @@
+"""Lengths, values and small steps that several groups of cases share."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from conformance.harness.arrays import INFINITY, QUIET, SIGN, Bits, patterns
+from conformance.harness.peer import ScriptedPeer
+from conformance.harness.rank import Call, Rank
+from conformance.harness.star import Star
+from conformance.harness.violation import Violation, suspecting
+
+Transfer = Callable[[Star, Bits], None]
+Ending = Callable[[ScriptedPeer], None]
+
+DIRECTIONS: dict[str, Transfer] = {"send": Star.check_send, "recv": Star.check_recv}
+ENDINGS: dict[str, Ending] = {"close": ScriptedPeer.close, "reset": ScriptedPeer.reset}
+
+# One less than a power of two fills a buffer exactly, together with the count.
+LENGTHS: dict[str, Sequence[int]] = {
+    "1-to-70": range(1, 71),
+    **{f"around-{2**power}": range(2**power - 1, 2**power + 2) for power in range(7, 19)},
+    "71-to-300": range(71, 301),
+    "three-halves": [3 * 2**power for power in range(7, 16)],
+    "decimal": [100, 250, 364, 365, 375, 1000, 1001, 2500, 10_000, 25_000, 100_000],
+}
+
+# Every offset within a frame of two elements.
+FRAME_PARTS = {"in-count": range(1, 4), "in-values": range(4, 12)}
+
+# A world size, and a worker beyond the reach of a small table, a batch or a bit mask.
+FAR_WORKERS = {"9-of-10": (10, 9), "40-of-70": (70, 40), "69-of-70": (70, 69)}
+
+# More than the kernel buffers of a loopback connection take from a writer.
+BEYOND_BUFFERS = 9 * 2**17 + 1
+
+# A vector loop treats the body and the tail differently, and large arrays may take another path.
+ODD_LENGTH = 127
+SPREADS = {"short": 0, "vectors": 131, "long": 70_001}
+
+# The wrapping ones are 0 or 4 bytes in 32-bit arithmetic, or a count of 1 in 24 bits.
+HUGE_COUNTS = {
+    f"{count:08x}": count
+    for count in (0x01000001, 0x40000000, 0x40000001, 0x7FFFFFFF, 0x80000000, 0x80000001, 2**32 - 1)
+}
+MEMORY_ALLOWANCE = 2**30
+
+
+def spread(words: Sequence[int] | Bits, length: int) -> Bits:
+    """The words, repeated to fill this length if it is longer."""
+    return np.tile(patterns(words), length // len(words) + 1)[: max(length, len(words))]
+
+
+def seasoned(values: Bits) -> Bits:
+    """With special values at both ends, for a path that only the largest arrays take."""
+    specials = spread([SIGN, 1, SIGN, 0x80000003, INFINITY | QUIET], ODD_LENGTH)
+    values[:ODD_LENGTH] = values[-ODD_LENGTH:] = specials
+    return values
+
+
+def start_reading(star: Star, verb: str, length: int, index: int = -1) -> tuple[Call, Bits]:
+    """Leave a `recv` or an `allreduce` waiting for one peer. Return what that peer owes."""
+    index %= len(star.peers)
+    if verb == "recv":
+        call, due = star.rank.recv(index), star.fresh(length)
+    else:
+        reduction = star.start_allreduce(star.inputs(length))
+        reduction.deliver_except(index)
+        call, due = reduction.call, reduction.due[index]
+    call.expect_waiting(f"for the frame of {star.peers[index].name}")
+    return call, due
+
+
+def expect_length_refused(reducing: Call) -> None:
+    with suspecting("a frame's length is not checked against the buffer's", "wrong"):
+        reducing.expect_error()
+
+
+def expect_info(rank: Rank, field: str, legal: set[str]) -> None:
+    reply = rank.request("info").expect_ok()
+    words = reply.text.split(" ")
+    if len(words) != 2:
+        raise Violation("malformed", "`@ok RANK WORLD_SIZE`", f"{rank.name} replied {reply}")
+    seen = words[0 if field == "rank" else 1]
+    if seen not in legal:
+        expected = f"the {field} {' or '.join(sorted(legal))}"
+        diagnosis = f"the transport reports a wrong {field}"
+        raise Violation("wrong", expected, f"{rank.name} says {seen}", diagnosis)

@@ -1,0 +1,77 @@
+"""Addresses beyond 127.0.0.1, and binding."""
+
+import socket
+
+from conformance.catalogue import BOTH, COORDINATOR, WORKER, rule, variants
+from conformance.harness.ports import is_listened_on, is_local
+from conformance.harness.star import Star
+from conformance.harness.violation import CannotRunHere, Violation, suspecting
+from conformance.harness.world import World
+
+
+@rule("address.ipv6", BOTH, "loopback")
+def test_ipv6(world: World) -> None:
+    _require_local("::1")
+    world.told_host, world.scripted_hosts = "[::1]", ["::1"]
+    with suspecting("IPv6 addresses are not understood", "error", "hang"):
+        star = Star.join(world)
+    star.check_usable()
+
+
+@rule("address.localhost", WORKER)
+@variants(host={"ipv4": "127.0.0.1", "ipv6": "::1"})
+def test_worker_tries_each_address_of_localhost(world: World, host: str) -> None:
+    if host not in _addresses_of_localhost():
+        raise CannotRunHere(f"localhost is not {host} here")
+    world.told_host, world.scripted_hosts = "localhost", [host]
+    with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
+        star = Star.join(world)
+    star.check_usable()
+
+
+@rule("address.localhost", COORDINATOR, "either")
+def test_coordinator_binds_localhost(world: World) -> None:
+    world.told_host, world.scripted_hosts = "localhost", _addresses_of_localhost()
+    with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
+        star = Star.join(world)
+    star.check_usable()
+
+
+@rule("address.rebind", COORDINATOR, "after-close")
+def test_the_port_is_free_after_a_close(world: World) -> None:
+    star = Star.join(world)
+    star.check_round(2)
+    # The side that closes first keeps the port in TIME_WAIT.
+    star.rank.close().expect_ok()
+    star.peers[0].expect_end()
+    with suspecting("SO_REUSEADDR is not set, or the listener is never closed", "error"):
+        star = Star.join(world, rank=star.rank)
+    star.check_usable()
+
+
+@rule("address.bind-as-asked", COORDINATOR, "other-loopback")
+def test_the_coordinator_does_not_listen_everywhere(world: World) -> None:
+    _require_local("127.0.0.2")
+    joining = world.start_coordinator(3)
+    world.scripted_worker(1)
+    # A bind to our own port on another address fails only if the listener covers that too.
+    if is_listened_on("127.0.0.2", world.port):
+        diagnosis = "the coordinator binds every interface"
+        raise Violation("wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2", diagnosis)
+    world.scripted_worker(2)
+    joining.expect_ok()
+
+
+def _require_local(host: str) -> None:
+    if not is_local(host):
+        raise CannotRunHere(f"this host has no {host}")
+
+
+def _addresses_of_localhost() -> list[str]:
+    found = {entry[4][0] for entry in socket.getaddrinfo("localhost", None)}
+    addresses: list[str] = [
+        host for host in ("127.0.0.1", "::1") if host in found and is_local(host)
+    ]
+    if not addresses:
+        raise CannotRunHere("localhost is not a loopback address here")
+    return addresses

@@ -1,0 +1,246 @@
+"""Joining: announcing a rank, and judging one."""
+
+from conformance.cases.samples import ENDINGS, Ending
+from conformance.catalogue import COORDINATOR, WORKER, labelled, rule, variants
+from conformance.harness.arrays import bits, same, show
+from conformance.harness.oracle import u32
+from conformance.harness.peer import ScriptedPeer
+from conformance.harness.rank import Call
+from conformance.harness.star import Star
+from conformance.harness.violation import Violation, suspecting
+from conformance.harness.world import World
+
+# Most are a valid rank once cut to 8, 16, 24 or 31 bits, or read in the other byte order.
+FAR_RANKS = {
+    f"{rank:08x}": rank
+    for rank in (9, 0x101, 0x10001, 0x1000000, 0x1000001, 0x7FFFFFFF, 0x80000001, 2**32 - 1)
+}
+STRAYS = {
+    "probe": (b"", True),
+    "short": (b"\x01\x00", True),
+    "silent": (b"", False),
+    "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
+    "tls": (bytes.fromhex("160301020001"), False),
+}
+
+
+@rule("join.rank-little-endian", WORKER)
+@variants(number=labelled(1, 2, 127, 128, 255, 256, 258, 299))
+def test_worker_announces_its_rank(world: World, number: int) -> None:
+    star = Star.join(world, size=number + 1)
+    star.check_send(star.fresh(1))
+    if world.has_connection_waiting():
+        raise Violation("wrong", "one connection", "there are more", "the worker connects twice")
+
+
+@rule("join.rank-little-endian", WORKER, "beyond-range")
+@variants(number=labelled(0x010203, 0x01020304))
+def test_a_large_rank_is_right_or_refused(world: World, number: int) -> None:
+    world.listen()
+    joining = world.start_worker(number, number + 1)
+    if joining.succeeds():
+        world.accepted().expect_announcement(number)
+    else:
+        Star.join(world.again())
+
+
+@rule("join.rank-little-endian", COORDINATOR, "read")
+def test_coordinator_reads_a_rank(world: World) -> None:
+    Star.join(world)
+
+
+@rule("join.no-answer", COORDINATOR, "silent")
+def test_coordinator_says_nothing(world: World) -> None:
+    star = Star.join(world, 3)
+    star.check_recv(star.fresh(1))
+    world.loop.pause(0.02)
+    star.expect_silence("the coordinator answers a worker's rank")
+
+
+@rule("join.no-answer", WORKER, "first-frame")
+def test_worker_takes_the_first_bytes_for_a_frame(world: World) -> None:
+    star = Star.join(world)
+    star.check_recv(star.fresh(3))
+
+
+@rule("join.waits-for-all", COORDINATOR)
+@variants(size=labelled(2, 3, 5), order={"ascending": 1, "descending": -1})
+def test_coordinator_waits_for_the_last_rank(world: World, size: int, order: int) -> None:
+    joining = world.start_coordinator(size)
+    *early, last = range(1, size)[::order]
+    with suspecting("the join returns before every worker has announced itself", "wrong"):
+        for number in early:
+            world.scripted_worker(number).settle(0.01)
+        joining.expect_waiting(f"for rank {last}", seconds=0.01)
+        latecomer = world.connect(f"scripted {last}")
+        joining.expect_waiting(f"for the rank of {latecomer.name}", seconds=0.01)
+    latecomer.announce(last)
+    joining.expect_ok()
+
+
+@rule("join.world-size-positive", COORDINATOR, "zero")
+def test_world_size_zero(world: World) -> None:
+    joining = world.start_coordinator(0)
+    with suspecting("a world size of 0 is not refused", "wrong", "hang"):
+        joining.expect_error()
+    Star.join(world.again())
+
+
+@rule("join.worker-rank-positive", WORKER, "zero")
+def test_worker_rank_zero(world: World) -> None:
+    world.listen()
+    with suspecting("worker rank 0 is not refused", "wrong"):
+        world.start_worker(0, 2).expect_error()
+    if world.has_connection_waiting():
+        diagnosis = "the rank is checked only after connecting"
+        raise Violation("wrong", "no connection from rank 0", "it connected", diagnosis)
+    Star.join(world.again())
+
+
+@rule("join.rank-in-range", COORDINATOR)
+@variants(
+    beyond={"zero": None, "world-size": 0, "one-more": 1},
+    # The world size, and how many good ranks come first.
+    place={
+        "only": (2, 0),
+        "first": (4, 0),
+        "middle": (4, 1),
+        "last": (4, 2),
+        "of-17": (17, 15),
+        "of-257": (257, 255),
+    },
+)
+def test_coordinator_rejects_a_rank_outside_its_world(
+    world: World, beyond: int | None, place: tuple[int, int]
+) -> None:
+    size, earlier = place
+    bad_rank = 0 if beyond is None else size + beyond
+    joining = world.start_coordinator(size)
+    for number in range(1, earlier + 1):
+        world.scripted_worker(number).settle(0.005)
+    offender = world.connect(f"scripted {bad_rank}")
+    joining.expect_waiting("for a rank")
+    offender.announce(bad_rank)
+    # A coordinator may accept every connection before it reads any rank.
+    for number in range(earlier + 1, size - 1):
+        world.late_worker(number)
+    what = {None: "rank 0", 0: "a rank equal to the world size", 1: "a rank above the world size"}
+    with suspecting(f"{what[beyond]} does not end the join", "wrong", "hang"):
+        joining.expect_error()
+
+
+@rule("join.bad-announcement", COORDINATOR, "rank")
+@variants(rank=FAR_RANKS)
+def test_a_far_rank_takes_no_slot(world: World, rank: int) -> None:
+    joining, stray = _joining_with_a_stray(world)
+    stray.announce(rank)
+    _expect_no_slot_taken(world, joining, stray, "a rank far out of range is given a slot")
+
+
+@rule("join.bad-announcement", COORDINATOR)
+@variants(end=ENDINGS, length={f"after-{length}": length for length in range(4)})
+def test_part_of_a_rank_takes_no_slot(world: World, end: Ending, length: int) -> None:
+    joining, stray = _joining_with_a_stray(world)
+    stray.write(u32(1)[:length], "part of rank 1", part="rank")
+    stray.settle()
+    end(stray)
+    _expect_no_slot_taken(world, joining, stray, "fewer than four bytes are taken for a rank")
+
+
+@rule("join.nobody-listening", WORKER, "refused")
+def test_worker_without_a_coordinator(world: World) -> None:
+    joining = world.start_worker(1, 2)
+    # Still retrying is legal, so silence ends the case too.
+    if world.loop.pause(0.3, until=lambda: joining.reply):
+        with suspecting("a failed connect is reported as a success", "wrong"):
+            joining.expect_error()
+    Star.join(world.again())
+
+
+@rule("join.nobody-listening", WORKER, "late-coordinator")
+def test_worker_that_retries_joins_properly(world: World) -> None:
+    joining = world.start_worker(2, 3)
+    world.loop.pause(0.03, until=lambda: joining.reply)
+    world.listen()
+    if world.loop.pause(0.5, until=lambda: joining.reply) and joining.succeeds():
+        coordinator = world.accepted()
+        coordinator.expect_announcement(2)
+        Star(world, joining.rank, [coordinator]).check_usable()
+    else:
+        Star.join(world.again())
+
+
+@rule("join.duplicate-rank", COORDINATOR)
+@variants(rank=labelled(1, 2))
+def test_duplicates_make_no_world(world: World, rank: int) -> None:
+    joining = world.start_coordinator(3)
+    first, second = world.scripted_worker(rank), world.connect(f"scripted {rank} again")
+    first.settle()
+    joining.expect_waiting("for a second rank")
+    second.announce(rank)
+    second.settle()
+    world.loop.pause(0.02, until=lambda: joining.reply)
+    missing = world.late_worker(3 - rank)
+    if not joining.succeeds():
+        return
+    # Dropping one of the two and waiting for the missing rank is legal.
+    reducing = joining.rank.allreduce(bits([1]))
+    for worker, value in ((first, 10), (second, 100), (missing, 1000)):
+        if worker:
+            worker.send_frame(bits([value]))
+    with suspecting("a duplicate rank is accepted"):
+        result = reducing.values()
+        if not any(same(bits([right]), result) for right in (1011, 1101)):
+            expected = f"an error when rank {rank} joins twice"
+            seen = f"the join succeeded, and inputs 1, 10 and 100 summed to {show(result)}"
+            raise Violation("wrong", expected, seen)
+
+
+@rule("join.strays-ignored", COORDINATOR)
+@variants(behaviour=STRAYS)
+def test_strays_do_not_stop_a_join(world: World, behaviour: tuple[bytes, bool]) -> None:
+    words, closes = behaviour
+    joining, stray = _joining_with_a_stray(world)
+    stray.write(words, "no rank", part="rank")
+    stray.settle()
+    if closes:
+        stray.close()
+    with (
+        suspecting("a stray connection ends the join", "error"),
+        suspecting("a silent connection blocks the join", "hang"),
+    ):
+        joining.expect_waiting("for rank 1", seconds=0.01)
+        worker = world.scripted_worker(1)
+        joining.expect_ok()
+    Star(world, joining.rank, [worker]).check_usable()
+
+
+@rule("join.failure-releases-workers", COORDINATOR, "bad-rank")
+def test_a_failed_join_hangs_up(world: World) -> None:
+    joining = world.start_coordinator(3)
+    innocent = world.scripted_worker(1)
+    innocent.settle()
+    world.scripted_worker(3)
+    joining.expect_error()
+    with suspecting("a failed join leaks the connections that it accepted"):
+        innocent.expect_end()
+
+
+def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
+    joining = world.start_coordinator(2)
+    stray = world.connect("scripted stray")
+    joining.expect_waiting("for a rank")
+    return joining, stray
+
+
+def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer, cause: str) -> None:
+    """The join fails, or goes on and gives the slot to the real rank 1."""
+    stray.settle()
+    world.loop.pause(0.005, until=lambda: joining.reply)
+    worker = world.late_worker(1)
+    if not joining.succeeds():
+        return
+    with suspecting(cause):
+        if worker is None:
+            raise Violation("wrong", "the join to fail or to wait for rank 1", "it succeeded")
+        Star(world, joining.rank, [worker]).check_usable()

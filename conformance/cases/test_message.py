@@ -1,0 +1,116 @@
+"""What errors say."""
+
+import re
+
+from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
+from conformance.cases.samples import start_reading
+from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
+from conformance.harness.rank import Call, Rank
+from conformance.harness.star import Star
+from conformance.harness.violation import Violation, suspecting
+from conformance.harness.world import World
+
+WORDING = "message.original-wording"
+
+
+@rule(WORDING, COORDINATOR, "world-size-zero")
+def test_world_size_zero(world: World) -> None:
+    _expect_wording(world.start_coordinator(0), "world_size must be > 0")
+
+
+@rule(WORDING, WORKER, "rank-zero")
+def test_worker_rank_zero(world: World) -> None:
+    world.listen()
+    wording = "worker rank must be > 0; use coordinator() for rank 0"
+    _expect_wording(world.start_worker(0, 2), wording)
+
+
+@rule(WORDING, COORDINATOR, "invalid-rank")
+def test_invalid_rank(world: World) -> None:
+    joining = world.start_coordinator(2)
+    world.scripted_worker(3)
+    _expect_wording(joining, "invalid worker rank 3")
+
+
+@rule(WORDING, COORDINATOR, "busy-address")
+def test_busy_address(world: World) -> None:
+    world.listen()
+    _expect_wording(world.start_coordinator(2), f"coordinator failed to bind {world.address}: ")
+
+
+@rule(WORDING, WORKER, "nobody-listening")
+def test_nobody_listening(world: World) -> None:
+    rank = world.spawn("rank 2")
+    # A worker that retries needs a deadline; one that does not may not know the request.
+    setting = rank.request("timeout", SHORT_MILLISECONDS)
+    if not world.loop.wait(lambda: setting.reply):
+        raise setting.hang()
+    wording = f"worker rank 2 failed to connect to {world.address}: "
+    _expect_wording(world.start_worker(2, 3, rank), wording)
+
+
+@rule(WORDING, BOTH, "peer-index")
+@variants(verb=labelled("send", "recv"))
+def test_bad_peer_index(world: World, verb: str) -> None:
+    star = Star.join(world, 3)
+    call = star.rank.send(5, star.fresh(1)) if verb == "send" else star.rank.recv(5)
+    _expect_wording(call, f"peer index 5 out of range (have {len(star.peers)} peers)")
+
+
+@rule(WORDING, BOTH, "length-mismatch")
+def test_length_mismatch(world: World) -> None:
+    star = Star.join(world)
+    reducing, _ = start_reading(star, "allreduce", 4)
+    star.peers[0].send_frame(star.fresh(3))
+    _expect_wording(reducing, "allreduce length mismatch: expected 4, got 3")
+
+
+@rule("message.names-the-rank", COORDINATOR)
+@variants(cause=labelled("mismatch", "dead-worker"))
+def test_a_failed_round_names_the_worker(world: World, cause: str) -> None:
+    star = Star.join(world, 9)
+    reducing, _ = start_reading(star, "allreduce", 20, index=5)
+    if cause == "mismatch":
+        star.peers[5].send_frame(star.fresh(30))
+    else:
+        star.peers[5].close()
+    _expect_rank_named(reducing, 6)
+
+
+@rule("message.names-the-rank", COORDINATOR, "stalled-worker")
+def test_a_timeout_names_the_silent_worker(world: World) -> None:
+    def all_but_one_frame(rank: Rank) -> Call:
+        star = Star.join(world, 9, rank=rank)
+        for index, peer in enumerate(star.peers):
+            if index != 5:
+                peer.send_frame(star.fresh(20))
+        return star.rank.allreduce(star.fresh(20))
+
+    _expect_rank_named(under_a_deadline(world, all_but_one_frame)[0], 6)
+
+
+@rule("message.names-the-rank", COORDINATOR, "missing-worker")
+def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
+    def all_but_one_worker(rank: Rank) -> Call:
+        joining = world.start_coordinator(9, rank)
+        for number in (1, 2, 3, 4, 5, 7, 8):
+            world.scripted_worker(number).settle(0.005)
+        joining.expect_waiting("for rank 6")
+        return joining
+
+    _expect_rank_named(under_a_deadline(world, all_but_one_worker)[0], 6)
+
+
+def _expect_wording(call: Call, wording: str) -> None:
+    message = call.expect_error()
+    with suspecting("errors are not worded as the original's"):
+        if wording.rstrip() not in message:
+            raise Violation("wrong", f"a message with `{wording}`", f"it is `{message[:300]}`")
+
+
+def _expect_rank_named(call: Call, number: int) -> None:
+    message = call.expect_error()
+    with suspecting("errors do not name the rank at fault"):
+        if not re.search(rf"(?<![\d.]){number}(?!\.?\d)", message):
+            expected = f"a message that names rank {number}"
+            raise Violation("wrong", expected, f"it is `{message[:300]}`")

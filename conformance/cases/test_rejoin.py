@@ -1,0 +1,76 @@
+"""A second transport in a process, after each way in which the first can end."""
+
+from collections.abc import Callable
+
+from conformance.cases.samples import expect_info, start_reading
+from conformance.catalogue import BOTH, rule, variants
+from conformance.harness.oracle import frame
+from conformance.harness.star import Star
+from conformance.harness.world import World
+
+
+def coordinated(world: World) -> None:
+    _use(Star.join(world, 5, role="coordinator"))
+
+
+def worked(world: World) -> None:
+    _use(Star.join(world, 7, role="worker"))
+
+
+def left_a_frame_unread(world: World) -> None:
+    star = Star.join(world, 3)
+    for index, peer in enumerate(star.peers):
+        values = star.fresh(2)
+        peer.write(frame(values) + frame(star.fresh(3)), "two frames")
+        star.rank.recv(index).expect_values(values)
+
+
+def failed_a_join(world: World) -> None:
+    joining = world.start_coordinator(3)
+    world.scripted_worker(1).settle(0.02)
+    world.scripted_worker(0)
+    joining.expect_error()
+
+
+def met_a_mismatch(world: World) -> None:
+    star = Star.join(world, 3)
+    reducing, _ = start_reading(star, "allreduce", 5)
+    star.peers[-1].send_frame(star.fresh(6))
+    reducing.expect_error()
+
+
+def lost_a_peer_inside_a_frame(world: World) -> None:
+    star = Star.join(world, 3)
+    reducing, due = start_reading(star, "allreduce", 5)
+    star.peers[-1].write(frame(due)[:10], "the start of a frame")
+    star.peers[-1].close()
+    reducing.expect_error()
+
+
+PASTS = {
+    "coordinating": coordinated,
+    "working": worked,
+    "unread-frame": left_a_frame_unread,
+    "failed-join": failed_a_join,
+    "mismatch": met_a_mismatch,
+    "lost-peer": lost_a_peer_inside_a_frame,
+}
+
+
+@rule("join.starts-afresh", BOTH, "after")
+@variants(past=PASTS)
+def test_the_past_is_forgotten(world: World, past: Callable[[World], None]) -> None:
+    past(world)
+    # The harness hands the same process to each later join.
+    for size in (3, 6, 2):
+        star = Star.join(world.again(), size)
+        expect_info(star.rank, "rank", {"0" if star.is_coordinator else str(size - 1)})
+        sizes = {str(size)} if star.is_coordinator else {str(size), "?", "2"}
+        expect_info(star.rank, "world size", sizes)
+        star.check_usable()
+        star.check_round(9)
+
+
+def _use(star: Star) -> None:
+    star.check_usable()
+    star.rank.request("info").expect_ok()

@@ -1,0 +1,1 @@
+"""What a port probably did, worked out from evidence. Without clear evidence: None."""

@@ -1,0 +1,1 @@
+"""Real processes, scripted peers and the oracle. Nothing here imports `tcpreduce`."""

@@ -1,0 +1,84 @@
+"""float32 arrays, held as bit patterns so that nothing on the way can alter a NaN or a zero."""
+
+import binascii
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Bits = NDArray[np.uint32]
+
+SHOWN = 4
+
+SIGN = 0x80000000
+MAGNITUDE = 0x7FFFFFFF
+INFINITY = 0x7F800000
+QUIET = 0x00400000
+SMALLEST_NORMAL = 0x00800000
+LARGEST = 0x7F7FFFFF
+
+
+def bits(values: ArrayLike) -> Bits:
+    """The bit patterns of these numbers as float32."""
+    return np.asarray(values, dtype=np.float32).view(np.uint32)
+
+
+def patterns(words: ArrayLike) -> Bits:
+    return np.asarray(words, dtype=np.uint32)
+
+
+def floats(values: Bits) -> NDArray[np.float32]:
+    return values.view(np.float32)
+
+
+def noise(length: int, seed: int) -> Bits:
+    """Ordinary values with full mantissas: a misplaced byte or another rounding shows."""
+    # A bit generator's raw stream is the same in every numpy version; its distributions are not.
+    values: Bits = np.random.PCG64(seed).random_raw(length // 2 + 1).view(np.uint32)[:length]
+    values &= np.uint32(0x83FFFFFF)
+    values |= np.uint32(0x40000000)
+    return values
+
+
+def is_nan(values: Bits) -> NDArray[np.bool_]:
+    return (values & np.uint32(MAGNITUDE)) > INFINITY
+
+
+def is_subnormal(values: Bits) -> NDArray[np.bool_]:
+    magnitude = values & np.uint32(MAGNITUDE)
+    return (magnitude > 0) & (magnitude < SMALLEST_NORMAL)
+
+
+def differences(expected: Bits, seen: Bits, *, any_nan: bool) -> NDArray[np.intp]:
+    """The indices at which two arrays of one length differ."""
+    where = np.flatnonzero(expected != seen)
+    if any_nan:
+        return where[~(is_nan(expected[where]) & is_nan(seen[where]))]
+    return where
+
+
+def same(expected: Bits, seen: Bits, *, any_nan: bool = True) -> bool:
+    return len(expected) == len(seen) and not differences(expected, seen, any_nan=any_nan).size
+
+
+def to_word(values: Bits) -> bytes:
+    """The adapter protocol's spelling of an array."""
+    return binascii.hexlify(values.astype(">u4").data) or b"-"
+
+
+def from_word(word: bytes) -> Bits:
+    """The array that a word spells; ValueError if it spells none."""
+    if word == b"-":
+        return patterns([])
+    if not word or len(word) % 8:
+        raise ValueError(f"{len(word)} digits are not eight for each element")
+    return np.frombuffer(binascii.unhexlify(word), dtype=">u4").astype(np.uint32)
+
+
+def show_element(values: Bits, index: int) -> str:
+    return f"{floats(values)[index]!s} ({values[index]:08x})"
+
+
+def show(values: Bits, length: int | None = None) -> str:
+    """The start of an array; `length` is given if `values` is only its start."""
+    shown, length = ", ".join(map(str, floats(values[:SHOWN]))), length or len(values)
+    return f"[{shown}]" if length <= SHOWN else f"[{shown}, ... {length} in all]"

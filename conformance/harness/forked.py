@@ -1,0 +1,13 @@
+"""Where a forked adapter begins. It is kept small, since each loaded module slows a fork."""
+
+import importlib
+import os
+from multiprocessing.connection import Connection
+
+
+def run(module: str, arguments: list[str], carriers: "list[Connection[bytes, bytes]]") -> None:
+    os.setsid()
+    for target, carrier in enumerate(carriers):
+        os.dup2(carrier.fileno(), target)
+        carrier.close()
+    importlib.import_module(module).main(arguments)

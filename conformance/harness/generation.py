@@ -1,0 +1,147 @@
+"""Hypothesis as a driver of real processes: repeatable, and shrinking in bounded time."""
+
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.errors import Flaky
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
+
+from conformance.harness.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
+from conformance.harness.processes import guardian
+from conformance.harness.violation import Violation, WrongValues
+from conformance.harness.world import World
+
+_THOROUGH_FACTOR = 25
+_SHRINK_SECONDS = 5
+_SHRINK_TIMEOUT_FRACTION = 0.02
+_EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
+
+words = st.integers(0, 2**32 - 1) | st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES])
+
+
+def arrays(length: int) -> st.SearchStrategy[Bits]:
+    """Any bit patterns but signalling NaNs, which a port may quieten."""
+
+    def quieten(drawn: list[int]) -> Bits:
+        values = patterns(drawn)
+        values[is_nan(values)] |= np.uint32(QUIET)
+        return values
+
+    return st.lists(words, min_size=length, max_size=length).map(quieten)
+
+
+def spell(values: Bits) -> str:
+    return "[" + " ".join(f"{word:08x}" for word in values) + "]"
+
+
+@functools.cache
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Hypothesis keeps caches even with no database, by default in the working folder."""
+    folder = tempfile.TemporaryDirectory(prefix="tcpreduce-")
+    guardian().watch_folder(folder.name)
+    return folder
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that Hypothesis stops instead of shrinking it."""
+
+
+class Search:
+    """Runs one generated case. Its examples share the world's processes until one fails."""
+
+    def __init__(self, world: World, seed: int, *, thorough: bool, shrink: bool) -> None:
+        self.world = world
+        self._seed = seed
+        self._factor = _THOROUGH_FACTOR if thorough else 1
+        self._shrink = shrink
+        self._notes: list[str] = []
+        self._smallest: Violation | None = None
+        self._shrink_until = float("inf")
+
+    def note(self, text: str) -> None:
+        """Add to the description of the current example."""
+        self._notes.append(text)
+
+    def run(self, check: Callable[[st.DataObject], None], examples: int) -> None:
+        @hypothesis.seed(self._seed)
+        @self._settings(examples)
+        @hypothesis.given(st.data())
+        def example(data: st.DataObject) -> None:
+            self.begin_example()
+            with self.step():
+                check(data)
+                self.world.finish()
+
+        self._drive(example)
+
+    def run_machine(self, machine: Callable[[], RuleBasedStateMachine], examples: int) -> None:
+        """The machine calls `begin_example` first, and does its work inside `step`."""
+        seeded: Any = hypothesis.seed(self._seed)(machine)
+        self._drive(lambda: run_state_machine_as_test(seeded, settings=self._settings(examples)))
+
+    def begin_example(self) -> None:
+        if time.monotonic() > self._shrink_until:
+            raise _OutOfTime
+        self._notes = []
+        # Hypothesis may abandon an example between two draws.
+        with self.step():
+            self.world.finish()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        try:
+            yield
+        except Violation as violation:
+            self.world.attach_evidence(violation)
+            self.world.clear()
+            violation.example = "; ".join(self._notes)
+            if isinstance(violation, WrongValues):
+                # Shrinking seeks the least of values, on which many faults look alike.
+                violation.diagnosis = None
+            if self._smallest is None:
+                self._shrink_until = time.monotonic() + _SHRINK_SECONDS
+                if violation.kind == "hang":
+                    # The verdict is in. Haste now can only make the example less exact.
+                    self.world.loop.haste = _SHRINK_TIMEOUT_FRACTION
+            elif violation.kind == "hang" and self.world.loop.haste < 1:
+                violation.example += " (shrunk with short waits, from a hang of a whole timeout)"
+            self._smallest = violation
+            if not self._shrink or self.world.port_was_stolen:
+                raise _OutOfTime from None
+            raise
+
+    def _settings(self, examples: int) -> hypothesis.settings:
+        # Each is spelled out, since a profile of the user's or Hypothesis's own may be loaded.
+        return hypothesis.settings(
+            max_examples=examples * self._factor,
+            stateful_step_count=25,
+            deadline=None,
+            database=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+            suppress_health_check=list(hypothesis.HealthCheck),
+            report_multiple_bugs=False,
+            print_blob=False,
+            verbosity=hypothesis.Verbosity.quiet,
+        )
+
+    def _drive(self, test: Callable[[], None]) -> None:
+        set_hypothesis_home_dir(_scratch_folder().name)
+        try:
+            test()
+        except (Violation, Flaky, _OutOfTime):
+            if self._smallest is None:
+                raise
+        finally:
+            set_hypothesis_home_dir(None)
+        # A failure that does not repeat is still a failure.
+        if self._smallest is not None:
+            raise self._smallest

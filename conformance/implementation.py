@@ -1,0 +1,21 @@
+"""How to start an implementation's adapter."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """Plain data, so that it can travel to an xdist worker.
+
+    With a `module`, ranks are `multiprocessing` children that run `module.main(command)`.
+    A built-in that has neither a module nor a command has yet to be built.
+    """
+
+    name: str
+    command: list[str] = field(default_factory=list)
+    module: str | None = None
+    folder: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+    build: list[str] = field(default_factory=list)
+    known_failures: str | None = None
+    timeout: float | None = None
