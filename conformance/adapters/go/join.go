@@ -1,0 +1,211 @@
+// Making a world. A timeout covers the join and then each call; 0 waits for ever.
+
+package main
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"syscall"
+	"time"
+)
+
+const (
+	maxWorldSize = 1 << 16
+	// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+	firstStrayRank = 1 << 24
+)
+
+// Coordinator listens on address, and returns once every worker has announced itself.
+func Coordinator(address string, worldSize int64, timeout time.Duration) (*Transport, error) {
+	if err := checkWorldSize(worldSize); err != nil {
+		return nil, err
+	}
+	listeners, err := listen(address)
+	if err != nil {
+		return nil, fmt.Errorf("coordinator failed to bind %s: %w", address, err)
+	}
+	defer closeAll(listeners)
+	return admit(listeners, worldSize, timeout)
+}
+
+// Worker connects to a coordinator that is already listening.
+func Worker(address string, rank, worldSize int64, timeout time.Duration) (*Transport, error) {
+	if rank <= 0 {
+		return nil, errors.New("worker rank must be > 0; use coordinator() for rank 0")
+	}
+	if err := checkWorldSize(worldSize); err != nil {
+		return nil, err
+	}
+	if rank >= worldSize {
+		return nil, fmt.Errorf("invalid worker rank %d in a world of %d", rank, worldSize)
+	}
+	conn, err := net.DialTimeout("tcp", address, timeout)
+	if err != nil {
+		return nil, fmt.Errorf("worker rank %d failed to connect to %s: %w", rank, address, err)
+	}
+	if err := binary.Write(conn, binary.LittleEndian, uint32(rank)); err != nil {
+		conn.Close()
+		return nil, fmt.Errorf("worker rank %d failed to announce itself: %w", rank, err)
+	}
+	peers := []*peer{{rank: 0, conn: conn}}
+	return &Transport{rank: rank, worldSize: worldSize, timeout: timeout, peers: peers}, nil
+}
+
+// LoopbackPair makes both ends of a world of 2.
+func LoopbackPair(timeout time.Duration) (coordinator, worker *Transport, err error) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return nil, nil, err
+	}
+	defer listener.Close()
+	if worker, err = Worker(listener.Addr().String(), 1, 2, timeout); err != nil {
+		return nil, nil, err
+	}
+	if coordinator, err = admit([]net.Listener{listener}, 2, timeout); err != nil {
+		worker.Close()
+		return nil, nil, err
+	}
+	return coordinator, worker, nil
+}
+
+func checkWorldSize(worldSize int64) error {
+	if worldSize <= 0 {
+		return errors.New("world_size must be > 0")
+	}
+	if worldSize > maxWorldSize {
+		return fmt.Errorf("world_size %d is over the limit of %d", worldSize, maxWorldSize)
+	}
+	return nil
+}
+
+// listen binds every address of the host, since a worker may pick any of them.
+func listen(address string) ([]net.Listener, error) {
+	host, port, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, err
+	}
+	ips, err := net.LookupHost(host)
+	if err != nil {
+		return nil, err
+	}
+	var listeners []net.Listener
+	tried := map[string]bool{}
+	for _, ip := range ips {
+		if tried[ip] {
+			continue
+		}
+		tried[ip] = true
+		var listener net.Listener
+		if listener, err = net.Listen("tcp", net.JoinHostPort(ip, port)); err == nil {
+			listeners = append(listeners, listener)
+		} else if errors.Is(err, syscall.EADDRINUSE) {
+			closeAll(listeners)
+			return nil, err
+		}
+	}
+	// Other errors are forgiven if one address works: localhost may name ::1 with IPv6 off.
+	if len(listeners) == 0 {
+		return nil, err
+	}
+	return listeners, nil
+}
+
+func closeAll(listeners []net.Listener) {
+	for _, listener := range listeners {
+		listener.Close()
+	}
+}
+
+// lobby reads every newcomer's announcement at once, so that a silent one blocks nobody.
+type lobby struct {
+	arrivals chan *peer
+	failures chan error
+	over     chan struct{}
+}
+
+func admit(listeners []net.Listener, worldSize int64, timeout time.Duration) (*Transport, error) {
+	l := lobby{make(chan *peer), make(chan error, len(listeners)), make(chan struct{})}
+	defer close(l.over)
+	for _, listener := range listeners {
+		go l.accept(listener)
+	}
+	var expired <-chan time.Time
+	if timeout != 0 {
+		timer := time.NewTimer(timeout)
+		defer timer.Stop()
+		expired = timer.C
+	}
+	t := &Transport{worldSize: worldSize, timeout: timeout, peers: make([]*peer, worldSize-1)}
+	for range t.peers {
+		var err error
+		select {
+		case p := <-l.arrivals:
+			if err = t.seat(p); err != nil {
+				p.conn.Close()
+			}
+		case err = <-l.failures:
+		case <-expired:
+			err = fmt.Errorf("timed out waiting for ranks %v to join", t.missingRanks())
+		}
+		if err != nil {
+			t.Close()
+			return nil, err
+		}
+	}
+	return t, nil
+}
+
+func (l lobby) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			l.failures <- err
+			return
+		}
+		go l.greet(conn)
+	}
+}
+
+func (l lobby) greet(conn net.Conn) {
+	var announcement [4]byte
+	announced := make(chan error, 1)
+	go func() {
+		_, err := io.ReadFull(conn, announcement[:])
+		announced <- err
+	}()
+	select {
+	case err := <-announced:
+		if rank := binary.LittleEndian.Uint32(announcement[:]); err == nil && rank < firstStrayRank {
+			select {
+			case l.arrivals <- &peer{rank: int64(rank), conn: conn}:
+				return
+			case <-l.over:
+			}
+		}
+	case <-l.over:
+	}
+	conn.Close()
+}
+
+func (t *Transport) seat(p *peer) error {
+	if p.rank == 0 || p.rank >= t.worldSize {
+		return fmt.Errorf("invalid worker rank %d", p.rank)
+	}
+	if t.peers[p.rank-1] != nil {
+		return fmt.Errorf("two workers announced rank %d", p.rank)
+	}
+	t.peers[p.rank-1] = p
+	return nil
+}
+
+func (t *Transport) missingRanks() (ranks []int) {
+	for index, p := range t.peers {
+		if p == nil {
+			ranks = append(ranks, index+1)
+		}
+	}
+	return ranks
+}

@@ -1,0 +1,110 @@
+// A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+
+import { endianness } from "node:os";
+import { createInterface } from "node:readline";
+
+import { Aggregator, Transport, TransportError } from "./transport.mjs";
+
+class Unsupported extends Error {}
+
+const options = {};
+let transport = null;
+let buffer = new Float32Array();
+
+const requests = {
+  hello: () => "1 JavaScript port",
+  timeout(milliseconds) {
+    options.timeout = integer(milliseconds);
+  },
+  async coordinator(address, size) {
+    transport = await Transport.coordinator(address, integer(size), options);
+  },
+  async worker(address, ...numbers) {
+    const [rank, size] = numbers.map(integer);
+    transport = await Transport.worker(address, rank, size, options);
+  },
+  info: () => `${transport.rank} ${transport.worldSize}`,
+  async send(peer, word) {
+    const values = parse(word);
+    await transport.send(integer(peer), values);
+    values.fill(-1);
+  },
+  recv: async (peer) => spell(await transport.recv(integer(peer))),
+  async allreduce(word) {
+    buffer = parse(word);
+    await transport.allreduceSum(buffer);
+    return spell(buffer);
+  },
+  async aggregate(word) {
+    buffer = parse(word);
+    await new Aggregator(transport).aggregate(buffer);
+    return spell(buffer);
+  },
+  buffer: () => spell(buffer),
+  close() {
+    transport?.close();
+    transport = null;
+  },
+  async pair(...words) {
+    const arrays = words.map(parse);
+    const ends = await Transport.loopbackPair(options);
+    try {
+      await Promise.all(ends.map((end, i) => end.allreduceSum(arrays[i])));
+    } finally {
+      for (const end of ends) end.close();
+    }
+    return arrays.map(spell).join(" ");
+  },
+  async bench(...numbers) {
+    const [count, rounds] = numbers.map(integer);
+    const values = new Float32Array(count);
+    await transport.allreduceSum(values);
+    const start = process.hrtime.bigint();
+    for (let round = 0; round < rounds; round++) {
+      await transport.allreduceSum(values);
+    }
+    const nanoseconds = process.hrtime.bigint() - start;
+    for (let i = 0; i < count; i++) values[i] = (i % 251) + transport.rank;
+    await transport.allreduceSum(values);
+    return `${nanoseconds} ${values.reduce((sum, value) => sum + value, 0)}`;
+  },
+};
+
+function integer(word) {
+  const value = Number(word);
+  if (!Number.isSafeInteger(value)) throw new Unsupported();
+  return value;
+}
+
+// Values move as bytes: a JavaScript number would alter a signalling NaN.
+function parse(word) {
+  const values = new Float32Array(word === "-" ? 0 : word.length / 8);
+  const bytes = Buffer.from(values.buffer);
+  bytes.write(word, "hex");
+  if (endianness() === "LE") bytes.swap32();
+  return values;
+}
+
+function spell(values) {
+  const bytes = Buffer.copyBytesFrom(values);
+  if (endianness() === "LE") bytes.swap32();
+  return bytes.toString("hex") || "-";
+}
+
+async function serve(name, ...words) {
+  if (!Object.hasOwn(requests, name)) return "@unsupported";
+  try {
+    const results = await requests[name](...words);
+    return results ? `@ok ${results}` : "@ok";
+  } catch (error) {
+    if (error instanceof Unsupported) return "@unsupported";
+    if (error instanceof TransportError) return `@error ${error.message}`;
+    throw error;
+  }
+}
+
+for await (const line of createInterface({ input: process.stdin })) {
+  process.stdout.write(`${await serve(...line.split(" "))}\n`);
+}
+// An open socket would keep the process alive.
+requests.close();

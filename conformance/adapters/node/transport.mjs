@@ -1,0 +1,202 @@
+// The calls of one rank. Arrays are Float32Arrays. The option `timeout`, in milliseconds, covers
+// the join and then each call; without it they wait for ever.
+
+import { endianness } from "node:os";
+
+import { TransportError, withDeadline } from "./connection.mjs";
+import { Lobby, dial } from "./join.mjs";
+
+export { TransportError };
+
+const MAX_WORLD_SIZE = 2 ** 16;
+// Without a limit, four bytes from a peer could make this process allocate 16 GiB.
+const MAX_ELEMENTS = 2 ** 26;
+const BIG_ENDIAN = endianness() === "BE";
+
+/**
+ * Serves one call at a time, and closes itself at any failure but a bad argument: that tells the
+ * other ranks, and keeps stale frames out of later rounds.
+ */
+export class Transport {
+  #peers;
+  #timeout;
+  #closed = false;
+
+  /** Resolves once every worker has announced itself. */
+  static async coordinator(address, worldSize, { timeout } = {}) {
+    checkWorldSize(worldSize);
+    const lobby = new Lobby(worldSize);
+    await lobby.listen(address);
+    return new Transport(0, worldSize, await lobby.admit(timeout), timeout);
+  }
+
+  /** Connects to a coordinator that is already listening. */
+  static async worker(address, rank, worldSize, { timeout } = {}) {
+    if (rank <= 0) {
+      throw new TransportError(
+        "worker rank must be > 0; use coordinator() for rank 0",
+      );
+    }
+    checkWorldSize(worldSize);
+    if (rank >= worldSize) {
+      throw new TransportError(
+        `invalid worker rank ${rank} in a world of ${worldSize}`,
+      );
+    }
+    const connection = await dial(address, rank, timeout);
+    return new Transport(rank, worldSize, [connection], timeout);
+  }
+
+  /** Both ends of a world of 2, the coordinator first. */
+  static async loopbackPair({ timeout } = {}) {
+    const lobby = new Lobby(2);
+    await lobby.listen("127.0.0.1:0");
+    let worker;
+    try {
+      const address = `127.0.0.1:${lobby.port}`;
+      worker = await Transport.worker(address, 1, 2, { timeout });
+      return [new Transport(0, 2, await lobby.admit(timeout), timeout), worker];
+    } catch (error) {
+      lobby.close();
+      worker?.close();
+      throw error;
+    }
+  }
+
+  constructor(rank, worldSize, connections, timeout) {
+    this.rank = rank;
+    this.worldSize = worldSize;
+    this.#timeout = timeout;
+    this.#peers = connections.map((connection, index) => ({
+      connection,
+      rank: rank === 0 ? index + 1 : 0,
+    }));
+  }
+
+  async send(index, values) {
+    const peer = this.#peerAt(index);
+    checkLength(values.length);
+    await this.#call(() => write([peer], values));
+  }
+
+  async recv(index) {
+    const peer = this.#peerAt(index);
+    const [values] = await this.#call(() => read([peer], checkLength));
+    return values;
+  }
+
+  /** Replaces `buffer` with the sum of every rank's. A failure leaves it unchanged. */
+  async allreduceSum(buffer) {
+    checkLength(buffer.length);
+    const sameLength = (count) => {
+      if (count === buffer.length) return;
+      throw new TransportError(
+        `allreduce length mismatch: expected ${buffer.length}, got ${count}`,
+      );
+    };
+    const result = await this.#call(async () => {
+      if (this.rank !== 0) {
+        await write(this.#peers, buffer);
+        return (await read(this.#peers, sameLength))[0];
+      }
+      const sum = buffer.slice();
+      for (const values of await read(this.#peers, sameLength))
+        add(sum, values);
+      await write(this.#peers, sum);
+      return sum;
+    });
+    buffer.set(result);
+  }
+
+  close(reason) {
+    this.#closed = true;
+    for (const { connection } of this.#peers) connection.close(reason);
+  }
+
+  #peerAt(index) {
+    if (index in this.#peers) return this.#peers[index];
+    throw new TransportError(
+      `peer index ${index} out of range (have ${this.#peers.length} peers)`,
+    );
+  }
+
+  async #call(work) {
+    if (this.#closed) throw new TransportError("the transport is closed");
+    const expire = () => this.close(new Error("timed out"));
+    try {
+      return await withDeadline(this.#timeout, expire, work);
+    } catch (error) {
+      this.close();
+      throw error;
+    }
+  }
+}
+
+/** Gives training code the all-reduce alone. */
+export class Aggregator {
+  #transport;
+
+  constructor(transport) {
+    this.#transport = transport;
+  }
+
+  aggregate(gradients) {
+    return this.#transport.allreduceSum(gradients);
+  }
+}
+
+function checkWorldSize(worldSize) {
+  if (worldSize <= 0) throw new TransportError("world_size must be > 0");
+  if (worldSize > MAX_WORLD_SIZE) {
+    throw new TransportError(
+      `world_size ${worldSize} is over the limit of ${MAX_WORLD_SIZE}`,
+    );
+  }
+}
+
+function checkLength(count) {
+  if (count > MAX_ELEMENTS) {
+    throw new TransportError(
+      `a frame of ${count} elements is over the limit of ${MAX_ELEMENTS}`,
+    );
+  }
+}
+
+// A double has enough digits that rounding its sum to float32 gives the float32 sum.
+function add(sum, values) {
+  for (let i = 0; i < sum.length; i++) sum[i] += values[i];
+}
+
+// Serves the peers at once, so that a silent one does not hide a dead one.
+function withEach(peers, step) {
+  return Promise.all(
+    peers.map(({ connection, rank }) =>
+      step(connection).catch((cause) => {
+        throw new TransportError(`rank ${rank}: ${cause.message}`, { cause });
+      }),
+    ),
+  );
+}
+
+// Values move as bytes: a JavaScript number would alter a signalling NaN.
+function write(peers, values) {
+  const frame = Buffer.allocUnsafe(4 + values.byteLength);
+  frame.writeUInt32LE(values.length);
+  frame.set(
+    Buffer.from(values.buffer, values.byteOffset, values.byteLength),
+    4,
+  );
+  if (BIG_ENDIAN) frame.subarray(4).swap32();
+  return withEach(peers, (connection) => connection.write(frame));
+}
+
+function read(peers, checkCount) {
+  return withEach(peers, async (connection) => {
+    const count = await connection.readUint32();
+    checkCount(count);
+    const values = new Float32Array(count);
+    const bytes = await connection.read(Buffer.from(values.buffer));
+    if (BIG_ENDIAN) bytes.swap32();
+    return values;
+  });
+}

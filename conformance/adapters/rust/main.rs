@@ -1,0 +1,161 @@
+//! A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+//!
+//! It calls `tcp_transport.rs` beside it, which has the interface of that module of `yscv-model`.
+
+#[allow(dead_code)]
+mod tcp_transport;
+
+use std::io::{self, BufRead, Write};
+use std::thread;
+use std::time::Instant;
+
+use tcp_transport::{loopback_pair, TcpAllReduceAggregator, TcpTransport};
+
+/// The one item that the transport needs from its crate.
+#[derive(Debug)]
+pub enum ModelError {
+    TransportError(String),
+}
+
+enum Failure {
+    Error(String),
+    Unsupported,
+}
+
+impl From<ModelError> for Failure {
+    fn from(ModelError::TransportError(message): ModelError) -> Self {
+        Failure::Error(message)
+    }
+}
+
+/// The aggregator takes the transport and never gives it back.
+enum Held {
+    Nothing,
+    Transport(TcpTransport),
+    Aggregator(TcpAllReduceAggregator),
+}
+
+struct Adapter {
+    held: Held,
+    buffer: Vec<f32>,
+}
+
+impl Adapter {
+    fn serve(&mut self, request: &[&str]) -> Result<String, Failure> {
+        match *request {
+            ["hello", _] => return Ok("1 tcp_transport.rs".into()),
+            ["coordinator", address, size] => {
+                self.held = Held::Transport(TcpTransport::coordinator(address, number(size)?)?);
+            }
+            ["worker", address, rank, _] => {
+                self.held = Held::Transport(TcpTransport::worker(address, number(rank)?)?);
+            }
+            ["info"] => {
+                let transport = self.transport()?;
+                return Ok(format!("{} {}", transport.rank(), transport.world_size()));
+            }
+            ["send", peer, word] => self.transport()?.send(number(peer)?, &parse(word))?,
+            ["recv", peer] => return Ok(spell(&self.transport()?.recv(number(peer)?)?)),
+            ["allreduce", word] => return self.allreduce(word),
+            ["aggregate", word] => {
+                self.held = match std::mem::replace(&mut self.held, Held::Nothing) {
+                    Held::Transport(it) => Held::Aggregator(TcpAllReduceAggregator::new(it)),
+                    other => other,
+                };
+                return self.allreduce(word);
+            }
+            ["buffer"] => return Ok(spell(&self.buffer)),
+            ["close"] => self.held = Held::Nothing,
+            ["pair", first, second] => return pair(parse(first), parse(second)),
+            ["bench", count, rounds] => {
+                return bench(self.transport()?, number(count)?, number(rounds)?);
+            }
+            _ => return Err(Failure::Unsupported),
+        }
+        Ok(String::new())
+    }
+
+    fn transport(&self) -> Result<&TcpTransport, Failure> {
+        match &self.held {
+            Held::Transport(transport) => Ok(transport),
+            _ => Err(Failure::Unsupported),
+        }
+    }
+
+    fn allreduce(&mut self, word: &str) -> Result<String, Failure> {
+        self.buffer = parse(word);
+        match &self.held {
+            Held::Transport(transport) => transport.allreduce_sum(&mut self.buffer)?,
+            Held::Aggregator(aggregator) => aggregator.allreduce_sum(&mut self.buffer)?,
+            Held::Nothing => return Err(Failure::Unsupported),
+        }
+        Ok(spell(&self.buffer))
+    }
+}
+
+fn pair(mut first: Vec<f32>, mut second: Vec<f32>) -> Result<String, Failure> {
+    let (coordinator, worker) = loopback_pair()?;
+    let working = thread::spawn(move || worker.allreduce_sum(&mut second).map(|()| second));
+    coordinator.allreduce_sum(&mut first)?;
+    let second = working.join().expect("the worker's thread panicked")?;
+    Ok(format!("{} {}", spell(&first), spell(&second)))
+}
+
+fn bench(transport: &TcpTransport, count: usize, rounds: usize) -> Result<String, Failure> {
+    let mut data = vec![0.0; count];
+    transport.allreduce_sum(&mut data)?;
+    let start = Instant::now();
+    for _ in 0..rounds {
+        transport.allreduce_sum(&mut data)?;
+    }
+    let nanoseconds = start.elapsed().as_nanos();
+    for (index, element) in data.iter_mut().enumerate() {
+        *element = (index % 251 + transport.rank()) as f32;
+    }
+    transport.allreduce_sum(&mut data)?;
+    let sum: i64 = data.iter().map(|&element| element as i64).sum();
+    Ok(format!("{nanoseconds} {sum}"))
+}
+
+fn number(word: &str) -> Result<usize, Failure> {
+    word.parse().map_err(|_| Failure::Unsupported)
+}
+
+fn parse(word: &str) -> Vec<f32> {
+    (0..word.len() / 8)
+        .map(|index| u32::from_str_radix(&word[8 * index..8 * index + 8], 16))
+        .map(|bits| f32::from_bits(bits.expect("values are hex digits")))
+        .collect()
+}
+
+fn spell(values: &[f32]) -> String {
+    if values.is_empty() {
+        return "-".into();
+    }
+    let mut word = String::with_capacity(8 * values.len());
+    for bits in values.iter().map(|value| value.to_bits()) {
+        for shift in (0..32).step_by(4).rev() {
+            word.push(b"0123456789abcdef"[(bits >> shift & 15) as usize] as char);
+        }
+    }
+    word
+}
+
+fn main() -> io::Result<()> {
+    let mut adapter = Adapter {
+        held: Held::Nothing,
+        buffer: Vec::new(),
+    };
+    let mut replies = io::stdout().lock();
+    for line in io::stdin().lock().lines() {
+        let line = line?;
+        match adapter.serve(&line.split(' ').collect::<Vec<_>>()) {
+            Ok(results) if results.is_empty() => writeln!(replies, "@ok")?,
+            Ok(results) => writeln!(replies, "@ok {results}")?,
+            Err(Failure::Error(message)) => writeln!(replies, "@error {message}")?,
+            Err(Failure::Unsupported) => writeln!(replies, "@unsupported")?,
+        }
+        replies.flush()?;
+    }
+    Ok(())
+}
