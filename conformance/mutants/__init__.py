@@ -1,0 +1,1 @@
+"""Planted faults and unusual legal ports, against which the suite itself is scored."""
