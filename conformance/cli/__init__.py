@@ -1,0 +1,76 @@
+"""The `tcpreduce-conformance` command."""
+
+import argparse
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from conformance.cli import bench, init, judging, mutants, rules, vectors
+from conformance.errors import NoVerdictError
+from conformance.reports.text import printable
+
+_NO_VERDICT = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    own, adapter = words, None
+    if "--" in words:
+        own, adapter = words[: words.index("--")], words[words.index("--") + 1 :]
+    parser = _parser()
+    options, unparsed = parser.parse_known_args(own)
+    # argparse takes only the first run of names, and people put flags between them.
+    if hasattr(options, "names") and not any(word.startswith("-") for word in unparsed):
+        options.names += unparsed
+    elif unparsed:
+        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
+    if adapter is not None and not (adapter and hasattr(options, "names")):
+        parser.error("only run, interop and bench take `--`, and an adapter's command follows it")
+    options.adapter, options.main = adapter, main
+    # A CI system cancels a job with SIGTERM, and the reports should still be written.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        status: int = options.execute(options)
+        sys.stdout.flush()
+    except NoVerdictError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("error: interrupted", file=sys.stderr)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does; keep Python's last flush from complaining.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except Exception:
+        # Left to Python it would exit with 1, which here says that the port does not conform.
+        traceback.print_exc()
+    else:
+        return status
+    return _NO_VERDICT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tcpreduce-conformance",
+        description="Judge an implementation of the tcpreduce all-reduce protocol.",
+        epilog="Exit status: 0 it conforms, 1 it does not, 2 no verdict.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tcpreduce')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    judging.configure_run(add_command("run", "judge one implementation"))
+    judging.configure_interop(add_command("interop", "run implementations against each other"))
+    init.configure(add_command("init", "start a port: an adapter, a transport and a configuration"))
+    rules.configure(add_command("rules", "list the rules"))
+    vectors.configure(add_command("vectors", "write golden frames and sums as JSON"))
+    mutants.configure(add_command("mutants", "score the suite against planted faults"))
+    bench.configure(add_command("bench", "time implementations side by side"))
+    return parser

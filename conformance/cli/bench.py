@@ -1,0 +1,95 @@
+"""The `bench` command."""
+
+import argparse
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from conformance.adapters.builtin import prepare
+from conformance.bench import Measurement, joined, measure
+from conformance.cli.choosing import add_choice_options, choose_many
+from conformance.cli.outputs import require_writable, write_output
+from conformance.harness.preflight import preflight
+from conformance.planning import positive_seconds, timeout_for
+from conformance.reports import timings
+from conformance.rules import MAX_WORLD_SIZE
+
+_SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB|B)?|B)?", re.IGNORECASE | re.ASCII)
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+_LARGEST_SIZE = 2**30
+# Half of Linux's delayed acknowledgement, which no honest round of a few bytes comes near.
+_NAGLE_MICROSECONDS = 20_000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_choice_options(parser, "default: all that can run here")
+    add_measuring_options(parser)
+    parser.set_defaults(execute=_execute)
+
+
+def add_measuring_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", metavar="N,...", type=_world_sizes, default="2,4", help="default: %(default)s")
+    sizes = "16,4K,256K,4M"
+    add("--sizes", metavar="BYTES,...", type=_counts, default=sizes, help="default: %(default)s")
+    add(
+        "--turns", metavar="N", type=_positive, default=5, help="to take the median of (default: 5)"
+    )
+    add("--turn-seconds", metavar="S", type=positive_seconds, default=0.2, help="default: 0.2")
+    add("--json", metavar="FILE", type=Path, help="write the measurements")
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.strip().isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _world_sizes(text: str) -> list[int]:
+    sizes = [_positive(word) for word in text.split(",")]
+    if max(sizes) > MAX_WORLD_SIZE:
+        raise argparse.ArgumentTypeError(f"a world has at most {MAX_WORLD_SIZE} ranks")
+    return sizes
+
+
+def _counts(text: str) -> list[int]:
+    counts = []
+    for word in text.split(","):
+        match = _SIZE.fullmatch(word.strip())
+        size = int(match[1]) * _UNITS[(match[2] or "").upper()] if match else -1
+        if size % 4 or not 0 <= size <= _LARGEST_SIZE:
+            raise argparse.ArgumentTypeError(
+                f"{word!r} is not a multiple of 4 bytes up to 1G, such as 16, 4K or 64M"
+            )
+        counts.append(size // 4)
+    return counts
+
+
+def _execute(options: argparse.Namespace) -> int:
+    if options.json:
+        require_writable(options.json)
+    chosen, left_out = choose_many(options, print)
+    timeout = options.timeout or timeout_for(chosen)
+    built = [prepare(it, options.rust_source, print) for it in chosen]
+    for implementation in built:
+        preflight(implementation, timeout)
+    for name, reason in left_out.items():
+        print(f"# left out {name}: {reason}")
+    print(timings.HEADER)
+    measurements: list[Measurement] = []
+    try:
+        for ranks in options.ranks:
+            with ExitStack() as worlds:
+                patience = timeout + 4 * options.turn_seconds
+                contenders = [worlds.enter_context(joined(it, ranks, patience)) for it in built]
+                for count in options.sizes:
+                    new = measure(contenders, ranks, count, options.turns, options.turn_seconds)
+                    measurements += new
+                    print("\n".join(map(timings.row, new)), flush=True)
+    finally:
+        if options.json:
+            write_output(options.json, timings.as_json(measurements))
+    stalled = [it for it in measurements if it.size <= 4096 and it.time > _NAGLE_MICROSECONDS]
+    for name in dict.fromkeys(it.implementation for it in stalled if it.ranks <= 8):
+        print(f"# hint: tiny rounds of {name} take tens of milliseconds; is TCP_NODELAY set?")
+    return 0 if all(it.is_right for it in measurements) else 1

@@ -1,0 +1,74 @@
+"""The options that choose implementations, shared by `run`, `interop` and `bench`."""
+
+import argparse
+from pathlib import Path
+
+from conformance.adapters.builtin import BUILT_IN, prepare
+from conformance.adapters.cache import Announce
+from conformance.config import from_command, load_config
+from conformance.errors import NoVerdictError
+from conformance.implementation import Implementation
+from conformance.planning import positive_seconds
+from conformance.settings import DEFAULT_TIMEOUT
+
+COMMAND_NAME = "command"
+
+
+def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None:
+    parser.epilog = "Any other adapter goes last, after two dashes: -- ./my-adapter --its-flag"
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"{', '.join(BUILT_IN)} or yours; {names_help}")
+    add("--config", metavar="FILE", type=Path, help="default: the nearest tcpreduce.toml")
+    add(
+        "--rust-source",
+        metavar="PATH",
+        type=lambda path: str(Path(path).absolute()),
+        help="a yscv checkout or its tcp_transport.rs, instead of the published crate",
+    )
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive_seconds,
+        help=f"how long a reply may take before it is a hang (default: {DEFAULT_TIMEOUT:g})",
+    )
+
+
+def choose_one(options: argparse.Namespace, announce: Announce) -> Implementation:
+    if len(options.names) + bool(options.adapter) > 1:
+        hint = "give one name, or a whole command after --; `interop` takes several"
+        raise NoVerdictError("`run` judges one implementation", hint)
+    if options.adapter:
+        return from_command(options.adapter)
+    config = load_config(options.config)
+    if not options.names and config.implementations:
+        yours = ", ".join(config.implementations)
+        announce(f"note: with no name this judges the reference, not {yours}")
+    return config.find(options.names[0] if options.names else "reference")
+
+
+def choose_many(
+    options: argparse.Namespace, announce: Announce
+) -> tuple[list[Implementation], dict[str, str]]:
+    """The named implementations, or else all that can run here; and why the others cannot."""
+    config = load_config(options.config)
+    chosen = [config.find(name) for name in dict.fromkeys(options.names)]
+    left_out = {}
+    if not options.names:
+        for name, implementation in BUILT_IN.items():
+            try:
+                prepare(implementation, options.rust_source, announce)
+            except NoVerdictError as error:
+                if name == "rust" and options.rust_source:
+                    raise
+                left_out[name] = "; ".join(filter(None, [error.cause, error.hint]))
+            else:
+                chosen.append(implementation)
+        # The user's own are never left out: a gate must not pass because their build broke.
+        chosen += config.implementations.values()
+    if options.adapter:
+        if any(implementation.name == COMMAND_NAME for implementation in chosen):
+            raise NoVerdictError(
+                f"the adapter after -- is called {COMMAND_NAME}, and so is another"
+            )
+        chosen.append(from_command(options.adapter, COMMAND_NAME))
+    return chosen, left_out

@@ -1,0 +1,161 @@
+"""The `run` and `interop` commands."""
+
+import argparse
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from conformance import known_failures
+from conformance.catalogue import all_cases
+from conformance.cli.choosing import add_choice_options, choose_many, choose_one
+from conformance.cli.cores import useful_workers
+from conformance.cli.outputs import require_writable, write_output
+from conformance.cli.session import run_session
+from conformance.config import typed_choice
+from conformance.errors import NoVerdictError
+from conformance.interop.pairings import interop_cases
+from conformance.planning import make_plan
+from conformance.reports.formats import RENDERERS
+from conformance.reports.model import CaseResult, Run
+from conformance.reports.terminal import Terminal
+from conformance.settings import Settings
+from conformance.textfile import read_text
+
+_CASES_WORTH_A_WORKER = 60
+
+
+def configure_run(parser: argparse.ArgumentParser) -> None:
+    add_choice_options(parser, "default: reference")
+    _add_judging_options(parser)
+    parser.set_defaults(execute=_execute, interop=False)
+
+
+def configure_interop(parser: argparse.ArgumentParser) -> None:
+    add_choice_options(parser, "default: all that can run here")
+    _add_judging_options(parser)
+    parser.set_defaults(execute=_execute, interop=True)
+
+
+def worker_count(text: str) -> str:
+    if text != "auto" and not (text.isascii() and text.isdigit()):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor auto")
+    return text
+
+
+def _add_judging_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("judging").add_argument
+    add("--strict", action="store_true", help="should rules gate too")
+    add("--known-failures", metavar="FILE", help="cases that are expected to fail, a glob a line")
+    add("--case", metavar="GLOB", action="append", default=[], help="only these cases or rules")
+    add("--seed", metavar="N", type=int, default=0, help="for generated cases (default: 0)")
+    add("--thorough", action="store_true", help="generate 25 times as many examples")
+    add("--every-hang", action="store_true", help="run every case, however many hang")
+    add("-x", "--exitfirst", action="store_true", help="stop at the first case that gates")
+    add(
+        "-n", metavar="N", dest="workers", type=worker_count, help="default: by the number of cores"
+    )
+    add("--tx", metavar="SPEC", action="append", default=[], help="add an xdist worker elsewhere")
+    add = parser.add_argument_group("reports").add_argument
+    add("-v", "--verbose", action="store_true", help="show the evidence for every cause")
+    for name in RENDERERS:
+        add(f"--{name}", metavar="FILE", type=Path, help=f"write the {name} report")
+    add("--write-known-failures", metavar="FILE", type=Path, help="list this run's failures")
+
+
+def _execute(options: argparse.Namespace) -> int:
+    reports = {name: path for name in RENDERERS if (path := getattr(options, name))}
+    _check_outputs(options, list(reports.values()))
+    subject = ", ".join(options.names) or shlex.join(options.adapter or ["reference"])
+    run = Run(subject, strict=options.strict, seed=options.seed)
+    terminal = Terminal(sys.stdout)
+    start = time.monotonic()
+    try:
+        _judge(options, run, terminal)
+    except BaseException as error:
+        run.error = (
+            "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or "failed"
+        )
+        raise
+    finally:
+        run.seconds = time.monotonic() - start
+        for name, path in reports.items():
+            write_output(path, RENDERERS[name](run))
+        if run.results:
+            terminal.report(run, verbose=options.verbose, stopped_early=options.exitfirst)
+    if (path := options.write_known_failures) and run.verdict != "error":
+        old_text = read_text(path) if path.exists() else ""
+        write_output(path, known_failures.updated_text(old_text, run.results))
+        terminal.say(f"wrote {path}")
+    return run.exit_status
+
+
+def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
+    if listing := options.write_known_failures:
+        if options.case or options.exitfirst:
+            hint = "leave out --case and -x"
+            raise NoVerdictError("--write-known-failures needs a complete run", hint)
+        if listing.is_file():
+            read_text(listing)
+    if options.workers and options.tx:
+        raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
+    kept = [listing or options.known_failures, options.config]
+    places = [Path(path).resolve() for path in paths + kept if path]
+    for path in paths:
+        if places.count(path.resolve()) > 1 and not path.is_char_device():
+            raise NoVerdictError(f"{path} is given twice", "each report needs a file of its own")
+    for path in filter(None, [*paths, listing]):
+        require_writable(path)
+
+
+def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
+    if options.interop:
+        implementations, run.left_out = choose_many(options, terminal.say)
+        run.members = [implementation.name for implementation in implementations]
+        cases = interop_cases(run.members)
+    else:
+        implementations, cases = [choose_one(options, terminal.say)], all_cases()
+    run.implementation = ", ".join(implementation.name for implementation in implementations)
+    run.total = len(cases)
+    wanted = Settings(
+        implementations,
+        interop=options.interop,
+        strict=options.strict,
+        case_globs=options.case,
+        seed=options.seed,
+        thorough=options.thorough,
+        every_hang=options.every_hang or bool(options.write_known_failures),
+        rust_source=options.rust_source,
+        typed_choice=typed_choice(options.names, options.config),
+        typed_command=options.adapter or [],
+    )
+    # A list that is being written is not read: it may be missing, or out of date.
+    listing = "" if options.write_known_failures else options.known_failures
+    plan = make_plan(wanted, cases, listing, options.timeout, terminal.say)
+    run.greetings = plan.greetings
+    run.selected = sum(map(plan.settings.selects, cases))
+    terminal.header(run, plan.settings.timeout)
+
+    def record(result: CaseResult) -> None:
+        run.results.append(result)
+        terminal.case_ended(run, result)
+
+    try:
+        with terminal.showing_progress(run):
+            run_session(plan, _pytest_flags(options, run.selected), record)
+    finally:
+        order = {case: index for index, case in enumerate(cases)}
+        run.results.sort(key=lambda result: order[result.case])
+    if len(run.results) < run.selected and run.exit_status == 0:
+        raise NoVerdictError(f"only {len(run.results)} of {run.selected} cases were run")
+
+
+def _pytest_flags(options: argparse.Namespace, selected: int) -> list[str]:
+    flags = ["-x"] if options.exitfirst else []
+    if options.tx:
+        return [*flags, "--dist=load", *(f"--tx={spec}" for spec in options.tx)]
+    # Workers take a second to start, and would run past the first failure.
+    workers = min(useful_workers(), selected // _CASES_WORTH_A_WORKER)
+    default = workers if workers > 1 and not options.exitfirst else 0
+    # Small batches keep the cases in order, and the workers evenly loaded.
+    return [*flags, "-n", options.workers or str(default), "--maxschedchunk=8"]

@@ -1,0 +1,22 @@
+"""The `vectors` command."""
+
+import argparse
+import json
+from pathlib import Path
+
+from conformance.cli.outputs import write_output
+from conformance.vectors import golden_vectors
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", metavar="FILE", type=Path, help="default: print them")
+    parser.set_defaults(execute=_execute)
+
+
+def _execute(options: argparse.Namespace) -> int:
+    text = json.dumps(golden_vectors(), indent=2) + "\n"
+    if options.file:
+        write_output(options.file, text)
+    else:
+        print(text, end="")
+    return 0

@@ -1,0 +1,1 @@
+"""One model of results, and the reports that are drawn from it."""

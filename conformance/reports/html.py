@@ -1,0 +1,66 @@
+"""The HTML report: one page that loads nothing. Its parts are in html_page/."""
+
+import base64
+import hashlib
+from functools import partial
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from conformance.reports import summary
+from conformance.reports.model import CaseResult, Run
+from conformance.reports.text import printable
+from conformance.rules import Rule
+
+
+def render(run: Run) -> str:
+    environment = Environment(
+        autoescape=True,
+        finalize=_printable_if_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    style, script = _part("page.css"), _part("page.js")
+    return environment.from_string(_part("page.html.jinja")).render(
+        run=run,
+        summary=summary,
+        tone=partial(_tone, run),
+        by_rule=_by_rule,
+        anchors={result.case: f"case-{index}" for index, result in enumerate(run.results)},
+        style=style,
+        script=script,
+        # Behind the escaping, a second guard: the browser runs these two and fetches nothing.
+        policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
+    )
+
+
+def _part(name: str) -> str:
+    return (files("conformance.reports") / "html_page" / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _printable_if_text(value: object) -> object:
+    # A macro's output is a subclass of str, and must stay one or be escaped twice.
+    return printable(value) if type(value) is str else value
+
+
+def _tone(run: Run, results: list[CaseResult]) -> str:
+    """The class that colours these results."""
+    if any(map(run.gates, results)):
+        return "bad"
+    worst = summary.worst_outcome(results)
+    if worst in (None, "skipped"):
+        return "quiet"
+    return "good" if worst == "pass" else "warn"
+
+
+def _by_rule(results: list[CaseResult]) -> dict[Rule, list[CaseResult]]:
+    rules: dict[Rule, list[CaseResult]] = {}
+    for result in results:
+        rules.setdefault(result.case.rule, []).append(result)
+    return rules

@@ -1,0 +1,68 @@
+"""The JSON report. Keys may be added under one schema number, never changed or removed."""
+
+import json
+from typing import Any
+
+from conformance.reports.model import CaseResult, Cell, Run
+from conformance.reports.summary import matrix, worst_outcome
+
+SCHEMA = 1
+
+
+def render(run: Run) -> str:
+    report: dict[str, Any] = {
+        "schema": SCHEMA,
+        "implementation": run.implementation,
+        "verdict": run.verdict,
+        "complete": run.complete,
+        "error": run.error,
+        "strict": run.strict,
+        "seed": run.seed,
+        "seconds": round(run.seconds, 3),
+        "adapters": run.greetings,
+        "not_run": run.total - len(run.results),
+        "cases": [_case(run, result) for result in run.results],
+    }
+    if run.members:
+        report["interop"] = {
+            "implementations": run.members,
+            "left_out": run.left_out,
+            "cells": [_cell(cell) for row in matrix(run).values() for cell in row],
+        }
+    return json.dumps(_without_surrogates(report), indent=2) + "\n"
+
+
+def _case(run: Run, result: CaseResult) -> dict[str, Any]:
+    entry: dict[str, Any] = {
+        "id": result.case.id,
+        "rule": result.case.rule.id,
+        "level": result.case.rule.level,
+        "outcome": result.outcome,
+        "gates": run.gates(result),
+        "seconds": round(result.seconds, 3),
+    }
+    if result.outcome != "pass":
+        details = ("message", "diagnosis", "kind", "expected", "seen", "example", "at_fault")
+        entry |= {key: getattr(result, key) for key in (*details, "transcript", "log", "rerun")}
+    return entry
+
+
+def _cell(cell: Cell) -> dict[str, Any]:
+    return {
+        "coordinator": cell.coordinator,
+        "worker": cell.worker,
+        "outcome": worst_outcome(cell.results),
+        "at_fault": cell.at_fault,
+        "cases": [result.case.id for result in cell.results],
+    }
+
+
+def _without_surrogates(value: object) -> object:
+    """Python writes a lone surrogate as an escape that strict parsers refuse."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, list):
+        return [_without_surrogates(item) for item in value]
+    if isinstance(value, dict):
+        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
+    return value

@@ -1,0 +1,89 @@
+"""The JUnit report. It holds a failure or an error exactly when the exit status is not 0."""
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from conformance.reports.model import CaseResult, Run
+from conformance.reports.summary import by_group, why_incomplete, why_no_verdict
+from conformance.reports.text import describe, printable
+
+_TAG_BY_STATUS = ("skipped", "failure", "error")
+_COUNTED_TAGS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(run: Run) -> str:
+    root = Element("testsuites", name="tcpreduce-conformance")
+    if cases := _cases_about_the_run(run):
+        root.append(_suite(run, "run", cases, 0.0))
+    for group, results in by_group(run).items():
+        cases = [_case(run, result) for result in results]
+        root.append(_suite(run, group, cases, sum(result.seconds for result in results)))
+    _count(root, run.seconds)
+    _make_printable(root)
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _cases_about_the_run(run: Run) -> list[Element]:
+    """As test cases, because most CI systems show neither properties nor an empty suite."""
+    notes = [
+        ("run/verdict", "error", "no verdict", why_no_verdict(run)),
+        ("run/complete", "skipped", "incomplete", why_incomplete(run)),
+        *((f"run/{name}", "skipped", "left out", why) for name, why in run.left_out.items()),
+    ]
+    cases = []
+    for name, tag, label, reason in notes:
+        if reason:
+            case = Element("testcase", classname="run", name=name, time="0.000")
+            SubElement(case, tag, message=f"{label}: {reason}").text = reason
+            cases.append(case)
+    return cases
+
+
+def _case(run: Run, result: CaseResult) -> Element:
+    case = Element(
+        "testcase", classname=result.case.rule.id, name=result.case.id, time=f"{result.seconds:.3f}"
+    )
+    if result.outcome != "pass":
+        tag = _TAG_BY_STATUS[result.exit_status(strict=run.strict)]
+        detail = SubElement(case, tag, message=_reason(run, result))
+        if tag != "skipped":
+            detail.set("type", result.kind or result.outcome)
+        # Not in system-out, where Jenkins and GitLab act on [[ATTACHMENT|path]].
+        detail.text = "\n".join(describe(result))
+    return case
+
+
+def _reason(run: Run, result: CaseResult) -> str:
+    label = "warning" if result.is_problem and not run.gates(result) else result.outcome
+    return ": ".join(filter(None, [label, result.diagnosis, result.message]))
+
+
+def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element:
+    suite = Element("testsuite", name=f"{run.implementation}: {name}")
+    facts = {
+        "implementation": run.implementation,
+        "verdict": run.verdict,
+        "complete": str(run.complete).lower(),
+        "strict": str(run.strict).lower(),
+        "seed": str(run.seed),
+        **{f"adapter.{name}": greeting for name, greeting in run.greetings.items()},
+    }
+    properties = SubElement(suite, "properties")
+    for key, value in facts.items():
+        SubElement(properties, "property", name=key, value=value)
+    suite.extend(cases)
+    _count(suite, seconds)
+    return suite
+
+
+def _count(parent: Element, seconds: float) -> None:
+    for attribute, tag in {"tests": "testcase", **_COUNTED_TAGS}.items():
+        parent.set(attribute, str(len(list(parent.iter(tag)))))
+    parent.set("time", f"{seconds:.3f}")
+
+
+def _make_printable(root: Element) -> None:
+    """ElementTree escapes markup, but writes characters that XML forbids as they are."""
+    for element in root.iter():
+        element.text = element.text and printable(element.text)
+        element.attrib = {key: printable(value) for key, value in element.attrib.items()}

@@ -1,0 +1,132 @@
+"""The Markdown report, sized for a job summary. An adapter's text appears only as code."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from conformance.reports import summary
+from conformance.reports.model import CaseResult, Cause, Cell, Run
+from conformance.reports.text import describe, printable
+
+# GitHub drops a step's summary at 1 MiB, and a step may write several reports.
+MOST_BYTES = 200_000
+
+_CUT_NOTICE = "_This summary is cut short. The HTML and JSON reports hold every case._"
+_LONGEST_LINE = 500
+_MOST_LINES = 60
+_OPEN_CAUSES = 3
+_MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
+
+
+def render(run: Run) -> str:
+    blocks = []
+    room = MOST_BYTES - len(_CUT_NOTICE) - 1
+    for block in filter(None, _blocks(run)):
+        room -= len(block.encode()) + 2
+        if room < 0:
+            blocks.append(_CUT_NOTICE)
+            break
+        blocks.append(block)
+    return "\n\n".join(blocks) + "\n"
+
+
+def _blocks(run: Run) -> Iterator[str]:
+    subject = f"tcpreduce {'interop' if run.members else 'conformance'}"
+    verdict = summary.verdict_words(run)
+    yield f"## {_MARKS[run.verdict]} {subject} of {_code(run.implementation)}: {verdict}"
+    settings = f"{summary.gating_words(run)}; seed {run.seed}"
+    yield f"{summary.tally_words(run)} in {run.seconds:.1f} s; {settings}."
+    if reason := summary.why_incomplete(run):
+        yield f"**Incomplete:** {reason}."
+    if run.error:
+        yield f"**No verdict:**\n\n{_fenced(printable(run.error).splitlines())}"
+    yield "\n".join(
+        [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
+        + [f"- {_code(name)} is left out: {_code(why)}" for name, why in run.left_out.items()]
+    )
+    if run.results:
+        yield _matrix(run) if run.members else _groups(run)
+    for index, cause in enumerate(run.causes()):
+        yield _cause(cause, is_open=cause.gates and index < _OPEN_CAUSES)
+    yield _excused("Known failures", run, "known-failure")
+    yield _excused("Skipped", run, "skipped")
+
+
+def _groups(run: Run) -> str:
+    rows = []
+    for group, results in summary.by_group(run).items():
+        levels = [[r for r in results if r.case.rule.level == it] for it in ("must", "should")]
+        others = Counter(result.outcome for result in results if result.outcome != "pass")
+        scores = [f"{_mark(run, it)} {summary.score(it)}" if it else "-" for it in levels]
+        rows.append([group, *scores, ", ".join(f"{n} {it}" for it, n in others.items())])
+    return _table(["rules", "must", "should", "did not pass"], rows)
+
+
+def _matrix(run: Run) -> str:
+    rows = [
+        [_code(coordinator), *(_cell(run, cell) for cell in cells)]
+        for coordinator, cells in summary.matrix(run).items()
+    ]
+    return _table(["coordinator ↓ worker →", *map(_code, run.members), "mixed"], rows)
+
+
+def _cell(run: Run, cell: Cell) -> str:
+    if not cell.results:
+        return "not run"
+    outcome = f"{_mark(run, cell.results)} {summary.worst_outcome(cell.results)}"
+    return f"{outcome}: {', '.join(map(_code, cell.at_fault))}" if cell.at_fault else outcome
+
+
+def _mark(run: Run, results: list[CaseResult]) -> str:
+    if any(map(run.gates, results)):
+        return "❌"
+    return "✅" if summary.worst_outcome(results) == "pass" else "⚠️"
+
+
+def _cause(cause: Cause, *, is_open: bool) -> str:
+    return (
+        f"### {'❌ Failure' if cause.gates else '⚠️ Warning'}: {_code(cause.title)}\n\n"
+        f"<details{' open' * is_open}><summary>{summary.extent(cause)}</summary>\n\n"
+        f"{_fenced(describe(cause.results[0]))}\n\n</details>"
+    )
+
+
+def _excused(title: str, run: Run, outcome: str) -> str:
+    """A line for each rule, with the first of its reasons."""
+    by_rule: dict[str, list[CaseResult]] = {}
+    for result in run.results:
+        if result.outcome == outcome:
+            by_rule.setdefault(result.case.rule.id, []).append(result)
+    rows = [
+        [rule_id, str(len(results)), _code(results[0].diagnosis or results[0].message or outcome)]
+        for rule_id, results in by_rule.items()
+    ]
+    return f"### {title}\n\n{_table(['rule', 'cases', 'first reason'], rows)}" if rows else ""
+
+
+def _table(head: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *rows])
+
+
+def _code(text: str) -> str:
+    """Outside code, GitHub would turn even escaped text into links, mentions and emoji."""
+    line = _clipped(printable(text).replace("\n", "\\n"))
+    if line.strip() and not set(line) & set("`|"):
+        return f"`{line}`"
+    # A backtick would end a code span, and a pipe a table cell; a character reference does neither.
+    escaped = "".join(f"&#{ord(char)};" if char in string.punctuation else char for char in line)
+    return f"<code>{escaped}</code>"
+
+
+def _fenced(lines: list[str]) -> str:
+    if len(lines) > _MOST_LINES:
+        half = _MOST_LINES // 2
+        lines = [*lines[:half], f"({len(lines) - 2 * half} more lines)", *lines[-half:]]
+    text = "\n".join(map(_clipped, lines))
+    fence = "`" + max(["``", *re.findall("`+", text)], key=len)
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _clipped(line: str) -> str:
+    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [cut]"

@@ -1,0 +1,87 @@
+"""What the reports all say of a run, so that they say it alike."""
+
+from collections.abc import Iterable
+
+from conformance.reports.model import CaseResult, Cause, Cell, Outcome, Run
+from conformance.rules import GROUPS
+
+_NAMED_RULES = 3
+_WORST_FIRST: tuple[Outcome, ...] = (
+    "error",
+    "fail",
+    "unsupported",
+    "unexpected-pass",
+    "known-failure",
+    "pass",
+    "skipped",
+)
+
+
+def verdict_words(run: Run) -> str:
+    verdict = "NO VERDICT" if run.verdict == "error" else run.verdict.upper()
+    return verdict if run.complete else f"{verdict} (incomplete)"
+
+
+def why_no_verdict(run: Run) -> str | None:
+    """None also if cases ended in `error`: each of those has its own message."""
+    return run.error or (None if run.results else "no case ran")
+
+
+def why_incomplete(run: Run) -> str | None:
+    if run.complete or not run.results:
+        return None
+    if len(run.results) == run.total:
+        return "the run did not end normally"
+    return f"only {len(run.results)} of {run.total} cases ran"
+
+
+def gating_words(run: Run) -> str:
+    return "must and should rules gate" if run.strict else "must rules gate"
+
+
+def count_of_cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"
+
+
+def extent(cause: Cause) -> str:
+    """Such as "24 cases of sum.rank-order, sum.float32"."""
+    rules = list(dict.fromkeys(result.case.rule.id for result in cause.results))
+    named = ", ".join(rules[:_NAMED_RULES])
+    more = f" and {len(rules) - _NAMED_RULES} more" if len(rules) > _NAMED_RULES else ""
+    count = count_of_cases(len(cause.results))
+    # Without a diagnosis, the title is the rule.
+    return f"{count} of {named}{more}" if cause.results[0].diagnosis else count
+
+
+def worst_outcome(results: Iterable[CaseResult]) -> Outcome | None:
+    return min((result.outcome for result in results), key=_WORST_FIRST.index, default=None)
+
+
+def score(results: list[CaseResult]) -> str:
+    return f"{sum(result.outcome == 'pass' for result in results)}/{len(results)}"
+
+
+def by_group(run: Run) -> dict[str, list[CaseResult]]:
+    """The rule groups that have results, in the order of the rules."""
+    groups: dict[str, list[CaseResult]] = {group: [] for group in GROUPS}
+    for result in run.results:
+        groups[result.case.rule.group].append(result)
+    return {group: results for group, results in groups.items() if results}
+
+
+def matrix(run: Run) -> dict[str, list[Cell]]:
+    """A row for each coordinator: a cell for each worker, then the mixed world."""
+    return {
+        coordinator: [run.cell(coordinator, worker) for worker in (*run.members, None)]
+        for coordinator in run.members
+    }
+
+
+def tally_words(run: Run) -> str:
+    """Such as "640 pass, 3 fail, 2 not run"."""
+    parts = [f"{count} {outcome}" for outcome, count in run.counts.most_common()]
+    if run.selected > len(run.results):
+        parts.append(f"{run.selected - len(run.results)} not run")
+    if run.total > run.selected > 0:
+        parts.append(f"{run.total - run.selected} filtered out")
+    return ", ".join(parts) or "no case ran"

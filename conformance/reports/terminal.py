@@ -1,0 +1,169 @@
+"""The report on a terminal: progress while cases run, then causes and a summary."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from conformance.reports import summary
+from conformance.reports.model import CaseResult, Cause, Cell, Run
+from conformance.reports.text import describe, printable
+
+_DETAILED_MUST_CAUSES = 3
+_DETAILED_SHOULD_CAUSES = 6
+_LISTED_CAUSES = 13
+_PLAIN_PROGRESS_STEP = 100
+_PIPE_WIDTH = 160
+_VERDICT_STYLES = {"pass": "bold green", "fail": "bold red", "error": "bold red"}
+
+
+class Terminal:
+    def __init__(self, stream: TextIO) -> None:
+        self.console = Console(
+            file=stream,
+            markup=False,
+            emoji=False,
+            highlight=False,
+            width=None if stream.isatty() else _PIPE_WIDTH,
+        )
+        self._progress: Progress | None = None
+        self._problems = 0
+        self._told: set[str] = set()
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def header(self, run: Run, timeout: float) -> None:
+        subjects = ", ".join(f"{name} ({said[:60]})" for name, said in run.greetings.items())
+        self.say(subjects, "bold")
+        cases, gating = summary.count_of_cases(run.selected), summary.gating_words(run)
+        self.say(f"{cases}; {gating}; timeout {timeout:g} s; seed {run.seed}")
+
+    @contextmanager
+    def showing_progress(self, run: Run) -> Iterator[None]:
+        if not self.console.is_interactive or os.environ.get("CI"):
+            yield
+            return
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+        self._progress = Progress(
+            *columns,
+            TextColumn("{task.description}", markup=False),
+            console=self.console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._progress.add_task("", total=run.selected)
+        with self._progress:
+            yield
+
+    def case_ended(self, run: Run, result: CaseResult) -> None:
+        done = len(run.results)
+        self._problems += result.is_problem
+        # The first case of each cause, so that a long run can be cut short with the news in hand.
+        news = result.diagnosis or result.case.rule.id
+        if result.is_problem and news not in self._told:
+            self._told.add(news)
+            line = f"{result.outcome} ({result.case.rule.level}) {result.case.id}"
+            style = "red" if run.gates(result) else "yellow"
+            self.say(": ".join(filter(None, [line, result.diagnosis])), style)
+        if self._progress:
+            self._progress.update(
+                self._progress.task_ids[0], completed=done, description=result.case.rule.id
+            )
+        elif done % _PLAIN_PROGRESS_STEP == 0:
+            self.say(f"{done} of {run.selected} cases done, {self._problems} did not pass")
+
+    def report(self, run: Run, *, verbose: bool, stopped_early: bool) -> None:
+        causes = run.causes()
+        detailed = causes if verbose else _worth_detail(causes)
+        for cause in detailed:
+            self.say()
+            self.say(_headline(cause), "bold red" if cause.gates else "bold yellow")
+            self.say("\n".join(f"  {line}" for line in describe(cause.results[0])))
+        if len(causes) > min(len(detailed), 1):
+            self._list(causes, len(causes) if verbose else _LISTED_CAUSES)
+        if len(causes) > len(detailed):
+            self.say("-v shows the evidence for every cause; --html FILE, for every case", "dim")
+        if run.results:
+            self.say()
+            self.console.print(_matrix(run) if run.members else _groups(run))
+        self._closing_lines(run, stopped_early=stopped_early)
+
+    def _list(self, causes: list[Cause], most: int) -> None:
+        self.say()
+        for cause in causes[:most]:
+            self.say(_headline(cause), "red" if cause.gates else "yellow")
+        if len(causes) > most:
+            self.say(f"and {len(causes) - most} more")
+
+    def _closing_lines(self, run: Run, *, stopped_early: bool) -> None:
+        for name, reason in run.left_out.items():
+            self.say(f"left out {name}: {reason}", "yellow")
+        for message in dict.fromkeys(r.message for r in run.results if r.outcome == "skipped"):
+            self.say(f"skipped: {message}", "dim")
+        warnings = sum(r.is_problem and not run.gates(r) for r in run.results)
+        if warnings:
+            count = summary.count_of_cases(warnings)
+            self.say(
+                f"warning: {count} of should rules did not pass; --strict would gate", "yellow"
+            )
+        if not run.error and run.selected > len(run.results) and not stopped_early:
+            self.say("after many hangs, the other cases were not run; --every-hang runs them all")
+        line = f"{summary.verdict_words(run)}: {summary.tally_words(run)} in {run.seconds:.1f} s"
+        self.say(line, _VERDICT_STYLES[run.verdict])
+
+
+def _worth_detail(causes: list[Cause]) -> list[Cause]:
+    """Many failed `must` cases are mostly one fault. Failed `should` rules are each their own."""
+    gating = [cause for cause in causes if cause.gates]
+    musts = [cause for cause in gating if cause.results[0].case.rule.level == "must"]
+    return musts[:_DETAILED_MUST_CAUSES] or gating[:_DETAILED_SHOULD_CAUSES]
+
+
+def _headline(cause: Cause) -> str:
+    return f"{'FAIL' if cause.gates else 'warn'}  {cause.title} ({summary.extent(cause)})"
+
+
+def _groups(run: Run) -> Table:
+    table = Table("rules", box=None, pad_edge=False)
+    table.add_column("must", justify="right")
+    table.add_column("should", justify="right")
+    table.add_column("")
+    for group, results in summary.by_group(run).items():
+        outcomes = [result.outcome for result in results if result.outcome != "pass"]
+        others = ", ".join(f"{outcomes.count(it)} {it}" for it in dict.fromkeys(outcomes))
+        levels = [[r for r in results if r.case.rule.level == it] for it in ("must", "should")]
+        table.add_row(group, *(_score(run, level) for level in levels), others)
+    return table
+
+
+def _score(run: Run, results: list[CaseResult]) -> Text:
+    style = "green" if all(result.outcome == "pass" for result in results) else "yellow"
+    style = "red" if any(map(run.gates, results)) else style
+    return Text(summary.score(results), style) if results else Text("-")
+
+
+def _matrix(run: Run) -> Table:
+    table = Table("coordinator \\ worker", box=None, pad_edge=False)
+    # The side at fault wraps, and a name is never cut short.
+    width = max(map(len, [*run.members, "as coordinator"]))
+    for heading in (*run.members, "mixed"):
+        table.add_column(heading, max_width=width, overflow="fold")
+    for coordinator, cells in summary.matrix(run).items():
+        table.add_row(coordinator, *map(_cell, cells))
+    return table
+
+
+def _cell(cell: Cell) -> Text:
+    if cell.problems:
+        return Text("\n".join(["FAIL", *cell.at_fault]), "red")
+    if any(result.outcome == "known-failure" for result in cell.results):
+        return Text("known", "yellow")
+    has_passed = any(result.outcome == "pass" for result in cell.results)
+    return Text("ok", "green") if has_passed else Text("-")

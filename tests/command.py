@@ -1,0 +1,78 @@
+"""Running `tcpreduce-conformance` as a user does, and small fake adapters to run it on."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-P", "-m", "conformance"]
+# One quick case for each level.
+A_MUST = "frame.values-little-endian/worker/send"
+A_SHOULD = "info.worker-world-size/worker/5"
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    report: dict | None
+
+    @property
+    def outcomes(self):
+        return {case["id"]: case["outcome"] for case in self.report["cases"]}
+
+    @property
+    def problems(self):
+        return [case for case in self.report["cases"] if case["outcome"] != "pass"]
+
+
+def run_command(folder, *arguments, environment=None, command=COMMAND):
+    """`run` and `interop` also write a JSON report, which is read and removed."""
+    words = [str(argument) for argument in arguments]
+    report_path = Path(folder, "the-report.json")
+    if words[0] in ("run", "interop") and "--json" not in words:
+        words[1:1] = ["--json", str(report_path)]
+    finished = subprocess.run(
+        [*command, *words],
+        cwd=folder,
+        env={**os.environ, **(environment or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        check=False,
+    )
+    report = json.loads(report_path.read_text()) if report_path.exists() else None
+    report_path.unlink(missing_ok=True)
+    assert "Traceback" not in finished.stdout, finished.stdout
+    return Finished(finished.returncode, finished.stdout, report)
+
+
+def script(folder, body, name="adapter.sh"):
+    path = Path(folder, name)
+    path.write_text("#!/bin/sh\n" + textwrap.dedent(body))
+    path.chmod(0o755)
+    return path
+
+
+def greeting_then(folder, action):
+    """An adapter that answers `hello` and `close`, and meets all else with this shell command."""
+    return script(
+        folder,
+        f"""
+        while read -r verb rest; do
+            case $verb in
+                hello) echo "@ok 1 fake" ;;
+                close) echo @ok ;;
+                *) {action} ;;
+            esac
+        done
+        """,
+    )
+
+
+def mutant_command(name):
+    return [sys.executable, "-m", "conformance.mutants.adapter", name]

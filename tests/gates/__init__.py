@@ -1,0 +1,1 @@
+"""Long runs that each have a tox environment. A plain `pytest` leaves them out."""

@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+from conformance.adapters.builtin import BUILT_IN, RECIPES
+from conformance.adapters.cache import CACHE_VARIABLE
+from conformance.harness.ports import Lease
+from tests.command import run_command
+from tests.support import require_program
+
+SOCKET_WORKER = [sys.executable, "-u", "-m", "execnet.script.socketserver"]
+
+
+def test_every_language_works_with_every_other(tmp_path):
+    for recipe in RECIPES.values():
+        require_program(recipe.tool)
+    finished = run_command(tmp_path, "interop", *BUILT_IN)
+    assert (finished.status, finished.report["complete"]) == (0, True), finished.output
+    pairings = {case_id.split("/", 1)[1] for case_id in finished.outcomes}
+    assert sum(pairing.startswith("pair/") for pairing in pairings) == 25
+    assert sum(pairing.startswith("mixed/") for pairing in pairings) == 5
+
+
+def test_socket_workers_share_a_run_and_build_their_own_adapters(tmp_path):
+    require_program("cc")
+    hosts, flags = [tmp_path / "host-1", tmp_path / "host-2"], []
+    with ExitStack() as workers:
+        for host in hosts:
+            host.mkdir()
+            lease = Lease()
+            workers.callback(lease.release)
+            address = f"127.0.0.1:{lease.port}"
+            worker = subprocess.Popen(
+                [*SOCKET_WORKER, address],
+                cwd=host,
+                env={**os.environ, CACHE_VARIABLE: str(host / "cache")},
+                stdout=subprocess.PIPE,
+            )
+            workers.enter_context(worker)
+            workers.callback(worker.kill)
+            assert any(b"Accept loop" in line for line in worker.stdout)
+            flags.append(f"--tx=socket={address}")
+        finished = run_command(tmp_path, "run", "c", "--case=join.*", *flags)
+    assert finished.status == 0, finished.output
+    assert [len(list(host.glob("cache/c-*/adapter"))) for host in hosts] == [1, 1]

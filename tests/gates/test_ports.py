@@ -1,0 +1,13 @@
+import pytest
+
+from conformance.adapters.builtin import RECIPES
+from tests.command import run_command
+from tests.support import require_program
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", ["go", "c", "node"])
+def test_the_port_passes_every_rule(tmp_path, name):
+    require_program(RECIPES[name].tool)
+    finished = run_command(tmp_path, "run", name, "--strict")
+    assert (finished.status, finished.report["complete"]) == (0, True), finished.output

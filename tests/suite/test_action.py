@@ -1,0 +1,163 @@
+"""The GitHub Action: its contract, and its shell steps run as the runner would run them."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from tests.support import require_program
+
+ACTION = yaml.safe_load((Path(__file__).parents[2] / "action.yml").read_text(encoding="utf-8"))
+STEPS = {step["id"]: step for step in ACTION["runs"]["steps"]}
+EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
+STAR = "allreduce.star/coordinator/size-2"
+NARROW = f"--case '{STAR}'"
+
+
+def mutant(name):
+    return shlex.join([sys.executable, "-m", "conformance.mutants.adapter", name])
+
+
+@pytest.fixture
+def use_action(tmp_path):
+    """Run the steps after `install`, for which the environment of these tests stands in."""
+    home = tmp_path / "runner temp"
+    (home / "venv").mkdir(parents=True)
+    (home / "venv" / "bin").symlink_to(sysconfig.get_path("scripts"))
+    output, summary = tmp_path / "output", tmp_path / "summary"
+    summary.write_text("earlier\n")
+
+    def run_step(step, context):
+        def fill(text):
+            return EXPRESSION.sub(lambda found: context[found[1]], text)
+
+        variables = {name: fill(value) for name, value in step["env"].items()}
+        variables |= {"GITHUB_OUTPUT": str(output), "GITHUB_STEP_SUMMARY": str(summary)}
+        return subprocess.run(
+            [
+                require_program("bash"),
+                "--noprofile",
+                "--norc",
+                "-eo",
+                "pipefail",
+                "-c",
+                step["run"],
+            ],
+            cwd=tmp_path / fill(step.get("working-directory", ".")),
+            env=os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def use(**given):
+        inputs = {name: it.get("default", "") for name, it in ACTION["inputs"].items()}
+        inputs |= {name.replace("_", "-"): value for name, value in given.items()}
+        context = {f"inputs.{name}": value for name, value in inputs.items()}
+        context["steps.install.outputs.home"] = str(home)
+        judged, published = (run_step(STEPS[name], context) for name in ("judge", "publish"))
+        return SimpleNamespace(
+            status=judged.returncode or published.returncode,
+            log=judged.stdout + published.stdout,
+            outputs=dict(line.split("=", 1) for line in output.read_text().splitlines()),
+            summary=summary.read_text(encoding="utf-8"),
+        )
+
+    return use
+
+
+def json_report(used):
+    return json.loads(Path(used.outputs["json"]).read_text())
+
+
+def test_only_the_adapter_is_required():
+    inputs = ACTION["inputs"]
+    assert [name for name in inputs if inputs[name].get("required")] == ["adapter"]
+    assert [name for name in inputs if "default" not in inputs[name]] == ["adapter"]
+
+
+def test_every_input_is_used_and_none_is_pasted_into_a_script():
+    used = set(EXPRESSION.findall(json.dumps(STEPS)))
+    assert {it for it in used if "inputs." in it} == {f"inputs.{it}" for it in ACTION["inputs"]}
+    assert not [name for name, step in STEPS.items() if "${{" in step.get("run", "")]
+
+
+def test_the_jobs_python_and_path_stay_as_they_are():
+    assert STEPS["python"]["with"]["update-environment"] is False
+    assert not re.search("GITHUB_(PATH|ENV)", json.dumps(STEPS))
+
+
+def test_outputs_come_from_a_step_that_runs_after_a_failure():
+    assert STEPS["publish"]["if"] == "always()"
+    assert not any("continue-on-error" in step for step in STEPS.values())
+    for name, output in ACTION["outputs"].items():
+        assert EXPRESSION.findall(output["value"]) == [f"steps.publish.outputs.{name}"]
+
+
+@pytest.mark.parametrize(
+    ("adapter", "status", "verdict", "words"),
+    [
+        (mutant("plain"), 0, "pass", "PASS"),
+        (mutant("averages"), 1, "fail", "divided by the world size"),
+        ("read -r hello; exit 3", 2, "error", "NO VERDICT"),
+    ],
+    ids=["pass", "fail", "error"],
+)
+def test_status_outputs_and_summary_follow_the_verdict(use_action, adapter, status, verdict, words):
+    used = use_action(adapter=adapter, arguments=NARROW)
+    assert used.status == status, used.log
+    assert set(used.outputs) == set(ACTION["outputs"])
+    assert used.outputs["verdict"] == json_report(used)["verdict"] == verdict
+    reports = {Path(used.outputs[name]) for name in ("json", "junit", "markdown", "html")}
+    assert reports == set(Path(used.outputs["reports"]).iterdir())
+    assert used.summary == "earlier\n" + Path(used.outputs["markdown"]).read_text(encoding="utf-8")
+    assert words in used.summary
+
+
+def test_optional_inputs_reach_the_suite_with_their_spaces(use_action, tmp_path):
+    folder = tmp_path / "my port"
+    folder.mkdir()
+    (folder / "known $failures.txt").write_text(f"{STAR}\n")
+    (folder / "start it.sh").write_text(f"exec {mutant('averages')}\n")
+    used = use_action(
+        adapter="sh 'start it.sh'\n",
+        working_directory="my port",
+        known_failures="known $failures.txt",
+        strict="true",
+        arguments=f"{NARROW}\n--seed 7\n",
+    )
+    assert used.status == 0, used.log
+    report = json_report(used)
+    assert (report["strict"], report["seed"]) == (True, 7)
+    assert {case["outcome"] for case in report["cases"]} == {"known-failure"}
+
+
+def test_interop_with_pairs_the_adapter_with_others(use_action):
+    narrow = "--case 'join.*/pair/command+reference'"
+    used = use_action(adapter=mutant("plain"), interop_with="reference", arguments=narrow)
+    assert used.status == 0, used.log
+    assert json_report(used)["interop"]["implementations"] == ["reference", "command"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "complaint"),
+    [
+        ({"adapter": " "}, "adapter is empty"),
+        ({"strict": "yes"}, "strict must be true or false"),
+        ({"arguments": "--case 'sum.*"}, "unclosed quote"),
+        ({"arguments": "--seed=$(pwd);*"}, "invalid int value: '$(pwd);*'"),
+    ],
+)
+def test_a_bad_input_is_no_verdict(use_action, inputs, complaint):
+    used = use_action(**{"adapter": mutant("plain")} | inputs)
+    assert (used.status, used.outputs) == (2, {"verdict": "error"})
+    assert complaint in used.log
+    assert "NO VERDICT" in used.summary

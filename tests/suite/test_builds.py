@@ -1,0 +1,65 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conformance.adapters import rust_source
+from conformance.adapters.cache import CACHE_VARIABLE, cached
+from conformance.errors import NoVerdictError
+from tests.command import run_command, script
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
+
+
+def test_a_build_is_made_once_for_its_content():
+    builds, together = [], threading.Barrier(4)
+
+    def build(content):
+        together.wait()
+        return cached("x", [content], builds.append)
+
+    with ThreadPoolExecutor(4) as pool:
+        folders = list(pool.map(build, [b"a", b"a", b"a", b"b"]))
+    assert (len(builds), len(set(folders))) == (2, 2)
+
+
+def test_a_failed_build_is_not_kept():
+    def fail(folder):
+        (folder / "half").touch()
+        raise NoVerdictError("no")
+
+    with pytest.raises(NoVerdictError):
+        cached("x", [], fail)
+    assert list(cached("x", [], lambda folder: None).iterdir()) == []
+
+
+def test_without_rust_the_command_says_what_to_install(tmp_path):
+    finished = run_command(tmp_path, "run", "rust", environment={"PATH": str(tmp_path)})
+    assert finished.status == 2
+    assert "rustup" in finished.output
+
+
+def test_a_source_with_another_checksum_is_refused(tmp_path, monkeypatch):
+    unpacked = tmp_path / f"registry/src/any/yscv-model-{rust_source.VERSION}/src"
+    unpacked.mkdir(parents=True)
+    (unpacked / "tcp_transport.rs").write_text("// not it")
+    script(tmp_path, "exit 0", "cargo")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CARGO_HOME", str(tmp_path))
+    with pytest.raises(NoVerdictError, match="SHA-256"):
+        rust_source.published_source(print)
+
+
+@pytest.mark.parametrize("place", ["crates/yscv-model/src", "src", "."])
+def test_a_source_is_found_in_a_checkout_or_given_itself(tmp_path, place):
+    with pytest.raises(NoVerdictError, match=r"there is no tcp_transport\.rs"):
+        rust_source.read_source(str(tmp_path))
+    (tmp_path / place).mkdir(parents=True, exist_ok=True)
+    file = tmp_path / place / "tcp_transport.rs"
+    file.write_text("// ours")
+    assert (
+        rust_source.read_source(str(tmp_path)) == rust_source.read_source(str(file)) == b"// ours"
+    )

@@ -1,0 +1,57 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from conformance.catalogue import all_cases
+from conformance.mutants.registry import all_mutants
+from conformance.rules import RULES
+from tests.command import ROOT, run_command
+
+RELEASED_IDS = Path(__file__).with_name("case_ids.txt").read_text().split()
+
+
+def test_no_case_id_is_renamed_or_removed():
+    assert set(RELEASED_IDS) - {case.id for case in all_cases()} == set()
+
+
+def test_every_new_case_id_is_added_to_the_list():
+    assert {case.id for case in all_cases()} - set(RELEASED_IDS) == set()
+
+
+def test_ids_are_safe_in_a_shell_and_a_glob():
+    shape = re.compile(r"[a-z]+\.[a-z0-9-]+/(coordinator|worker|world)/[a-z0-9-]+")
+    assert [case.id for case in all_cases() if not shape.fullmatch(case.id)] == []
+
+
+def test_every_rule_has_a_case_and_a_planted_fault():
+    assert {case.rule.id for case in all_cases()} == set(RULES)
+    assert {mutant.rule for mutant in all_mutants().values()} == {*RULES, None}
+
+
+def test_the_protocol_page_has_exactly_the_rules():
+    page = (ROOT / "docs/protocol.md").read_text()
+    rows = re.findall(r"^\| `(\S+)` \| (must|should) \| (.*) \|$", page, re.MULTILINE)
+    assert rows == [(rule.id, rule.level, rule.text) for rule in RULES.values()]
+
+
+def test_the_rules_command_lists_rules_and_cases(tmp_path):
+    rules = run_command(tmp_path, "rules").output.splitlines()
+    assert [line.split()[:2] for line in rules] == [[it.id, it.level] for it in RULES.values()]
+    assert sorted(run_command(tmp_path, "rules", "--cases").output.split()) == sorted(RELEASED_IDS)
+
+
+@pytest.mark.parametrize(
+    ("loading", "forbidden"),
+    [
+        ("import conformance.cli, conformance.catalogue as it; it.all_cases()", "tcpreduce"),
+        ("import conformance.mutants.adapter, conformance.interop.scenarios", "tcpreduce"),
+        ("import tcpreduce", "conformance"),
+        ("import tcpreduce", "pytest"),
+    ],
+)
+def test_the_judge_and_the_reference_are_independent(loading, forbidden):
+    check = f"import sys; {loading}; print({forbidden!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"

@@ -1,0 +1,97 @@
+"""No process outlives a run, however the run ends."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.command import A_MUST, COMMAND, greeting_then, run_command
+
+TAG = "TCPREDUCE_TEST_TAG"
+# Children in the group, outside it, and without the environment; then a hang.
+UNRULY = (
+    "sleep 300 & "
+    "python3 -c 'import os, time; os.setsid(); time.sleep(300)' </dev/null >/dev/null 2>&1 & "
+    f"env -i {TAG}=${TAG} sleep 300 & "
+    "touch hanging; sleep 300"
+)
+
+
+@pytest.fixture
+def tag():
+    """Marks every descendant of a run. Whatever a failed test leaves of them is killed."""
+    value = uuid.uuid4().hex
+    yield value
+    for process in tagged(value):
+        process.kill()
+
+
+def tagged(tag):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get(TAG) == tag:
+                found.append(process)
+    return found
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def start(folder, tag, *arguments):
+    (folder / "tmp").mkdir()
+    return subprocess.Popen(
+        [*COMMAND, "run", "--timeout=100", "--json=report.json", *arguments],
+        cwd=folder,
+        env={**os.environ, TAG: tag, "TMPDIR": str(folder / "tmp")},
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def test_nothing_is_left_after_a_hang(tmp_path, tag):
+    adapter = greeting_then(tmp_path, UNRULY)
+    arguments = ["run", "--timeout=1", "--case", A_MUST, "--", adapter]
+    assert run_command(tmp_path, *arguments, environment={TAG: tag}).status == 1
+    assert (tmp_path / "hanging").exists()
+    assert wait_for(lambda: not tagged(tag))
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+def test_nothing_is_left_after_a_signal(tmp_path, tag, ending, workers):
+    run = start(tmp_path, tag, "-n", workers, "--", greeting_then(tmp_path, UNRULY))
+    assert wait_for((tmp_path / "hanging").exists)
+    # A terminal signals the whole group; a CI system or the kernel, one process.
+    (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)
+    status = run.wait(60)
+    assert wait_for(lambda: not tagged(tag))
+    assert list((tmp_path / "tmp").iterdir()) == []
+    if ending != signal.SIGKILL:
+        report = json.loads((tmp_path / "report.json").read_text())
+        assert (status, report["verdict"], report["complete"]) == (2, "error", False)
+
+
+def test_multiprocessing_ranks_do_not_outlive_a_sigkill(tmp_path, tag):
+    run = start(tmp_path, tag, "mutant:ignores-bad-ranks", "--case=join.rank-in-range")
+
+    def a_rank_listens():
+        with suppress(psutil.Error):
+            return any(c.status == "LISTEN" for it in tagged(tag) for c in it.net_connections())
+        return False
+
+    assert wait_for(a_rank_listens)
+    run.kill()
+    run.wait()
+    assert wait_for(lambda: not tagged(tag))

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from conformance.config import load_config
+from conformance.errors import NoVerdictError
+from conformance.implementation import Implementation
+from tests.command import A_SHOULD, mutant_command, run_command
+
+SAMPLE = """\
+# Our port
+[implementations.mine]
+command = ["./adapter", "--flag"]
+build = "make && true"
+folder = "café port"
+environment = { MODE = "fast", LEVEL = 2 }
+known-failures = "known failures.txt"
+timeout = 7
+"""
+SAVED_AS = {
+    "plain": SAMPLE.encode(),
+    "bom and crlf": SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf-16": SAMPLE.encode("utf-16"),
+    "stray spaces": SAMPLE.replace("\n", "  \t\n  ").encode(),
+}
+
+
+@pytest.mark.parametrize("content", SAVED_AS.values(), ids=SAVED_AS)
+def test_a_file_is_read_as_people_save_it(tmp_path, content):
+    (tmp_path / "café port").mkdir()
+    (tmp_path / "tcpreduce.toml").write_bytes(content)
+    assert load_config(tmp_path / "tcpreduce.toml").find("mine") == Implementation(
+        "mine",
+        command=["./adapter", "--flag"],
+        build=["/bin/sh", "-c", "make && true"],
+        folder=str(tmp_path / "café port"),
+        environment={"MODE": "fast", "LEVEL": "2"},
+        known_failures=str(tmp_path / "known failures.txt"),
+        timeout=7,
+    )
+
+
+def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
+    (tmp_path / "a/b").mkdir(parents=True)
+    (tmp_path / "tcpreduce.toml").write_text('[implementations.far]\ncommand = "x"')
+    (tmp_path / "a/pyproject.toml").write_text('[tool.tcpreduce.implementations.near]\ncommand="x"')
+    (tmp_path / "a/b/pyproject.toml").write_text('[project]\ndependencies = ["tcpreduce"]')
+    monkeypatch.chdir(tmp_path / "a/b")
+    assert list(load_config().implementations) == ["near"]
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "said"),
+    [
+        ('[implementations.a]\ncommand = "x"\n[implementations.b]\ncomand = "x"', 4, "command?"),
+        ('[implementations.a]\ncommand = "x"\nknown_failures = "f"', 3, "known-failures?"),
+        ('\n[implementation.a]\ncommand = "x"', 2, "did you mean implementations?"),
+        ('[implementations.go]\ncommand = "x"', 1, "built-in name"),
+        ('[implementations."a b"]\ncommand = "x"', 1, "is no name"),
+        ("[implementations.a]\ntimeout = 1", 1, "has no command"),
+        ("[implementations.a]\ncommand = []", 2, "list of words"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = "5s"', 3, "number of seconds"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = true', 3, "number of seconds"),
+        ('[implementations.a]\ncommand = "x"\nfolder = "nowhere"', 3, "no folder"),
+        ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "with a string"),
+        ('[implementations]\na = "x"', 2, "must be a table"),
+    ],
+)
+def test_a_mistake_gets_its_file_its_line_and_a_way_out(tmp_path, text, line, said):
+    path = tmp_path / "tcpreduce.toml"
+    path.write_text(text)
+    with pytest.raises(NoVerdictError) as caught:
+        load_config(path)
+    assert str(caught.value).startswith(f"{path}:{line}: ")
+    assert said in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [(b"a = \n", "line 1"), (b"\n# caf\xe9", ":2: .*UTF")]
+)
+def test_a_file_that_is_not_toml_is_refused_with_its_place(tmp_path, content, said):
+    (tmp_path / "tcpreduce.toml").write_bytes(content)
+    with pytest.raises(NoVerdictError, match=said):
+        load_config(tmp_path / "tcpreduce.toml")
+
+
+def test_every_key_takes_effect_in_a_run(tmp_path):
+    (tmp_path / "the port").mkdir()
+    (tmp_path / "known.txt").write_text(A_SHOULD)
+    python = json.dumps(" ".join(mutant_command("$MUTANT")))
+    (tmp_path / "tcpreduce.toml").write_text(
+        f"""
+        [implementations.mine]
+        folder = "the port"
+        build = '''echo "$MUTANT" >> builds; echo {python} > adapter'''
+        command = "sh adapter"
+        environment = {{ MUTANT = "worker-says-two" }}
+        known-failures = "known.txt"
+        timeout = 9
+        """
+    )
+    finished = run_command(tmp_path, "run", "mine", "--strict", "-n2", "--case", A_SHOULD)
+    assert (finished.status, finished.outcomes) == (0, {A_SHOULD: "known-failure"})
+    assert "timeout 9 s" in finished.output
+    assert (tmp_path / "the port/builds").read_text() == "worker-says-two\n"
+
+
+def test_a_failed_build_gives_its_output_and_no_verdict(tmp_path):
+    config = '[implementations.mine]\ncommand = "x"\nbuild = "echo line 3: oops; exit 1"'
+    (tmp_path / "tcpreduce.toml").write_text(config)
+    finished = run_command(tmp_path, "run", "mine")
+    assert finished.status == 2
+    assert "| line 3: oops" in finished.output

@@ -1,0 +1,130 @@
+"""The `init` command: each starter works as it is written, and nothing is ever overwritten."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from conformance.adapters.builtin import SOURCES
+from conformance.config import load_config
+from tests.support import require_program
+
+TOOLS = {"python": "python3", "rust": "rustc", "go": "go", "c": "cc", "node": "node"}
+RULES = [
+    "frame.values-little-endian",
+    "join.rank-little-endian",
+    "sum.signed-zero",
+    "allreduce.world-of-one",
+    "join.world-size-positive",
+]
+
+
+def command(*words, folder):
+    return subprocess.run(
+        [sys.executable, "-m", "conformance", *words], cwd=folder, capture_output=True, text=True
+    )
+
+
+def init(language, target, folder):
+    return command("init", "--language", language, target, folder=folder)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("language", TOOLS)
+def test_a_starter_passes_by_the_commands_that_init_prints(language, tmp_path):
+    require_program(TOOLS[language])
+    started = init(language, "new/café port", tmp_path)
+    assert started.returncode == 0, started.stderr
+    cd, run, _ = [shlex.split(line) for line in started.stdout.splitlines() if line[0] == " "]
+    assert cd == ["cd", "new/café port"]
+
+    report = tmp_path / "report.json"
+    selection = [f"--case={rule}" for rule in RULES]
+    judged = command(*run[1:], *selection, f"--json={report}", folder=tmp_path / cd[1])
+
+    assert judged.returncode == 0, judged.stdout + judged.stderr
+    cases = json.loads(report.read_text(encoding="utf-8"))["cases"]
+    assert {(case["rule"], case["outcome"]) for case in cases} == {(it, "pass") for it in RULES}
+
+
+@pytest.mark.parametrize("language", ["go", "c", "node"])
+def test_the_starter_of_a_built_in_port_is_that_port(language, tmp_path):
+    init(language, ".", tmp_path)
+    written = contents(tmp_path)
+    del written["tcpreduce.toml"]
+    assert written == contents(SOURCES / language)
+
+
+def test_the_python_starter_needs_only_the_standard_library(tmp_path):
+    init("python", ".", tmp_path)
+    without_packages = [sys.executable, "-S", "-E", "adapter.py"]
+    requests = "hello 1\ncoordinator 127.0.0.1:0 1\nallreduce 3f800000\n"
+    served = subprocess.run(
+        without_packages, cwd=tmp_path, input=requests, capture_output=True, text=True
+    )
+    assert served.stdout.splitlines()[1:] == ["@ok", "@ok 3f800000"], served.stderr
+
+
+def test_every_commented_setting_works_once_it_is_turned_on(tmp_path):
+    init("python", ".", tmp_path)
+    path = tmp_path / "tcpreduce.toml"
+    path.write_text(re.sub(r"^# (?=[\w-]+ = )", "", path.read_text(), flags=re.MULTILINE))
+    port = load_config(path).find("my-port")
+    assert port.known_failures == str(tmp_path / "known-failures.txt")
+    assert port.build
+    assert port.timeout
+    assert port.environment
+
+
+def test_other_files_are_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    started = init("node", ".", tmp_path)
+    assert started.returncode == 0
+    assert "  cd " not in started.stdout
+    assert contents(tmp_path)["notes.txt"] == b"mine"
+
+
+@pytest.mark.parametrize("name", ["transport.go", "tcpreduce.toml", "adapter"])
+def test_a_file_in_the_way_is_refused_before_anything_is_written(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    refused = init("go", ".", tmp_path)
+    assert refused.returncode == 2
+    assert f"already has {name}\n" in refused.stderr
+    assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_a_link_to_nowhere_is_in_the_way_too(tmp_path):
+    (tmp_path / "transport.py").symlink_to("elsewhere.py")
+    refused = init("python", ".", tmp_path)
+    assert refused.returncode == 2
+    assert "already has transport.py" in refused.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["transport.py"]
+
+
+@pytest.mark.parametrize("target", ["file", "file/below"])
+def test_a_file_is_no_folder(target, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    refused = init("c", target, tmp_path)
+    assert refused.returncode == 2
+    assert "file is not a folder" in refused.stderr
+    assert contents(tmp_path) == {"file": b"mine"}
+
+
+def test_a_folder_that_cannot_be_made_is_refused_with_the_cause(tmp_path):
+    refused = init("c", "x" * (os.pathconf(tmp_path, "PC_NAME_MAX") + 1), tmp_path)
+    assert refused.returncode == 2
+    assert refused.stderr.endswith(": File name too long\n")
+
+
+def test_an_unknown_language_is_refused_with_the_known_ones(tmp_path):
+    refused = init("java", "port", tmp_path)
+    assert refused.returncode == 2
+    assert all(language in refused.stderr for language in TOOLS)
+    assert not contents(tmp_path)

@@ -1,0 +1,101 @@
+"""A run depends on nothing around it: the user's folder, other runs, other programs."""
+
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conformance.catalogue import all_cases
+from conformance.harness import ports
+from conformance.harness.star import Star
+from conformance.judge import Judge
+from conformance.settings import Settings
+from tests.command import A_MUST, ROOT, mutant_command, run_command, script
+
+GENERATED = "frame.bits-preserved/worker/generated"
+TRAP = "raise SystemExit('a file of the user was loaded')\n"
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_the_users_pytest_set_up_is_ignored_and_no_file_is_left(tmp_path, workers):
+    folder, temporary = tmp_path / "project", tmp_path / ("long" * 30)
+    (folder / "conformance").mkdir(parents=True)
+    temporary.mkdir()
+    for name in ("conftest.py", "numpy.py", "random.py", "conformance/__init__.py"):
+        (folder / name).write_text(TRAP)
+    (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
+    (folder / "pyproject.toml").write_text("[broken")
+    before = sorted(tmp_path.rglob("*"))
+    environment = {"PYTEST_ADDOPTS": "-k nothing", "PYTEST_PLUGINS": "no", "TMPDIR": str(temporary)}
+    arguments = ["run", "-n", workers, "--case", A_MUST, "--case", GENERATED]
+    finished = run_command(folder, *arguments, environment=environment)
+    assert finished.outcomes == {A_MUST: "pass", GENERATED: "pass"}
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_an_adapter_starts_in_the_users_folder(tmp_path):
+    (tmp_path / "beside.py").write_text("from conformance.mutants.adapter import main\n")
+    script(tmp_path, f"exec '{sys.executable}' -c 'import beside; beside.main([\"plain\"])'")
+    assert run_command(tmp_path, "run", "--case", A_MUST, "--", "./adapter.sh").status == 0
+
+
+def test_two_runs_at_once_do_not_collide(tmp_path):
+    def run(name):
+        (tmp_path / name).mkdir()
+        return run_command(tmp_path / name, "run", "-n2", "--case=join.*").status
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(run, "ab")) == [0, 0]
+
+
+def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
+    leased, listening = ports.Lease(), ports.Lease()
+    with socket.create_server(("127.0.0.1", listening.port)):
+        listening.release()
+        for port in (leased.port, listening.port):
+            monkeypatch.setattr(ports, "_RANGE", range(port, port + 1))
+            with pytest.raises(OSError, match="no free port"):
+                ports.Lease()
+    leased.release()
+
+
+@pytest.mark.parametrize("role", ["coordinator", "worker"])
+def test_a_port_that_a_stranger_takes_is_not_the_implementations_failure(role):
+    case = next(case for case in all_cases() if case.role == role)
+    strangers = []
+
+    def body(world, search):
+        if not strangers:
+            strangers.append(socket.create_server(("127.0.0.1", world.port)))
+        Star.join(world).check_usable()
+
+    assert Judge(Settings()).run(case, body).outcome == "pass"
+    strangers[0].close()
+
+
+def pytest_session(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+def test_plain_pytest_runs_the_cases_in_the_checkout():
+    finished = pytest_session(ROOT, "conformance", "-n2", "--tcpreduce-case=frame.empty")
+    assert finished.returncode == 0
+    assert "6 passed" in finished.stdout
+
+
+def test_the_plugin_joins_a_users_own_session(tmp_path):
+    (tmp_path / "test_own.py").write_text("def test_own():\n    assert 1 + 1 == 2\n")
+    session = ["-p", "conformance.plugin", "test_own.py", "--pyargs", "conformance.cases"]
+    session += ["--tcpreduce-case=info.*", "--tcpreduce-command"]
+    session.append(subprocess.list2cmdline(mutant_command("worker-says-two")))
+    lenient = pytest_session(tmp_path, *session, "-k", "own or worker-world-size")
+    assert lenient.returncode == 0
+    assert "1 passed" in lenient.stdout
+    assert "1 xfailed" in lenient.stdout
+    strict = pytest_session(tmp_path, *session, "-k", "worker-world-size", "--tcpreduce-strict")
+    assert strict.returncode == 1
+    assert "diagnosis  the transport reports a wrong world size" in strict.stdout
+    assert pytest_session(tmp_path, *session[:-1], "").returncode == 2

@@ -1,0 +1,70 @@
+import pytest
+
+from conformance.catalogue import all_cases
+from conformance.errors import NoVerdictError
+from conformance.known_failures import read_globs, updated_text
+from conformance.reports.model import CaseResult
+from tests.command import A_MUST, A_SHOULD, run_command
+
+CASES = {case.id: case for case in all_cases()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_list_is_read_as_people_save_it(tmp_path, encoding, line_end):
+    lines = ["deadline.*\u00a0", "# déjà vu", "", f"\t {A_MUST}  # why", "limit.rank"]
+    path = tmp_path / "known failures.txt"
+    path.write_bytes(line_end.join(lines).encode(encoding))
+    assert read_globs(str(path), all_cases()) == ["deadline.*", A_MUST, "limit.rank"]
+
+
+@pytest.mark.parametrize(
+    ("glob", "meant"),
+    [
+        ("frame.emtpy/*", "frame.empty/*"),
+        ("frame.empty/wroker/*", "frame.empty/worker/*"),
+        ("frame.empty/worker", "frame.empty/worker/*"),
+        ("dedline.*", "deadline.*"),
+        ("limit.rank/*/429496729", "limit.rank/*/429496729"),
+    ],
+)
+def test_a_glob_that_matches_nothing_gets_its_place_and_spelling(tmp_path, glob, meant):
+    path = tmp_path / "known.txt"
+    path.write_text(f"# first\n{glob}\n")
+    with pytest.raises(NoVerdictError) as caught:
+        read_globs(str(path), all_cases())
+    assert caught.value.cause.startswith(f"{path}:2: ")
+    assert caught.value.hint.startswith(f"did you mean {meant}")
+
+
+def test_a_listed_case_must_fail(tmp_path):
+    (tmp_path / "known.txt").write_text(f"{A_MUST}\ndeadline.*\n")
+    flags = ["--known-failures=known.txt", "--case", A_MUST]
+    failing = run_command(tmp_path, "run", "mutant:big-endian-values", *flags)
+    assert (failing.status, failing.outcomes) == (0, {A_MUST: "known-failure"})
+    passing = run_command(tmp_path, "run", *flags)
+    assert (passing.status, passing.outcomes) == (1, {A_MUST: "unexpected-pass"})
+
+
+def test_rewriting_a_list_keeps_what_still_holds():
+    outcomes = {
+        A_MUST: "pass",
+        A_SHOULD: "fail",
+        "limit.rank/worker/4294967296": "unsupported",
+        "limit.rank/worker/4294967297": "pass",
+        "address.ipv6/worker/loopback": "skipped",
+    }
+    results = [
+        CaseResult(CASES[id_], outcome, diagnosis="why") for id_, outcome in outcomes.items()
+    ]
+    old = f"# ours\n{A_MUST}\ninfo.*  # on purpose\nlimit.rank/*\naddress.ipv6\n"
+    new = "# ours\ninfo.*  # on purpose\naddress.ipv6\nlimit.rank/worker/4294967296  # why\n"
+    assert updated_text(old, results) == new
+
+
+def test_a_written_list_makes_the_same_run_green(tmp_path):
+    interop = ["interop", "mutant:rank-bound-off-by-one", "--timeout=1"]
+    assert run_command(tmp_path, *interop, "--write-known-failures=known.txt").status == 1
+    gated = run_command(tmp_path, *interop, "--known-failures=known.txt")
+    assert gated.status == 0
+    assert set(gated.outcomes.values()) == {"pass", "known-failure"}

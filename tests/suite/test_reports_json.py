@@ -1,0 +1,131 @@
+"""The JSON report and its published schema."""
+
+import json
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from conformance.reports import json_report
+from conformance.reports.formats import RENDERERS
+from conformance.reports.model import Outcome
+from tests.suite.fixtures.report_runs import (
+    INCOMPLETE_RUNS,
+    UNRULY,
+    interop_run,
+    result,
+    run_of,
+    unruly_run,
+)
+
+SCHEMA = json.loads((files("conformance.reports") / "report.schema.json").read_text())
+VALIDATOR = Draft202012Validator(SCHEMA)
+# Written by release 0.1.0. Never regenerate it: it stands for the reports that users have kept.
+STORED = Path(__file__).parent / "fixtures" / "report-0.1.0.json"
+
+
+def valid_report(run):
+    report = json.loads(json_report.render(run))
+    VALIDATOR.validate(report)
+    return report
+
+
+def objects_of(report):
+    """One of each kind of object in an interop report with a failure, by its schema's name."""
+    failure = next(case for case in report["cases"] if case["outcome"] == "fail")
+    interop = report["interop"]
+    return {"report": report, "case": failure, "interop": interop, "cell": interop["cells"][0]}
+
+
+def test_the_schema_is_a_schema_and_knows_every_outcome():
+    Draft202012Validator.check_schema(SCHEMA)
+    assert set(SCHEMA["$defs"]["outcome"]["enum"]) == set(get_args(Outcome))
+
+
+def test_the_schema_describes_every_key():
+    for name, written in objects_of(valid_report(interop_run())).items():
+        assert set(written) == set(SCHEMA["$defs"].get(name, SCHEMA)["properties"])
+
+
+def test_a_stored_report_is_still_valid_and_none_of_its_keys_is_gone():
+    stored = json.loads(STORED.read_text())
+    VALIDATOR.validate(stored)
+    current = objects_of(valid_report(interop_run()))
+    for name, old in objects_of(stored).items():
+        assert set(old) <= set(current[name])
+
+
+def test_keys_may_be_added():
+    report = valid_report(interop_run())
+    for written in objects_of(report).values():
+        written["added_later"] = [1]
+    assert VALIDATOR.is_valid(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("report", "verdict"), ("case", "diagnosis"), ("cell", "at_fault")]
+)
+def test_a_missing_or_mistyped_key_is_invalid(name, key):
+    report = valid_report(interop_run())
+    objects_of(report)[name][key] = 7
+    assert not VALIDATOR.is_valid(report)
+    del objects_of(report)[name][key]
+    assert not VALIDATOR.is_valid(report)
+
+
+@pytest.mark.parametrize("outcome", get_args(Outcome))
+def test_a_case_gates_if_it_decides_the_verdict(outcome):
+    report = valid_report(run_of(result(outcome, "should")))
+    assert report["cases"][0]["gates"] == (report["verdict"] != "pass")
+
+
+def test_cells_give_the_matrix_and_the_side_at_fault():
+    run = interop_run()
+    run.results = [it for it in run.results if it.case.variant != "bad+all"]
+    cells = valid_report(run)["interop"]["cells"]
+    assert [(it["coordinator"], it["worker"], it["outcome"], it["at_fault"]) for it in cells] == [
+        ("good", "good", "pass", []),
+        ("good", "bad", "fail", ["bad as worker"]),
+        ("good", None, "fail", ["bad as worker"]),
+        ("bad", "good", "pass", []),
+        ("bad", "bad", "fail", ["bad as worker"]),
+        ("bad", None, None, []),
+    ]
+    listed = [case_id for cell in cells for case_id in cell["cases"]]
+    assert sorted(listed) == sorted(it.case.id for it in run.results)
+
+
+@pytest.mark.parametrize("run", INCOMPLETE_RUNS.values(), ids=INCOMPLETE_RUNS)
+def test_an_incomplete_run_is_marked(run):
+    assert valid_report(run)["complete"] is False
+
+
+def test_an_adapters_text_is_kept_except_for_lone_surrogates():
+    report = valid_report(unruly_run())
+    kept = UNRULY.replace("\ud800", "\\ud800")
+    assert report["adapters"] == {kept: kept}
+    assert objects_of(report)["case"]["transcript"] == [kept]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "verdict"),
+    [
+        (["mutant:averages", "--case", "allreduce.star/coordinator/size-2"], 1, "fail"),
+        (["--", "./no-such-adapter"], 2, "error"),
+    ],
+)
+def test_the_command_writes_every_report_and_valid_json(tmp_path, arguments, status, verdict):
+    flags = [f"--{name}={name}" for name in RENDERERS]
+    command = [sys.executable, "-m", "conformance", "run", *flags, *arguments]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert ended.returncode == status, ended.stderr
+    report = json.loads((tmp_path / "json").read_text())
+    VALIDATOR.validate(report)
+    assert report["verdict"] == verdict
+    evidence = "divided by the world size" if report["cases"] else "no-such-adapter"
+    for name in RENDERERS:
+        assert evidence in (tmp_path / name).read_text(encoding="utf-8")

@@ -1,0 +1,152 @@
+import shlex
+
+import pytest
+
+from conformance.catalogue import all_cases
+from conformance.config import from_command
+from conformance.judge import Judge
+from conformance.reports.model import CaseResult, Run
+from conformance.settings import Settings
+from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, run_command
+
+CASES = {case.id: case for case in all_cases()}
+
+
+@pytest.mark.parametrize(
+    ("outcome", "must", "should", "strict_should"),
+    [
+        ("pass", 0, 0, 0),
+        ("known-failure", 0, 0, 0),
+        ("skipped", 0, 0, 0),
+        ("fail", 1, 0, 1),
+        ("unsupported", 1, 0, 1),
+        ("unexpected-pass", 1, 1, 1),
+        ("error", 2, 2, 2),
+    ],
+)
+def test_the_exit_status_of_each_outcome(outcome, must, should, strict_should):
+    def status(case_id, strict):
+        results = [CaseResult(CASES[A_MUST], "pass"), CaseResult(CASES[case_id], outcome)]
+        return Run("x", strict=strict, results=results).exit_status
+
+    assert (status(A_MUST, False), status(A_SHOULD, False)) == (must, should)
+    assert (status(A_MUST, True), status(A_SHOULD, True)) == (must, strict_should)
+
+
+def test_a_run_without_results_has_no_verdict():
+    assert Run("x").verdict == "error"
+
+
+def test_a_filtered_run_passes_but_is_incomplete(tmp_path):
+    finished = run_command(tmp_path, "run", "--case", A_MUST)
+    assert (finished.status, finished.outcomes) == (0, {A_MUST: "pass"})
+    assert (finished.report["verdict"], finished.report["complete"]) == ("pass", False)
+
+
+def test_a_should_failure_warns_and_does_not_stop_the_run(tmp_path):
+    cases = ["--case", A_SHOULD, "--case", "address.rebind"]
+    lenient = run_command(tmp_path, "run", "mutant:worker-says-two", "-x", *cases)
+    assert (lenient.status, list(lenient.outcomes.values())) == (0, ["fail", "pass"])
+    assert "warning" in lenient.output
+    strict = run_command(tmp_path, "run", "mutant:worker-says-two", "-x", "--strict", *cases)
+    assert (strict.status, list(strict.outcomes.values())) == (1, ["fail"])
+
+
+@pytest.mark.parametrize("reply", ["@ok", "@error no", "@unsupported"])
+def test_an_adapter_that_always_says_the_same_passes_no_must_case(tmp_path, reply):
+    adapter = greeting_then(tmp_path, f"echo '{reply}'")
+    rules = ["--case=join.*", "--case=mismatch.*/*/4-gets-3", "--case=failure.huge-count/*/*fff"]
+    flags = ["--timeout=0.1", "--every-hang", "-n2"]
+    finished = run_command(tmp_path, "run", *rules, *flags, "--", adapter)
+    assert finished.status == 1
+    assert "pass" not in {c["outcome"] for c in finished.report["cases"] if c["level"] == "must"}
+
+
+@pytest.mark.parametrize(
+    ("action", "kind", "said"),
+    [
+        ("echo @error refused", "error", "replied @error refused"),
+        ("echo last words >&2; exit 7", "crash", "| last words"),
+        ("kill -PIPE $$", "crash", "killed by SIGPIPE"),
+        ("sleep 60", "hang", "gave none"),
+        ("yes log", "hang", "floods its log"),
+        ("yes | tr -d '\\n'", "hang", "endless line"),
+        ("printf '@ok '; cat /dev/zero", "malformed", "reply never ends"),
+        ("yes @ok", "malformed", "more than once"),
+    ],
+)
+def test_errors_crashes_and_hangs_are_told_apart(tmp_path, action, kind, said):
+    adapter = greeting_then(tmp_path, action)
+    timeout = "0.7" if kind == "hang" else "30"
+    finished = run_command(tmp_path, "run", "--timeout", timeout, "--case", A_MUST, "--", adapter)
+    assert (finished.status, finished.problems[0]["kind"]) == (1, kind)
+    assert said in finished.output
+
+
+def test_an_error_that_is_followed_by_an_exit_is_no_rejection(tmp_path):
+    adapter = greeting_then(tmp_path, "echo '@error world_size must be > 0'; exit 1")
+    case = "message.original-wording/coordinator/world-size-zero"
+    assert run_command(tmp_path, "run", "--case", case, "--", adapter).outcomes == {case: "fail"}
+
+
+def test_a_port_that_always_hangs_is_not_waited_for_in_every_case(tmp_path):
+    adapter = greeting_then(tmp_path, "sleep 60")
+    finished = run_command(tmp_path, "run", "-n0", "--timeout=0.3", "--", adapter)
+    assert (finished.status, finished.report["complete"]) == (1, False)
+    assert 1 < len(finished.outcomes) <= 12
+    assert "not run" in finished.output
+
+
+def test_a_failure_shows_its_evidence_and_a_command_that_repeats_it(tmp_path):
+    flags = ["--case", "frame.count-little-endian/*/send-*", "--seed=7"]
+    finished = run_command(tmp_path, "run", *flags, "--", *mutant_command("big-endian-count"))
+    assert finished.output.count("diagnosis  the count is big-endian") == 1
+    for evidence in ("a little-endian u32", "03000000 (count 3)", "^^ byte 0 should be 03"):
+        assert evidence in finished.output
+    first = finished.problems[0]
+    again = run_command(tmp_path, *shlex.split(first["rerun"])[1:])
+    assert (again.status, again.outcomes, again.report["seed"]) == (1, {first["id"]: "fail"}, 7)
+
+
+def test_an_adapters_text_cannot_drive_the_terminal(tmp_path):
+    action = r"printf '::error::log\n@error [red]\033[2J\377\n'"
+    finished = run_command(tmp_path, "run", "--case", A_MUST, "--", greeting_then(tmp_path, action))
+    assert r"@error [red]\x1b[2J\xff" in finished.output
+    assert "| ::error::log" in finished.output
+
+
+def test_a_fault_of_the_suite_is_an_error_even_if_the_case_is_listed():
+    def broken_case(world, search):
+        raise KeyError("ours")
+
+    judge = Judge(Settings([from_command(["true"])], known_failures=["*"]))
+    assert judge.run(CASES[A_MUST], broken_case).outcome == "error"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["run", "--case", "frame.emty"], "did you mean frame.empty?"),
+        (["run", "rsut"], "did you mean rust?"),
+        (["run", "./adapter"], "-- ./adapter"),
+        (["run", "go", "--strict", "c"], "judges one implementation"),
+        (["run", "--"], "command follows"),
+        (["run", "--timeout", "nan"], "not a number of seconds"),
+        (["run", "-n", "-1"], "neither a number nor auto"),
+        (["run", "--json", "no/such/folder.json"], "there is no folder"),
+        (["run", "--json", "a", "--known-failures", "a"], "given twice"),
+        (["run", "-x", "--write-known-failures", "a"], "needs a complete run"),
+        (["mutants", "avrages"], "did you mean averages?"),
+    ],
+)
+def test_bad_usage_is_refused_before_any_case(tmp_path, arguments, said):
+    finished = run_command(tmp_path, *arguments)
+    assert finished.status == 2
+    assert said in finished.output
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
+    case = "--case=mismatch.no-stale-round/coordinator/other-workers-frame"
+    finished = run_command(tmp_path, "run", "mutant:keeps-connections-open", "--strict", case)
+    assert "returned [2105.0]" in finished.problems[0]["seen"]
