@@ -1,0 +1,18 @@
+"""The reference's adapter, timing `allreduce_sum(data, out=data)`."""
+
+from collections.abc import Callable
+
+from conformance.adapters.reference import Reference
+from conformance.adapters.serving import Floats, Server
+from tcpreduce import TcpTransport
+
+
+class OutServer(Server):
+    def timed_allreduce(self) -> Callable[[Floats], None]:
+        transport = self.transport
+        assert isinstance(transport, TcpTransport)
+        return lambda data: transport.allreduce_sum(data, out=data)
+
+
+if __name__ == "__main__":
+    OutServer(Reference()).serve()
