@@ -23,8 +23,19 @@ _THOROUGH_FACTOR = 25
 _SHRINK_SECONDS = 5
 _SHRINK_TIMEOUT_FRACTION = 0.02
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
+# Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
+# whatever modules are loaded, which differ between runs. A range this far out has neither.
+_FAR = 3**30
+_SCATTER = 0x9E3779B1  # Odd, so every pattern has one integer that maps to it.
 
-words = st.integers(0, 2**32 - 1) | st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES])
+_any_word = st.integers(_FAR, _FAR + 2**32 - 1).map(lambda far: (far - _FAR) * _SCATTER % 2**32)
+_words = st.one_of(
+    st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES]),
+    # Values of like size, near 1 and near 0, since only those round or cancel in a sum.
+    _any_word.map(lambda word: word & 0x83FFFFFF | 0x3C000000),
+    _any_word.map(lambda word: word & 0x80FFFFFF),
+    _any_word,
+)
 
 
 def arrays(length: int) -> st.SearchStrategy[Bits]:
@@ -35,7 +46,7 @@ def arrays(length: int) -> st.SearchStrategy[Bits]:
         values[is_nan(values)] |= np.uint32(QUIET)
         return values
 
-    return st.lists(words, min_size=length, max_size=length).map(quieten)
+    return st.lists(_words, min_size=length, max_size=length).map(quieten)
 
 
 def spell(values: Bits) -> str:
@@ -112,7 +123,7 @@ class Search:
                     # The verdict is in. Haste now can only make the example less exact.
                     self.world.loop.haste = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.haste < 1:
-                violation.example += " (shrunk with short waits, from a hang of a whole timeout)"
+                violation.example += " (shrunk from a hang of a whole timeout)"
             self._smallest = violation
             if not self._shrink or self.world.port_was_stolen:
                 raise _OutOfTime from None

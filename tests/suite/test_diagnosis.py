@@ -127,4 +127,4 @@ def test_a_generated_hang_ends_in_a_failure_with_an_example(tmp_path):
     failure = finished.problems[0]
     assert failure["kind"] == "hang"
     assert "send 0 []" in failure["example"]
-    assert ("short waits" in failure["example"]) == ("a shortened wait" in failure["seen"])
+    assert ("shrunk from a hang" in failure["example"]) == ("a shortened wait" in failure["seen"])
