@@ -131,7 +131,8 @@ class _Reader:
             return None
         if type(value) not in (int, float) or not (isfinite(value) and value > 0):
             cause = f"timeout must be a number of seconds above 0, not {value!r}"
-            raise self._error(cause, "write it without quotes: timeout = 10", name, "timeout")
+            how = "write it without quotes" if isinstance(value, str) else "for example"
+            raise self._error(cause, f"{how}: timeout = 10", name, "timeout")
         return float(value)
 
     def _table(self, value: object, *keys: str) -> dict[str, Any]:

@@ -61,6 +61,8 @@ def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
         ("[implementations.a]\ncommand = []", 2, "list of words"),
         ('[implementations.a]\ncommand = "x"\ntimeout = "5s"', 3, "number of seconds"),
         ('[implementations.a]\ncommand = "x"\ntimeout = true', 3, "number of seconds"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = "5"', 3, "without quotes"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = 0', 3, "for example"),
         ('[implementations.a]\ncommand = "x"\nfolder = "nowhere"', 3, "no folder"),
         ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "with a string"),
         ('[implementations]\na = "x"', 2, "must be a table"),
