@@ -29,7 +29,7 @@ _FAR = 3**30
 _SCATTER = 0x9E3779B1  # Odd, so every pattern has one integer that maps to it.
 
 _any_word = st.integers(_FAR, _FAR + 2**32 - 1).map(lambda far: (far - _FAR) * _SCATTER % 2**32)
-_words = st.one_of(
+words = st.one_of(
     st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES]),
     # Values of like size, near 1 and near 0, since only those round or cancel in a sum.
     _any_word.map(lambda word: word & 0x83FFFFFF | 0x3C000000),
@@ -46,7 +46,7 @@ def arrays(length: int) -> st.SearchStrategy[Bits]:
         values[is_nan(values)] |= np.uint32(QUIET)
         return values
 
-    return st.lists(_words, min_size=length, max_size=length).map(quieten)
+    return st.lists(words, min_size=length, max_size=length).map(quieten)
 
 
 def spell(values: Bits) -> str:
