@@ -20,8 +20,8 @@ from conformance.reports.model import CaseResult
 _FLAGS = [
     *("--disable-plugin-autoload", "-p", "conformance.plugin", "-p", "xdist", "-p", "timeout"),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
-    # Each of these ends a session with several full garbage collections.
-    *("-p", "no:unraisableexception", "-p", "no:threadexception"),
+    # This plugin ends a session with full garbage collections.
+    *("-p", "no:unraisableexception"),
     *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
     *("--noconftest", "--assert=plain", "--capture=no", "--tb=short", "--max-worker-restart=0"),
 ]
