@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from conformance.adapters.builtin import BUILT_IN, prepare
-from conformance.adapters.cache import require_tool, run_tool
-from conformance.bench import Contender, Measurement, Sample, joined, measure
 from conformance.cli.bench import add_measuring_options
 from conformance.cli.outputs import require_writable, write_output
-from conformance.config import from_command
-from conformance.errors import NoVerdictError
+from conformance.implementations.builtin import BUILT_IN, prepare
+from conformance.implementations.cache import require_tool, run_tool
+from conformance.model.errors import NoVerdictError
 from conformance.reports import timings
+from conformance.runner.bench import Contender, Measurement, Sample, joined, measure
+from conformance.runner.config import from_command
 
 HERE = Path(__file__).parent
 TIMEOUT = 120

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from conformance.adapters.reference import Reference
-from conformance.adapters.serving import Floats, Server
+from conformance.implementations.reference import Reference
+from conformance.implementations.serving import Floats, Server
 from tcpreduce import TcpTransport
 
 

@@ -10,18 +10,18 @@ from typing import Any
 
 import pytest
 
-from conformance.adapters.builtin import REFERENCE, prepare
-from conformance.catalogue import Case, all_cases
-from conformance.config import from_command, load_config, typed_choice
-from conformance.errors import NoVerdictError
+from conformance.cases.registry import Case, all_cases
 from conformance.harness.generation import Search
-from conformance.harness.processes import exit_with_parent
 from conformance.harness.world import World
-from conformance.judge import Judge
-from conformance.planning import Plan, make_plan, positive_seconds
-from conformance.reports.model import CaseResult
+from conformance.implementations.builtin import REFERENCE, prepare
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult
 from conformance.reports.text import describe
-from conformance.settings import Settings
+from conformance.runner.config import from_command, load_config, typed_choice
+from conformance.runner.judge import Judge
+from conformance.runner.planning import Plan, make_plan, positive_seconds
+from conformance.runner.settings import Settings
+from conformance.system.processes import exit_with_parent
 
 PLAN = pytest.StashKey[Plan]()
 SETTINGS = pytest.StashKey[Settings]()

@@ -75,4 +75,4 @@ def greeting_then(folder, action):
 
 
 def mutant_command(name):
-    return [sys.executable, "-m", "conformance.mutants.adapter", name]
+    return [sys.executable, "-m", "conformance.implementations.mutants.adapter", name]

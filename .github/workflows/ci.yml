@@ -74,14 +74,14 @@ jobs:
         with:
           persist-credentials: false
       - name: Build the C port, as a user would build theirs
-        working-directory: conformance/adapters/c
+        working-directory: conformance/implementations/c
         run: cc -std=c11 -O2 -pthread -o adapter ./*.c
       - name: A right port passes
         id: right
         uses: ./
         with:
           adapter: ./adapter
-          working-directory: conformance/adapters/c
+          working-directory: conformance/implementations/c
           strict: true
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() && steps.right.outputs.reports }}
@@ -98,7 +98,7 @@ jobs:
         uses: ./
         continue-on-error: true
         with:
-          adapter: python -m conformance.mutants.adapter averages
+          adapter: python -m conformance.implementations.mutants.adapter averages
           arguments: --case 'allreduce.star/coordinator/*' -x
       - name: Check both verdicts
         env:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from conformance.harness.rank import Rank
-from conformance.harness.violation import Violation
 from conformance.harness.world import World
+from conformance.model.violation import Violation
 
 Scene = TypeVar("Scene")
 

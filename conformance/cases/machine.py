@@ -5,9 +5,9 @@ from collections import deque
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from conformance.harness.arrays import Bits
 from conformance.harness.generation import Search, arrays, spell
-from conformance.harness.star import Star
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.spec.arrays import Bits
 
 _ARRAYS = st.integers(0, 6).flatmap(arrays)
 _PEERS = st.integers(0, 2)
@@ -16,7 +16,7 @@ _PEERS = st.integers(0, 2)
 class Conversation(RuleBasedStateMachine):
     """The model is, for each peer, the frames that it has written and that nobody has read."""
 
-    star: Star
+    scripted: ScriptedWorld
 
     def __init__(self, search: Search) -> None:
         super().__init__()
@@ -28,21 +28,21 @@ class Conversation(RuleBasedStateMachine):
     def join(self, order: list[int]) -> None:
         self.search.note(f"join in the order {order}")
         with self.search.step():
-            self.star = Star.join(self.search.world, len(order) + 1, order=order)
-        self.unread = [deque() for _ in self.star.peers]
+            self.scripted = ScriptedWorld.join(self.search.world, len(order) + 1, order=order)
+        self.unread = [deque() for _ in self.scripted.peers]
 
     @rule(peer=_PEERS, values=_ARRAYS)
     def send(self, peer: int, values: Bits) -> None:
         peer %= len(self.unread)
         self.search.note(f"send {peer} {spell(values)}")
         with self.search.step():
-            self.star.check_send(values, peer)
+            self.scripted.check_send(values, peer)
 
     @rule(peer=_PEERS, values=_ARRAYS)
     def peer_writes(self, peer: int, values: Bits) -> None:
         peer %= len(self.unread)
         self.search.note(f"peer {peer} writes {spell(values)}")
-        self.star.peers[peer].send_frame(values)
+        self.scripted.peers[peer].send_frame(values)
         self.unread[peer].append(values)
 
     @precondition(lambda self: any(self.unread))
@@ -56,22 +56,22 @@ class Conversation(RuleBasedStateMachine):
         index = len(self.unread) + beyond
         self.search.note(f"recv {index}")
         with self.search.step():
-            self.star.rank.recv(index).expect_error()
+            self.scripted.rank.recv(index).expect_error()
 
     @rule(length=st.integers(0, 6), data=st.data())
     def allreduce(self, length: int, data: st.DataObject) -> None:
         """The peers' frames for the round queue up behind whatever they wrote before."""
         inputs = [data.draw(arrays(length)) for _ in range(len(self.unread) + 1)]
         self.search.note(f"peers write for allreduce {' '.join(map(spell, inputs))}")
-        for peer, values in enumerate(self.star.due(inputs)):
-            self.star.peers[peer].send_frame(values)
+        for peer, values in enumerate(self.scripted.due(inputs)):
+            self.scripted.peers[peer].send_frame(values)
             while self.unread[peer]:
                 self._receive(peer)
         self.search.note("allreduce")
         with self.search.step():
-            self.star.start_allreduce(inputs).expect_sum()
+            self.scripted.start_allreduce(inputs).expect_sum()
 
     def _receive(self, peer: int) -> None:
         self.search.note(f"recv {peer}")
         with self.search.step():
-            self.star.rank.recv(peer).expect_values(self.unread[peer].popleft())
+            self.scripted.rank.recv(peer).expect_values(self.unread[peer].popleft())

@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from conformance.harness.arrays import INFINITY, QUIET, SIGN, Bits, patterns
-from conformance.harness.peer import ScriptedPeer
 from conformance.harness.rank import Call, Rank
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.model.violation import Violation, suspecting
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import INFINITY, QUIET, SIGN, Bits, patterns
 
-Transfer = Callable[[Star, Bits], None]
+Transfer = Callable[[ScriptedWorld, Bits], None]
 Ending = Callable[[ScriptedPeer], None]
 
-DIRECTIONS: dict[str, Transfer] = {"send": Star.check_send, "recv": Star.check_recv}
+DIRECTIONS: dict[str, Transfer] = {
+    "send": ScriptedWorld.check_send,
+    "recv": ScriptedWorld.check_recv,
+}
 ENDINGS: dict[str, Ending] = {"close": ScriptedPeer.close, "reset": ScriptedPeer.reset}
 
 # One less than a power of two fills a buffer exactly, together with the count.
@@ -51,23 +54,25 @@ def spread(words: Sequence[int] | Bits, length: int) -> Bits:
     return np.tile(patterns(words), length // len(words) + 1)[: max(length, len(words))]
 
 
-def seasoned(values: Bits) -> Bits:
+def with_special_ends(values: Bits) -> Bits:
     """With special values at both ends, for a path that only the largest arrays take."""
     specials = spread([SIGN, 1, SIGN, 0x80000003, INFINITY | QUIET], ODD_LENGTH)
     values[:ODD_LENGTH] = values[-ODD_LENGTH:] = specials
     return values
 
 
-def start_reading(star: Star, verb: str, length: int, index: int = -1) -> tuple[Call, Bits]:
+def start_reading(
+    scripted: ScriptedWorld, verb: str, length: int, index: int = -1
+) -> tuple[Call, Bits]:
     """Leave a `recv` or an `allreduce` waiting for one peer. Return what that peer owes."""
-    index %= len(star.peers)
+    index %= len(scripted.peers)
     if verb == "recv":
-        call, due = star.rank.recv(index), star.fresh(length)
+        call, due = scripted.rank.recv(index), scripted.fresh(length)
     else:
-        reduction = star.start_allreduce(star.inputs(length))
+        reduction = scripted.start_allreduce(scripted.inputs(length))
         reduction.deliver_except(index)
         call, due = reduction.call, reduction.due[index]
-    call.expect_waiting(f"for the frame of {star.peers[index].name}")
+    call.expect_waiting(f"for the frame of {scripted.peers[index].name}")
     return call, due
 
 

@@ -2,11 +2,11 @@
 
 import socket
 
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, rule, variants
-from conformance.harness.ports import is_listened_on, is_local
-from conformance.harness.star import Star
-from conformance.harness.violation import CannotRunHere, Violation, suspecting
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, rule, variants
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import CannotRunHere, Violation, suspecting
+from conformance.system.leases import is_listened_on, is_local
 
 
 @rule("address.ipv6", BOTH, "loopback")
@@ -14,8 +14,8 @@ def test_ipv6(world: World) -> None:
     _require_local("::1")
     world.told_host, world.scripted_hosts = "[::1]", ["::1"]
     with suspecting("IPv6 addresses are not understood", "error", "hang"):
-        star = Star.join(world)
-    star.check_usable()
+        scripted = ScriptedWorld.join(world)
+    scripted.check_usable()
 
 
 @rule("address.localhost", WORKER)
@@ -25,28 +25,28 @@ def test_worker_tries_each_address_of_localhost(world: World, host: str) -> None
         raise CannotRunHere(f"localhost is not {host} here")
     world.told_host, world.scripted_hosts = "localhost", [host]
     with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
-        star = Star.join(world)
-    star.check_usable()
+        scripted = ScriptedWorld.join(world)
+    scripted.check_usable()
 
 
 @rule("address.localhost", COORDINATOR, "either")
 def test_coordinator_binds_localhost(world: World) -> None:
     world.told_host, world.scripted_hosts = "localhost", _addresses_of_localhost()
     with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
-        star = Star.join(world)
-    star.check_usable()
+        scripted = ScriptedWorld.join(world)
+    scripted.check_usable()
 
 
 @rule("address.rebind", COORDINATOR, "after-close")
 def test_the_port_is_free_after_a_close(world: World) -> None:
-    star = Star.join(world)
-    star.check_round(2)
+    scripted = ScriptedWorld.join(world)
+    scripted.check_round(2)
     # The side that closes first keeps the port in TIME_WAIT.
-    star.rank.close().expect_ok()
-    star.peers[0].expect_end()
+    scripted.rank.close().expect_ok()
+    scripted.peers[0].expect_end()
     with suspecting("SO_REUSEADDR is not set, or the listener is never closed", "error"):
-        star = Star.join(world, rank=star.rank)
-    star.check_usable()
+        scripted = ScriptedWorld.join(world, rank=scripted.rank)
+    scripted.check_usable()
 
 
 @rule("address.bind-as-asked", COORDINATOR, "other-loopback")

@@ -6,15 +6,15 @@ from itertools import permutations
 from hypothesis import strategies as st
 
 from conformance.cases.machine import Conversation
+from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
 from conformance.cases.samples import LENGTHS, start_reading
-from conformance.catalogue import BOTH, COORDINATOR, WORLD, labelled, rule, variants
-from conformance.harness.arrays import bits, noise, patterns
-from conformance.harness.ensemble import Ensemble
 from conformance.harness.generation import Search, arrays, spell
-from conformance.harness.oracle import rank_order_sum
-from conformance.harness.star import Star
-from conformance.harness.violation import suspecting
+from conformance.harness.process_world import ProcessWorld
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import suspecting
+from conformance.spec.arrays import bits, noise, patterns
+from conformance.spec.oracle import rank_order_sum
 
 WORLD_SIZES = labelled(1, 2, 3, 4, 8)
 
@@ -22,62 +22,62 @@ WORLD_SIZES = labelled(1, 2, 3, 4, 8)
 @rule("allreduce.star", BOTH, "size")
 @variants(size=labelled(2, 3, 4, 5, 6, 7, 8, 9, 16, 17, 33))
 def test_one_round(world: World, size: int) -> None:
-    star = Star.join(world, size)
-    inputs = star.inputs(67)
-    star.check_allreduce(inputs)
-    star.rank.request("buffer").expect_values(rank_order_sum(inputs))
+    scripted = ScriptedWorld.join(world, size)
+    inputs = scripted.inputs(67)
+    scripted.check_allreduce(inputs)
+    scripted.rank.request("buffer").expect_values(rank_order_sum(inputs))
 
 
 @rule("allreduce.star", COORDINATOR, "waits-for")
 @variants(late=labelled(1, 2, 3))
 def test_no_result_before_the_last_frame(world: World, late: int) -> None:
-    star = Star.join(world, 4)
-    reduction = star.start_allreduce(star.inputs(5))
+    scripted = ScriptedWorld.join(world, 4)
+    reduction = scripted.start_allreduce(scripted.inputs(5))
     reduction.deliver_except(late - 1)
     reduction.call.expect_waiting(f"for the frame of rank {late}", seconds=0.02)
-    star.peers[late - 1].send_frame(reduction.due[late - 1])
+    scripted.peers[late - 1].send_frame(reduction.due[late - 1])
     reduction.expect_sum()
 
 
 @rule("allreduce.star", BOTH, "zeros")
 def test_zeros_are_sent_like_any_values(world: World) -> None:
-    star = Star.join(world, 3)
-    for silent in range(len(star.peers) + 1):
-        inputs = star.inputs(6)
+    scripted = ScriptedWorld.join(world, 3)
+    for silent in range(len(scripted.peers) + 1):
+        inputs = scripted.inputs(6)
         inputs[silent] = bits([0] * 6)
-        star.check_allreduce(inputs)
-    star.check_allreduce([bits([0] * 6)] * len(inputs))
+        scripted.check_allreduce(inputs)
+    scripted.check_allreduce([bits([0] * 6)] * len(inputs))
 
 
 @rule("allreduce.empty", BOTH, "size")
 @variants(size=labelled(2, 4))
 def test_an_empty_round_exchanges_frames(world: World, size: int) -> None:
-    star = Star.join(world, size)
+    scripted = ScriptedWorld.join(world, size)
     with suspecting("an empty all-reduce does not exchange its frames"):
-        reducing, nothing = start_reading(star, "allreduce", 0)
-        star.peers[-1].send_frame(nothing)
+        reducing, nothing = start_reading(scripted, "allreduce", 0)
+        scripted.peers[-1].send_frame(nothing)
         reducing.expect_values(nothing)
-        for peer in star.peers if star.is_coordinator else []:
+        for peer in scripted.peers if scripted.is_coordinator else []:
             peer.expect_frame(nothing)
     for length in (3, 0, 0, 2):
-        star.check_round(length)
+        scripted.check_round(length)
 
 
 @rule("allreduce.world-of-one", COORDINATOR, "unchanged")
 def test_a_world_of_one(world: World) -> None:
     with suspecting("a world of 1 is not handled", "error", "hang"):
-        star = Star.join(world, 1)
+        scripted = ScriptedWorld.join(world, 1)
         for length in (5, 0, 1, 5000):
-            star.check_round(length)
-    star.check_allreduce([patterns([0x80000000, 1, 0x807FFFFF, 0x7F800000, 0x7FC00000])])
+            scripted.check_round(length)
+    scripted.check_allreduce([patterns([0x80000000, 1, 0x807FFFFF, 0x7F800000, 0x7FC00000])])
 
 
 @rule("allreduce.any-length", BOTH)
 @variants(lengths=LENGTHS)
 def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     for length in lengths:
-        star.check_round(length)
+        scripted.check_round(length)
 
 
 @rule("allreduce.any-sequence", BOTH)
@@ -90,19 +90,19 @@ def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
     }
 )
 def test_rounds_leave_nothing_behind(world: World, lengths: Sequence[int]) -> None:
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     for length in lengths:
-        star.check_round(length)
+        scripted.check_round(length)
 
 
 @rule("allreduce.any-sequence", BOTH, "same-values")
 def test_a_repeated_input_is_reduced_again(world: World) -> None:
-    star = Star.join(world, 3)
-    inputs = star.inputs(8)
+    scripted = ScriptedWorld.join(world, 3)
+    inputs = scripted.inputs(8)
     for changed in (None, None, -1, 0):
         if changed is not None:
-            inputs[changed] = star.fresh(8)
-        star.check_allreduce(inputs)
+            inputs[changed] = scripted.fresh(8)
+        scripted.check_allreduce(inputs)
 
 
 @rule("allreduce.any-sequence", BOTH, "generated")
@@ -113,39 +113,39 @@ def test_any_conversation(search: Search) -> None:
 @rule("allreduce.real-processes", WORLD, "size")
 @variants(size=WORLD_SIZES)
 def test_whole_worlds(world: World, size: int) -> None:
-    ensemble = Ensemble.of(world, size)
+    processes = ProcessWorld.of(world, size)
     for length in (67, 0, 1, 67, 40_001, 3):
-        ensemble.check_round(length)
+        processes.check_round(length)
 
 
 @rule("allreduce.real-processes", WORLD, "connect")
 @variants(order=labelled(*permutations((1, 2, 3))))
 def test_whole_worlds_in_any_order(world: World, order: tuple[int, ...]) -> None:
-    ensemble = Ensemble.of(world, 4, order)
+    processes = ProcessWorld.of(world, 4, order)
     for worker in order:
-        ensemble.check_transfer(worker, ensemble.fresh(3), upward=True)
-        ensemble.check_transfer(worker, ensemble.fresh(2), upward=False)
-    ensemble.check_round(67)
+        processes.check_transfer(worker, processes.fresh(3), upward=True)
+        processes.check_transfer(worker, processes.fresh(2), upward=False)
+    processes.check_round(67)
 
 
 @rule("allreduce.real-processes", WORLD, "generated")
 def test_any_whole_world(world: World, search: Search) -> None:
     def check(data: st.DataObject) -> None:
-        size = data.draw(st.integers(1, 4), "world size")
-        order = data.draw(st.permutations(range(1, size)), "connect order")
-        length = data.draw(st.integers(0, 6), "length")
-        inputs = [data.draw(arrays(length), f"rank {rank}") for rank in range(size)]
+        size = data.draw(st.integers(1, 4))
+        order = data.draw(st.permutations(range(1, size)))
+        length = data.draw(st.integers(0, 6))
+        inputs = [data.draw(arrays(length)) for rank in range(size)]
         search.note(f"connect order {order}; inputs {' '.join(map(spell, inputs))}")
-        Ensemble.of(world, size, order).check_allreduce(inputs)
+        ProcessWorld.of(world, size, order).check_allreduce(inputs)
 
     search.run(check, examples=10)
 
 
 @rule("allreduce.aggregator", BOTH, "rounds")
 def test_the_aggregator(world: World) -> None:
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     for length in (67, 0, 3):
-        star.check_allreduce(star.inputs(length), verb="aggregate")
+        scripted.check_allreduce(scripted.inputs(length), verb="aggregate")
 
 
 @rule("allreduce.loopback-pair", WORLD, "sum")

@@ -3,13 +3,13 @@
 import time
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline, with_deadline
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
-from conformance.harness.oracle import frame
 from conformance.harness.rank import Call
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation, suspecting
+from conformance.spec.oracle import frame
 
 IGNORED = "the deadline is not applied to every wait"
 
@@ -34,21 +34,23 @@ def test_worker_stops_retrying(world: World) -> None:
 @rule("deadline.call", BOTH, "silent")
 @variants(verb=labelled("recv", "allreduce"))
 def test_a_silent_peer(world: World, verb: str) -> None:
-    star, seconds = under_a_deadline(world, lambda rank: Star.join(world, rank=rank))
+    scripted, seconds = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
     start = time.monotonic()
-    call = star.rank.recv(0) if verb == "recv" else star.rank.allreduce(star.fresh(3))
+    call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(scripted.fresh(3))
     _expect_timeout(call, start, seconds)
 
 
 @rule("deadline.call", BOTH, "drip")
 @variants(verb=labelled("recv", "allreduce"))
 def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str) -> None:
-    star, seconds = under_a_deadline(world, lambda rank: Star.join(world, rank=rank))
+    scripted, seconds = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
     gap = seconds / 5
     drips = int((seconds + world.loop.timeout) / gap)
-    call = star.rank.recv(0) if verb == "recv" else star.rank.allreduce(star.fresh(drips))
-    for byte in frame(star.fresh(drips))[:drips]:
-        star.peers[0].write(bytes([byte]), "one more byte")
+    call = (
+        scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(scripted.fresh(drips))
+    )
+    for byte in frame(scripted.fresh(drips))[:drips]:
+        scripted.peers[0].write(bytes([byte]), "one more byte")
         if world.loop.pause(gap, until=lambda: call.reply):
             call.expect_error()
             return
@@ -62,12 +64,12 @@ def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str) -> None:
 
 @rule("deadline.call", BOTH, "unread-send")
 def test_a_peer_that_never_reads(world: World) -> None:
-    star, _ = under_a_deadline(world, lambda rank: Star.join(world, rank=rank))
-    star.peers[0].stop_reading()
-    values = star.fresh(BEYOND_BUFFERS)
+    scripted, _ = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
+    scripted.peers[0].stop_reading()
+    values = scripted.fresh(BEYOND_BUFFERS)
     with suspecting(IGNORED, "hang"):
         for _ in range(15):
-            if not star.rank.send(0, values).succeeds():
+            if not scripted.rank.send(0, values).succeeds():
                 return
     raise Violation("wrong", "a send that nobody reads to time out", "over 64 MiB were taken")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
 from conformance.cases.samples import (
     BEYOND_BUFFERS,
     ENDINGS,
@@ -12,14 +13,13 @@ from conformance.cases.samples import (
     Ending,
     start_reading,
 )
-from conformance.catalogue import BOTH, COORDINATOR, labelled, rule, variants
 from conformance.diagnosis.values import SHORT_READ
-from conformance.harness.oracle import frame, u32
-from conformance.harness.peer import ScriptedPeer
 from conformance.harness.rank import Call
-from conformance.harness.star import Reduction, Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation, suspecting
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.oracle import frame, u32
 
 VERBS = labelled("recv", "allreduce")
 SIZES = {"small": 5, "large": 300_001}
@@ -32,28 +32,28 @@ def test_the_stream_ends_at_any_byte(
     world: World, verb: str, end: Ending, part: Sequence[int]
 ) -> None:
     for offset in part:
-        _expect_truncation_error(Star.join(world.again()), verb, 2, offset, end)
+        _expect_truncation_error(ScriptedWorld.join(world.again()), verb, 2, offset, end)
 
 
 @rule("failure.end-of-stream", BOTH, "long")
 @variants(verb=VERBS, offset=labelled(4 + 2**16, 2**18, 4 + 4 * 70_001 - 1))
 def test_the_stream_ends_in_a_long_frame(world: World, verb: str, offset: int) -> None:
-    _expect_truncation_error(Star.join(world), verb, 70_001, offset, ScriptedPeer.close)
+    _expect_truncation_error(ScriptedWorld.join(world), verb, 70_001, offset, ScriptedPeer.close)
 
 
 @rule("failure.end-of-stream", BOTH, "later")
 @variants(verb=VERBS, offset=labelled(0, 2, 4, 9))
 def test_old_bytes_do_not_fill_the_gap(world: World, verb: str, offset: int) -> None:
-    star = Star.join(world)
-    star.check_recv(star.fresh(3))
-    star.check_round(3)
-    _expect_truncation_error(star, verb, 3, offset, ScriptedPeer.half_close)
+    scripted = ScriptedWorld.join(world)
+    scripted.check_recv(scripted.fresh(3))
+    scripted.check_round(3)
+    _expect_truncation_error(scripted, verb, 3, offset, ScriptedPeer.half_close)
 
 
 @rule("failure.end-of-stream", BOTH, "empty")
 @variants(verb=VERBS, offset=labelled(0, 1, 3))
 def test_the_end_is_not_an_empty_frame(world: World, verb: str, offset: int) -> None:
-    _expect_truncation_error(Star.join(world), verb, 0, offset, ScriptedPeer.half_close)
+    _expect_truncation_error(ScriptedWorld.join(world), verb, 0, offset, ScriptedPeer.half_close)
 
 
 @rule("failure.end-of-stream", COORDINATOR, "rank")
@@ -61,7 +61,7 @@ def test_the_end_is_not_an_empty_frame(world: World, verb: str, offset: int) -> 
 def test_any_worker_may_be_the_one(world: World, number: int, offset: int) -> None:
     # With the reading side left open, no failed write can stand in for noticing the end.
     end = ScriptedPeer.half_close
-    _expect_truncation_error(Star.join(world, 4), "allreduce", 3, offset, end, number - 1)
+    _expect_truncation_error(ScriptedWorld.join(world, 4), "allreduce", 3, offset, end, number - 1)
 
 
 @rule("failure.end-of-stream", COORDINATOR, "rank")
@@ -69,30 +69,30 @@ def test_any_worker_may_be_the_one(world: World, number: int, offset: int) -> No
 def test_the_one_in_a_large_world(world: World, place: tuple[int, int]) -> None:
     size, number = place
     end = ScriptedPeer.half_close
-    _expect_truncation_error(Star.join(world, size), "allreduce", 3, 9, end, number - 1)
+    _expect_truncation_error(ScriptedWorld.join(world, size), "allreduce", 3, 9, end, number - 1)
 
 
 @rule("failure.buffer-unchanged", BOTH)
 @variants(cause=labelled("shorter", "longer", "truncated", "closed", "reset"), length=SIZES)
 def test_a_failed_round_changes_nothing(world: World, cause: str, length: int) -> None:
-    _fail_a_round(Star.join(world), cause, length)
-    star = Star.join(world.again(), 3)
-    star.check_round(7)
-    _fail_a_round(star, cause, length)
+    _fail_a_round(ScriptedWorld.join(world), cause, length)
+    scripted = ScriptedWorld.join(world.again(), 3)
+    scripted.check_round(7)
+    _fail_a_round(scripted, cause, length)
 
 
 @rule("failure.buffer-unchanged", COORDINATOR, "rank")
 @variants(number=labelled(1, 3, 5, 9), cause=labelled("longer", "truncated"))
 def test_a_round_may_fail_at_any_worker(world: World, number: int, cause: str) -> None:
-    _fail_a_round(Star.join(world, 10), cause, 67, number - 1)
+    _fail_a_round(ScriptedWorld.join(world, 10), cause, 67, number - 1)
 
 
 @rule("failure.buffer-unchanged", COORDINATOR, "broadcast")
 @variants(number=labelled(1, 2))
 def test_a_failed_broadcast_changes_nothing(world: World, number: int) -> None:
-    star = Star.join(world, 3)
-    reduction = star.start_allreduce(star.inputs(5))
-    leaver = star.peers[number - 1]
+    scripted = ScriptedWorld.join(world, 3)
+    reduction = scripted.start_allreduce(scripted.inputs(5))
+    leaver = scripted.peers[number - 1]
     leaver.send_frame(reduction.due[number - 1])
     leaver.settle(0.02)
     leaver.reset()
@@ -103,24 +103,24 @@ def test_a_failed_broadcast_changes_nothing(world: World, number: int) -> None:
 @rule("failure.dead-peer", COORDINATOR, "broadcast")
 @variants(end=ENDINGS)
 def test_a_worker_leaves_before_a_large_broadcast(world: World, end: Ending) -> None:
-    star = Star.join(world, 3)
-    reduction = star.start_allreduce(star.inputs(BEYOND_BUFFERS))
-    star.peers[0].stop_reading()
+    scripted = ScriptedWorld.join(world, 3)
+    reduction = scripted.start_allreduce(scripted.inputs(BEYOND_BUFFERS))
+    scripted.peers[0].stop_reading()
     reduction.deliver_except()
-    star.peers[0].flush()
-    star.peers[0].settle()
-    end(star.peers[0])
+    scripted.peers[0].flush()
+    scripted.peers[0].settle()
+    end(scripted.peers[0])
     _expect_right_or_unchanged(reduction)
 
 
 @rule("failure.dead-peer", BOTH, "blocked")
 @variants(verb=labelled("send", "allreduce"))
 def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
-    star = Star.join(world)
-    peer, values = star.peers[0], star.fresh(BEYOND_BUFFERS)
+    scripted = ScriptedWorld.join(world)
+    peer, values = scripted.peers[0], scripted.fresh(BEYOND_BUFFERS)
     peer.stop_reading()
-    call = star.rank.send(0, values) if verb == "send" else star.rank.allreduce(values)
-    if star.is_coordinator and verb == "allreduce":
+    call = scripted.rank.send(0, values) if verb == "send" else scripted.rank.allreduce(values)
+    if scripted.is_coordinator and verb == "allreduce":
         peer.send_frame(values)
     # After our end of stream, the reset makes the resumed write fail with EPIPE at once.
     peer.half_close()
@@ -132,38 +132,38 @@ def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
 @rule("failure.dead-peer", BOTH, "send")
 @variants(end=ENDINGS, length={**SIZES, "empty": 0})
 def test_sends_to_a_dead_peer(world: World, end: Ending, length: int) -> None:
-    star = Star.join(world)
-    star.check_send(star.fresh(2))
-    end(star.peers[0])
+    scripted = ScriptedWorld.join(world)
+    scripted.check_send(scripted.fresh(2))
+    end(scripted.peers[0])
     # The first write draws a reset, the next reports it, and only the third raises SIGPIPE.
     for _ in range(4):
-        star.rank.send(0, star.fresh(length)).wait()
+        scripted.rank.send(0, scripted.fresh(length)).wait()
 
 
 @rule("failure.dead-peer", BOTH, "allreduce")
 @variants(end=ENDINGS, length=SIZES)
 def test_a_round_with_a_dead_peer(world: World, end: Ending, length: int) -> None:
-    star = Star.join(world)
-    star.check_round(2)
-    end(star.peers[0])
+    scripted = ScriptedWorld.join(world)
+    scripted.check_round(2)
+    end(scripted.peers[0])
     for _ in range(3):
-        values = star.fresh(length)
-        star.rank.allreduce(values).expect_error()
-        star.rank.expect_buffer_unchanged(values)
+        values = scripted.fresh(length)
+        scripted.rank.allreduce(values).expect_error()
+        scripted.rank.expect_buffer_unchanged(values)
 
 
 @rule("failure.huge-count", BOTH)
 @variants(verb=VERBS, count=HUGE_COUNTS)
 def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) -> None:
-    star = Star.join(world)
-    star.rank.process.limit_memory_growth(MEMORY_ALLOWANCE)
-    call, due = start_reading(star, verb, 1 if count % 2 else 0)
-    star.peers[0].write(u32(count) + frame(due)[4:], f"count {count}, and no more")
+    scripted = ScriptedWorld.join(world)
+    scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE)
+    call, due = start_reading(scripted, verb, 1 if count % 2 else 0)
+    scripted.peers[0].write(u32(count) + frame(due)[4:], f"count {count}, and no more")
     try:
-        star.peers[0].half_close()
+        scripted.peers[0].half_close()
         with suspecting("a huge count wraps around or is read as signed", "wrong"):
             call.expect_error()
-        star.rank.close().wait()
+        scripted.rank.close().wait()
     except Violation as violation:
         if violation.kind != "crash":
             raise
@@ -172,34 +172,34 @@ def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) ->
 @rule("failure.others-told", COORDINATOR)
 @variants(cause=labelled("mismatch", "dead-worker"))
 def test_the_innocent_are_not_left_waiting(world: World, cause: str) -> None:
-    star = Star.join(world, 3)
-    reducing, _ = start_reading(star, "allreduce", 4)
+    scripted = ScriptedWorld.join(world, 3)
+    reducing, _ = start_reading(scripted, "allreduce", 4)
     if cause == "mismatch":
-        star.peers[1].send_frame(star.fresh(3))
+        scripted.peers[1].send_frame(scripted.fresh(3))
     else:
-        star.peers[1].close()
+        scripted.peers[1].close()
     reducing.expect_error()
     with suspecting("a failed round leaves the other workers waiting"):
-        star.peers[0].expect_end()
+        scripted.peers[0].expect_end()
 
 
 @rule("failure.noticed-promptly", COORDINATOR, "behind-a-silent-worker")
 def test_a_death_is_noticed_out_of_turn(world: World) -> None:
-    star = Star.join(world, 4)
-    reducing = star.rank.allreduce(star.fresh(4))
+    scripted = ScriptedWorld.join(world, 4)
+    reducing = scripted.rank.allreduce(scripted.fresh(4))
     reducing.expect_waiting("for the workers' frames")
-    star.peers[1].close()
+    scripted.peers[1].close()
     with suspecting("the coordinator watches only the worker that it is reading", "hang"):
         reducing.expect_error()
 
 
 @rule("failure.write-reported", BOTH, "send")
 def test_a_failed_write_is_an_error(world: World) -> None:
-    star = Star.join(world)
-    star.check_send(star.fresh(2))
-    star.peers[0].reset()
+    scripted = ScriptedWorld.join(world)
+    scripted.check_send(scripted.fresh(2))
+    scripted.peers[0].reset()
     for _ in range(ENOUGH_SENDS):
-        if not star.rank.send(0, star.fresh(50_000)).succeeds():
+        if not scripted.rank.send(0, scripted.fresh(50_000)).succeeds():
             return
         world.loop.pause(0.002)
     seen = f"{ENOUGH_SENDS} sends succeeded"
@@ -209,10 +209,10 @@ def test_a_failed_write_is_an_error(world: World) -> None:
 
 
 def _expect_truncation_error(
-    star: Star, verb: str, length: int, offset: int, end: Ending, index: int = -1
+    scripted: ScriptedWorld, verb: str, length: int, offset: int, end: Ending, index: int = -1
 ) -> None:
-    call, due = start_reading(star, verb, length, index)
-    peer = star.peers[index]
+    call, due = start_reading(scripted, verb, length, index)
+    peer = scripted.peers[index]
     peer.write(frame(due)[:offset], f"{offset} of a frame's {4 + 4 * length} bytes")
     peer.settle(0.02)
     with suspecting(SHORT_READ, "wrong"):
@@ -230,14 +230,14 @@ def _expect_end_noticed(call: Call) -> None:
         call.expect_error()
 
 
-def _fail_a_round(star: Star, cause: str, length: int, index: int = -1) -> None:
-    reduction = star.start_allreduce(star.inputs(length))
-    reduction.deliver_except(index % len(star.peers))
-    star.peers[0].settle(0.02)
+def _fail_a_round(scripted: ScriptedWorld, cause: str, length: int, index: int = -1) -> None:
+    reduction = scripted.start_allreduce(scripted.inputs(length))
+    reduction.deliver_except(index % len(scripted.peers))
+    scripted.peers[0].settle(0.02)
     reduction.call.expect_waiting("for the last frame")
-    culprit = star.peers[index]
+    culprit = scripted.peers[index]
     if cause in ("shorter", "longer"):
-        culprit.send_frame(star.fresh(length + (1 if cause == "longer" else -1)))
+        culprit.send_frame(scripted.fresh(length + (1 if cause == "longer" else -1)))
         reduction.call.expect_error()
     else:
         culprit.write(b"" if cause == "closed" else frame(reduction.due[index])[:-1], "cut short")

@@ -1,33 +1,33 @@
 """Full buffers and closes: what was written must arrive all the same."""
 
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.diagnosis.wire import PARTIAL_WRITE
-from conformance.harness.arrays import Bits, noise, same
-from conformance.harness.oracle import frame
-from conformance.harness.star import Star
-from conformance.harness.violation import suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.rules import MAX_ELEMENTS
+from conformance.model.violation import suspecting
+from conformance.spec.arrays import Bits, noise, same
+from conformance.spec.oracle import frame
+from conformance.spec.rules import MAX_ELEMENTS
 
 
 @rule("stream.queued-before-close", BOTH, "recv")
 @variants(length=labelled(3, 5000))
 def test_frames_queued_before_a_peers_close(world: World, length: int) -> None:
-    star = Star.join(world, 3)
-    frames = [star.fresh(length), star.fresh(0), star.fresh(2)]
+    scripted = ScriptedWorld.join(world, 3)
+    frames = [scripted.fresh(length), scripted.fresh(0), scripted.fresh(2)]
     for values in frames:
-        star.check_recv(values)
-    for peer in star.peers:
+        scripted.check_recv(values)
+    for peer in scripted.peers:
         for values in frames:
             peer.send_frame(values)
         peer.close()
     world.loop.pause(0.005)
     with suspecting("a peer's close discards the frames that it had sent", "error"):
-        for index in range(len(star.peers)):
+        for index in range(len(scripted.peers)):
             for values in frames:
-                star.rank.recv(index).expect_values(values)
-    star.rank.recv(0).expect_error()
+                scripted.rank.recv(index).expect_values(values)
+    scripted.rank.recv(0).expect_error()
 
 
 @rule("stream.queued-before-close", COORDINATOR, "while-joining")
@@ -44,38 +44,41 @@ def test_a_worker_that_is_done_before_the_join_is(world: World) -> None:
 
 @rule("stream.queued-before-close", WORKER, "result")
 def test_the_coordinator_closes_behind_its_result(world: World) -> None:
-    star = Star.join(world)
-    reduction = star.start_allreduce(star.inputs(5))
+    scripted = ScriptedWorld.join(world)
+    reduction = scripted.start_allreduce(scripted.inputs(5))
     reduction.deliver_except()
-    star.peers[0].close()
+    scripted.peers[0].close()
     reduction.expect_sum()
 
 
 @rule("stream.queued-before-close", BOTH, "own-close")
 def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
-    star = Star.join(world)
-    reader, values = star.peers[0], star.fresh(200_001)
+    scripted = ScriptedWorld.join(world)
+    reader, values = scripted.peers[0], scripted.fresh(200_001)
     reader.stop_reading()
-    sending = star.rank.send(0, values)
+    sending = scripted.rank.send(0, values)
     # Either call may block until we read, and then there is nothing to lose.
     reader.stall(sending)
     if sending.reply:
         sending.expect_ok()
-        closing = star.rank.close()
+        closing = scripted.rank.close()
         world.loop.pause(0.05, until=lambda: closing.reply)
     reader.resume_reading()
     with suspecting("close discards bytes that were sent but not yet delivered"):
         reader.expect_frame(values)
-    world.loop.wait(lambda: star.rank.pending is None)
+    world.loop.wait(lambda: scripted.rank.pending is None)
 
 
 @rule("stream.slow-reader", BOTH, "send")
 def test_large_sends_to_a_stalled_reader(world: World) -> None:
-    star = Star.join(world)
-    reader, frames = star.peers[0], [star.fresh(BEYOND_BUFFERS), star.fresh(BEYOND_BUFFERS)]
+    scripted = ScriptedWorld.join(world)
+    reader, frames = (
+        scripted.peers[0],
+        [scripted.fresh(BEYOND_BUFFERS), scripted.fresh(BEYOND_BUFFERS)],
+    )
     reader.stop_reading()
     for values in frames:
-        sending = star.rank.send(0, values)
+        sending = scripted.rank.send(0, values)
         reader.stall(sending)
         if not sending.reply:
             reader.resume_reading()
@@ -95,25 +98,27 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
 
 @rule("stream.slow-reader", BOTH, "allreduce")
 def test_a_large_round_with_a_stalled_reader(world: World) -> None:
-    star = Star.join(world, 3)
-    inputs = star.inputs(BEYOND_BUFFERS)
-    star.peers[0].stop_reading()
-    reducing = star.rank.allreduce(inputs[0])
-    for peer, values in zip(star.peers if star.is_coordinator else [], inputs[1:], strict=False):
+    scripted = ScriptedWorld.join(world, 3)
+    inputs = scripted.inputs(BEYOND_BUFFERS)
+    scripted.peers[0].stop_reading()
+    reducing = scripted.rank.allreduce(inputs[0])
+    for peer, values in zip(
+        scripted.peers if scripted.is_coordinator else [], inputs[1:], strict=False
+    ):
         peer.send_frame(values)
-    star.peers[0].stall(reducing)
-    star.peers[0].resume_reading()
-    reduction = star.follow(reducing, inputs)
-    if not star.is_coordinator:
+    scripted.peers[0].stall(reducing)
+    scripted.peers[0].resume_reading()
+    reduction = scripted.follow(reducing, inputs)
+    if not scripted.is_coordinator:
         reduction.deliver_except()
     reduction.expect_sum()
 
 
 @rule("stream.write-before-read", COORDINATOR, "largest")
 def test_a_worker_that_reads_only_when_it_has_written(world: World) -> None:
-    star = Star.join(world)
-    reduction = star.start_allreduce(star.inputs(MAX_ELEMENTS))
-    worker = star.peers[0]
+    scripted = ScriptedWorld.join(world)
+    reduction = scripted.start_allreduce(scripted.inputs(MAX_ELEMENTS))
+    worker = scripted.peers[0]
     worker.stop_reading()
     # A large send buffer would take the whole frame, and hide a coordinator that stops reading.
     worker.shrink_send_buffer()
@@ -127,24 +132,24 @@ def test_a_worker_that_reads_only_when_it_has_written(world: World) -> None:
 @rule("stream.half-close", BOTH)
 @variants(verb=labelled("send", "allreduce"))
 def test_a_half_closed_peer_is_answered(world: World, verb: str) -> None:
-    star = Star.join(world)
-    inputs = star.inputs(3)
-    star.peers[0].send_frame(star.due(inputs)[0])
-    star.peers[0].half_close()
+    scripted = ScriptedWorld.join(world)
+    inputs = scripted.inputs(3)
+    scripted.peers[0].send_frame(scripted.due(inputs)[0])
+    scripted.peers[0].half_close()
     world.loop.pause(0.01)
     with suspecting("a half-close is taken for the end of both directions"):
         if verb == "send":
-            star.rank.recv(0).expect_values(star.due(inputs)[0])
-            star.check_send(star.fresh(2))
+            scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
+            scripted.check_send(scripted.fresh(2))
         else:
-            star.start_allreduce(inputs).expect_sum()
+            scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.close-ends-it", BOTH, "close")
 def test_close_reaches_every_peer(world: World) -> None:
-    star = Star.join(world, 4)
-    star.check_round(2)
-    star.rank.close().expect_ok()
+    scripted = ScriptedWorld.join(world, 4)
+    scripted.check_round(2)
+    scripted.rank.close().expect_ok()
     with suspecting("close leaves a connection open"):
-        for peer in star.peers:
+        for peer in scripted.peers:
             peer.expect_end()

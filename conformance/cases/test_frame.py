@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
+from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
 from conformance.cases.samples import (
     DIRECTIONS,
     LENGTHS,
@@ -14,67 +15,66 @@ from conformance.cases.samples import (
     spread,
     start_reading,
 )
-from conformance.cases.special_values import SIGNALLING_NANS, SPECIAL_BITS
-from conformance.catalogue import BOTH, COORDINATOR, labelled, rule, variants
 from conformance.diagnosis.values import EMPTY_IS_NO_FRAME
-from conformance.harness.arrays import bits, patterns
 from conformance.harness.generation import Search, arrays, spell
-from conformance.harness.oracle import u32
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation, suspecting
+from conformance.spec.arrays import bits, patterns
+from conformance.spec.oracle import u32
+from conformance.spec.special_values import SIGNALLING_NANS, SPECIAL_BITS
 
 
 @rule("frame.count-little-endian", BOTH)
 @variants(transfer=DIRECTIONS, count=labelled(3, 258, 66051))
 def test_each_byte_of_the_count(world: World, transfer: Transfer, count: int) -> None:
-    star = Star.join(world)
-    transfer(star, star.fresh(count))
+    scripted = ScriptedWorld.join(world)
+    transfer(scripted, scripted.fresh(count))
 
 
 @rule("frame.values-little-endian", BOTH)
 @variants(transfer=DIRECTIONS)
 def test_golden_values(world: World, transfer: Transfer) -> None:
-    star = Star.join(world)
-    transfer(star, bits([1, 2.5, -3]))
-    transfer(star, patterns([0x41020304, 0xC5060708, 0x3D0A0B0C]))
+    scripted = ScriptedWorld.join(world)
+    transfer(scripted, bits([1, 2.5, -3]))
+    transfer(scripted, patterns([0x41020304, 0xC5060708, 0x3D0A0B0C]))
 
 
 @rule("frame.empty", BOTH)
 @variants(transfer=DIRECTIONS)
 def test_empty_frames_among_others(world: World, transfer: Transfer) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     with suspecting(EMPTY_IS_NO_FRAME):
-        transfer(star, patterns([]))
+        transfer(scripted, patterns([]))
     for length in (2, 0, 0, 1):
-        transfer(star, star.fresh(length))
+        transfer(scripted, scripted.fresh(length))
 
 
 @rule("frame.empty", BOTH, "recv-waits")
 def test_an_empty_frame_is_not_invented(world: World) -> None:
-    star = Star.join(world)
-    receiving, nothing = start_reading(star, "recv", 0)
-    star.peers[0].send_frame(nothing)
+    scripted = ScriptedWorld.join(world)
+    receiving, nothing = start_reading(scripted, "recv", 0)
+    scripted.peers[0].send_frame(nothing)
     receiving.expect_values(nothing)
 
 
 @rule("frame.bits-preserved", BOTH)
 @variants(transfer=DIRECTIONS, words=SPECIAL_BITS)
 def test_special_values(world: World, transfer: Transfer, words: list[int]) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for length in SPREADS.values():
-        transfer(star, spread(words, length))
+        transfer(scripted, spread(words, length))
     for word in words:
-        transfer(star, spread([word], ODD_LENGTH))
+        transfer(scripted, spread([word], ODD_LENGTH))
 
 
 @rule("frame.bits-preserved", BOTH, "generated")
 def test_any_bit_patterns(world: World, search: Search) -> None:
     def check(data: st.DataObject) -> None:
-        direction = data.draw(st.sampled_from(list(DIRECTIONS)), "direction")
-        values = data.draw(st.integers(0, 20).flatmap(arrays), "values")
+        direction = data.draw(st.sampled_from(list(DIRECTIONS)))
+        values = data.draw(st.integers(0, 20).flatmap(arrays))
         search.note(f"{direction} {spell(values)}")
-        DIRECTIONS[direction](Star.join(world), values)
+        DIRECTIONS[direction](ScriptedWorld.join(world), values)
 
     search.run(check, examples=20)
 
@@ -82,83 +82,83 @@ def test_any_bit_patterns(world: World, search: Search) -> None:
 @rule("frame.signalling-nan", BOTH)
 @variants(transfer=DIRECTIONS)
 def test_signalling_nans(world: World, transfer: Transfer) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for length in SPREADS.values():
-        transfer(star, spread(SIGNALLING_NANS, length))
+        transfer(scripted, spread(SIGNALLING_NANS, length))
 
 
 @rule("frame.any-length", BOTH)
 @variants(lengths=LENGTHS)
 def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for length in lengths:
-        star.check_send(star.fresh(length))
-        star.check_recv(star.fresh(length))
+        scripted.check_send(scripted.fresh(length))
+        scripted.check_recv(scripted.fresh(length))
 
 
 @rule("frame.any-length", BOTH, "shrinking")
 @variants(transfer=DIRECTIONS)
 def test_a_short_frame_after_a_long_one(world: World, transfer: Transfer) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for length in (5000, 40, 7, 1, 0, 9, 6000, 2):
-        transfer(star, star.fresh(length))
+        transfer(scripted, scripted.fresh(length))
 
 
 @rule("frame.any-length", BOTH, "content")
 @variants(transfer=DIRECTIONS)
 def test_content_means_nothing(world: World, transfer: Transfer) -> None:
     """No value ends a frame, and neither zeros nor a repeated frame may be left out."""
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     every_byte = [0x3F000000 | byte * 0x010101 for byte in range(256)]
-    repeated = star.fresh(4)
+    repeated = scripted.fresh(4)
     for values in ([0] * 9, [1, 0, 0], [0x0A0D0A0D, 0, 0xFFFFFFFF, 2], every_byte):
-        transfer(star, patterns(values))
+        transfer(scripted, patterns(values))
     for _ in range(3):
-        transfer(star, repeated)
+        transfer(scripted, repeated)
 
 
 @rule("frame.no-extra-bytes", BOTH, "close")
 @variants(is_used={"unused": False, "used": True})
 def test_nothing_is_written_at_close(world: World, is_used: bool) -> None:
     for size in (2, 5):
-        star = Star.join(world.again(), size)
+        scripted = ScriptedWorld.join(world.again(), size)
         if is_used:
-            star.check_usable()
-        star.shut_down()
-        star.expect_silence("bytes are written at close")
+            scripted.check_usable()
+        scripted.shut_down()
+        scripted.expect_silence("bytes are written at close")
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-mismatch")
 def test_an_error_is_not_sent_to_the_peer(world: World) -> None:
-    star = Star.join(world)
-    reducing, _ = start_reading(star, "allreduce", 3)
-    star.peers[0].send_frame(star.fresh(2))
+    scripted = ScriptedWorld.join(world)
+    reducing, _ = start_reading(scripted, "allreduce", 3)
+    scripted.peers[0].send_frame(scripted.fresh(2))
     reducing.expect_error()
-    _expect_at_most_the_start_of_a_result(star, 3)
+    _expect_at_most_the_start_of_a_result(scripted, 3)
 
 
 @rule("frame.no-extra-bytes", COORDINATOR, "after")
 @variants(is_lost={"lost-worker": True, "anothers-mismatch": False})
 def test_an_error_is_not_sent_to_other_workers(world: World, is_lost: bool) -> None:
-    star = Star.join(world, 4)
-    reducing, _ = start_reading(star, "allreduce", 3, index=1)
+    scripted = ScriptedWorld.join(world, 4)
+    reducing, _ = start_reading(scripted, "allreduce", 3, index=1)
     if is_lost:
-        star.peers[1].close()
+        scripted.peers[1].close()
         reducing.expect_error()
     else:
-        star.peers[1].send_frame(star.fresh(4))
+        scripted.peers[1].send_frame(scripted.fresh(4))
         expect_length_refused(reducing)
-    _expect_at_most_the_start_of_a_result(star, 3)
+    _expect_at_most_the_start_of_a_result(scripted, 3)
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-end-of-stream")
 def test_a_peer_that_fell_silent_gets_no_answer(world: World) -> None:
-    star = Star.join(world)
-    receiving, _ = start_reading(star, "recv", 3)
-    star.peers[0].half_close()
+    scripted = ScriptedWorld.join(world)
+    receiving, _ = start_reading(scripted, "recv", 3)
+    scripted.peers[0].half_close()
     receiving.expect_error()
-    star.shut_down()
-    star.expect_silence()
+    scripted.shut_down()
+    scripted.expect_silence()
 
 
 @rule("frame.no-extra-bytes", COORDINATOR, "after-bad-rank")
@@ -166,15 +166,15 @@ def test_a_bad_rank_gets_no_answer(world: World) -> None:
     joining = world.start_coordinator(2)
     worker = world.scripted_worker(2)
     joining.expect_error()
-    Star(world, joining.rank, [worker]).shut_down()
+    ScriptedWorld(world, joining.rank, [worker]).shut_down()
     worker.expect_silence("the coordinator answers a bad rank")
 
 
-def _expect_at_most_the_start_of_a_result(star: Star, length: int) -> None:
+def _expect_at_most_the_start_of_a_result(scripted: ScriptedWorld, length: int) -> None:
     """A coordinator that pipelines may have begun its frame before the round failed."""
-    star.shut_down()
-    for peer in star.peers:
-        if not (star.is_coordinator and u32(length).startswith(peer.inbox[:4])):
+    scripted.shut_down()
+    for peer in scripted.peers:
+        if not (scripted.is_coordinator and u32(length).startswith(peer.inbox[:4])):
             peer.expect_silence()
         if len(peer.unclaimed()) >= 4 + 4 * length:
             raise Violation("wrong", f"no whole frame at {peer.name}", "it got one")

@@ -1,14 +1,14 @@
 """Joining: announcing a rank, and judging one."""
 
+from conformance.cases.registry import COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import ENDINGS, Ending
-from conformance.catalogue import COORDINATOR, WORKER, labelled, rule, variants
-from conformance.harness.arrays import bits, same, show
-from conformance.harness.oracle import u32
-from conformance.harness.peer import ScriptedPeer
 from conformance.harness.rank import Call
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation, suspecting
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import bits, same, show
+from conformance.spec.oracle import u32
 
 # Most are a valid rank once cut to 8, 16, 24 or 31 bits, or read in the other byte order.
 FAR_RANKS = {
@@ -27,8 +27,8 @@ STRAYS = {
 @rule("join.rank-little-endian", WORKER)
 @variants(number=labelled(1, 2, 127, 128, 255, 256, 258, 299))
 def test_worker_announces_its_rank(world: World, number: int) -> None:
-    star = Star.join(world, size=number + 1)
-    star.check_send(star.fresh(1))
+    scripted = ScriptedWorld.join(world, size=number + 1)
+    scripted.check_send(scripted.fresh(1))
     if world.has_connection_waiting():
         raise Violation("wrong", "one connection", "there are more", "the worker connects twice")
 
@@ -41,26 +41,26 @@ def test_a_large_rank_is_right_or_refused(world: World, number: int) -> None:
     if joining.succeeds():
         world.accepted().expect_announcement(number)
     else:
-        Star.join(world.again())
+        ScriptedWorld.join(world.again())
 
 
 @rule("join.rank-little-endian", COORDINATOR, "read")
 def test_coordinator_reads_a_rank(world: World) -> None:
-    Star.join(world)
+    ScriptedWorld.join(world)
 
 
 @rule("join.no-answer", COORDINATOR, "silent")
 def test_coordinator_says_nothing(world: World) -> None:
-    star = Star.join(world, 3)
-    star.check_recv(star.fresh(1))
+    scripted = ScriptedWorld.join(world, 3)
+    scripted.check_recv(scripted.fresh(1))
     world.loop.pause(0.02)
-    star.expect_silence("the coordinator answers a worker's rank")
+    scripted.expect_silence("the coordinator answers a worker's rank")
 
 
 @rule("join.no-answer", WORKER, "first-frame")
 def test_worker_takes_the_first_bytes_for_a_frame(world: World) -> None:
-    star = Star.join(world)
-    star.check_recv(star.fresh(3))
+    scripted = ScriptedWorld.join(world)
+    scripted.check_recv(scripted.fresh(3))
 
 
 @rule("join.waits-for-all", COORDINATOR)
@@ -83,7 +83,7 @@ def test_world_size_zero(world: World) -> None:
     joining = world.start_coordinator(0)
     with suspecting("a world size of 0 is not refused", "wrong", "hang"):
         joining.expect_error()
-    Star.join(world.again())
+    ScriptedWorld.join(world.again())
 
 
 @rule("join.worker-rank-positive", WORKER, "zero")
@@ -94,7 +94,7 @@ def test_worker_rank_zero(world: World) -> None:
     if world.has_connection_waiting():
         diagnosis = "the rank is checked only after connecting"
         raise Violation("wrong", "no connection from rank 0", "it connected", diagnosis)
-    Star.join(world.again())
+    ScriptedWorld.join(world.again())
 
 
 @rule("join.rank-in-range", COORDINATOR)
@@ -154,7 +154,7 @@ def test_worker_without_a_coordinator(world: World) -> None:
     if world.loop.pause(0.3, until=lambda: joining.reply):
         with suspecting("a failed connect is reported as a success", "wrong"):
             joining.expect_error()
-    Star.join(world.again())
+    ScriptedWorld.join(world.again())
 
 
 @rule("join.nobody-listening", WORKER, "late-coordinator")
@@ -165,9 +165,9 @@ def test_worker_that_retries_joins_properly(world: World) -> None:
     if world.loop.pause(0.5, until=lambda: joining.reply) and joining.succeeds():
         coordinator = world.accepted()
         coordinator.expect_announcement(2)
-        Star(world, joining.rank, [coordinator]).check_usable()
+        ScriptedWorld(world, joining.rank, [coordinator]).check_usable()
     else:
-        Star.join(world.again())
+        ScriptedWorld.join(world.again())
 
 
 @rule("join.duplicate-rank", COORDINATOR)
@@ -212,7 +212,7 @@ def test_strays_do_not_stop_a_join(world: World, behaviour: tuple[bytes, bool]) 
         joining.expect_waiting("for rank 1", seconds=0.01)
         worker = world.scripted_worker(1)
         joining.expect_ok()
-    Star(world, joining.rank, [worker]).check_usable()
+    ScriptedWorld(world, joining.rank, [worker]).check_usable()
 
 
 @rule("join.failure-releases-workers", COORDINATOR, "bad-rank")
@@ -243,4 +243,4 @@ def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer, caus
     with suspecting(cause):
         if worker is None:
             raise Violation("wrong", "the join to fail or to wait for rank 1", "it succeeded")
-        Star(world, joining.rank, [worker]).check_usable()
+        ScriptedWorld(world, joining.rank, [worker]).check_usable()

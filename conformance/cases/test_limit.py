@@ -1,24 +1,24 @@
 """Absurd sizes."""
 
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import MEMORY_ALLOWANCE, start_reading
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
-from conformance.harness.oracle import u32
-from conformance.harness.star import Star
-from conformance.harness.violation import CannotRunHere, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import CannotRunHere, suspecting
+from conformance.spec.oracle import u32
 
 
 @rule("limit.huge-count", BOTH)
 @variants(verb=labelled("recv", "allreduce"), count={"7fffffff": 2**31 - 1, "ffffffff": 2**32 - 1})
 def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> None:
-    star = Star.join(world)
-    if not star.rank.process.limit_memory_growth(MEMORY_ALLOWANCE):
+    scripted = ScriptedWorld.join(world)
+    if not scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE):
         raise CannotRunHere("this system cannot limit another process's memory")
-    call, _ = start_reading(star, verb, 3)
+    call, _ = start_reading(scripted, verb, 3)
     with suspecting("memory is allocated from an unchecked count", "crash"):
-        star.peers[0].write(u32(count), f"count {count}")
+        scripted.peers[0].write(u32(count), f"count {count}")
         # Reading on as bytes come is as good as a limit, so the stream ends too.
-        star.peers[0].half_close()
+        scripted.peers[0].half_close()
         call.expect_error()
 
 
@@ -28,7 +28,7 @@ def test_a_rank_beyond_u32(world: World, number: int) -> None:
     world.listen()
     with suspecting("a rank is cut to 32 bits instead of refused", "wrong"):
         world.start_worker(number, number + 1).expect_error()
-    Star.join(world.again())
+    ScriptedWorld.join(world.again())
 
 
 @rule("limit.world-size", COORDINATOR)
@@ -38,4 +38,4 @@ def test_a_world_beyond_u32(world: World, size: int) -> None:
     rank.process.limit_memory_growth(MEMORY_ALLOWANCE)
     with suspecting("an absurd world size is not refused", "crash", "hang", "wrong"):
         world.start_coordinator(size, rank).expect_error()
-    Star.join(world.again())
+    ScriptedWorld.join(world.again())

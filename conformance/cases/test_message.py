@@ -3,12 +3,12 @@
 import re
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import start_reading
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.harness.rank import Call, Rank
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation, suspecting
 
 WORDING = "message.original-wording"
 
@@ -52,39 +52,39 @@ def test_nobody_listening(world: World) -> None:
 @rule(WORDING, BOTH, "peer-index")
 @variants(verb=labelled("send", "recv"))
 def test_bad_peer_index(world: World, verb: str) -> None:
-    star = Star.join(world, 3)
-    call = star.rank.send(5, star.fresh(1)) if verb == "send" else star.rank.recv(5)
-    _expect_wording(call, f"peer index 5 out of range (have {len(star.peers)} peers)")
+    scripted = ScriptedWorld.join(world, 3)
+    call = scripted.rank.send(5, scripted.fresh(1)) if verb == "send" else scripted.rank.recv(5)
+    _expect_wording(call, f"peer index 5 out of range (have {len(scripted.peers)} peers)")
 
 
 @rule(WORDING, BOTH, "length-mismatch")
 def test_length_mismatch(world: World) -> None:
-    star = Star.join(world)
-    reducing, _ = start_reading(star, "allreduce", 4)
-    star.peers[0].send_frame(star.fresh(3))
+    scripted = ScriptedWorld.join(world)
+    reducing, _ = start_reading(scripted, "allreduce", 4)
+    scripted.peers[0].send_frame(scripted.fresh(3))
     _expect_wording(reducing, "allreduce length mismatch: expected 4, got 3")
 
 
 @rule("message.names-the-rank", COORDINATOR)
 @variants(cause=labelled("mismatch", "dead-worker"))
 def test_a_failed_round_names_the_worker(world: World, cause: str) -> None:
-    star = Star.join(world, 9)
-    reducing, _ = start_reading(star, "allreduce", 20, index=5)
+    scripted = ScriptedWorld.join(world, 9)
+    reducing, _ = start_reading(scripted, "allreduce", 20, index=5)
     if cause == "mismatch":
-        star.peers[5].send_frame(star.fresh(30))
+        scripted.peers[5].send_frame(scripted.fresh(30))
     else:
-        star.peers[5].close()
+        scripted.peers[5].close()
     _expect_rank_named(reducing, 6)
 
 
 @rule("message.names-the-rank", COORDINATOR, "stalled-worker")
 def test_a_timeout_names_the_silent_worker(world: World) -> None:
     def all_but_one_frame(rank: Rank) -> Call:
-        star = Star.join(world, 9, rank=rank)
-        for index, peer in enumerate(star.peers):
+        scripted = ScriptedWorld.join(world, 9, rank=rank)
+        for index, peer in enumerate(scripted.peers):
             if index != 5:
-                peer.send_frame(star.fresh(20))
-        return star.rank.allreduce(star.fresh(20))
+                peer.send_frame(scripted.fresh(20))
+        return scripted.rank.allreduce(scripted.fresh(20))
 
     _expect_rank_named(under_a_deadline(world, all_but_one_frame)[0], 6)
 

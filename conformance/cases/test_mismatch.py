@@ -1,14 +1,14 @@
 """Frames of the wrong length in an all-reduce."""
 
+from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
 from conformance.cases.samples import FAR_WORKERS, expect_length_refused, start_reading
-from conformance.catalogue import BOTH, COORDINATOR, WORLD, labelled, rule, variants
-from conformance.harness.arrays import Bits, bits, patterns, same, show
-from conformance.harness.ensemble import Ensemble
-from conformance.harness.oracle import frame
+from conformance.harness.process_world import ProcessWorld
 from conformance.harness.rank import Call
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import Violation
+from conformance.spec.arrays import Bits, bits, patterns, same, show
+from conformance.spec.oracle import frame
 
 _TIME_TO_FAIL_SECONDS = 0.5
 # Own length, then the peer's. Some are equal in 8 or 16 bits, in bytes, in vectors or by
@@ -27,57 +27,57 @@ MISMATCHES = {
 @variants(lengths=MISMATCHES)
 def test_a_frame_of_another_length(world: World, lengths: tuple[int, int]) -> None:
     own, other = lengths
-    _expect_mismatch(Star.join(world), own, other)
+    _expect_mismatch(ScriptedWorld.join(world), own, other)
 
 
 @rule("mismatch.is-an-error", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), other={"shorter": 4, "longer": 6, "empty": 0})
 def test_any_worker_may_be_the_odd_one(world: World, number: int, other: int) -> None:
-    _expect_mismatch(Star.join(world, 4), 5, other, number - 1)
+    _expect_mismatch(ScriptedWorld.join(world, 4), 5, other, number - 1)
 
 
 @rule("mismatch.is-an-error", COORDINATOR, "rank")
 @variants(place=FAR_WORKERS)
 def test_the_odd_one_in_a_large_world(world: World, place: tuple[int, int]) -> None:
     size, number = place
-    _expect_mismatch(Star.join(world, size), 5, 6, number - 1)
+    _expect_mismatch(ScriptedWorld.join(world, size), 5, 6, number - 1)
 
 
 @rule("mismatch.is-an-error", BOTH, "later-round")
 @variants(lengths={"peer-changes": (6, 5), "only-we-change": (5, 6), "fits-old-buffer": (3, 6)})
 def test_every_round_is_checked(world: World, lengths: tuple[int, int]) -> None:
-    star = Star.join(world, 3)
-    star.check_round(6)
-    star.check_round(6)
-    _expect_mismatch(star, *lengths)
+    scripted = ScriptedWorld.join(world, 3)
+    scripted.check_round(6)
+    scripted.check_round(6)
+    _expect_mismatch(scripted, *lengths)
 
 
 @rule("mismatch.is-an-error", COORDINATOR)
 @variants(lengths={"workers-agree": (3, 3), "total-is-right": (3, 5)})
 def test_several_workers_are_wrong(world: World, lengths: tuple[int, int]) -> None:
-    star = Star.join(world, 3)
-    reducing = star.rank.allreduce(star.fresh(4))
+    scripted = ScriptedWorld.join(world, 3)
+    reducing = scripted.rank.allreduce(scripted.fresh(4))
     reducing.expect_waiting("for the workers' frames")
-    for peer, length in zip(star.peers, lengths, strict=True):
-        peer.send_frame(star.fresh(length))
+    for peer, length in zip(scripted.peers, lengths, strict=True):
+        peer.send_frame(scripted.fresh(length))
     reducing.expect_error()
 
 
 @rule("mismatch.is-an-error", WORLD)
 @variants(lengths=labelled((4, 3), (3, 4), (4, 4, 3), (4, 5, 4), (2, 4, 4, 4)))
 def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...]) -> None:
-    ensemble = Ensemble.of(world, len(lengths))
-    ensemble.check_round(4)
-    ensemble.check_mismatch(lengths)
+    processes = ProcessWorld.of(world, len(lengths))
+    processes.check_round(4)
+    processes.check_mismatch(lengths)
 
 
 @rule("mismatch.no-result", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), length=labelled(4, 70_001))
 def test_the_innocent_get_no_sum(world: World, number: int, length: int) -> None:
-    star = Star.join(world, 4)
-    _expect_mismatch(star, length, length - 1, number - 1)
-    star.shut_down()
-    for peer in star.peers:
+    scripted = ScriptedWorld.join(world, 4)
+    _expect_mismatch(scripted, length, length - 1, number - 1)
+    scripted.shut_down()
+    for peer in scripted.peers:
         received = peer.unclaimed()
         count = int.from_bytes(received[:4], "little")
         if len(received) >= 4 + 4 * count:
@@ -93,31 +93,31 @@ def test_the_innocent_get_no_sum(world: World, number: int, length: int) -> None
 
 @rule("mismatch.no-stale-round", COORDINATOR, "other-workers-frame")
 def test_an_unread_frame_is_not_summed_later(world: World) -> None:
-    star = Star.join(world, 3)
-    reducing = star.rank.allreduce(bits([1]))
+    scripted = ScriptedWorld.join(world, 3)
+    reducing = scripted.rank.allreduce(bits([1]))
     reducing.expect_waiting("for the workers' frames")
-    star.peers[0].write(frame(bits([10, 20])) + frame(bits([2000])), "[10, 20], then [2000]")
+    scripted.peers[0].write(frame(bits([10, 20])) + frame(bits([2000])), "[10, 20], then [2000]")
     # A port that reads in the order of arrival must meet the bad frame first too.
     world.loop.pause(_TIME_TO_FAIL_SECONDS, until=lambda: reducing.reply is not None)
-    star.peers[1].write(frame(bits([100])) + frame(bits([30_000])), "[100], then [30000]")
+    scripted.peers[1].write(frame(bits([100])) + frame(bits([30_000])), "[100], then [30000]")
     reducing.expect_error()
-    _expect_error_or(star.rank.allreduce(bits([5])), bits([32_005]))
+    _expect_error_or(scripted.rank.allreduce(bits([5])), bits([32_005]))
 
 
 @rule("mismatch.no-stale-round", BOTH, "unread-payload")
 def test_an_unread_payload_is_not_taken_for_a_frame(world: World) -> None:
-    star = Star.join(world)
-    reducing, _ = start_reading(star, "allreduce", 1)
+    scripted = ScriptedWorld.join(world)
+    reducing, _ = start_reading(scripted, "allreduce", 1)
     looks_like_a_frame = patterns([1, bits([100])[0]])
-    star.peers[0].write(frame(looks_like_a_frame) + frame(bits([2000])), "count 2, then [2000]")
+    scripted.peers[0].write(frame(looks_like_a_frame) + frame(bits([2000])), "count 2, then [2000]")
     reducing.expect_error()
-    right = bits([2005 if star.is_coordinator else 2000])
-    _expect_error_or(star.rank.allreduce(bits([5])), right)
+    right = bits([2005 if scripted.is_coordinator else 2000])
+    _expect_error_or(scripted.rank.allreduce(bits([5])), right)
 
 
-def _expect_mismatch(star: Star, own: int, other: int, index: int = -1) -> None:
-    reducing, _ = start_reading(star, "allreduce", own, index)
-    star.peers[index].send_frame(star.fresh(other))
+def _expect_mismatch(scripted: ScriptedWorld, own: int, other: int, index: int = -1) -> None:
+    reducing, _ = start_reading(scripted, "allreduce", own, index)
+    scripted.peers[index].send_frame(scripted.fresh(other))
     expect_length_refused(reducing)
 
 

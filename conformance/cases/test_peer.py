@@ -2,14 +2,14 @@
 
 from itertools import permutations
 
+from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.cases.samples import expect_info
-from conformance.catalogue import BOTH, COORDINATOR, WORKER, labelled, rule, variants
 from conformance.diagnosis.values import EMPTY_IS_NO_FRAME
-from conformance.harness.arrays import Bits, same
-from conformance.harness.oracle import frame
-from conformance.harness.star import Star
-from conformance.harness.violation import suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import suspecting
+from conformance.spec.arrays import Bits, same
+from conformance.spec.oracle import frame
 
 CONNECT_ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
 # Offsets from the number of peers; then indices that are 0 once cut to 8 or 16 bits.
@@ -19,7 +19,7 @@ BAD_INDICES = {"first-beyond": 0, "second-beyond": 1, "256": 256, "65536": 65536
 @rule("peer.index-follows-rank", COORDINATOR, "connect")
 @variants(order={**CONNECT_ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)})
 def test_index_follows_rank(world: World, order: tuple[int, ...]) -> None:
-    _check_every_index(Star.join(world, len(order) + 1, order=order))
+    _check_every_index(ScriptedWorld.join(world, len(order) + 1, order=order))
 
 
 @rule("peer.index-follows-rank", COORDINATOR, "announce-later")
@@ -30,116 +30,120 @@ def test_the_first_to_connect_announces_last(world: World) -> None:
     late.settle(0.02)
     early.announce(2)
     joining.expect_ok()
-    _check_every_index(Star(world, joining.rank, [late, early]))
+    _check_every_index(ScriptedWorld(world, joining.rank, [late, early]))
 
 
 @rule("peer.index-follows-rank", WORKER, "rank")
 @variants(number=labelled(1, 2, 7))
 def test_a_workers_one_peer_is_index_zero(world: World, number: int) -> None:
-    _check_every_index(Star.join(world, 8, number=number))
+    _check_every_index(ScriptedWorld.join(world, 8, number=number))
 
 
 @rule("peer.index-in-range", BOTH)
 @variants(verb=labelled("send", "recv"), index=BAD_INDICES)
 def test_a_bad_index_is_refused_and_harmless(world: World, verb: str, index: int) -> None:
-    star = Star.join(world, 4, number=2)
-    index += len(star.peers) if index < 2 else 0
-    first, queued = star.fresh(1), [star.fresh(2) for _ in star.peers]
-    for peer, values in zip(star.peers, queued, strict=True):
+    scripted = ScriptedWorld.join(world, 4, number=2)
+    index += len(scripted.peers) if index < 2 else 0
+    first, queued = scripted.fresh(1), [scripted.fresh(2) for _ in scripted.peers]
+    for peer, values in zip(scripted.peers, queued, strict=True):
         peer.write(frame(first) + frame(values), "two frames")
     # A port that reads ahead now holds the second frame, and must not lose it.
-    for good_index in range(len(star.peers)):
-        star.rank.recv(good_index).expect_values(first)
-    call = star.rank.send(index, star.fresh(1)) if verb == "send" else star.rank.recv(index)
+    for good_index in range(len(scripted.peers)):
+        scripted.rank.recv(good_index).expect_values(first)
+    call = (
+        scripted.rank.send(index, scripted.fresh(1))
+        if verb == "send"
+        else scripted.rank.recv(index)
+    )
     with suspecting("a peer index out of range is not refused", "wrong", "hang"):
         call.expect_error()
     with suspecting(EMPTY_IS_NO_FRAME, "wrong"):
-        star.rank.send(index, star.fresh(0)).expect_error()
+        scripted.rank.send(index, scripted.fresh(0)).expect_error()
     with suspecting("a bad peer index leaves the transport unusable"):
-        star.expect_silence()
+        scripted.expect_silence()
         for good_index, values in enumerate(queued):
-            star.rank.recv(good_index).expect_values(values)
-        star.check_usable()
+            scripted.rank.recv(good_index).expect_values(values)
+        scripted.check_usable()
 
 
 @rule("peer.index-in-range", COORDINATOR, "world-of-one")
 def test_a_world_of_one_has_no_peers(world: World) -> None:
-    star = Star.join(world, 1)
-    star.rank.send(0, star.fresh(1)).expect_error()
-    star.rank.recv(0).expect_error()
-    star.check_round(2)
+    scripted = ScriptedWorld.join(world, 1)
+    scripted.rank.send(0, scripted.fresh(1)).expect_error()
+    scripted.rank.recv(0).expect_error()
+    scripted.check_round(2)
 
 
 @rule("peer.independent", COORDINATOR, "queued-elsewhere")
 def test_recv_leaves_other_peers_frames_alone(world: World) -> None:
-    star = Star.join(world, 4)
-    queued = {index: [star.fresh(3), star.fresh(2)] for index in (0, 2)}
+    scripted = ScriptedWorld.join(world, 4)
+    queued = {index: [scripted.fresh(3), scripted.fresh(2)] for index in (0, 2)}
     for index, frames in queued.items():
         for values in frames:
-            star.peers[index].send_frame(values)
-    receiving = star.rank.recv(1)
+            scripted.peers[index].send_frame(values)
+    receiving = scripted.rank.recv(1)
     with suspecting("recv takes a frame from another peer", "wrong"):
         receiving.expect_waiting("for the frame of scripted 2", seconds=0.01)
-    values = star.fresh(4)
-    star.peers[1].send_frame(values)
+    values = scripted.fresh(4)
+    scripted.peers[1].send_frame(values)
     receiving.expect_values(values)
     for turn in (0, 1):
         for index in (2, 0):
-            star.rank.recv(index).expect_values(queued[index][turn])
+            scripted.rank.recv(index).expect_values(queued[index][turn])
 
 
 @rule("peer.independent", COORDINATOR, "half-a-frame-elsewhere")
 def test_a_stalled_peer_delays_no_other(world: World) -> None:
-    star = Star.join(world, 3)
-    stalled = star.fresh(3)
-    star.peers[0].write(frame(stalled)[:9], "the start of a frame")
-    star.check_recv(star.fresh(2), 1)
-    star.check_send(star.fresh(2), 1)
-    star.peers[0].write(frame(stalled)[9:], "the rest")
-    star.rank.recv(0).expect_values(stalled)
+    scripted = ScriptedWorld.join(world, 3)
+    stalled = scripted.fresh(3)
+    scripted.peers[0].write(frame(stalled)[:9], "the start of a frame")
+    scripted.check_recv(scripted.fresh(2), 1)
+    scripted.check_send(scripted.fresh(2), 1)
+    scripted.peers[0].write(frame(stalled)[9:], "the rest")
+    scripted.rank.recv(0).expect_values(stalled)
 
 
 @rule("info.rank", COORDINATOR, "zero")
 def test_coordinator_is_rank_zero(world: World) -> None:
-    expect_info(Star.join(world, 3).rank, "rank", {"0"})
+    expect_info(ScriptedWorld.join(world, 3).rank, "rank", {"0"})
 
 
 @rule("info.rank", WORKER)
 @variants(number=labelled(1, 2, 258))
 def test_worker_knows_its_rank(world: World, number: int) -> None:
-    star = Star.join(world, 300, number=number)
-    expect_info(star.rank, "rank", {str(number)})
-    star.check_usable()
-    expect_info(star.rank, "rank", {str(number)})
+    scripted = ScriptedWorld.join(world, 300, number=number)
+    expect_info(scripted.rank, "rank", {str(number)})
+    scripted.check_usable()
+    expect_info(scripted.rank, "rank", {str(number)})
 
 
 @rule("info.world-size", COORDINATOR)
 @variants(size=labelled(1, 2, 3, 9))
 def test_coordinator_knows_the_world_size(world: World, size: int) -> None:
-    star = Star.join(world, size)
-    expect_info(star.rank, "world size", {str(size)})
-    star.check_usable()
-    expect_info(star.rank, "world size", {str(size)})
+    scripted = ScriptedWorld.join(world, size)
+    expect_info(scripted.rank, "world size", {str(size)})
+    scripted.check_usable()
+    expect_info(scripted.rank, "world size", {str(size)})
 
 
 @rule("info.world-size", WORKER)
 @variants(size=labelled(2, 7))
 def test_worker_gives_a_legal_world_size(world: World, size: int) -> None:
-    star = Star.join(world, size, number=size // 2)
-    expect_info(star.rank, "world size", {str(size), "?", "2"})
+    scripted = ScriptedWorld.join(world, size, number=size // 2)
+    expect_info(scripted.rank, "world size", {str(size), "?", "2"})
 
 
 @rule("info.worker-world-size", WORKER, "5")
 def test_worker_does_not_guess_the_world_size(world: World) -> None:
-    star = Star.join(world, 5, number=3)
-    expect_info(star.rank, "world size", {"5", "?"})
+    scripted = ScriptedWorld.join(world, 5, number=3)
+    expect_info(scripted.rank, "world size", {"5", "?"})
 
 
-def _check_every_index(star: Star) -> None:
-    for index in range(len(star.peers)):
-        star.check_send(star.fresh(2), index)
-    frames = [star.fresh(3) for _ in star.peers]
-    for peer, values in zip(star.peers, frames, strict=True):
+def _check_every_index(scripted: ScriptedWorld) -> None:
+    for index in range(len(scripted.peers)):
+        scripted.check_send(scripted.fresh(2), index)
+    frames = [scripted.fresh(3) for _ in scripted.peers]
+    for peer, values in zip(scripted.peers, frames, strict=True):
         peer.send_frame(values)
 
     def explain(seen: Bits) -> str | None:
@@ -147,4 +151,4 @@ def _check_every_index(star: Star) -> None:
         return "a peer index reaches the wrong rank" if is_anothers else None
 
     for index in reversed(range(len(frames))):
-        star.rank.recv(index).expect_values(frames[index], explain=explain)
+        scripted.rank.recv(index).expect_values(frames[index], explain=explain)

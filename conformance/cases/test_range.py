@@ -1,11 +1,11 @@
 """The largest worlds and frames that must work."""
 
-from conformance.cases.samples import BEYOND_BUFFERS, DIRECTIONS, Transfer, seasoned
-from conformance.catalogue import BOTH, COORDINATOR, WORLD, labelled, rule, variants
-from conformance.harness.ensemble import Ensemble
-from conformance.harness.star import Star
+from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
+from conformance.cases.samples import BEYOND_BUFFERS, DIRECTIONS, Transfer, with_special_ends
+from conformance.harness.process_world import ProcessWorld
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
+from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
 BURST = 128
 
@@ -14,17 +14,17 @@ BURST = 128
 @variants(size=labelled(65, 129, 256, 257, MAX_WORLD_SIZE))
 def test_large_worlds(world: World, size: int) -> None:
     order = [*range(2, size, 2), *range(1, size, 2)[::-1]]
-    star = Star.join(world, size, order=order)
+    scripted = ScriptedWorld.join(world, size, order=order)
     for index in sorted({0, 63, 127, 128, 254, 255, 256, size - 2} & set(range(size - 1))):
-        star.check_send(star.fresh(2), index)
-        star.check_recv(star.fresh(2), index)
-    star.check_round(33)
-    star.check_round(3)
+        scripted.check_send(scripted.fresh(2), index)
+        scripted.check_recv(scripted.fresh(2), index)
+    scripted.check_round(33)
+    scripted.check_round(3)
 
 
 @rule("range.world-size", COORDINATOR, "long-frames")
 def test_many_ranks_with_long_frames(world: World) -> None:
-    Star.join(world, 67).check_round(66_001)
+    ScriptedWorld.join(world, 67).check_round(66_001)
 
 
 @rule("range.world-size", COORDINATOR, "burst")
@@ -37,32 +37,32 @@ def test_workers_that_connect_together(world: World) -> None:
         if world.dialler.backlog_overflowed:
             workers[-1].settle(0.005)
     joining.expect_ok()
-    Star(world, joining.rank, workers).check_round(33)
+    ScriptedWorld(world, joining.rank, workers).check_round(33)
 
 
 @rule("range.frame-size", BOTH, "largest")
 @variants(transfer=DIRECTIONS)
 def test_the_largest_frame(world: World, transfer: Transfer) -> None:
-    star = Star.join(world)
-    transfer(star, seasoned(star.fresh(MAX_ELEMENTS)))
-    transfer(star, star.fresh(2))
+    scripted = ScriptedWorld.join(world)
+    transfer(scripted, with_special_ends(scripted.fresh(MAX_ELEMENTS)))
+    transfer(scripted, scripted.fresh(2))
 
 
 @rule("range.frame-size", BOTH, "odd-recv")
 def test_a_large_frame_that_ends_inside_any_block(world: World) -> None:
-    star = Star.join(world)
-    star.check_recv(star.fresh(BEYOND_BUFFERS))
+    scripted = ScriptedWorld.join(world)
+    scripted.check_recv(scripted.fresh(BEYOND_BUFFERS))
 
 
 @rule("range.frame-size", BOTH, "allreduce")
 @variants(shape={"largest": (2, MAX_ELEMENTS), "odd": (4, 2**20 + 2**10 + 15)})
 def test_the_largest_rounds(world: World, shape: tuple[int, int]) -> None:
     size, length = shape
-    star = Star.join(world, size)
-    star.check_allreduce([seasoned(values) for values in star.inputs(length)])
-    star.check_round(2)
+    scripted = ScriptedWorld.join(world, size)
+    scripted.check_allreduce([with_special_ends(values) for values in scripted.inputs(length)])
+    scripted.check_round(2)
 
 
 @rule("range.frame-size", WORLD, "real-processes")
 def test_a_large_round_among_real_processes(world: World) -> None:
-    Ensemble.of(world, 3).check_round(2**20 - 1)
+    ProcessWorld.of(world, 3).check_round(2**20 - 1)

@@ -2,27 +2,27 @@
 
 from collections.abc import Callable
 
+from conformance.cases.registry import BOTH, rule, variants
 from conformance.cases.samples import expect_info, start_reading
-from conformance.catalogue import BOTH, rule, variants
-from conformance.harness.oracle import frame
-from conformance.harness.star import Star
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.spec.oracle import frame
 
 
 def coordinated(world: World) -> None:
-    _use(Star.join(world, 5, role="coordinator"))
+    _use(ScriptedWorld.join(world, 5, role="coordinator"))
 
 
 def worked(world: World) -> None:
-    _use(Star.join(world, 7, role="worker"))
+    _use(ScriptedWorld.join(world, 7, role="worker"))
 
 
 def left_a_frame_unread(world: World) -> None:
-    star = Star.join(world, 3)
-    for index, peer in enumerate(star.peers):
-        values = star.fresh(2)
-        peer.write(frame(values) + frame(star.fresh(3)), "two frames")
-        star.rank.recv(index).expect_values(values)
+    scripted = ScriptedWorld.join(world, 3)
+    for index, peer in enumerate(scripted.peers):
+        values = scripted.fresh(2)
+        peer.write(frame(values) + frame(scripted.fresh(3)), "two frames")
+        scripted.rank.recv(index).expect_values(values)
 
 
 def failed_a_join(world: World) -> None:
@@ -33,17 +33,17 @@ def failed_a_join(world: World) -> None:
 
 
 def met_a_mismatch(world: World) -> None:
-    star = Star.join(world, 3)
-    reducing, _ = start_reading(star, "allreduce", 5)
-    star.peers[-1].send_frame(star.fresh(6))
+    scripted = ScriptedWorld.join(world, 3)
+    reducing, _ = start_reading(scripted, "allreduce", 5)
+    scripted.peers[-1].send_frame(scripted.fresh(6))
     reducing.expect_error()
 
 
 def lost_a_peer_inside_a_frame(world: World) -> None:
-    star = Star.join(world, 3)
-    reducing, due = start_reading(star, "allreduce", 5)
-    star.peers[-1].write(frame(due)[:10], "the start of a frame")
-    star.peers[-1].close()
+    scripted = ScriptedWorld.join(world, 3)
+    reducing, due = start_reading(scripted, "allreduce", 5)
+    scripted.peers[-1].write(frame(due)[:10], "the start of a frame")
+    scripted.peers[-1].close()
     reducing.expect_error()
 
 
@@ -63,14 +63,14 @@ def test_the_past_is_forgotten(world: World, past: Callable[[World], None]) -> N
     past(world)
     # The harness hands the same process to each later join.
     for size in (3, 6, 2):
-        star = Star.join(world.again(), size)
-        expect_info(star.rank, "rank", {"0" if star.is_coordinator else str(size - 1)})
-        sizes = {str(size)} if star.is_coordinator else {str(size), "?", "2"}
-        expect_info(star.rank, "world size", sizes)
-        star.check_usable()
-        star.check_round(9)
+        scripted = ScriptedWorld.join(world.again(), size)
+        expect_info(scripted.rank, "rank", {"0" if scripted.is_coordinator else str(size - 1)})
+        sizes = {str(size)} if scripted.is_coordinator else {str(size), "?", "2"}
+        expect_info(scripted.rank, "world size", sizes)
+        scripted.check_usable()
+        scripted.check_round(9)
 
 
-def _use(star: Star) -> None:
-    star.check_usable()
-    star.rank.request("info").expect_ok()
+def _use(scripted: ScriptedWorld) -> None:
+    scripted.check_usable()
+    scripted.rank.request("info").expect_ok()

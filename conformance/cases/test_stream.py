@@ -2,16 +2,16 @@
 
 from hypothesis import strategies as st
 
+from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
-from conformance.catalogue import BOTH, COORDINATOR, WORLD, labelled, rule, variants
 from conformance.diagnosis.values import LOST_BYTES, SHORT_READ
-from conformance.harness.arrays import Bits, noise
 from conformance.harness.generation import Search
-from conformance.harness.oracle import frame, u32
 from conformance.harness.rank import Call
-from conformance.harness.star import Star
-from conformance.harness.violation import suspecting
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.violation import suspecting
+from conformance.spec.arrays import Bits, noise
+from conformance.spec.oracle import frame, u32
 
 VERBS = labelled("recv", "allreduce")
 # Longer than the timeouts that people hard-code while testing on one machine.
@@ -21,23 +21,23 @@ LONG_PAUSE_SECONDS = 1.2
 @rule("stream.split", BOTH)
 @variants(verb=VERBS, part=FRAME_PARTS)
 def test_a_frame_cut_at_any_byte(world: World, verb: str, part: range) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for cut in part:
-        _check_pieces(star, verb, 2, [cut])
+        _check_pieces(scripted, verb, 2, [cut])
 
 
 @rule("stream.split", BOTH, "bytewise")
 @variants(verb=VERBS)
 def test_a_frame_byte_by_byte(world: World, verb: str) -> None:
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     for length in (3, 0, 2):
-        _check_pieces(star, verb, length, list(range(1, 4 + 4 * length)))
+        _check_pieces(scripted, verb, length, list(range(1, 4 + 4 * length)))
 
 
 @rule("stream.split", BOTH, "long")
 @variants(verb=VERBS)
 def test_a_long_frame_cut_inside_floats(world: World, verb: str) -> None:
-    _check_pieces(Star.join(world), verb, 70_001, [1, 2, 3, 4097, 65_538, 65_543, 280_007])
+    _check_pieces(ScriptedWorld.join(world), verb, 70_001, [1, 2, 3, 4097, 65_538, 65_543, 280_007])
 
 
 @rule("stream.split", COORDINATOR, "rank")
@@ -49,14 +49,14 @@ def test_a_rank_in_pieces(world: World, cuts: tuple[int, ...]) -> None:
     with suspecting(SHORT_READ):
         second.write_in_pieces(u32(2), cuts, part="rank")
         joining.expect_ok()
-        Star(world, joining.rank, [first, second]).check_usable()
+        ScriptedWorld(world, joining.rank, [first, second]).check_usable()
 
 
 @rule("stream.split", COORDINATOR, "interleaved")
 def test_workers_take_turns_byte_by_byte(world: World) -> None:
     joining = world.start_coordinator(3)
     workers = [world.connect("scripted 1"), world.connect("scripted 2")]
-    star = Star(world, joining.rank, workers)
+    scripted = ScriptedWorld(world, joining.rank, workers)
 
     def take_turns(streams: list[bytes], part: str) -> None:
         for offset in range(0, len(streams[0]), 3):
@@ -66,7 +66,7 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
 
     take_turns([u32(1), u32(2)], "rank")
     joining.expect_ok()
-    reduction = star.start_allreduce(star.inputs(4))
+    reduction = scripted.start_allreduce(scripted.inputs(4))
     take_turns([frame(values) for values in reduction.due], "frame")
     reduction.expect_sum()
 
@@ -74,11 +74,11 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
 @rule("stream.split", BOTH, "generated")
 def test_any_cuts(world: World, search: Search) -> None:
     def check(data: st.DataObject) -> None:
-        verb = data.draw(st.sampled_from(list(VERBS)), "verb")
-        length = data.draw(st.integers(0, 12), "length")
-        cuts = sorted(data.draw(st.sets(st.integers(1, 3 + 4 * length), max_size=5), "cuts"))
+        verb = data.draw(st.sampled_from(list(VERBS)))
+        length = data.draw(st.integers(0, 12))
+        cuts = sorted(data.draw(st.sets(st.integers(1, 3 + 4 * length), max_size=5)))
         search.note(f"{verb} of {length} elements, cut at {cuts}")
-        _check_pieces(Star.join(world), verb, length, cuts)
+        _check_pieces(ScriptedWorld.join(world), verb, length, cuts)
 
     search.run(check, examples=10)
 
@@ -89,17 +89,17 @@ def test_a_pause_is_no_failure(world: World) -> None:
     waiting = []
     for role in BOTH:
         for verb, cut in (("recv", 0), ("recv", 6), ("allreduce", 0), ("allreduce", 6)):
-            star = Star.join(world, role=role)
+            scripted = ScriptedWorld.join(world, role=role)
             world.move_to_new_port()
-            call, due, result = _start(star, verb, 2)
-            star.peers[0].write(frame(due)[:cut], "the start of a frame")
-            waiting.append((call, star.peers[0], frame(due)[cut:], result))
+            call, due, result = _start(scripted, verb, 2)
+            scripted.peers[0].write(frame(due)[:cut], "the start of a frame")
+            waiting.append((call, scripted.peers[0], frame(due)[cut:], result))
     unread, stalled = noise(BEYOND_BUFFERS, seed=1), []
     for role in BOTH:
-        star = Star.join(world, role=role)
+        scripted = ScriptedWorld.join(world, role=role)
         world.move_to_new_port()
-        star.peers[0].stop_reading()
-        stalled.append((star.rank.send(0, unread), star.peers[0]))
+        scripted.peers[0].stop_reading()
+        stalled.append((scripted.rank.send(0, unread), scripted.peers[0]))
     for sending, reader in stalled:
         reader.stall(sending)
     joining = world.start_coordinator(2)
@@ -119,70 +119,70 @@ def test_a_pause_is_no_failure(world: World) -> None:
 @rule("stream.coalesced", BOTH, "frames")
 @variants(lengths={"short": [2, 0, 3, 1], "many": [1, 2, 3] * 40, "long": [3, 20_000, 1, 9000, 2]})
 def test_frames_in_one_write(world: World, lengths: list[int]) -> None:
-    star = Star.join(world)
-    frames = [star.fresh(length) for length in lengths]
+    scripted = ScriptedWorld.join(world)
+    frames = [scripted.fresh(length) for length in lengths]
     for values in frames[:5]:
-        star.check_recv(values)
-    star.peers[0].write(b"".join(map(frame, frames)), f"{len(frames)} frames")
-    star.rank.recv(0).expect_values(frames[0])
+        scripted.check_recv(values)
+    scripted.peers[0].write(b"".join(map(frame, frames)), f"{len(frames)} frames")
+    scripted.rank.recv(0).expect_values(frames[0])
     with suspecting(LOST_BYTES, "hang"):
         for values in frames[1:]:
-            star.rank.recv(0).expect_values(values)
+            scripted.rank.recv(0).expect_values(values)
 
 
 @rule("stream.coalesced", BOTH, "with-next")
 @variants(verb=VERBS)
 def test_the_end_of_a_frame_with_the_start_of_the_next(world: World, verb: str) -> None:
-    star = Star.join(world)
+    scripted = ScriptedWorld.join(world)
     for ahead in range(1, 13):
-        call, due, result = _start(star, verb, 2)
-        following = star.fresh(2)
-        star.peers[0].write_in_pieces(frame(due) + frame(following)[:ahead], [ahead % 11 + 1])
+        call, due, result = _start(scripted, verb, 2)
+        following = scripted.fresh(2)
+        scripted.peers[0].write_in_pieces(frame(due) + frame(following)[:ahead], [ahead % 11 + 1])
         call.expect_values(result)
-        if star.is_coordinator and verb == "allreduce":
-            star.peers[0].expect_frame(result)
-        receiving = star.rank.recv(0)
-        star.peers[0].write(frame(following)[ahead:], "the rest of the next frame")
+        if scripted.is_coordinator and verb == "allreduce":
+            scripted.peers[0].expect_frame(result)
+        receiving = scripted.rank.recv(0)
+        scripted.peers[0].write(frame(following)[ahead:], "the rest of the next frame")
         receiving.expect_values(following)
 
 
 @rule("stream.coalesced", BOTH, "rounds")
 def test_several_rounds_in_one_write(world: World) -> None:
-    star = Star.join(world, 3)
-    rounds = [star.inputs(length) for length in (5, 2, 0, 5, 1)]
+    scripted = ScriptedWorld.join(world, 3)
+    rounds = [scripted.inputs(length) for length in (5, 2, 0, 5, 1)]
     for inputs in rounds:
-        star.check_allreduce(inputs)
-    for index, peer in enumerate(star.peers):
-        peer.write(b"".join(frame(star.due(inputs)[index]) for inputs in rounds), "5 frames")
+        scripted.check_allreduce(inputs)
+    for index, peer in enumerate(scripted.peers):
+        peer.write(b"".join(frame(scripted.due(inputs)[index]) for inputs in rounds), "5 frames")
     with suspecting(LOST_BYTES, "hang"):
         for inputs in rounds:
-            star.start_allreduce(inputs).expect_sum()
+            scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", BOTH, "recv-then-round")
 def test_a_message_and_a_round_in_one_write(world: World) -> None:
-    star = Star.join(world)
-    message, inputs = star.fresh(3), star.inputs(2)
-    star.peers[0].write(frame(message) + frame(star.due(inputs)[0]), "two frames")
-    star.rank.recv(0).expect_values(message)
+    scripted = ScriptedWorld.join(world)
+    message, inputs = scripted.fresh(3), scripted.inputs(2)
+    scripted.peers[0].write(frame(message) + frame(scripted.due(inputs)[0]), "two frames")
+    scripted.rank.recv(0).expect_values(message)
     with suspecting(LOST_BYTES, "hang"):
-        star.start_allreduce(inputs).expect_sum()
+        scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", COORDINATOR, "rank-and-frames")
 def test_a_rank_and_frames_in_one_write(world: World) -> None:
     joining = world.start_coordinator(3)
     workers = [world.connect("scripted 1"), world.connect("scripted 2")]
-    star = Star(world, joining.rank, workers)
-    first, inputs = star.fresh(3), star.inputs(2)
+    scripted = ScriptedWorld(world, joining.rank, workers)
+    first, inputs = scripted.fresh(3), scripted.inputs(2)
     for number, worker in enumerate(workers, 1):
         stream = u32(number) + frame(first) + frame(inputs[number])
         worker.write(stream, f"rank {number} and two frames", part="rank")
     joining.expect_ok()
     with suspecting(LOST_BYTES, "hang"):
-        star.rank.recv(1).expect_values(first)
-        star.rank.recv(0).expect_values(first)
-        star.start_allreduce(inputs).expect_sum()
+        scripted.rank.recv(1).expect_values(first)
+        scripted.rank.recv(0).expect_values(first)
+        scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", COORDINATOR, "rank-cut-at")
@@ -196,34 +196,34 @@ def test_the_end_of_a_rank_with_a_frame(world: World, cut: int) -> None:
 
 @rule("stream.coalesced", BOTH, "send-between")
 def test_a_send_between_two_frames_of_one_write(world: World) -> None:
-    star = Star.join(world)
-    frames = [star.fresh(2), star.fresh(3)]
-    star.peers[0].write(b"".join(map(frame, frames)), "two frames")
+    scripted = ScriptedWorld.join(world)
+    frames = [scripted.fresh(2), scripted.fresh(3)]
+    scripted.peers[0].write(b"".join(map(frame, frames)), "two frames")
     for values in frames:
-        star.rank.recv(0).expect_values(values)
-        star.check_send(star.fresh(5))
+        scripted.rank.recv(0).expect_values(values)
+        scripted.check_send(scripted.fresh(5))
 
 
-def _start(star: Star, verb: str, length: int) -> tuple[Call, Bits, Bits]:
+def _start(scripted: ScriptedWorld, verb: str, length: int) -> tuple[Call, Bits, Bits]:
     """A call that waits for the last peer, the values that it owes, and the call's result."""
-    last = len(star.peers) - 1
+    last = len(scripted.peers) - 1
     if verb == "recv":
-        values = star.fresh(length)
-        return star.rank.recv(last), values, values
-    reduction = star.start_allreduce(star.inputs(length))
+        values = scripted.fresh(length)
+        return scripted.rank.recv(last), values, values
+    reduction = scripted.start_allreduce(scripted.inputs(length))
     reduction.deliver_except(last)
     return reduction.call, reduction.due[last], reduction.total
 
 
-def _check_pieces(star: Star, verb: str, length: int, cuts: list[int]) -> None:
+def _check_pieces(scripted: ScriptedWorld, verb: str, length: int, cuts: list[int]) -> None:
     # In one piece first, so that a failure in pieces has no other cause.
-    star.check_recv(star.fresh(length))
-    star.check_round(length)
-    call, due, result = _start(star, verb, length)
+    scripted.check_recv(scripted.fresh(length))
+    scripted.check_round(length)
+    call, due, result = _start(scripted, verb, length)
     with suspecting(SHORT_READ):
-        star.peers[-1].write_in_pieces(frame(due), cuts)
+        scripted.peers[-1].write_in_pieces(frame(due), cuts)
         call.expect_values(result, explain=lambda seen: None)
-        for peer in star.peers if star.is_coordinator and verb == "allreduce" else []:
+        for peer in scripted.peers if scripted.is_coordinator and verb == "allreduce" else []:
             peer.expect_frame(result, explain=lambda seen: None)
         # Bytes of a short read that were left in the stream show in the next frame.
-        star.check_recv(star.fresh(1), len(star.peers) - 1)
+        scripted.check_recv(scripted.fresh(1), len(scripted.peers) - 1)

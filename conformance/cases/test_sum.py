@@ -5,8 +5,13 @@ from itertools import permutations
 import numpy as np
 from hypothesis import strategies as st
 
+from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
 from conformance.cases.samples import ODD_LENGTH, SPREADS, spread
-from conformance.cases.special_values import (
+from conformance.harness.generation import Search, arrays, spell
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.spec.arrays import SIGN, bits
+from conformance.spec.special_values import (
     NON_FINITE,
     ROUNDINGS,
     SUBNORMALS,
@@ -14,11 +19,6 @@ from conformance.cases.special_values import (
     Columns,
     every_order,
 )
-from conformance.catalogue import BOTH, COORDINATOR, labelled, rule, variants
-from conformance.harness.arrays import SIGN, bits
-from conformance.harness.generation import Search, arrays, spell
-from conformance.harness.star import Star
-from conformance.harness.world import World
 
 # None makes a whole array of each value: every place in a vector, and frames of only zeros.
 LAYOUTS = {**SPREADS, "uniform": None}
@@ -28,46 +28,46 @@ ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
 @rule("sum.rank-order", COORDINATOR, "arrival")
 @variants(arrival={**ORDERS, "54321": (5, 4, 3, 2, 1)})
 def test_arrival_order_does_not_matter(world: World, arrival: tuple[int, ...]) -> None:
-    star = Star.join(world, len(arrival) + 1)
-    star.check_allreduce(star.inputs(200), sorted(arrival))
-    star.check_allreduce(star.inputs(200), arrival)
+    scripted = ScriptedWorld.join(world, len(arrival) + 1)
+    scripted.check_allreduce(scripted.inputs(200), sorted(arrival))
+    scripted.check_allreduce(scripted.inputs(200), arrival)
 
 
 @rule("sum.rank-order", COORDINATOR, "arrival-long")
 def test_arrival_order_does_not_matter_for_long_frames(world: World) -> None:
-    star = Star.join(world, 4)
-    star.check_allreduce(star.inputs(300_001), (1, 2, 3))
-    star.check_allreduce(star.inputs(300_001), (3, 1, 2))
+    scripted = ScriptedWorld.join(world, 4)
+    scripted.check_allreduce(scripted.inputs(300_001), (1, 2, 3))
+    scripted.check_allreduce(scripted.inputs(300_001), (3, 1, 2))
 
 
 @rule("sum.rank-order", COORDINATOR, "connect")
 @variants(order={**ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)})
 def test_connect_order_does_not_matter(world: World, order: tuple[int, ...]) -> None:
-    star = Star.join(world, len(order) + 1, order=order)
-    star.check_allreduce(star.inputs(200), sorted(order))
+    scripted = ScriptedWorld.join(world, len(order) + 1, order=order)
+    scripted.check_allreduce(scripted.inputs(200), sorted(order))
 
 
 @rule("sum.rank-order", COORDINATOR, "cancellation")
 def test_the_classic_cancellation(world: World) -> None:
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     for values in permutations((1e8, 1, -1e8)):
-        star.check_allreduce([bits([value]) for value in values])
+        scripted.check_allreduce([bits([value]) for value in values])
 
 
 @rule("sum.rank-order", COORDINATOR, "generated")
 def test_any_values_in_any_order(world: World, search: Search) -> None:
     def check(data: st.DataObject) -> None:
-        size = data.draw(st.integers(2, 5), "world size")
-        order = data.draw(st.permutations(range(1, size)), "connect order")
-        arrival = data.draw(st.permutations(range(1, size)), "arrival order")
-        length = data.draw(st.integers(1, 9), "length")
-        inputs = [data.draw(arrays(length), f"rank {rank}") for rank in range(size)]
+        size = data.draw(st.integers(2, 5))
+        order = data.draw(st.permutations(range(1, size)))
+        arrival = data.draw(st.permutations(range(1, size)))
+        length = data.draw(st.integers(1, 9))
+        inputs = [data.draw(arrays(length)) for rank in range(size)]
         search.note(f"connect order {order}; arrival order {arrival}")
         search.note(f"inputs {' '.join(map(spell, inputs))}")
-        star = Star.join(world, size, order=order)
-        reduction = star.start_allreduce(inputs)
+        scripted = ScriptedWorld.join(world, size, order=order)
+        reduction = scripted.start_allreduce(inputs)
         for number in arrival:
-            star.peers[number - 1].send_frame(inputs[number])
+            scripted.peers[number - 1].send_frame(inputs[number])
             world.loop.pause(0.001)
         reduction.expect_sum()
 
@@ -77,17 +77,19 @@ def test_any_values_in_any_order(world: World, search: Search) -> None:
 @rule("sum.float32", COORDINATOR, "size")
 @variants(size=labelled(2, 3, 8))
 def test_ordinary_values_round_at_each_step(world: World, size: int) -> None:
-    star = Star.join(world, size)
-    star.check_round(1000)
+    scripted = ScriptedWorld.join(world, size)
+    scripted.check_round(1000)
 
 
 @rule("sum.float32", BOTH, "every-exponent")
 def test_values_of_every_magnitude(world: World) -> None:
     """Nothing is clipped, and nothing small is dropped."""
-    star = Star.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3)
     exponents = np.arange(2, 252, dtype=np.uint32).repeat(4) << np.uint32(23)
     sign_and_mantissa = np.uint32(0x807FFFFF)
-    star.check_allreduce([v & sign_and_mantissa | exponents for v in star.inputs(len(exponents))])
+    scripted.check_allreduce(
+        [v & sign_and_mantissa | exponents for v in scripted.inputs(len(exponents))]
+    )
 
 
 @rule("sum.float32", BOTH, "ties")
@@ -123,8 +125,8 @@ def _check_columns(world: World, columns: Columns, length: int | None) -> None:
         # A later round may reuse an accumulator, and so take another path.
         rounds = [[spread(values, length) for values in ranks]] * 2
     for size in (3, 2, 9) if world.role == "coordinator" else (3,):
-        star = Star.join(world.again(), size)
+        scripted = ScriptedWorld.join(world.again(), size)
         for inputs in rounds:
             # Adding -0 changes nothing, so the same sums come from higher ranks.
             nothing = spread([SIGN], len(inputs[0]))
-            star.check_allreduce([nothing] * (size - 3) + inputs[:size])
+            scripted.check_allreduce([nothing] * (size - 3) + inputs[:size])

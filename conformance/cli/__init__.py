@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from conformance.cli import bench, init, judging, mutants, rules, vectors
-from conformance.errors import NoVerdictError
+from conformance.model.errors import NoVerdictError
 from conformance.reports.text import printable
 
 _NO_VERDICT = 2

@@ -5,14 +5,14 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from conformance.adapters.builtin import prepare
-from conformance.bench import Measurement, joined, measure
 from conformance.cli.choosing import add_choice_options, choose_many
 from conformance.cli.outputs import require_writable, write_output
-from conformance.harness.preflight import preflight
-from conformance.planning import positive_seconds, timeout_for
+from conformance.implementations.builtin import prepare
 from conformance.reports import timings
-from conformance.rules import MAX_WORLD_SIZE
+from conformance.runner.bench import Measurement, joined, measure
+from conformance.runner.planning import positive_seconds, timeout_for
+from conformance.runner.preflight import preflight
+from conformance.spec.rules import MAX_WORLD_SIZE
 
 _SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}

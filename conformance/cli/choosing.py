@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from conformance.adapters.builtin import BUILT_IN, prepare
-from conformance.adapters.cache import Announce
-from conformance.config import from_command, load_config
-from conformance.errors import NoVerdictError
-from conformance.implementation import Implementation
-from conformance.planning import positive_seconds
-from conformance.settings import DEFAULT_TIMEOUT
+from conformance.implementations.builtin import BUILT_IN, prepare
+from conformance.implementations.cache import Announce
+from conformance.model.errors import NoVerdictError
+from conformance.model.implementation import Implementation
+from conformance.runner.config import from_command, load_config
+from conformance.runner.planning import positive_seconds
+from conformance.runner.settings import DEFAULT_TIMEOUT
 
 COMMAND_NAME = "command"
 

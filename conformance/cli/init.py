@@ -7,14 +7,14 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance.adapters.builtin import RECIPES, SOURCES
-from conformance.errors import NoVerdictError
+from conformance.implementations.builtin import RECIPES, SOURCES
+from conformance.model.errors import NoVerdictError
 from conformance.reports.text import printable
 
 _NAME = "my-port"
-_STARTERS = SOURCES.parent / "starters"
+_STARTERS = SOURCES / "starters"
 # Here the Python adapter imports its transport from this package; there, from beside it.
-_PYTHON_PACKAGE = b"conformance.starters.python."
+_PYTHON_PACKAGE = b"conformance.implementations.starters.python."
 
 _CONFIG = """\
 # Judge this port with: tcpreduce-conformance run {name}

@@ -6,21 +6,21 @@ import sys
 import time
 from pathlib import Path
 
-from conformance import known_failures
-from conformance.catalogue import all_cases
+from conformance.cases.registry import all_cases
 from conformance.cli.choosing import add_choice_options, choose_many, choose_one
-from conformance.cli.cores import useful_workers
 from conformance.cli.outputs import require_writable, write_output
-from conformance.cli.session import run_session
-from conformance.config import typed_choice
-from conformance.errors import NoVerdictError
-from conformance.interop.pairings import interop_cases
-from conformance.planning import make_plan
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult, Run
 from conformance.reports.formats import RENDERERS
-from conformance.reports.model import CaseResult, Run
 from conformance.reports.terminal import Terminal
-from conformance.settings import Settings
-from conformance.textfile import read_text
+from conformance.runner import known_failures
+from conformance.runner.config import typed_choice
+from conformance.runner.interop.pairings import interop_cases
+from conformance.runner.planning import make_plan
+from conformance.runner.session import run_session
+from conformance.runner.settings import Settings
+from conformance.runner.textfile import read_text
+from conformance.system.cores import useful_workers
 
 _CASES_WORTH_A_WORKER = 60
 

@@ -5,12 +5,12 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-from conformance.cli.cores import useful_workers
-from conformance.errors import NoVerdictError, did_you_mean
-from conformance.harness.processes import exit_with_parent
-from conformance.mutants.registry import all_mutants
-from conformance.mutants.scoring import Score, score
-from conformance.rules import RULES
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.model.errors import NoVerdictError, did_you_mean
+from conformance.runner.scoring import Score, score
+from conformance.spec.rules import RULES
+from conformance.system.cores import useful_workers
+from conformance.system.processes import exit_with_parent
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from conformance.errors import NoVerdictError
+from conformance.model.errors import NoVerdictError
 
 
 def require_writable(path: Path) -> None:

@@ -3,8 +3,8 @@
 import argparse
 from collections import Counter
 
-from conformance.catalogue import all_cases
-from conformance.rules import RULES
+from conformance.cases.registry import all_cases
+from conformance.spec.rules import RULES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from conformance.cli.outputs import write_output
-from conformance.vectors import golden_vectors
+from conformance.spec.vectors import golden_vectors
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

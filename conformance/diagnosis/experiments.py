@@ -5,17 +5,17 @@ from functools import cached_property, partial
 
 from conformance.diagnosis.sums import ANOTHER_ORDER, ANOTHER_ROUNDING
 from conformance.diagnosis.values import LOST_BYTES, OF_SPECIAL_VALUES, SHORT_READ
-from conformance.harness.arrays import noise, same
-from conformance.harness.oracle import frame, u32
-from conformance.harness.star import Star
-from conformance.harness.violation import Violation, WrongValues
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.implementation import Implementation
+from conformance.model.implementation import Implementation
+from conformance.model.violation import Violation, WrongValues
+from conformance.spec.arrays import noise, same
+from conformance.spec.oracle import frame, u32
 
 _VAGUE_SUMS = (ANOTHER_ORDER, ANOTHER_ROUNDING)
 
 # A wrong guess usually hangs. Giving up too soon costs only the diagnosis.
-_HASTE = 0.06
+_WAIT_SCALE = 0.06
 _VALUES = noise(3, seed=0)
 _PAYLOAD = frame(_VALUES)[4:]
 
@@ -78,18 +78,18 @@ class Experiments:
                 joining, worker = world.start_coordinator(2), world.connect("scripted 1")
                 worker.write_in_pieces(u32(1), [2], part="rank")
                 joining.expect_ok()
-                star = Star(world, joining.rank, [worker])
+                scripted = ScriptedWorld(world, joining.rank, [worker])
             else:
-                star = Star.join(world)
-            receiving = star.rank.recv(0)
-            star.peers[0].write_in_pieces(frame(_VALUES), [2, 6])
+                scripted = ScriptedWorld.join(world)
+            receiving = scripted.rank.recv(0)
+            scripted.peers[0].write_in_pieces(frame(_VALUES), [2, 6])
             receiving.expect_values(_VALUES)
 
         def in_one_write(world: World) -> None:
-            star = Star.join(world)
-            star.peers[0].write(frame(_VALUES) * 2)
+            scripted = ScriptedWorld.join(world)
+            scripted.peers[0].write(frame(_VALUES) * 2)
             for _ in range(2):
-                star.rank.recv(0).expect_values(_VALUES)
+                scripted.rank.recv(0).expect_values(_VALUES)
 
         experiments = {SHORT_READ: in_pieces, LOST_BYTES: in_one_write}
         return [cause for cause, experiment in experiments.items() if self._failure_of(experiment)]
@@ -98,13 +98,13 @@ class Experiments:
     def _plain_exchange_failure(self) -> Violation | None:
         def exchange(world: World) -> None:
             for size in (3, 2):
-                star = Star.join(world, size)
-                star.check_send(star.fresh(67))
-                star.check_recv(star.fresh(67))
+                scripted = ScriptedWorld.join(world, size)
+                scripted.check_send(scripted.fresh(67))
+                scripted.check_recv(scripted.fresh(67))
                 for length in (67, 67, 1, 2, 4, 3):
-                    star.check_exact_round(length)
-                star.check_usable()
-                star.check_usable()
+                    scripted.check_exact_round(length)
+                scripted.check_usable()
+                scripted.check_usable()
                 world.finish()
 
         return self._failure_of(exchange)
@@ -114,9 +114,9 @@ class Experiments:
         """The cause of a misrounded sum, from rounds with enough ranks and elements to tell."""
 
         def rounds(world: World) -> None:
-            star = Star.join(world, 5, order=(2, 4, 1, 3), role="coordinator")
+            scripted = ScriptedWorld.join(world, 5, order=(2, 4, 1, 3), role="coordinator")
             for arrival in ((1, 2, 3, 4), (3, 1, 4, 2)):
-                star.check_allreduce(star.inputs(200), arrival)
+                scripted.check_allreduce(scripted.inputs(200), arrival)
 
         failure = self._failure_of(rounds)
         return failure.diagnosis if failure else None
@@ -134,9 +134,9 @@ class Experiments:
     @cached_property
     def _frame_dialect(self) -> str | None:
         def receive(world: World, spelling: bytes) -> None:
-            star = Star.join(world)
-            star.peers[0].write(spelling)
-            receiving = star.rank.recv(0)
+            scripted = ScriptedWorld.join(world)
+            scripted.peers[0].write(spelling)
+            receiving = scripted.rank.recv(0)
             # Whoever gets the count's byte order wrong may do so for the values too.
             if not same(_VALUES.byteswap(), receiving.values()):
                 receiving.expect_values(_VALUES)
@@ -168,7 +168,7 @@ class Experiments:
     def _failure_of(self, experiment: Callable[[World], None]) -> Violation | None:
         try:
             with self._new_world() as world:
-                world.loop.haste = _HASTE
+                world.loop.wait_scale = _WAIT_SCALE
                 experiment(world)
         except Violation as violation:
             return violation

@@ -17,7 +17,7 @@ from conformance.diagnosis.values import (
     evidence_in,
 )
 from conformance.diagnosis.wire import only
-from conformance.harness.arrays import (
+from conformance.spec.arrays import (
     INFINITY,
     MAGNITUDE,
     SIGN,
@@ -29,7 +29,7 @@ from conformance.harness.arrays import (
     is_subnormal,
     same,
 )
-from conformance.harness.oracle import rank_order_sum
+from conformance.spec.oracle import rank_order_sum
 
 ANOTHER_ORDER = "not summed in rank order"
 ANOTHER_ROUNDING = "not summed in float32 in rank order"

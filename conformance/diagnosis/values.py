@@ -3,7 +3,7 @@
 import numpy as np
 
 from conformance.diagnosis.wire import only
-from conformance.harness.arrays import (
+from conformance.spec.arrays import (
     INFINITY,
     MAGNITUDE,
     QUIET,

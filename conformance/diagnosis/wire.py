@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from conformance.harness.arrays import Bits, floats
-from conformance.harness.oracle import frame, u32
+from conformance.spec.arrays import Bits, floats
+from conformance.spec.oracle import frame, u32
 
 PARTIAL_WRITE = "only part of a frame is written, as when a partial write is not continued"
 

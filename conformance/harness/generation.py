@@ -14,10 +14,10 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
-from conformance.harness.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
-from conformance.harness.processes import guardian
-from conformance.harness.violation import Violation, WrongValues
 from conformance.harness.world import World
+from conformance.model.violation import Violation, WrongValues
+from conformance.spec.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
+from conformance.system.processes import reaper
 
 _THOROUGH_FACTOR = 25
 _SHRINK_SECONDS = 5
@@ -57,7 +57,7 @@ def spell(values: Bits) -> str:
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Hypothesis keeps caches even with no database, by default in the working folder."""
     folder = tempfile.TemporaryDirectory(prefix="tcpreduce-")
-    guardian().watch_folder(folder.name)
+    reaper().watch_folder(folder.name)
     return folder
 
 
@@ -121,8 +121,8 @@ class Search:
                 self._shrink_until = time.monotonic() + _SHRINK_SECONDS
                 if violation.kind == "hang":
                     # The verdict is in. Haste now can only make the example less exact.
-                    self.world.loop.haste = _SHRINK_TIMEOUT_FRACTION
-            elif violation.kind == "hang" and self.world.loop.haste < 1:
+                    self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
+            elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
                 violation.example += " (shrunk from a hang of a whole timeout)"
             self._smallest = violation
             if not self._shrink or self.world.port_was_stolen:

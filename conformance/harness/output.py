@@ -4,7 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
-from conformance.rules import MAX_ELEMENTS
+from conformance.spec.rules import MAX_ELEMENTS
 
 # The longest legal reply holds two arrays.
 LONGEST_REPLY = 2 * 8 * MAX_ELEMENTS + 1024

@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from conformance.diagnosis.values import diagnose_values
-from conformance.harness.arrays import (
+from conformance.harness.output import LONGEST_REPLY, Output, Reply
+from conformance.harness.transcript import Transcript
+from conformance.model.violation import Kind, Violation, WrongValues
+from conformance.spec.arrays import (
     SHOWN,
     Bits,
     differences,
@@ -15,11 +18,8 @@ from conformance.harness.arrays import (
     show_element,
     to_word,
 )
-from conformance.harness.loop import Loop
-from conformance.harness.output import LONGEST_REPLY, Output, Reply
-from conformance.harness.processes import AdapterProcess, fatal_signal
-from conformance.harness.transcript import Transcript
-from conformance.harness.violation import Kind, Violation, WrongValues
+from conformance.system.loop import Loop
+from conformance.system.processes import AdapterProcess, fatal_signal
 
 Argument = int | str | Bits
 Explain = Callable[[Bits], str | None]

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Self
 
-from conformance.harness.arrays import Bits, noise
-from conformance.harness.dialling import Dialler
-from conformance.harness.loop import Loop
-from conformance.harness.peer import ScriptedPeer
-from conformance.harness.ports import Lease, family_of
-from conformance.harness.processes import AdapterProcess, any_busy
 from conformance.harness.rank import START_FACTOR, Call, Rank
 from conformance.harness.transcript import Transcript
-from conformance.harness.violation import Violation
-from conformance.implementation import Implementation
+from conformance.model.implementation import Implementation
+from conformance.model.violation import Violation
+from conformance.network.dial import Dialler
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import Bits, noise
+from conformance.system.leases import Lease, family_of
+from conformance.system.loop import Loop
+from conformance.system.processes import AdapterProcess, any_busy
 
 LOOPBACK = "127.0.0.1"
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from conformance.model.results import Run
 from conformance.reports import html, json_report, junit, markdown
-from conformance.reports.model import Run
 
 RENDERERS: dict[str, Callable[[Run], str]] = {
     "json": json_report.render,

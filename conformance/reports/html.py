@@ -7,10 +7,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from conformance.model.results import CaseResult, Run
 from conformance.reports import summary
-from conformance.reports.model import CaseResult, Run
 from conformance.reports.text import printable
-from conformance.rules import Rule
+from conformance.spec.rules import Rule
 
 
 def render(run: Run) -> str:

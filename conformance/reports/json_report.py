@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from conformance.reports.model import CaseResult, Cell, Run
+from conformance.model.results import CaseResult, Cell, Run
 from conformance.reports.summary import matrix, worst_outcome
 
 SCHEMA = 1

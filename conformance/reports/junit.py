@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from conformance.reports.model import CaseResult, Run
+from conformance.model.results import CaseResult, Run
 from conformance.reports.summary import by_group, why_incomplete, why_no_verdict
 from conformance.reports.text import describe, printable
 

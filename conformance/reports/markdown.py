@@ -5,8 +5,8 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from conformance.model.results import CaseResult, Cause, Cell, Run
 from conformance.reports import summary
-from conformance.reports.model import CaseResult, Cause, Cell, Run
 from conformance.reports.text import describe, printable
 
 # GitHub drops a step's summary at 1 MiB, and a step may write several reports.

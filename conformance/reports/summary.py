@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from conformance.reports.model import CaseResult, Cause, Cell, Outcome, Run
-from conformance.rules import GROUPS
+from conformance.model.results import CaseResult, Cause, Cell, Outcome, Run
+from conformance.spec.rules import GROUPS
 
 _NAMED_RULES = 3
 _WORST_FIRST: tuple[Outcome, ...] = (

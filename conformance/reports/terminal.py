@@ -10,8 +10,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from conformance.model.results import CaseResult, Cause, Cell, Run
 from conformance.reports import summary
-from conformance.reports.model import CaseResult, Cause, Cell, Run
 from conformance.reports.text import describe, printable
 
 _DETAILED_MUST_CAUSES = 3

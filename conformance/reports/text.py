@@ -2,7 +2,7 @@
 
 import unicodedata
 
-from conformance.reports.model import CaseResult
+from conformance.model.results import CaseResult
 
 # Controls, format characters (which reorder text), surrogates, line separators, non-characters.
 _UNSHOWN = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}

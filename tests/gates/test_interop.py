@@ -3,9 +3,9 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-from conformance.adapters.builtin import BUILT_IN, RECIPES
-from conformance.adapters.cache import CACHE_VARIABLE
-from conformance.harness.ports import Lease
+from conformance.implementations.builtin import BUILT_IN, RECIPES
+from conformance.implementations.cache import CACHE_VARIABLE
+from conformance.system.leases import Lease
 from tests.command import run_command
 from tests.support import require_program
 

@@ -1,6 +1,6 @@
 import pytest
 
-from conformance.adapters.builtin import RECIPES
+from conformance.implementations.builtin import RECIPES
 from tests.command import run_command
 from tests.support import require_program
 

@@ -7,9 +7,12 @@ import pytest
 from tests.command import ROOT
 from tests.support import require_program
 
-ADAPTERS = ROOT / "conformance/adapters"
+ADAPTERS = ROOT / "conformance/implementations"
 C_PORT = sorted((ADAPTERS / "c").glob("*.c"))
-RUST_FILES = [ADAPTERS / "rust/main.rs", ROOT / "conformance/starters/rust/tcp_transport.rs"]
+RUST_FILES = [
+    ADAPTERS / "rust/main.rs",
+    ROOT / "conformance/implementations/starters/rust/tcp_transport.rs",
+]
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 CHECKS = {
     "gofmt": ["gofmt", "-l", ADAPTERS / "go"],

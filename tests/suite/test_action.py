@@ -23,7 +23,7 @@ NARROW = f"--case '{STAR}'"
 
 
 def mutant(name):
-    return shlex.join([sys.executable, "-m", "conformance.mutants.adapter", name])
+    return shlex.join([sys.executable, "-m", "conformance.implementations.mutants.adapter", name])
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance.adapters import rust_source
-from conformance.adapters.cache import CACHE_VARIABLE, cached
-from conformance.errors import NoVerdictError
+from conformance.implementations import rust_source
+from conformance.implementations.cache import CACHE_VARIABLE, cached
+from conformance.model.errors import NoVerdictError
 from tests.command import run_command, script
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from conformance.catalogue import all_cases
-from conformance.mutants.registry import all_mutants
-from conformance.rules import RULES
+from conformance.cases.registry import all_cases
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.spec.rules import RULES
 from tests.command import ROOT, run_command
 
 RELEASED_IDS = Path(__file__).with_name("case_ids.txt").read_text().split()
@@ -46,8 +46,11 @@ def test_the_rules_command_lists_rules_and_cases(tmp_path):
 @pytest.mark.parametrize(
     ("loading", "forbidden"),
     [
-        ("import conformance.cli, conformance.catalogue as it; it.all_cases()", "tcpreduce"),
-        ("import conformance.mutants.adapter, conformance.interop.scenarios", "tcpreduce"),
+        ("import conformance.cli, conformance.cases.registry as it; it.all_cases()", "tcpreduce"),
+        (
+            "import conformance.implementations.mutants.adapter",
+            "tcpreduce",
+        ),
         ("import tcpreduce", "conformance"),
         ("import tcpreduce", "pytest"),
     ],

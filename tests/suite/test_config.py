@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from conformance.config import load_config
-from conformance.errors import NoVerdictError
-from conformance.implementation import Implementation
+from conformance.model.errors import NoVerdictError
+from conformance.model.implementation import Implementation
+from conformance.runner.config import load_config
 from tests.command import A_SHOULD, mutant_command, run_command
 
 SAMPLE = """\

@@ -9,10 +9,10 @@ from conformance.diagnosis.experiments import Experiments
 from conformance.diagnosis.sums import Circumstances, diagnose_sum
 from conformance.diagnosis.values import SHORT_READ, diagnose_result, diagnose_values
 from conformance.diagnosis.wire import diagnose_frame
-from conformance.harness.arrays import bits, noise
-from conformance.harness.oracle import frame, rank_order_sum
-from conformance.harness.violation import Violation
-from conformance.mutants.registry import all_mutants
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.model.violation import Violation
+from conformance.spec.arrays import bits, noise
+from conformance.spec.oracle import frame, rank_order_sum
 from tests.command import run_command
 
 INPUTS = [noise(200, seed) for seed in range(4)]

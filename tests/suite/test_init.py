@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from conformance.adapters.builtin import SOURCES
-from conformance.config import load_config
+from conformance.implementations.builtin import SOURCES
+from conformance.runner.config import load_config
 from tests.support import require_program
 
 TOOLS = {"python": "python3", "rust": "rustc", "go": "go", "c": "cc", "node": "node"}

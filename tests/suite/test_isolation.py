@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance.catalogue import all_cases
-from conformance.harness import ports
-from conformance.harness.star import Star
-from conformance.judge import Judge
-from conformance.settings import Settings
+from conformance.cases.registry import all_cases
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.runner.judge import Judge
+from conformance.runner.settings import Settings
+from conformance.system import leases
 from tests.command import A_MUST, ROOT, mutant_command, run_command, script
 
 GENERATED = "frame.bits-preserved/worker/generated"
@@ -36,7 +36,9 @@ def test_the_users_pytest_set_up_is_ignored_and_no_file_is_left(tmp_path, worker
 
 
 def test_an_adapter_starts_in_the_users_folder(tmp_path):
-    (tmp_path / "beside.py").write_text("from conformance.mutants.adapter import main\n")
+    (tmp_path / "beside.py").write_text(
+        "from conformance.implementations.mutants.adapter import main\n"
+    )
     script(tmp_path, f"exec '{sys.executable}' -c 'import beside; beside.main([\"plain\"])'")
     assert run_command(tmp_path, "run", "--case", A_MUST, "--", "./adapter.sh").status == 0
 
@@ -51,13 +53,13 @@ def test_two_runs_at_once_do_not_collide(tmp_path):
 
 
 def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
-    leased, listening = ports.Lease(), ports.Lease()
+    leased, listening = leases.Lease(), leases.Lease()
     with socket.create_server(("127.0.0.1", listening.port)):
         listening.release()
         for port in (leased.port, listening.port):
-            monkeypatch.setattr(ports, "_RANGE", range(port, port + 1))
+            monkeypatch.setattr(leases, "_RANGE", range(port, port + 1))
             with pytest.raises(OSError, match="no free port"):
-                ports.Lease()
+                leases.Lease()
     leased.release()
 
 
@@ -69,7 +71,7 @@ def test_a_port_that_a_stranger_takes_is_not_the_implementations_failure(role):
     def body(world, search):
         if not strangers:
             strangers.append(socket.create_server(("127.0.0.1", world.port)))
-        Star.join(world).check_usable()
+        ScriptedWorld.join(world).check_usable()
 
     assert Judge(Settings()).run(case, body).outcome == "pass"
     strangers[0].close()

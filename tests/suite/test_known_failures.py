@@ -1,9 +1,9 @@
 import pytest
 
-from conformance.catalogue import all_cases
-from conformance.errors import NoVerdictError
-from conformance.known_failures import read_globs, updated_text
-from conformance.reports.model import CaseResult
+from conformance.cases.registry import all_cases
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult
+from conformance.runner.known_failures import read_globs, updated_text
 from tests.command import A_MUST, A_SHOULD, run_command
 
 CASES = {case.id: case for case in all_cases()}

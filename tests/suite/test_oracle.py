@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.harness import oracle
-from conformance.harness.arrays import bits, from_word, noise, patterns, same, to_word
 from conformance.harness.generation import words
+from conformance.spec import oracle
+from conformance.spec.arrays import bits, from_word, noise, patterns, same, to_word
 from tests.command import run_command
 
 INFINITY, SIGN = 0x7F800000, 0x80000000

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from conformance.config import from_command
-from conformance.errors import NoVerdictError
-from conformance.harness.preflight import preflight
+from conformance.model.errors import NoVerdictError
+from conformance.runner.config import from_command
+from conformance.runner.preflight import preflight
 from tests.command import greeting_then, run_command, script
 
 BROKEN = {

@@ -10,9 +10,9 @@ from typing import get_args
 import pytest
 from jsonschema import Draft202012Validator
 
+from conformance.model.results import Outcome
 from conformance.reports import json_report
 from conformance.reports.formats import RENDERERS
-from conformance.reports.model import Outcome
 from tests.suite.fixtures.report_runs import (
     INCOMPLETE_RUNS,
     UNRULY,

@@ -5,8 +5,8 @@ from typing import get_args
 import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
 
+from conformance.model.results import Outcome
 from conformance.reports import junit
-from conformance.reports.model import Outcome
 from tests.suite.fixtures.report_runs import (
     INCOMPLETE_RUNS,
     UNRULY_SHOWN,

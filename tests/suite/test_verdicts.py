@@ -2,11 +2,11 @@ import shlex
 
 import pytest
 
-from conformance.catalogue import all_cases
-from conformance.config import from_command
-from conformance.judge import Judge
-from conformance.reports.model import CaseResult, Run
-from conformance.settings import Settings
+from conformance.cases.registry import all_cases
+from conformance.model.results import CaseResult, Run
+from conformance.runner.config import from_command
+from conformance.runner.judge import Judge
+from conformance.runner.settings import Settings
 from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, run_command
 
 CASES = {case.id: case for case in all_cases()}

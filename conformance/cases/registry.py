@@ -1,0 +1,87 @@
+"""How a test function becomes cases with stable ids, and the list of them all."""
+
+import functools
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import pytest
+
+from conformance.spec.rules import RULES, Rule
+
+Test = TypeVar("Test", bound=Callable[..., None])
+
+COORDINATOR = ("coordinator",)
+WORKER = ("worker",)
+BOTH = COORDINATOR + WORKER
+# Several real processes, in both roles at once.
+WORLD = ("world",)
+
+_registered: dict[str, "Case"] = {}
+
+
+@dataclass(frozen=True)
+class Case:
+    rule: Rule
+    role: str
+    variant: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.rule.id}/{self.role}/{self.variant}"
+
+    def matches(self, glob: str) -> bool:
+        """A glob may name cases, or whole rules."""
+        return fnmatchcase(self.id, glob) or fnmatchcase(self.rule.id, glob)
+
+    def running_order(self) -> tuple[bool, int]:
+        return self.rule.level != "must", list(RULES).index(self.rule.id)
+
+
+def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
+    """One case for each combination. Each keyword is an argument, its keys are labels."""
+
+    def decorate(test: Test) -> Test:
+        vars(test)["axes"] = axes
+        return test
+
+    return decorate
+
+
+def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
+    """Make a test into cases of a rule. `name` and the labels make up the id's last part."""
+
+    def decorate(test: Test) -> Test:
+        axes: dict[str, Mapping[str, object]] = vars(test).get("axes", {})
+        parameters = []
+        for role, *labels in itertools.product(roles, *axes.values()):
+            case = Case(RULES[rule_id], role, "-".join(filter(None, [name, *labels])))
+            assert case.variant, f"{test.__name__} needs a name or variants"
+            assert case.id not in _registered, f"{case.id} is defined twice"
+            _registered[case.id] = case
+            values = [axis[label] for axis, label in zip(axes.values(), labels, strict=True)]
+            parameters.append(pytest.param(case, *values, id=case.id))
+        pytest.mark.parametrize(("tcpreduce_case", *axes), parameters)(test)
+        return test
+
+    return decorate
+
+
+def labelled(*values: Any) -> dict[str, Any]:
+    """Variants labelled by their own values."""
+    return {
+        "".join(map(str, value)) if isinstance(value, tuple) else str(value): value
+        for value in values
+    }
+
+
+@functools.cache
+def all_cases() -> list[Case]:
+    package = importlib.import_module("conformance.cases")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return sorted(_registered.values(), key=Case.running_order)

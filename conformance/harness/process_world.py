@@ -1,0 +1,113 @@
+"""A world in which every rank is a real process, of one implementation or several."""
+
+from collections.abc import Sequence
+
+from conformance.diagnosis.sums import Circumstances, diagnose_sum
+from conformance.diagnosis.values import diagnose_result
+from conformance.harness.rank import Call, Rank
+from conformance.harness.world import World
+from conformance.model.implementation import Implementation
+from conformance.spec.arrays import Bits, same
+from conformance.spec.oracle import rank_order_sum
+from conformance.system import sock_diag
+
+_RETRY_SECONDS = 0.02
+
+
+class ProcessWorld:
+    """`ranks[0]` is the coordinator."""
+
+    def __init__(self, world: World, members: Sequence[Implementation]) -> None:
+        self.world = world
+        mixed = len({member.name for member in members}) > 1
+        self.ranks = world.spawn_all(
+            [
+                (f"rank {number} ({member.name})" if mixed else f"rank {number}", member)
+                for number, member in enumerate(members)
+            ]
+        )
+        self.fresh = world.fresh
+
+    @classmethod
+    def of(cls, world: World, size: int, order: Sequence[int] | None = None) -> "ProcessWorld":
+        """A joined world of the implementation under test."""
+        return cls(world, [world.implementation] * size).join(order)
+
+    def join(self, order: Sequence[int] | None = None) -> "ProcessWorld":
+        size = len(self.ranks)
+        joining = self.world.start_coordinator(size, self.ranks[0])
+        for number in order or range(1, size):
+            self.join_worker(joining, self.ranks[number], number, size).expect_ok()
+        joining.expect_ok()
+        return self
+
+    def join_worker(self, joining: Call, rank: Rank, number: int, size: int) -> Call:
+        """Ask a worker to join, again and again while the coordinator may not be listening yet."""
+        loop, port = self.world.loop, self.world.port
+        if sock_diag.can_see_listeners():
+            loop.poll(loop.timeout, lambda: joining.reply or sock_diag.is_listening(port))
+        for _ in range(1 + int(loop.timeout / _RETRY_SECONDS)):
+            joining.expect_waiting(f"for rank {number}", seconds=0)
+            was_listening = sock_diag.is_listening(port)
+            attempt = self.world.start_worker(number, size, rank)
+            if attempt.succeeds() or was_listening:
+                break
+            if loop.pause(_RETRY_SECONDS, until=lambda: joining.reply):
+                break
+        return attempt
+
+    def check_round(self, length: int) -> None:
+        self.check_allreduce([self.fresh(length) for _ in self.ranks])
+
+    def start_allreduce(self, inputs: Sequence[Bits]) -> list[Call]:
+        self.world.loop.allow_for(sum(map(len, inputs)))
+        return [rank.allreduce(values) for rank, values in zip(self.ranks, inputs, strict=True)]
+
+    def check_allreduce(self, inputs: Sequence[Bits]) -> None:
+        calls = self.start_allreduce(inputs)
+        self.expect_all_ok(calls)
+        results = [call.values() for call in calls]
+        total = rank_order_sum(inputs)
+        agreed = len(results) > 1 and all(same(results[0], result) for result in results)
+        for call, own, result in zip(calls, inputs, results, strict=True):
+
+            def explain(seen: Bits, own: Bits = own) -> str | None:
+                if agreed:
+                    return diagnose_sum(inputs, seen, Circumstances())
+                sum_was_sent = any(same(total, other) for other in results)
+                return diagnose_result(own, total, seen) if sum_was_sent else None
+
+            call.compare(total, result, any_nan=True, explain=explain)
+
+    def check_transfer(self, worker: int, values: Bits, *, upward: bool) -> None:
+        """One frame between the coordinator and a worker."""
+        ends = [(self.ranks[0], worker - 1), (self.ranks[worker], 0)]
+        (sender, to_index), (receiver, from_index) = reversed(ends) if upward else ends
+        receiving = receiver.recv(from_index)
+        self.expect_all_ok([sender.send(to_index, values), receiving])
+        receiving.expect_values(values)
+
+    def check_mismatch(self, lengths: Sequence[int]) -> None:
+        """The coordinator fails, no worker succeeds, and no buffer changes."""
+        inputs = [self.fresh(length) for length in lengths]
+        coordinating, *working = self.start_allreduce(inputs)
+        coordinating.expect_error()
+        self.ranks[0].expect_buffer_unchanged(inputs[0])
+        # Workers need not learn of it before the coordinator is gone.
+        self.ranks[0].close().wait()
+        self.ranks[0].detach()
+        self.ranks[0].process.kill()
+        for call, values in zip(working, inputs[1:], strict=True):
+            call.expect_error()
+            call.rank.expect_buffer_unchanged(values)
+
+    def expect_all_ok(self, calls: Sequence[Call], factor: float = 1) -> None:
+        """Report an error as soon as it comes, and not the hang that it causes in another rank."""
+
+        def refused() -> list[Call]:
+            return [call for call in calls if call.reply and call.reply.status != "ok"]
+
+        if not self.world.loop.wait(lambda: refused() or all(c.reply for c in calls), factor):
+            raise next(call for call in calls if not call.reply).hang()
+        for call in refused():
+            call.expect_ok()

@@ -1,0 +1,189 @@
+"""The implementation in one role, joined to scripted peers that play all the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from conformance.diagnosis.sums import Circumstances, diagnose_sum
+from conformance.diagnosis.values import diagnose_received, diagnose_result
+from conformance.harness.rank import Call, Rank
+from conformance.harness.world import World
+from conformance.model.violation import Violation
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import Bits
+from conformance.spec.oracle import rank_order_sum
+
+# Paces a large join, so that a small backlog does not overflow.
+_JOIN_PACE_SECONDS = 0.005
+# Time for a coordinator that takes frames as they come to have added one.
+_ARRIVAL_GAP_SECONDS = 0.01
+
+
+def _extra_bytes(values: Bits) -> str | None:
+    # After an empty frame, they may as well be the rest of a count that is too wide.
+    return "other bytes are written after a frame" if len(values) else None
+
+
+class ScriptedWorld:
+    """`peers` are in the order of the implementation's peer indices."""
+
+    def __init__(
+        self, world: World, rank: Rank, peers: Sequence[ScriptedPeer], role: str | None = None
+    ) -> None:
+        self.world = world
+        self.rank = rank
+        self.peers = list(peers)
+        self.is_coordinator = (role or world.role) == "coordinator"
+        self.connect_order: Sequence[int] = range(1, len(peers) + 1)
+        self.last_sum: Bits | None = None
+        self.fresh = world.fresh
+
+    @classmethod
+    def join(
+        cls,
+        world: World,
+        size: int = 2,
+        *,
+        order: Sequence[int] | None = None,
+        number: int | None = None,
+        rank: Rank | None = None,
+        role: str | None = None,
+    ) -> "ScriptedWorld":
+        """Join a world in the case's role: workers connect in `order`, or we are `number`."""
+        if (role or world.role) == "worker":
+            number = number or size - 1
+            world.listen()
+            joining = world.start_worker(number, size, rank)
+            joining.expect_ok()
+            coordinator = world.accepted()
+            coordinator.expect_announcement(number)
+            return cls(world, joining.rank, [coordinator], "worker")
+        joining = world.start_coordinator(size, rank)
+        workers = {}
+        for worker in order or range(1, size):
+            workers[worker] = world.scripted_worker(worker)
+            workers[worker].settle(_JOIN_PACE_SECONDS)
+        joining.expect_ok()
+        scripted = cls(
+            world, joining.rank, [workers[key] for key in sorted(workers)], "coordinator"
+        )
+        scripted.connect_order = list(workers)
+        scripted.expect_silence("the coordinator answers a worker's rank")
+        return scripted
+
+    def inputs(self, length: int) -> list[Bits]:
+        """Fresh values for the implementation, and then for each peer."""
+        return [self.fresh(length) for _ in range(len(self.peers) + 1)]
+
+    def check_send(self, values: Bits, index: int = 0) -> None:
+        sending = self.rank.send(index, values)
+        sending.expect_ok()
+        peer = self.peers[index]
+        others = [other for other in self.peers if other is not peer]
+        if others:
+            self.world.loop.wait(lambda: any(p.inbox or p.ended for p in self.peers), 0.2)
+            for other in others:
+                other.expect_silence(None if peer.inbox else "a peer index reaches the wrong rank")
+        peer.expect_frame(values, during=sending)
+        peer.expect_silence(_extra_bytes(values))
+
+    def check_recv(self, values: Bits, index: int = 0) -> None:
+        receiving = self.rank.recv(index)
+        self.peers[index].send_frame(values)
+        receiving.expect_values(values, explain=lambda seen: diagnose_received(values, seen))
+
+    def check_round(self, length: int) -> None:
+        self.check_allreduce(self.inputs(length))
+
+    def check_allreduce(
+        self, inputs: Sequence[Bits], arrival: Sequence[int] | None = None, verb: str = "allreduce"
+    ) -> None:
+        """One whole round. `arrival` gives the ranks in the order that their frames come."""
+        reduction = self.start_allreduce(inputs, verb)
+        for number in arrival or range(1, len(self.peers) + 1):
+            self.peers[number - 1].send_frame(reduction.due[number - 1])
+            if arrival and number != arrival[-1]:
+                self.world.loop.pause(_ARRIVAL_GAP_SECONDS)
+        reduction.expect_sum(arrival)
+
+    def start_allreduce(self, inputs: Sequence[Bits], verb: str = "allreduce") -> "Reduction":
+        """Begin a round, up to the point where the implementation waits for its peers."""
+        return self.follow(self.rank.request(verb, inputs[0]), inputs)
+
+    def follow(self, call: Call, inputs: Sequence[Bits]) -> "Reduction":
+        """As `start_allreduce`, for a call that is already made."""
+        if not self.is_coordinator:
+            self.peers[0].expect_frame(inputs[0], during=call, any_nan=True)
+        return Reduction(self, call, inputs, rank_order_sum(inputs), self.due(inputs))
+
+    def due(self, inputs: Sequence[Bits]) -> Sequence[Bits]:
+        """The values that each peer owes the implementation in a round."""
+        return inputs[1:] if self.is_coordinator else [rank_order_sum(inputs)]
+
+    def check_usable(self) -> None:
+        """Every peer works both ways, and so does an all-reduce."""
+        for index in range(len(self.peers)):
+            self.check_send(self.fresh(3), index)
+            self.check_recv(self.fresh(2), index)
+        self.check_exact_round(5)
+
+    def check_exact_round(self, length: int) -> None:
+        """With few enough bits to add exactly, so that a fault of rounding does not show."""
+        self.check_allreduce([values & np.uint32(0xFFFFF000) for values in self.inputs(length)])
+
+    def expect_silence(self, diagnosis: str | None = None) -> None:
+        for peer in self.peers:
+            peer.expect_silence(diagnosis)
+
+    def shut_down(self) -> None:
+        """Close the transport and end the process, so that every byte it ever writes is in."""
+        self.rank.close().wait()
+        self.rank.detach()
+        self.rank.process.kill()
+        for peer in self.peers:
+            peer.expect_end()
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A round in progress."""
+
+    scripted: ScriptedWorld
+    call: Call
+    inputs: Sequence[Bits]
+    total: Bits
+    due: Sequence[Bits]
+
+    def deliver_except(self, index: int | None = None) -> None:
+        for other, peer in enumerate(self.scripted.peers):
+            if other != index:
+                peer.send_frame(self.due[other])
+
+    def expect_sum(self, arrival: Sequence[int] | None = None) -> None:
+        self.call.expect_ok()
+        if self.scripted.is_coordinator:
+            self._expect_broadcast(arrival)
+        self.call.expect_values(
+            self.total,
+            any_nan=True,
+            explain=lambda seen: diagnose_result(self.inputs[0], self.total, seen),
+        )
+        self.scripted.expect_silence(_extra_bytes(self.total))
+        self.scripted.last_sum = self.total
+
+    def _expect_broadcast(self, arrival: Sequence[int] | None) -> None:
+        circumstances = Circumstances(arrival, self.scripted.connect_order, self.scripted.last_sum)
+        for peer in self.scripted.peers:
+            try:
+                peer.expect_frame(
+                    self.total,
+                    during=self.call,
+                    any_nan=True,
+                    explain=lambda seen: diagnose_sum(self.inputs, seen, circumstances),
+                )
+            except Violation as violation:
+                # An empty or a long frame may be missing for reasons of its own.
+                if violation.kind == "hang" and not peer.inbox and 0 < len(self.total) < 100:
+                    violation.diagnosis = "the sum is not sent to every worker"
+                raise

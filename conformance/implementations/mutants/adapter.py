@@ -1,0 +1,45 @@
+"""The adapter of a mutant: `python -m conformance.implementations.mutants.adapter NAME`."""
+
+import sys
+
+from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.implementations.serving import Floats, Server, Transport
+
+# Loaded here, so that the fork server does it once for all its children.
+_MUTANTS = all_mutants()
+
+
+class MutantLibrary:
+    error: type[Exception] = PortError
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._port = _MUTANTS[name].port
+
+    def coordinator(self, address: str, size: int, timeout: float | None) -> Transport:
+        transport = self._port(timeout)
+        transport.coordinate(address, size)
+        return transport
+
+    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> Transport:
+        transport = self._port(timeout)
+        transport.work(address, rank, size)
+        return transport
+
+    def pair(self) -> tuple[Transport, Transport]:
+        coordinator, worker = self._port(), self._port()
+        coordinator.pair_with(worker)
+        return coordinator, worker
+
+    def aggregate(self, transport: Transport, data: Floats) -> None:
+        assert isinstance(transport, Plain)
+        transport.aggregate(data)
+
+
+def main(arguments: list[str]) -> None:
+    Server(MutantLibrary(arguments[0])).serve()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,170 @@
+"""Faults against `should` rules: ports that work, but not under all conditions."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from conformance.implementations.mutants.plain import Plain, PortError, Socket
+from conformance.implementations.mutants.registry import fault
+from conformance.implementations.serving import Floats
+
+
+@fault("frame.signalling-nan", "signalling NaNs")
+class PassesThroughDouble(Plain):
+    def recv(self, index: int) -> Floats:
+        with np.errstate(all="ignore"):
+            return super().recv(index).astype(np.float64).astype(np.float32)
+
+
+@fault("join.duplicate-rank", "duplicate rank")
+class DuplicateReplaces(Plain):
+    admitted = 0
+
+    def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
+        slots[rank] = connection
+        self.admitted += 1
+
+    def is_full(self, slots: dict[int, Socket], size: int) -> bool:
+        return self.admitted >= size - 1
+
+
+@fault("join.strays-ignored", "stray connection ends")
+class StrayEndsJoin(Plain):
+    def read_rank(self, connection: Socket) -> int | None:
+        return self.decode_rank(self.read(connection, 4))
+
+
+@fault("join.strays-ignored", "silent connection blocks")
+class SilenceBlocksJoin(Plain):
+    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        return super().first_readable(connections if self.peers else connections[:1], awaited)
+
+
+@fault("join.failure-releases-workers", "leaks the connections")
+class FailedJoinLeaks(Plain):
+    def after_failure(self) -> None:
+        for connection in [] if self.peers else self.accepted:
+            connection.detach()
+        self.close()
+
+
+@fault("info.worker-world-size", "wrong world size")
+class WorkerSaysTwo(Plain):
+    def announce(self) -> None:
+        super().announce()
+        self.world_size = 2
+
+
+@fault("allreduce.aggregator", "not stored in the caller's array")
+class AggregatesACopy(Plain):
+    def aggregate(self, data: Floats) -> None:
+        super().aggregate(data.copy())
+
+
+@fault("allreduce.loopback-pair")
+class PairOfCoordinators(Plain):
+    def pair_with(self, worker: Plain) -> None:
+        pass
+
+
+@fault("stream.half-close", "half-close")
+class EndClosesBothWays(Plain):
+    def write(self, connection: Socket, data: bytes) -> None:
+        with suppress(BlockingIOError):
+            connection.setblocking(False)
+            if not connection.recv(1, socket.MSG_PEEK):
+                raise PortError("write after end")
+        super().write(connection, data)
+
+
+@fault("stream.close-ends-it", "close leaves a connection open")
+class CloseSkipsLastPeer(Plain):
+    def close(self) -> None:
+        for connection in self.peers[2:][-1:]:
+            with suppress(OSError):
+                os.dup(connection.fileno())
+        super().close()
+
+
+@fault("address.ipv6", "IPv6")
+class KeepsBrackets(Plain):
+    def parse_address(self, address: str) -> tuple[str, int]:
+        host, port = super().parse_address(address)
+        if ":" in host:
+            raise PortError(f"bad address {address}")
+        return host, port
+
+
+@fault("address.localhost", "host name is not resolved")
+class NumericHostsOnly(Plain):
+    def connect(self, host: str, port: int) -> Socket:
+        socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)
+        return super().connect(host, port)
+
+
+@fault("address.rebind", "SO_REUSEADDR")
+class NoReuseAddress(Plain):
+    def listen(self, host: str, port: int) -> Socket:
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.bind((host, port))
+        listener.listen(self.backlog)
+        return listener
+
+
+@fault("address.bind-as-asked", "binds every interface")
+class BindsASecondAddress(Plain):
+    """Stands for a bind to 0.0.0.0, which would open the machine to its network."""
+
+    def listen(self, host: str, port: int) -> Socket:
+        with suppress(OSError):
+            self.accepted.append(super().listen("127.0.0.2", port))
+        return super().listen(host, port)
+
+
+@fault("deadline.join", "deadline is not applied")
+class JoinsForever(Plain):
+    def time_left(self) -> float | None:
+        return super().time_left() if self.peers else None
+
+
+@fault("deadline.call", "whole call")
+class DeadlinePerRead(Plain):
+    def time_left(self) -> float | None:
+        self.deadline = time.monotonic() + (self.timeout or 0)
+        return super().time_left()
+
+
+@fault("limit.huge-count", "unchecked count")
+class AllocatesAtOnce(Plain):
+    def read(self, connection: Socket, size: int) -> bytes:
+        np.empty(size, np.uint8)
+        return super().read(connection, size)
+
+
+@fault("limit.rank", "cut to 32 bits")
+class RankWraps(Plain):
+    def work(self, address: str, rank: int, size: int) -> None:
+        super().work(address, rank % 2**32, size)
+
+
+@fault("limit.world-size", "absurd world size")
+class WorldSizeWraps(Plain):
+    def coordinate(self, address: str, size: int) -> None:
+        super().coordinate(address, size % 2**32)
+
+
+@fault("message.original-wording", "not worded as")
+class OwnWording(Plain):
+    def check_rank(self, rank: int, size: int) -> None:
+        if not 0 < rank < size:
+            raise PortError("bad handshake")
+
+
+@fault("message.names-the-rank", "do not name the rank")
+class BlamesNobody(Plain):
+    def name_of(self, connection: Socket) -> str:
+        return "a peer"

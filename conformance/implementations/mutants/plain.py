@@ -1,0 +1,275 @@
+"""A correct port in small steps, so that a mutant can replace any one of them.
+
+It shares no code with the reference. Interop uses it as the side that is known to be right.
+"""
+
+import select
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from conformance.implementations.serving import Floats
+
+Socket = socket.socket
+
+
+class PortError(Exception):
+    pass
+
+
+class Plain:
+    rank = 0
+    world_size: int | None = None
+    backlog = 512
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout = timeout
+        self.deadline = time.monotonic() + (timeout or 0)
+        self.peers: list[Socket] = []
+        self.accepted: list[Socket] = []
+
+    # Joining
+
+    def coordinate(self, address: str, size: int) -> None:
+        self.check_world_size(size)
+        self.world_size = size
+        try:
+            listener = self.listen(*self.parse_address(address))
+        except OSError as error:
+            raise PortError(f"coordinator failed to bind {address}: {error}") from None
+        with listener, self.call():
+            self.peers = self.arrange(self.gather(listener, size))
+
+    def work(self, address: str, rank: int, size: int) -> None:
+        self.check_worker_rank(rank)
+        self.rank, self.world_size = rank, size
+        try:
+            self.peers = [self.connect(*self.parse_address(address))]
+        except OSError as error:
+            raise PortError(f"worker rank {rank} failed to connect to {address}: {error}") from None
+        with self.call():
+            self.announce()
+
+    def check_world_size(self, size: int) -> None:
+        if not 0 < size <= 2**24:
+            raise PortError("world_size must be > 0, and at most 2^24")
+
+    def check_worker_rank(self, rank: int) -> None:
+        if not 0 < rank < 2**32:
+            raise PortError("worker rank must be > 0; use coordinator() for rank 0")
+
+    def parse_address(self, address: str) -> tuple[str, int]:
+        host, _, port = address.rpartition(":")
+        return host.strip("[]"), int(port)
+
+    def listen(self, host: str, port: int) -> Socket:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=self.backlog)
+
+    def connect(self, host: str, port: int) -> Socket:
+        return self.tuned(socket.create_connection((host, port)))
+
+    def tuned(self, connection: Socket) -> Socket:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
+
+    def announce(self) -> None:
+        self.write(self.peers[0], self.encode_rank(self.rank))
+
+    def gather(self, listener: Socket, size: int) -> dict[int, Socket]:
+        slots: dict[int, Socket] = {}
+        unannounced: list[Socket] = []
+        while not self.is_full(slots, size):
+            missing = (rank for rank in range(1, min(size, 1000)) if rank not in slots)
+            ready = self.first_readable([*unannounced, listener], f"rank {next(missing, 0)}")
+            if ready is listener:
+                unannounced.append(self.tuned(listener.accept()[0]))
+                self.accepted.append(unannounced[-1])
+                continue
+            unannounced.remove(ready)
+            if (rank := self.read_rank(ready)) is not None:
+                self.check_rank(rank, size)
+                self.admit(slots, rank, ready)
+        return slots
+
+    def is_full(self, slots: dict[int, Socket], size: int) -> bool:
+        return len(slots) >= size - 1
+
+    def read_rank(self, connection: Socket) -> int | None:
+        """None for a stray."""
+        try:
+            rank = self.decode_rank(self.read(connection, 4))
+        except (PortError, ConnectionError):
+            return None
+        return rank if rank < 2**24 else None
+
+    def check_rank(self, rank: int, size: int) -> None:
+        if not 0 < rank < size:
+            raise PortError(f"invalid worker rank {rank}")
+
+    def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
+        if rank in slots:
+            raise PortError(f"duplicate worker rank {rank}")
+        slots[rank] = connection
+
+    def arrange(self, slots: dict[int, Socket]) -> list[Socket]:
+        return [slots[rank] for rank in sorted(slots)]
+
+    # Bytes
+
+    def encode_rank(self, rank: int) -> bytes:
+        return rank.to_bytes(4, "little")
+
+    def decode_rank(self, data: bytes) -> int:
+        return int.from_bytes(data, "little")
+
+    def encode_count(self, count: int) -> bytes:
+        return count.to_bytes(4, "little")
+
+    def read_count(self, connection: Socket) -> int:
+        return int.from_bytes(self.read(connection, 4), "little")
+
+    def encode_values(self, values: Floats) -> bytes:
+        return values.astype("<f4").tobytes()
+
+    def read_values(self, connection: Socket, count: int) -> Floats:
+        return np.frombuffer(self.read(connection, 4 * count), "<f4").astype(np.float32)
+
+    def write_frame(self, connection: Socket, values: Floats) -> None:
+        self.write(connection, self.encode_count(len(values)) + self.encode_values(values))
+
+    def read_frame(self, connection: Socket) -> Floats:
+        return self.read_values(connection, self.read_count(connection))
+
+    def write(self, connection: Socket, data: bytes) -> None:
+        connection.settimeout(self.time_left())
+        connection.sendall(data)
+
+    def read(self, connection: Socket, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (piece := self.read_some(connection, size - len(data))):
+                raise PortError(f"{self.name_of(connection)} closed the connection")
+            data += piece
+        return bytes(data)
+
+    def read_some(self, connection: Socket, most: int) -> bytes:
+        connection.settimeout(self.time_left())
+        return connection.recv(min(most, 2**20))
+
+    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        poller = select.poll()
+        for connection in connections:
+            poller.register(connection, select.POLLIN)
+        left = self.time_left()
+        ready = {fd for fd, _ in poller.poll(None if left is None else left * 1000)}
+        if not ready:
+            raise PortError(f"timed out waiting for {awaited}")
+        return next(connection for connection in connections if connection.fileno() in ready)
+
+    # Calls
+
+    def send(self, index: int, values: Floats) -> None:
+        connection = self.peer(index)
+        with self.call():
+            self.write_frame(connection, values)
+
+    def recv(self, index: int) -> Floats:
+        connection = self.peer(index)
+        with self.call():
+            return self.read_frame(connection)
+
+    def allreduce_sum(self, data: Floats) -> None:
+        with self.call(), np.errstate(all="ignore"):
+            self.store(data, self.contribute(data) if self.rank else self.reduce(data))
+
+    def close(self) -> None:
+        for connection in self.peers + self.accepted:
+            connection.close()
+
+    def contribute(self, data: Floats) -> Floats:
+        self.write_frame(self.peers[0], data)
+        return self.read_share(self.peers[0], len(data))
+
+    def reduce(self, data: Floats) -> Floats:
+        shares = self.collect(len(data))
+        total = self.add_up([data, *(shares[connection] for connection in self.peers)])
+        self.broadcast(total)
+        return total
+
+    def collect(self, length: int) -> dict[Socket, Floats]:
+        """The workers' values, in the order that they came."""
+        shares: dict[Socket, Floats] = {}
+        while waiting := [connection for connection in self.peers if connection not in shares]:
+            connection = self.first_readable(waiting, self.name_of(waiting[0]))
+            shares[connection] = self.read_share(connection, length)
+        return shares
+
+    def read_share(self, connection: Socket, length: int) -> Floats:
+        values = self.read_frame(connection)
+        self.check_length(connection, length, len(values))
+        return values
+
+    def check_length(self, connection: Socket, own: int, other: int) -> None:
+        if own != other:
+            sender = self.name_of(connection)
+            raise PortError(f"allreduce length mismatch: expected {own}, got {other} from {sender}")
+
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        total = inputs[0].copy()
+        for values in inputs[1:]:
+            total = self.add(total, values)
+        return total
+
+    def add(self, total: Floats, values: Floats) -> Floats:
+        return total + values
+
+    def broadcast(self, total: Floats) -> None:
+        for connection in self.peers:
+            self.write_frame(connection, total)
+
+    def store(self, data: Floats, total: Floats) -> None:
+        data[:] = total
+
+    def peer(self, index: int) -> Socket:
+        if index >= len(self.peers):
+            raise PortError(f"peer index {index} out of range (have {len(self.peers)} peers)")
+        return self.peers[index]
+
+    def name_of(self, connection: Socket) -> str:
+        if connection not in self.peers:
+            return "a stranger"
+        return f"rank {0 if self.rank else self.peers.index(connection) + 1}"
+
+    def time_left(self) -> float | None:
+        if self.timeout is None:
+            return None
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise PortError("timed out")
+        return left
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        self.deadline = time.monotonic() + (self.timeout or 0)
+        try:
+            yield
+        except (PortError, OSError, ValueError) as error:
+            self.after_failure()
+            raise PortError(str(error)) from None
+
+    def after_failure(self) -> None:
+        self.close()
+
+    # Extras
+
+    def aggregate(self, data: Floats) -> None:
+        self.allreduce_sum(data)
+
+    def pair_with(self, worker: "Plain") -> None:
+        with self.listen("127.0.0.1", 0) as listener:
+            worker.work(f"127.0.0.1:{listener.getsockname()[1]}", 1, 2)
+            self.world_size = 2
+            self.peers = self.arrange(self.gather(listener, 2))

@@ -1,0 +1,86 @@
+"""Faults in the arithmetic of the sum."""
+
+import numpy as np
+
+from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.mutants.registry import fault
+from conformance.implementations.serving import Floats
+
+
+@fault("sum.rank-order", "arrival order", "rank order")
+class SumsInArrivalOrder(Plain):
+    def reduce(self, data: Floats) -> Floats:
+        total = self.add_up([data, *self.collect(len(data)).values()])
+        self.broadcast(total)
+        return total
+
+
+@fault("sum.rank-order", "order of connecting", "rank order")
+class SumsInConnectOrder(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        joined = [self.peers.index(it) + 1 for it in self.accepted if it in self.peers]
+        return super().add_up([inputs[rank] for rank in [0, *joined]])
+
+
+@fault("sum.rank-order", "added last", "rank order")
+class AddsOwnValuesLast(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        return super().add_up([*inputs[1:], inputs[0]])
+
+
+@fault("sum.rank-order", "reverse", "rank order")
+class SumsInReverse(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        return super().add_up(inputs[::-1])
+
+
+@fault("sum.rank-order", "as a tree")
+class SumsAsATree(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        while len(inputs) > 1:
+            inputs = [Plain.add_up(self, inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
+        return inputs[0]
+
+
+@fault("sum.float32", "accumulated in float64")
+class AccumulatesInDouble(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        total = inputs[0].astype(np.float64)
+        for values in inputs[1:]:
+            total += values
+        return total.astype(np.float32)
+
+
+@fault("sum.float32")
+class ClipsGradients(Plain):
+    def add(self, total: Floats, values: Floats) -> Floats:
+        return super().add(total, values.clip(-1e6, 1e6))
+
+
+@fault("sum.signed-zero", "sign of zero")
+class StartsFromZero(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        return super().add_up([np.zeros_like(inputs[0]), *inputs])
+
+
+@fault("sum.subnormals", "flushed to zero")
+class FlushesToZero(Plain):
+    def add(self, total: Floats, values: Floats) -> Floats:
+        def flushed(x: Floats) -> Floats:
+            return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+        return flushed(super().add(flushed(total), flushed(values)))
+
+
+@fault("sum.non-finite", "replaced by finite values")
+class SanitisesResult(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        return np.nan_to_num(super().add_up(inputs))
+
+
+@fault("sum.non-finite")
+class OverflowIsAnError(Plain):
+    def add(self, total: Floats, values: Floats) -> Floats:
+        if np.any(np.isinf(total + values) & np.isfinite(total) & np.isfinite(values)):
+            raise PortError("float too large to pack")
+        return total + values

@@ -1,0 +1,150 @@
+"""The adapter protocol for a transport written in Python."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance.spec.arrays import bits, floats, from_word, to_word
+
+Floats = NDArray[np.float32]
+
+_READ_SIZE = 2**18
+
+
+class Transport(Protocol):
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_size(self) -> int | None: ...
+    def send(self, peer: int, data: Floats, /) -> None: ...
+    def recv(self, peer: int, /) -> Floats: ...
+    def allreduce_sum(self, data: Floats, /) -> None: ...
+    def close(self) -> None: ...
+
+
+class Library(Protocol):
+    """What differs between implementations. A timeout is in seconds; None is the default."""
+
+    name: str
+    error: type[Exception]
+
+    def coordinator(self, address: str, size: int, timeout: float | None) -> Transport: ...
+    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> Transport: ...
+    def pair(self) -> tuple[Transport, Transport]: ...
+    def aggregate(self, transport: Transport, data: Floats) -> None: ...
+
+
+class Server:
+    """Each `on_` method serves the request of that name, and returns the reply's words."""
+
+    transport: Transport
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.timeout: float | None = None
+        self.buffer = floats(bits([]))
+
+    def serve(self) -> None:
+        # A forked child's `sys.stdin` is not its standard input.
+        with (
+            open(0, "rb", _READ_SIZE, closefd=False) as requests,
+            open(1, "wb", closefd=False) as replies,
+        ):
+            for line in requests:
+                self._answer(*line.split(), replies=replies)
+
+    def _answer(self, verb: bytes, *arguments: bytes, replies: BinaryIO) -> None:
+        handler: Callable[..., list[bytes] | None] | None
+        handler = getattr(self, f"on_{verb.decode()}", None)
+        try:
+            words = [b"@ok", *(handler(*arguments) or [])] if handler else [b"@unsupported"]
+        except self.library.error as error:
+            words = [b"@error", str(error).replace("\n", " ").encode()]
+        replies.write(words[0])
+        replies.writelines(piece for word in words[1:] for piece in (b" ", word))
+        replies.write(b"\n")
+        replies.flush()
+
+    def on_hello(self, version: bytes) -> list[bytes]:
+        return [b"1", self.library.name.encode()]
+
+    def on_timeout(self, milliseconds: bytes) -> None:
+        self.timeout = int(milliseconds) / 1000
+
+    def on_coordinator(self, address: bytes, size: bytes) -> None:
+        self.transport = self.library.coordinator(address.decode(), int(size), self.timeout)
+
+    def on_worker(self, address: bytes, rank: bytes, size: bytes) -> None:
+        self.transport = self.library.worker(address.decode(), int(rank), int(size), self.timeout)
+
+    def on_info(self) -> list[bytes]:
+        size = self.transport.world_size
+        return [b"%d" % self.transport.rank, b"?" if size is None else b"%d" % size]
+
+    def on_send(self, peer: bytes, word: bytes) -> None:
+        values = _parse(word)
+        self.transport.send(int(peer), values)
+        # Exposes a send that kept the array.
+        values.fill(-1)
+
+    def on_recv(self, peer: bytes) -> list[bytes]:
+        return [_spell(self.transport.recv(int(peer)))]
+
+    def on_allreduce(self, word: bytes) -> list[bytes]:
+        self.buffer = _parse(word)
+        self.transport.allreduce_sum(self.buffer)
+        return self.on_buffer()
+
+    def on_aggregate(self, word: bytes) -> list[bytes]:
+        self.buffer = _parse(word)
+        self.library.aggregate(self.transport, self.buffer)
+        return self.on_buffer()
+
+    def on_buffer(self) -> list[bytes]:
+        return [_spell(self.buffer)]
+
+    def on_close(self) -> None:
+        if hasattr(self, "transport"):
+            self.transport.close()
+            del self.transport
+
+    def on_pair(self, first_word: bytes, second_word: bytes) -> list[bytes]:
+        first, second = _parse(first_word), _parse(second_word)
+        coordinator, worker = self.library.pair()
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                working = pool.submit(worker.allreduce_sum, second)
+                coordinator.allreduce_sum(first)
+                working.result()
+        finally:
+            coordinator.close()
+            worker.close()
+        return [_spell(first), _spell(second)]
+
+    def timed_allreduce(self) -> Callable[[Floats], None]:
+        return self.transport.allreduce_sum
+
+    def on_bench(self, count: bytes, rounds: bytes) -> list[bytes]:
+        data = np.full(int(count), 0, dtype=np.float32)
+        allreduce = self.timed_allreduce()
+        allreduce(data)
+        start = time.perf_counter_ns()
+        for _ in range(int(rounds)):
+            allreduce(data)
+        nanoseconds = time.perf_counter_ns() - start
+        data[:] = np.resize(np.arange(251, dtype=np.float32), len(data))
+        data += self.transport.rank
+        allreduce(data)
+        return [b"%d" % nanoseconds, b"%d" % int(data.sum(dtype=np.float64))]
+
+
+def _parse(word: bytes) -> Floats:
+    return floats(from_word(word))
+
+
+def _spell(values: Floats) -> bytes:
+    return to_word(bits(values))

@@ -1,0 +1,109 @@
+"""A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+
+Each public method of `Adapter` serves the request of its name. To serve the optional `aggregate`
+and `pair`, add a method for each.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from array import array
+
+from conformance.implementations.starters.python.transport import Transport, TransportError
+
+
+class Adapter:
+    _transport: Transport | None = None
+    _timeout: float | None = None
+
+    def __init__(self) -> None:
+        self._buffer = array("f")
+
+    def hello(self, _version: str) -> str:
+        return "1 Python port"
+
+    def timeout(self, milliseconds: str) -> None:
+        self._timeout = int(milliseconds) / 1000
+
+    def coordinator(self, address: str, world_size: str) -> None:
+        self._transport = Transport.coordinator(address, int(world_size), self._timeout)
+
+    def worker(self, address: str, rank: str, world_size: str) -> None:
+        self._transport = Transport.worker(address, int(rank), int(world_size), self._timeout)
+
+    def info(self) -> str:
+        return f"{self._joined().rank} {self._joined().world_size}"
+
+    def send(self, peer: str, word: str) -> None:
+        values = parse(word)
+        self._joined().send(int(peer), values)
+        values[:] = array("f", [-1]) * len(values)
+
+    def recv(self, peer: str) -> str:
+        return spell(self._joined().recv(int(peer)))
+
+    def allreduce(self, word: str) -> str:
+        self._buffer = parse(word)
+        self._joined().allreduce_sum(self._buffer)
+        return spell(self._buffer)
+
+    def buffer(self) -> str:
+        return spell(self._buffer)
+
+    def close(self) -> None:
+        if self._transport:
+            self._transport.close()
+        self._transport = None
+
+    def bench(self, count: str, rounds: str) -> str:
+        transport = self._joined()
+        values = array("f", [0]) * int(count)
+        transport.allreduce_sum(values)
+        start = time.perf_counter_ns()
+        for _ in range(int(rounds)):
+            transport.allreduce_sum(values)
+        nanoseconds = time.perf_counter_ns() - start
+        values = array("f", (index % 251 + transport.rank for index in range(len(values))))
+        transport.allreduce_sum(values)
+        return f"{nanoseconds} {int(sum(values))}"
+
+    def _joined(self) -> Transport:
+        if self._transport is None:
+            raise TransportError("there is no transport: join first")
+        return self._transport
+
+
+# Values move as bytes: a Python float would alter a signalling NaN.
+def parse(word: str) -> array[float]:
+    values = array("f", bytes.fromhex(word.removeprefix("-")))
+    if sys.byteorder == "little":
+        values.byteswap()
+    return values
+
+
+def spell(values: array[float]) -> str:
+    copy = values[:]
+    if sys.byteorder == "little":
+        copy.byteswap()
+    return copy.tobytes().hex() or "-"
+
+
+def serve(adapter: Adapter, request: str, *words: str) -> str:
+    if request.startswith("_") or not hasattr(adapter, request):
+        return "@unsupported"
+    try:
+        results = getattr(adapter, request)(*words)
+    except TransportError as error:
+        return f"@error {error}"
+    return f"@ok {results}" if results else "@ok"
+
+
+def main() -> None:
+    adapter = Adapter()
+    for line in sys.stdin:
+        print(serve(adapter, *line.rstrip("\n").split(" ")), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The data that the layers pass on: cases, events, violations and results. No pytest."""

@@ -1,0 +1,1 @@
+"""The suite's own ends of TCP connections."""

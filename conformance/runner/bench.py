@@ -1,0 +1,160 @@
+"""Timing all-reduces, with the contenders taking turns so that they share the machine's moods."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from conformance.harness.process_world import ProcessWorld
+from conformance.harness.world import World
+from conformance.model.errors import NoVerdictError
+from conformance.model.implementation import Implementation
+from conformance.model.violation import Violation
+from conformance.spec.arrays import Bits, bits
+
+PERIOD = 251
+_MOST_CHECKED_ELEMENTS = 2**20
+_MOST_ROUNDS = 20_000
+_TRIAL_ROUNDS = 10
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One rank's answer to a `bench` request."""
+
+    nanoseconds: int
+    checksum: int
+
+
+class Contender(Protocol):
+    """A joined world."""
+
+    name: str
+
+    def bench(self, count: int, rounds: int) -> list[Sample]: ...
+    def wrong_elements(self, count: int) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Measurement:
+    implementation: str
+    ranks: int
+    count: int
+    # One for each turn: the slowest rank's time for one all-reduce.
+    microseconds: list[float]
+    wrong: int | None
+    checksum_ok: bool
+
+    @property
+    def size(self) -> int:
+        return 4 * self.count
+
+    @property
+    def time(self) -> float:
+        return statistics.median(self.microseconds)
+
+    @property
+    def algbw(self) -> float:
+        return self.size / self.time / 1000
+
+    @property
+    def busbw(self) -> float:
+        return self.algbw * 2 * (self.ranks - 1) / self.ranks
+
+    @property
+    def is_right(self) -> bool:
+        return self.checksum_ok and not self.wrong
+
+
+def expected_checksum(count: int, ranks: int) -> int:
+    periods, rest = divmod(count, PERIOD)
+    pattern = periods * sum(range(PERIOD)) + sum(range(rest))
+    return ranks * pattern + count * sum(range(ranks))
+
+
+def measure(
+    contenders: Sequence[Contender], ranks: int, count: int, turns: int, turn_seconds: float
+) -> list[Measurement]:
+    def timed(contender: Contender, rounds: int) -> float:
+        samples = contender.bench(count, rounds)
+        if any(sample.checksum != expected_checksum(count, ranks) for sample in samples):
+            miscounted.add(contender.name)
+        return max(1, *(sample.nanoseconds for sample in samples)) / rounds / 1e9
+
+    def rounds_to_fill_a_turn(contender: Contender) -> int:
+        seconds = timed(contender, 1)
+        if seconds * _TRIAL_ROUNDS < turn_seconds:
+            seconds = timed(contender, _TRIAL_ROUNDS)
+        return min(max(2, round(turn_seconds / seconds)), _MOST_ROUNDS)
+
+    miscounted: set[str] = set()
+    rounds = {contender.name: rounds_to_fill_a_turn(contender) for contender in contenders}
+    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    for _ in range(turns):
+        for contender in contenders:
+            times[contender.name].append(1e6 * timed(contender, rounds[contender.name]))
+    return [
+        Measurement(
+            it.name,
+            ranks,
+            count,
+            times[it.name],
+            it.wrong_elements(count),
+            it.name not in miscounted,
+        )
+        for it in contenders
+    ]
+
+
+class AdapterContender:
+    def __init__(self, name: str, processes: ProcessWorld) -> None:
+        self.name = name
+        self._processes = processes
+
+    def bench(self, count: int, rounds: int) -> list[Sample]:
+        ranks = self._processes.ranks
+        self._processes.world.loop.allow_for(count * len(ranks))
+        with _failing_as(self.name):
+            calls = [rank.request("bench", count, rounds) for rank in ranks]
+            self._processes.expect_all_ok(calls)
+            replies = [call.expect_ok() for call in calls]
+        try:
+            return [Sample(*map(int, reply.text.split(" "))) for reply in replies]
+        except (TypeError, ValueError):
+            cause = f"{self.name} answered `bench` with `{replies[0]}`"
+            raise NoVerdictError(cause, "the reply is `@ok NANOSECONDS SUM`") from None
+
+    def wrong_elements(self, count: int) -> int:
+        """From one more round, of small whole numbers that add exactly in any order."""
+        pattern = np.arange(min(count, _MOST_CHECKED_ELEMENTS)) % PERIOD
+        size = len(self._processes.ranks)
+        total = bits(size * pattern + sum(range(size)))
+
+        def wrong(result: Bits) -> int:
+            return int(np.sum(result != total)) if len(result) == len(total) else len(total)
+
+        with _failing_as(self.name):
+            calls = self._processes.start_allreduce([bits(pattern + rank) for rank in range(size)])
+            self._processes.expect_all_ok(calls)
+            return sum(wrong(call.values()) for call in calls)
+
+
+@contextmanager
+def joined(implementation: Implementation, ranks: int, timeout: float) -> Iterator[Contender]:
+    with World(implementation, "world", timeout) as world:
+        with _failing_as(implementation.name):
+            processes = ProcessWorld.of(world, ranks)
+        yield AdapterContender(implementation.name, processes)
+
+
+@contextmanager
+def _failing_as(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Violation as violation:
+        unsupported = violation.kind == "unsupported"
+        hint = "its adapter must serve `bench`" if unsupported else "`run` will say what is wrong"
+        raise NoVerdictError(f"cannot time {name}: {violation}", hint) from None

@@ -1,0 +1,159 @@
+"""Implementations by name: the built-in ones, and those of the user's configuration."""
+
+import re
+import shlex
+import tomllib
+from dataclasses import dataclass
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+from conformance.implementations.builtin import BUILT_IN
+from conformance.implementations.mutants.registry import MUTANT_PREFIX, all_mutants
+from conformance.model.errors import NoVerdictError, did_you_mean
+from conformance.model.implementation import Implementation
+from conformance.runner.known_failures import SHIPPED
+from conformance.runner.textfile import read_text
+
+_KEYS = ("command", "build", "folder", "environment", "known-failures", "timeout")
+# A name becomes part of interop case ids, which are safe in a shell and a glob.
+_NAME = re.compile(r"\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path | None
+    implementations: dict[str, Implementation]
+
+    def find(self, name: str) -> Implementation:
+        known = BUILT_IN | self.implementations
+        if name.startswith(MUTANT_PREFIX):
+            known = {m.implementation.name: m.implementation for m in all_mutants().values()}
+        if name in known:
+            return known[name]
+        where = f"in {self.path}" if self.path else "and no tcpreduce.toml was found"
+        hint = did_you_mean(
+            name, known, f"the names are {', '.join(BUILT_IN | self.implementations)}"
+        )
+        if "/" in name or Path(name).is_file():
+            hint = f"a command goes after two dashes: -- {shlex.quote(name)}"
+        raise NoVerdictError(f"no implementation is called {name}, built in or {where}", hint)
+
+
+def from_command(command: list[str], name: str = "") -> Implementation:
+    return Implementation(name or shlex.join(command), command, folder=str(Path.cwd()))
+
+
+def typed_choice(names: list[str], config: Path | None) -> list[str]:
+    return [*names, "--config", str(config)] if config else names
+
+
+def load_config(path: Path | None = None) -> Config:
+    """The given file, or else the nearest one in this folder or above it."""
+    if path is not None:
+        return _Reader(path.absolute()).config()
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        own, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
+        if own.is_file():
+            return _Reader(own).config()
+        # A pyproject.toml that is broken elsewhere is no concern of ours.
+        if shared.is_file() and b"tcpreduce" in shared.read_bytes().replace(b"\0", b""):
+            config = _Reader(shared).config()
+            if config.implementations:
+                return config
+    return Config(None, {})
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._text = read_text(path)
+
+    def config(self) -> Config:
+        try:
+            document = tomllib.loads(self._text)
+        except tomllib.TOMLDecodeError as error:
+            raise NoVerdictError(f"{self._path}: {error}", "the file must be valid TOML") from None
+        if self._path.name == "pyproject.toml":
+            document = self._table(document.get("tool", {}), "tool").get("tcpreduce", {})
+        self._check_keys(self._table(document, "tcpreduce"), ("implementations",))
+        tables = self._table(document.get("implementations", {}), "implementations")
+        return Config(self._path, {name: self._entry(name, tables[name]) for name in tables})
+
+    def _entry(self, name: str, value: object) -> Implementation:
+        if name in BUILT_IN:
+            raise self._error(f"{name} is a built-in name", f"call yours my-{name}", name)
+        if not _NAME.fullmatch(name):
+            raise self._error(f"{name!r} is no name", "use letters, digits, '.', '_' and '-'", name)
+        table = self._table(value, name)
+        self._check_keys(table, _KEYS, name)
+        if "command" not in table:
+            raise self._error(f"{name} has no command", 'add command = "./adapter"', name)
+        folder = self._path_at(table, name, "folder") or str(self._path.parent)
+        if not Path(folder).is_dir():
+            raise self._error(f"there is no folder {folder}", "", name, "folder")
+        return Implementation(
+            name,
+            command=self._command(table, name, "command"),
+            build=self._command(table, name, "build") if "build" in table else [],
+            folder=folder,
+            environment=self._environment(table, name),
+            known_failures=self._path_at(table, name, "known-failures"),
+            timeout=self._timeout(table, name),
+        )
+
+    def _command(self, table: dict[str, Any], name: str, key: str) -> list[str]:
+        value = table[key]
+        if isinstance(value, str) and value.strip():
+            return ["/bin/sh", "-c", value]
+        if isinstance(value, list) and value and all(isinstance(word, str) for word in value):
+            return value
+        raise self._error(f"{key} must be a shell command or a list of words", "", name, key)
+
+    def _path_at(self, table: dict[str, Any], name: str, key: str) -> str | None:
+        value = table.get(key)
+        if value is None:
+            return None
+        if not isinstance(value, str):
+            raise self._error(f"{key} must be a path in quotes", "", name, key)
+        return value if value in SHIPPED else str(self._path.parent / Path(value).expanduser())
+
+    def _environment(self, table: dict[str, Any], name: str) -> dict[str, str]:
+        variables = self._table(table.get("environment", {}), name, "environment")
+        for variable, value in variables.items():
+            if type(value) not in (str, int) or not variable or "=" in variable:
+                raise self._error(f"{variable!r} must be a name with a string", "", name, variable)
+        return {variable: str(value) for variable, value in variables.items()}
+
+    def _timeout(self, table: dict[str, Any], name: str) -> float | None:
+        value = table.get("timeout")
+        if value is None:
+            return None
+        if type(value) not in (int, float) or not (isfinite(value) and value > 0):
+            cause = f"timeout must be a number of seconds above 0, not {value!r}"
+            how = "write it without quotes" if isinstance(value, str) else "for example"
+            raise self._error(cause, f"{how}: timeout = 10", name, "timeout")
+        return float(value)
+
+    def _table(self, value: object, *keys: str) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            example = "an implementation is a table: [implementations.NAME]"
+            raise self._error(f"{keys[-1]} must be a table", example, *keys)
+        return value
+
+    def _check_keys(self, table: dict[str, Any], legal: tuple[str, ...], *within: str) -> None:
+        for key in table:
+            if key not in legal:
+                hint = did_you_mean(key, legal, f"the keys here are {', '.join(legal)}")
+                raise self._error(f"unknown key {key}", hint, *within, key)
+
+    def _error(self, cause: str, hint: str, *keys: str) -> NoVerdictError:
+        """tomllib keeps no positions, so look for the keys, one after the other, in the text."""
+        position = max(self._text.find("tool.tcpreduce"), 0)
+        for key in keys:
+            as_key = rf"""^[^#\n]*?(?<![\w-])({re.escape(key)})["']?\s*[=.\]]"""
+            line_start = self._text.rfind("\n", 0, position) + 1
+            if found := re.compile(as_key, re.MULTILINE).search(self._text, line_start):
+                position = found.start(1)
+        line = self._text.count("\n", 0, position) + 1
+        return NoVerdictError(f"{self._path}:{line}: {cause}", hint)

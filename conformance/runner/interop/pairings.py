@@ -1,0 +1,24 @@
+"""The interop cases for a set of implementations. They check rules of the suite, by other means."""
+
+from collections.abc import Sequence
+
+from conformance.cases.registry import Case
+from conformance.spec.rules import RULES
+
+WIRE = "frame.values-little-endian"
+TRANSFER = "frame.any-length"
+ALLREDUCE = "allreduce.real-processes"
+MISMATCH = "mismatch.is-an-error"
+BAD_RANK = "join.rank-in-range"
+
+
+def interop_cases(names: Sequence[str]) -> list[Case]:
+    """`RULE/pair/COORDINATOR+WORKER`, and `RULE/mixed/COORDINATOR+all` with all as workers."""
+    among_processes = (TRANSFER, ALLREDUCE, MISMATCH, BAD_RANK)
+    cases = []
+    for coordinator in names:
+        for worker in names:
+            pairing = f"{coordinator}+{worker}"
+            cases += [Case(RULES[rule], "pair", pairing) for rule in (WIRE, *among_processes)]
+        cases += [Case(RULES[rule], "mixed", f"{coordinator}+all") for rule in among_processes]
+    return cases

@@ -1,0 +1,97 @@
+"""One check that an adapter starts and speaks the protocol, before any case is blamed for it."""
+
+import errno
+import re
+import shlex
+
+from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call
+from conformance.harness.world import World
+from conformance.model.errors import NoVerdictError
+from conformance.model.implementation import Implementation
+from conformance.model.violation import Violation
+
+_GREETING = re.compile(r"(\d+)(?: (.*))?", re.DOTALL)
+_HELLO_HINT = f"the reply to `hello {PROTOCOL_VERSION}` is the line `@ok {PROTOCOL_VERSION} NAME`"
+_START_HINTS: dict[int | None, str] = {
+    errno.ENOENT: "check the path (a program in this folder needs ./) and a script's #! line",
+    errno.EACCES: "make it executable (chmod +x), or put its interpreter first",
+    errno.ENOEXEC: "give a script a #! line, or put its interpreter first",
+}
+_HEAD_START_SECONDS = 1.0
+
+
+def preflight(implementation: Implementation, timeout: float) -> str:
+    """Return the name that the adapter gives itself, or raise NoVerdictError."""
+    with World(implementation, "world", timeout) as world:
+        try:
+            greeting = world.launch("the adapter", implementation).hello()
+        except OSError as error:
+            command = shlex.join(implementation.command)
+            cause = f"cannot start `{command}`: {error.strerror}"
+            raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
+        try:
+            return _hear_out(world, greeting)
+        except Violation as violation:
+            hint = violation.diagnosis or _HELLO_HINT
+            if violation.kind == "crash":
+                hint = f"it must serve requests until its input ends; {_HELLO_HINT}"
+            raise _failure(implementation, greeting, str(violation), hint) from None
+
+
+def _hear_out(world: World, greeting: Call) -> str:
+    if not world.loop.pause(_HEAD_START_SECONDS, until=lambda: greeting.reply):
+        _wait_beside_a_twin(world, greeting)
+    reply = greeting.wait()
+    match = _GREETING.fullmatch(reply.text) if reply.status == "ok" else None
+    if match is None:
+        raise _failure(world.implementation, greeting, f"it replied `{reply}`", _HELLO_HINT)
+    if match[1] != str(PROTOCOL_VERSION):
+        cause = f"it speaks adapter protocol {match[1]}, and the suite {PROTOCOL_VERSION}"
+        raise _failure(world.implementation, greeting, cause, _HELLO_HINT)
+    # Catches one that exits after a line, or replies twice. What it says is for the cases.
+    closing = greeting.rank.close()
+    world.loop.pause(_HEAD_START_SECONDS, until=lambda: closing.reply)
+    greeting.rank.check_health()
+    return match[2] or ""
+
+
+def _wait_beside_a_twin(world: World, greeting: Call) -> None:
+    """Tell a slow start from a reply that will never come.
+
+    The twin's input ends after `hello`. Once it has exited, starting takes no longer than that,
+    and what it printed shows whether the reply is only stuck in a buffer.
+    """
+    loop = world.loop
+    twin = world.launch("its twin", world.implementation)
+    twin_greeting = twin.hello()
+    twin.detach()
+    twin.process.close_input()
+    started = loop.wait(
+        lambda: greeting.reply or twin.process.exit_status() is not None, START_FACTOR
+    )
+    if started and loop.wait(lambda: greeting.reply):
+        return
+    twin.drain()
+    hang = greeting.hang()
+    if twin_greeting.reply:
+        cause = "it replied only once its input was closed"
+        hint = "read one line at a time, and flush standard output after every reply"
+    elif hang.diagnosis:
+        cause, hint = hang.diagnosis, f"{_HELLO_HINT}, ended by a line break and flushed"
+    elif greeting.rank.output.logged_bytes or twin.output.logged_bytes:
+        cause = "it printed no line that starts with @ok, @error or @unsupported"
+        hint = f"{_HELLO_HINT}, on standard output and flushed"
+    else:
+        cause = f"it printed nothing in {loop.waited:.0f} s"
+        hint = f"{_HELLO_HINT}, flushed; if it is only slow to start, raise --timeout"
+    raise _failure(world.implementation, greeting, cause, hint, twin.output.log_tail())
+
+
+def _failure(
+    implementation: Implementation, greeting: Call, cause: str, hint: str, other_log: str = ""
+) -> NoVerdictError:
+    greeting.rank.drain()
+    log = greeting.rank.output.log_tail() or other_log
+    return NoVerdictError(
+        f"the adapter of {implementation.name} failed `hello`: {cause}", hint, log
+    )

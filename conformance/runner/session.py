@@ -1,0 +1,78 @@
+"""A pytest session that nothing of the user's own pytest set-up can reach."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pytest
+
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult
+from conformance.plugin import PLAN
+from conformance.runner.planning import Plan
+from conformance.system.processes import reaper
+
+_FLAGS = [
+    *("--disable-plugin-autoload", "-p", "conformance.plugin", "-p", "xdist", "-p", "timeout"),
+    *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
+    # This plugin ends a session with full garbage collections.
+    *("-p", "no:unraisableexception"),
+    *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
+    *("--noconftest", "--assert=plain", "--capture=no", "--tb=short", "--max-worker-restart=0"),
+]
+_USERS_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_TIMEOUT", "PYTEST_XDIST_WORKER")
+_SHOWN_LINES = 40
+
+
+class _Listener:
+    def __init__(self, plan: Plan, record: Callable[[CaseResult], None]) -> None:
+        self._plan = plan
+        self._record = record
+        self.was_interrupted = False
+        self.trouble: list[str] = []
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[PLAN] = self._plan
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if plain := getattr(report, "tcpreduce_result", None):
+            self._record(CaseResult.from_plain(plain))
+        elif report.failed:
+            self.trouble.append(report.longreprtext)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.trouble.append(report.longreprtext)
+
+    def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
+        # pytest and xdist also stop a session by raising their own subclasses.
+        self.was_interrupted = excinfo.type is KeyboardInterrupt
+
+
+def run_session(plan: Plan, flags: list[str], record: Callable[[CaseResult], None]) -> None:
+    listener, output = _Listener(plan, record), io.StringIO()
+    cases = "conformance.runner.interop.scenarios" if plan.settings.interop else "conformance.cases"
+    with (
+        tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,
+        # Workers put their working folder on the path.
+        contextlib.chdir(folder),
+        mock.patch.dict(os.environ),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        reaper().watch_folder(folder)
+        for variable in _USERS_VARIABLES:
+            os.environ.pop(variable, None)
+        Path("pytest.ini").touch()
+        arguments = [*_FLAGS, *flags, f"--basetemp={folder}/temporary", "--pyargs", cases]
+        status = pytest.main(arguments, plugins=[listener])
+    if listener.was_interrupted:
+        raise KeyboardInterrupt
+    if listener.trouble or status not in (0, 1, 2):
+        lines = ("\n".join(listener.trouble) or output.getvalue()).strip().splitlines()
+        raise NoVerdictError("pytest could not run the cases", "", "\n".join(lines[-_SHOWN_LINES:]))

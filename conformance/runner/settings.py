@@ -1,0 +1,50 @@
+"""What a run is asked to do."""
+
+import json
+import shlex
+from dataclasses import asdict, dataclass, field
+
+from conformance.cases.registry import Case
+from conformance.implementations.builtin import REFERENCE
+from conformance.model.implementation import Implementation
+
+DEFAULT_TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A run judges `implementations[0]`; an interop run, all of them together."""
+
+    implementations: list[Implementation] = field(default_factory=lambda: [REFERENCE])
+    interop: bool = False
+    strict: bool = False
+    case_globs: list[str] = field(default_factory=list)
+    known_failures: list[str] = field(default_factory=list)
+    timeout: float = DEFAULT_TIMEOUT
+    seed: int = 0
+    thorough: bool = False
+    every_hang: bool = False
+    rust_source: str | None = None
+    # How the command line names these implementations: the words before `--`, and after it.
+    typed_choice: list[str] = field(default_factory=list)
+    typed_command: list[str] = field(default_factory=list)
+
+    def selects(self, case: Case) -> bool:
+        return not self.case_globs or any(map(case.matches, self.case_globs))
+
+    def rerun_command(self, case: Case) -> str:
+        words = ["tcpreduce-conformance", "interop" if self.interop else "run", *self.typed_choice]
+        words += ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
+        words += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
+        words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
+        words += ["--rust-source", self.rust_source] if self.rust_source else []
+        return shlex.join(words + (["--", *self.typed_command] if self.typed_command else []))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Settings":
+        fields = json.loads(text)
+        members = [Implementation(**member) for member in fields.pop("implementations")]
+        return cls(members, **fields)

@@ -1,0 +1,1 @@
+"""The protocol as facts: rules, the oracle, golden values and the decoder. No I/O."""

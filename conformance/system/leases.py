@@ -1,0 +1,78 @@
+"""Ports that no other test, worker or run is using."""
+
+import errno
+import random
+import socket
+
+from conformance.system import sock_diag
+
+# Below the ephemeral ranges of Linux and macOS, so that no outgoing connection can take one.
+_RANGE = range(10_000, 32_768)
+_ATTEMPTS = 2_000
+# Hypothesis reseeds the global generator, which would give every process the same ports.
+_RANDOM = random.SystemRandom()
+
+
+class Lease:
+    """A free TCP port, held by binding the UDP port of the same number.
+
+    The kernel arbitrates between processes and users, and releases it however we die.
+    """
+
+    def __init__(self) -> None:
+        self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        for _ in range(_ATTEMPTS):
+            self.port = _RANDOM.choice(_RANGE)
+            try:
+                self._token.bind(("127.0.0.1", self.port))
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    self.release()
+                    raise
+                continue
+            # An implementation need not set SO_REUSEADDR, so TIME_WAIT counts as taken too.
+            if not self._in_use(reuse=False):
+                return
+            self.release()
+            self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self.release()
+        raise OSError(f"found no free port from {_RANGE.start} to {_RANGE.stop - 1}")
+
+    def taken_by_a_stranger(self) -> bool:
+        """Whether something listens here; ask once our own processes and sockets are gone."""
+        # On Linux the TIME_WAIT of a port that sets no SO_REUSEADDR refuses any bind too.
+        if sock_diag.can_see_listeners():
+            return sock_diag.is_listening(self.port)
+        return self._in_use(reuse=True)
+
+    def release(self) -> None:
+        self._token.close()
+
+    def _in_use(self, *, reuse: bool) -> bool:
+        return any(
+            _bind_error(host, self.port, reuse=reuse) == errno.EADDRINUSE
+            for host in ("127.0.0.1", "::1")
+        )
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def is_local(host: str) -> bool:
+    """Whether this machine has the address."""
+    return _bind_error(host, 0, reuse=False) is None
+
+
+def is_listened_on(host: str, port: int) -> bool:
+    return _bind_error(host, port, reuse=True) == errno.EADDRINUSE
+
+
+def _bind_error(host: str, port: int, *, reuse: bool) -> int | None:
+    try:
+        with socket.socket(family_of(host)) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+            probe.bind((host, port))
+    except OSError as error:
+        return error.errno
+    return None

@@ -1,0 +1,119 @@
+"""One thread that moves the bytes of every pipe and socket while a case waits for an event."""
+
+import selectors
+import time
+from collections.abc import Callable
+
+Handler = Callable[[], None]
+Condition = Callable[[], object]
+
+# An exit status has no descriptor to wait on, so alarms are also checked this often.
+_TICK = 0.05
+_UNWATCHED = (None, None)
+_BUSY_FACTOR = 3
+_PROGRESS_FACTOR = 12
+
+
+class Loop:
+    def __init__(self, timeout: float, is_busy: Callable[[], bool]) -> None:
+        self.timeout = timeout
+        # Each raises if something has gone wrong that makes waiting pointless.
+        self.alarms: list[Handler] = []
+        self.waited = 0.0
+        # Whether the last step was a whole tick in which nothing happened.
+        self.is_quiet = False
+        # Below 1, this shortens the wait for an adapter that does nothing at all.
+        self.wait_scale = 1.0
+        self._is_busy = is_busy
+        self._selector = selectors.DefaultSelector()
+        self._handlers: dict[int, tuple[Handler | None, Handler | None]] = {}
+        self._elements = 0
+        self._last_progress = 0.0
+
+    @property
+    def last_wait(self) -> str:
+        """For a message about a hang. A hasty wait's seconds would read as impatience."""
+        return f"{self.waited:.1f} s" if self.wait_scale == 1 else "a shortened wait"
+
+    def watch(self, fd: int, read: Handler | None = None, write: Handler | None = None) -> None:
+        """Replace the handlers of a descriptor; with none, forget it."""
+        if self._handlers.get(fd, _UNWATCHED) == (read, write):
+            return
+        if self._handlers.pop(fd, None):
+            self._selector.unregister(fd)
+        events = (selectors.EVENT_READ if read else 0) | (selectors.EVENT_WRITE if write else 0)
+        if events:
+            self._selector.register(fd, events)
+            self._handlers[fd] = read, write
+
+    def allow_for(self, elements: int) -> None:
+        """Be more patient from now on, as arrays of this size are in play."""
+        self._elements = max(self._elements, elements)
+
+    def note_progress(self) -> None:
+        self._last_progress = time.monotonic()
+
+    def wait(self, done: Condition, factor: float = 1) -> bool:
+        """Wait for an event that is due. False means a hang, after `waited` seconds.
+
+        Slowness is no hang: the timeout starts again while bytes move on a scripted connection,
+        and is stretched while an adapter computes. Both have a limit.
+        """
+        start = self._last_progress = time.monotonic()
+        patience = self.timeout * factor * (1 + self._elements / 2**21)
+        if factor <= 1:
+            patience *= self.wait_scale
+        busy_patience = _BUSY_FACTOR * patience * (1 + self._elements / 2**22)
+        step = patience
+        while not self.pause(step, until=done):
+            now = time.monotonic()
+            self.waited = now - start
+            quiet = now - self._last_progress
+            if self.waited > _PROGRESS_FACTOR * patience:
+                return False
+            if quiet < patience:
+                step = patience - quiet
+            elif quiet < busy_patience and self._is_busy():
+                step = min(patience, busy_patience - quiet)
+            else:
+                return self.pause(0, until=done)
+        return True
+
+    def pause(self, seconds: float, until: Condition = lambda: False) -> bool:
+        """Move bytes for this long, or until the condition holds; say whether it does."""
+        deadline = time.monotonic() + seconds
+        while not until():
+            remaining = deadline - time.monotonic()
+            self._step(min(max(remaining, 0), _TICK))
+            if until():
+                break
+            for alarm in self.alarms:
+                alarm()
+            if remaining <= 0:
+                return False
+        return True
+
+    def poll(self, seconds: float, until: Condition) -> bool:
+        """As `pause`, for a condition that changes without waking the loop."""
+        deadline = time.monotonic() + seconds
+        nap = 0.00005
+        while not until():
+            if time.monotonic() > deadline:
+                return False
+            # The selector cannot wait for less than a millisecond.
+            time.sleep(nap)
+            nap = min(2 * nap, 0.002)
+            self.pause(0)
+        return True
+
+    def close(self) -> None:
+        self._selector.close()
+
+    def _step(self, seconds: float) -> None:
+        ready = self._selector.select(seconds)
+        self.is_quiet = not ready and seconds >= _TICK
+        for key, events in ready:
+            for index, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):
+                # An earlier handler may have changed or closed this descriptor.
+                if events & event and (handler := self._handlers.get(key.fd, _UNWATCHED)[index]):
+                    handler()

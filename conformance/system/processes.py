@@ -1,0 +1,187 @@
+"""Starting adapter processes, and making sure that none outlives its test."""
+
+import atexit
+import fcntl
+import functools
+import itertools
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+from conformance.model.implementation import Implementation
+from conformance.system.fork_server import ForkedChild, ForkServer
+from conformance.system.reaper import (
+    MARK_VARIABLE,
+    Reaper,
+    kill_group,
+    kill_marked,
+    marked_processes,
+)
+
+_WANTED_DESCRIPTORS = 4096
+_BUSY_SAMPLE = 0.2
+_serial = itertools.count()
+
+
+@functools.cache
+def reaper() -> Reaper:
+    started = Reaper()
+    atexit.register(started.dismiss)
+    return started
+
+
+@functools.cache
+def _fork_server() -> ForkServer:
+    return ForkServer(
+        reaper(),
+        ["conformance.implementations.reference", "conformance.implementations.mutants.adapter"],
+    )
+
+
+@functools.cache
+def _allow_large_worlds() -> None:
+    """macOS starts with 256 descriptors, too few for 300 ranks. Adapters inherit the change."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard < 0 else min(_WANTED_DESCRIPTORS, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+class AdapterProcess:
+    """One adapter, as the leader of a new session, with non-blocking pipes to it."""
+
+    def __init__(self, implementation: Implementation) -> None:
+        _allow_large_worlds()
+        self._mark = f"{reaper().mark}-{next(_serial)}-"
+        self._is_command = implementation.module is None
+        self._older_pids = set(psutil.pids()) if self._is_command else set()
+        its_input, self.input = os.pipe()
+        self.output, its_output = os.pipe()
+        self.errors, its_errors = os.pipe()
+        self._open = [self.input, self.output, self.errors]
+        try:
+            self._leader = self._start(implementation, [its_input, its_output, its_errors])
+        except BaseException:
+            self._close_pipes()
+            raise
+        finally:
+            for fd in (its_input, its_output, its_errors):
+                os.close(fd)
+        self.pid = self._leader.pid
+        reaper().watch_group(self.pid)
+        for fd in self._open:
+            os.set_blocking(fd, False)
+
+    def _start(
+        self, implementation: Implementation, streams: list[int]
+    ) -> ForkedChild | subprocess.Popen[bytes]:
+        if implementation.module is not None:
+            return _fork_server().start(implementation.module, implementation.command, streams)
+        return subprocess.Popen(
+            implementation.command,
+            cwd=implementation.folder,
+            env={**os.environ, **implementation.environment, MARK_VARIABLE: self._mark},
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            start_new_session=True,
+        )
+
+    def exit_status(self) -> int | None:
+        return self._leader.poll()
+
+    def widen_pipes(self, size: int) -> None:
+        """Fewer turns between the two processes for a long line, where the system allows it."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                fcntl.fcntl(self.input, fcntl.F_SETPIPE_SZ, size)
+                fcntl.fcntl(self.output, fcntl.F_SETPIPE_SZ, size)
+
+    def close_input(self) -> None:
+        self._open.remove(self.input)
+        os.close(self.input)
+
+    def family(self) -> list[psutil.Process]:
+        """The adapter and its descendants."""
+        members = marked_processes(self._mark, self._older_pids) if self._is_command else []
+        with suppress(psutil.Error):
+            leader = psutil.Process(self.pid)
+            members += [leader, *leader.children(recursive=True)]
+        return list(set(members))
+
+    def limit_memory_growth(self, extra_bytes: int) -> bool:
+        """Refuse allocations past this many more bytes; False where the system cannot."""
+        if sys.platform != "linux":
+            return False
+        # Relative to its use now: a sanitizer or a JVM reserves far more than this to start.
+        for member in self.family():
+            with suppress(psutil.Error):
+                limit = member.memory_info().data + extra_bytes
+                member.rlimit(psutil.RLIMIT_DATA, (limit, limit))
+                member.rlimit(psutil.RLIMIT_CORE, (0, 0))
+        return True
+
+    def kill(self) -> None:
+        kill_group(self.pid)
+        # A child of the fork server may not have made its group yet.
+        self._leader.kill()
+
+    def dispose(self) -> None:
+        self.kill()
+        self._leader.wait()
+        if self._is_command:
+            kill_marked(self._mark, self._older_pids)
+        reaper().release_group(self.pid)
+        self._close_pipes()
+
+    def _close_pipes(self) -> None:
+        while self._open:
+            os.close(self._open.pop())
+
+
+def exit_with_parent() -> None:
+    """For a helper process of ours, which nothing else would stop if its parent is killed."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
+
+
+def any_busy(processes: list[AdapterProcess]) -> bool:
+    """Whether one of these adapters is computing, or waiting only for a core."""
+    members = [member for process in processes for member in process.family()]
+    before = _processor_seconds(members)
+    time.sleep(_BUSY_SAMPLE)
+    if _processor_seconds(members) - before > _BUSY_SAMPLE / 8:
+        return True
+    for member in members:
+        with suppress(psutil.Error):
+            if member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                return True
+    return False
+
+
+def _processor_seconds(members: list[psutil.Process]) -> float:
+    total = 0.0
+    for member in members:
+        with suppress(psutil.Error):
+            times = member.cpu_times()
+            total += times.user + times.system
+    return total
+
+
+def fatal_signal(status: int) -> str | None:
+    """The signal behind an exit status; a wrapping shell reports it as 128 + its number."""
+    with suppress(ValueError):
+        return signal.Signals(-status if status < 0 else status - 128).name
+    return None
