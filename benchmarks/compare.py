@@ -14,8 +14,9 @@ from conformance.cli.outputs import require_writable, write_output
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import require_tool, run_tool
 from conformance.model.errors import NoVerdictError
+from conformance.model.measurement import Measurement
 from conformance.reports import timings
-from conformance.runner.bench import Contender, Measurement, Sample, joined, measure
+from conformance.runner.bench import Contender, Sample, joined, measure
 from conformance.runner.config import from_command
 
 HERE = Path(__file__).parent

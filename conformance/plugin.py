@@ -3,73 +3,99 @@
 import inspect
 import os
 import shlex
-from collections.abc import Generator
+import zlib
+from collections.abc import Generator, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pytest
 
-from conformance.cases.registry import Case, all_cases
+from conformance.cases.order import running_order
 from conformance.harness.generation import Search
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE, prepare
+from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
 from conformance.reports.text import describe
-from conformance.runner.config import from_command, load_config, typed_choice
+from conformance.runner import options
+from conformance.runner.config import from_command, load_config
+from conformance.runner.hang_budget import HangBudget
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan, make_plan, positive_seconds
-from conformance.runner.settings import Settings
+from conformance.runner.planning import Plan, make_plan, settings_from
+from conformance.runner.session import JUDGE, PLAN, TRIAL_ATTRIBUTE
+from conformance.runner.settings import SETTINGS, Settings
+from conformance.runner.trial import Trial, run_trial
 from conformance.system.processes import exit_with_parent
 
-PLAN = pytest.StashKey[Plan]()
-SETTINGS = pytest.StashKey[Settings]()
-_JUDGE = pytest.StashKey[Judge]()
-_RESULT = pytest.StashKey[CaseResult]()
-
+_PREFIX = "tcpreduce-"
+_OPTIONS = {
+    "implementation": {"metavar": "NAME", "help": "a built-in or configured name"},
+    "command": {"metavar": "COMMAND", "help": "an adapter's command line"},
+    **options.CHOOSING,
+    **options.JUDGING,
+}
+_BUDGET = pytest.StashKey[HangBudget]()
+_TRIAL = pytest.StashKey[Trial]()
 # Every wait has its own deadline, so this only catches a fault of the harness.
 _BACKSTOP_TIMEOUTS = 400
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("tcpreduce", "tcpreduce conformance").addoption
-    add("--tcpreduce-implementation", metavar="NAME", help="a built-in or configured name")
-    add("--tcpreduce-command", metavar="COMMAND", help="an adapter's command line")
-    add("--tcpreduce-config", metavar="FILE", type=Path, help="the configuration file")
-    add("--tcpreduce-strict", action="store_true", help="`should` rules gate too")
-    add("--tcpreduce-case", metavar="GLOB", action="append", default=[], help="only these cases")
-    add("--tcpreduce-known-failures", metavar="FILE", help="cases that are expected to fail")
-    add("--tcpreduce-timeout", metavar="SECONDS", type=positive_seconds, help="for one reply")
-    add("--tcpreduce-seed", metavar="N", type=int, default=0, help="for generated cases")
-    add("--tcpreduce-thorough", action="store_true", help="generate many more examples")
-    add("--tcpreduce-rust-source", metavar="PATH", type=Path, help="a yscv checkout, or its file")
+    options.declare(
+        parser.getgroup("tcpreduce", "tcpreduce conformance").addoption, _OPTIONS, _PREFIX
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
-    config = session.config
+    config, stash = session.config, session.config.stash
     if orders := getattr(config, "workerinput", None):
-        config.stash[SETTINGS] = Settings.from_json(orders["tcpreduce_settings"])
+        stash[SETTINGS] = Settings.from_json(orders["tcpreduce_settings"])
+        stash[_BUDGET] = HangBudget(stash[SETTINGS], orders["tcpreduce_controller"])
         if orders["tcpreduce_parent"] == os.getppid():
             # It would go on for seconds after its controller is killed.
             exit_with_parent()
         return
-    if PLAN not in config.stash:
+    if PLAN not in stash:
         try:
-            config.stash[PLAN] = _plan_from_options(config)
+            stash[PLAN] = _plan_from_options(config)
         except NoVerdictError as error:
             pytest.exit(str(error), returncode=2)
-    config.stash[SETTINGS] = config.stash[PLAN].settings
+        stash[JUDGE] = Judge(stash[PLAN].settings)
+    stash[SETTINGS], stash[_BUDGET] = stash[PLAN].settings, stash[JUDGE].hang_budget
+    config.pluginmanager.register(_Controller(stash[PLAN], stash[JUDGE]))
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
-    """A local worker shares our builds; one on another host makes its own."""
-    plan = node.config.stash[PLAN]
-    is_local = bool(node.gateway.spec.popen)
-    node.workerinput["tcpreduce_settings"] = (plan.settings if is_local else plan.unbuilt).to_json()
-    node.workerinput["tcpreduce_parent"] = os.getpid() if is_local else None
+class _Controller:
+    """The hooks of the one process that sees every report, with or without xdist."""
+
+    def __init__(self, plan: Plan, judge: Judge) -> None:
+        self._plan = plan
+        self._judge = judge
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """A local worker shares our builds; one on another host makes its own."""
+        is_local, channel = bool(node.gateway.spec.popen), node.gateway.newchannel()
+        self._judge.hang_budget.serve(channel)
+        node.workerinput.update(
+            tcpreduce_settings=(self._plan.settings if is_local else self._plan.unbuilt).to_json(),
+            tcpreduce_parent=os.getpid() if is_local else None,
+            tcpreduce_controller=channel,
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Put the explanation in the report, before pytest shows it."""
+        if text := getattr(report, TRIAL_ATTRIBUTE, None):
+            result = self._judge.conclude(Trial.from_text(text))
+            # Reports are kept until the session ends, and the evidence can be large.
+            setattr(report, TRIAL_ATTRIBUTE, "")
+            if report.failed:
+                report.longrepr = "\n".join(describe(result))
+            elif hasattr(report, "wasxfail"):
+                report.wasxfail = result.diagnosis or result.full_message
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -80,7 +106,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             others.append(item)
         elif settings.selects(case):
             item.add_marker(pytest.mark.timeout(_BACKSTOP_TIMEOUTS * max(settings.timeout, 5)))
-            selected.append((() if settings.interop else case.running_order(), item))
+            selected.append((() if settings.interop else running_order(case), item))
         else:
             deselected.append(item)
     if deselected:
@@ -88,38 +114,51 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     items[:] = others + [item for _, item in sorted(selected, key=lambda entry: entry[0])]
 
 
-# The judge makes these for each attempt at a case. They are fixtures so that pytest knows them.
 @pytest.fixture
-def world(tcpreduce_case: Case) -> None:
-    """The processes, ports and scripted peers of one conformance case."""
+def tcpreduce_case() -> Case | None:
+    """The conformance case that a test is; `@rule` overrides this with a parameter."""
+    return None
 
 
 @pytest.fixture
-def search(tcpreduce_case: Case) -> None:
+def world(pytestconfig: pytest.Config, tcpreduce_case: Case | None) -> Iterator[World]:
+    """Starts adapters and scripted peers for one test, and ends them afterwards."""
+    settings = pytestconfig.stash[SETTINGS]
+    built = [prepare(it, settings.rust_source, print) for it in settings.implementations]
+    pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
+    role = tcpreduce_case.role if tcpreduce_case else "coordinator"
+    with World(built[0], role, settings.timeout) as started:
+        yield started
+
+
+@pytest.fixture
+def search(pytestconfig: pytest.Config, world: World, tcpreduce_case: Case) -> Search:
     """Runs the examples of a generated conformance case."""
+    settings = pytestconfig.stash[SETTINGS]
+    seed = settings.seed << 32 | zlib.crc32(os.fsencode(tcpreduce_case.id))
+    return Search(
+        world, seed, thorough=settings.thorough, shrink=not settings.lists(tcpreduce_case)
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if (case := _case_of(pyfuncitem)) is None:
         return None
-    config = pyfuncitem.config
-    judge = _judge(config)
-    if judge.spares(case):
+    settings, budget = pyfuncitem.config.stash[SETTINGS], pyfuncitem.config.stash[_BUDGET]
+    if not budget.allows(case):
         pytest.skip("not run: too many cases have hung")
-
-    def body(world: World, search: Search) -> None:
-        available = pyfuncitem.funcargs | {"world": world, "search": search}
-        wanted = inspect.signature(pyfuncitem.obj).parameters
-        pyfuncitem.obj(**{name: available[name] for name in wanted})
-
-    result = pyfuncitem.stash[_RESULT] = judge.run(case, body)
-    if result.exit_status(strict=config.stash[SETTINGS].strict):
-        pytest.fail("\n".join(describe(result)), pytrace=False)
+    fixtures: dict[str, Any] = pyfuncitem.funcargs
+    arguments = {name: fixtures[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    trial = run_trial(case, fixtures["world"], lambda: pyfuncitem.obj(**arguments), settings)
+    pyfuncitem.stash[_TRIAL], result = trial, trial.result
+    budget.charge(result)
+    if result.exit_status(strict=settings.strict):
+        pytest.fail(result.full_message, pytrace=False)
     if result.outcome == "skipped":
-        pytest.skip(result.message or "")
+        pytest.skip(result.full_message)
     if result.outcome != "pass":
-        pytest.xfail(result.diagnosis or result.message or "")
+        pytest.xfail(result.full_message)
     return True
 
 
@@ -127,15 +166,16 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Attach the result, which xdist carries to the controller with the report."""
+    """Attach the trial, which xdist carries to the controller with the report."""
     report = yield
-    case = _case_of(item)
-    if report.when == "call" and _RESULT in item.stash:
-        vars(report)["tcpreduce_result"] = item.stash[_RESULT].to_plain()
-    elif case and report.failed:
-        message = "the suite itself failed"
-        result = CaseResult(case, "error", message=message, log=report.longreprtext)
-        vars(report)["tcpreduce_result"] = result.to_plain()
+    if _TRIAL in item.stash:
+        setattr(report, TRIAL_ATTRIBUTE, item.stash[_TRIAL].to_text())
+        del item.stash[_TRIAL]
+    elif report.failed and (case := _case_of(item)):
+        result = CaseResult(
+            case, "error", message="the suite itself failed", log=report.longreprtext
+        )
+        setattr(report, TRIAL_ATTRIBUTE, Trial(result).to_text())
     return report
 
 
@@ -144,44 +184,21 @@ def _case_of(item: pytest.Item) -> Case | None:
     return case if isinstance(case, Case) else None
 
 
-def _judge(config: pytest.Config) -> Judge:
-    if _JUDGE not in config.stash:
-        settings = config.stash[SETTINGS]
-        built = [prepare(it, settings.rust_source, print) for it in settings.implementations]
-        config.stash[SETTINGS] = replace(settings, implementations=built)
-        config.stash[_JUDGE] = Judge(config.stash[SETTINGS])
-    return config.stash[_JUDGE]
-
-
 def _plan_from_options(config: pytest.Config) -> Plan:
-    option = config.option
+    given = options.without_prefix(config.option, _OPTIONS, _PREFIX)
     # A CI variable that is not set must not quietly judge the reference instead.
-    if any(
-        it is not None and not it.strip()
-        for it in (option.tcpreduce_command, option.tcpreduce_implementation)
-    ):
+    if any(it is not None and not it.strip() for it in (given.command, given.implementation)):
         raise NoVerdictError("--tcpreduce-command and --tcpreduce-implementation cannot be empty")
-    if option.tcpreduce_command and option.tcpreduce_implementation:
+    if given.command and given.implementation:
         raise NoVerdictError("give --tcpreduce-command or --tcpreduce-implementation, not both")
     try:
-        command = shlex.split(option.tcpreduce_command or "")
+        command = shlex.split(given.command or "")
     except ValueError as error:
         raise NoVerdictError(f"--tcpreduce-command: {error}") from None
-    name = option.tcpreduce_implementation
+    names = [given.implementation] if given.implementation else []
     if command:
         implementation = from_command(command)
     else:
-        implementation = load_config(option.tcpreduce_config).find(name) if name else REFERENCE
-    wanted = Settings(
-        [implementation],
-        strict=option.tcpreduce_strict,
-        case_globs=option.tcpreduce_case,
-        seed=option.tcpreduce_seed,
-        thorough=option.tcpreduce_thorough,
-        rust_source=option.tcpreduce_rust_source and str(option.tcpreduce_rust_source.absolute()),
-        typed_choice=typed_choice([name] if name else [], option.tcpreduce_config),
-        typed_command=command,
-    )
-    return make_plan(
-        wanted, all_cases(), option.tcpreduce_known_failures, option.tcpreduce_timeout, print
-    )
+        implementation = load_config(given.config).find(*names) if names else REFERENCE
+    wanted = settings_from(given, [implementation], names, command)
+    return make_plan(wanted, given.known_failures, print)

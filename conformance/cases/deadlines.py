@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from conformance.harness.rank import Rank
 from conformance.harness.world import World
-from conformance.model.violation import Violation
+from conformance.model.violation import ViolationError
 
 Scene = TypeVar("Scene")
 
@@ -24,8 +24,8 @@ def under_a_deadline(world: World, set_up: Callable[[Rank], Scene]) -> tuple[Sce
     while True:
         try:
             return set_up(with_deadline(world, milliseconds)), milliseconds / 1000
-        except Violation as violation:
+        except ViolationError as error:
             milliseconds *= 3
-            if violation.kind != "error" or milliseconds / 1000 > world.loop.timeout * 0.8:
+            if error.violation.kind != "error" or milliseconds / 1000 > world.loop.timeout * 0.8:
                 raise
             world.clear()

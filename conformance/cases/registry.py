@@ -5,41 +5,17 @@ import importlib
 import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import pytest
 
-from conformance.spec.rules import RULES, Rule
+from conformance.cases.order import running_order
+from conformance.model.case import Case
+from conformance.spec.rules import RULES
 
 Test = TypeVar("Test", bound=Callable[..., None])
 
-COORDINATOR = ("coordinator",)
-WORKER = ("worker",)
-BOTH = COORDINATOR + WORKER
-# Several real processes, in both roles at once.
-WORLD = ("world",)
-
-_registered: dict[str, "Case"] = {}
-
-
-@dataclass(frozen=True)
-class Case:
-    rule: Rule
-    role: str
-    variant: str
-
-    @property
-    def id(self) -> str:
-        return f"{self.rule.id}/{self.role}/{self.variant}"
-
-    def matches(self, glob: str) -> bool:
-        """A glob may name cases, or whole rules."""
-        return fnmatchcase(self.id, glob) or fnmatchcase(self.rule.id, glob)
-
-    def running_order(self) -> tuple[bool, int]:
-        return self.rule.level != "must", list(RULES).index(self.rule.id)
+_registered: dict[str, Case] = {}
 
 
 def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
@@ -84,4 +60,4 @@ def all_cases() -> list[Case]:
     package = importlib.import_module("conformance.cases")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return sorted(_registered.values(), key=Case.running_order)
+    return sorted(_registered.values(), key=running_order)

@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
-from conformance.model.violation import Violation, suspecting
+from conformance.model.violation import Check
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import INFINITY, QUIET, SIGN, Bits, patterns
 
@@ -76,18 +76,12 @@ def start_reading(
     return call, due
 
 
-def expect_length_refused(reducing: Call) -> None:
-    with suspecting("a frame's length is not checked against the buffer's", "wrong"):
-        reducing.expect_error()
-
-
-def expect_info(rank: Rank, field: str, legal: set[str]) -> None:
-    reply = rank.request("info").expect_ok()
-    words = reply.text.split(" ")
+def expect_info(rank: Rank, check: Check, legal: set[str]) -> None:
+    call = rank.request("info")
+    words = call.expect_ok().text.split(" ")
     if len(words) != 2:
-        raise Violation("malformed", "`@ok RANK WORLD_SIZE`", f"{rank.name} replied {reply}")
-    seen = words[0 if field == "rank" else 1]
+        call.fail(Check.REPLY_FORM, "malformed", "`@ok RANK WORLD_SIZE`")
+    field, seen = ("rank", words[0]) if check is Check.OWN_RANK else ("world size", words[1])
     if seen not in legal:
         expected = f"the {field} {' or '.join(sorted(legal))}"
-        diagnosis = f"the transport reports a wrong {field}"
-        raise Violation("wrong", expected, f"{rank.name} says {seen}", diagnosis)
+        call.fail(check, "wrong", expected, f"{rank.name} says {seen}")

@@ -2,10 +2,15 @@
 
 import socket
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORKER, rule, variants
+from conformance.cases.registry import rule, variants
+from conformance.harness.expect import (
+    expect_end,
+    setup,
+)
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import CannotRunHere, Violation, suspecting
+from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.model.violation import CannotRunHere, Check, fail
 from conformance.system.leases import is_listened_on, is_local
 
 
@@ -13,8 +18,7 @@ from conformance.system.leases import is_listened_on, is_local
 def test_ipv6(world: World) -> None:
     _require_local("::1")
     world.told_host, world.scripted_hosts = "[::1]", ["::1"]
-    with suspecting("IPv6 addresses are not understood", "error", "hang"):
-        scripted = ScriptedWorld.join(world)
+    scripted = ScriptedWorld.check_join(world)
     scripted.check_usable()
 
 
@@ -24,28 +28,26 @@ def test_worker_tries_each_address_of_localhost(world: World, host: str) -> None
     if host not in _addresses_of_localhost():
         raise CannotRunHere(f"localhost is not {host} here")
     world.told_host, world.scripted_hosts = "localhost", [host]
-    with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
-        scripted = ScriptedWorld.join(world)
+    scripted = ScriptedWorld.check_join(world)
     scripted.check_usable()
 
 
 @rule("address.localhost", COORDINATOR, "either")
 def test_coordinator_binds_localhost(world: World) -> None:
     world.told_host, world.scripted_hosts = "localhost", _addresses_of_localhost()
-    with suspecting("a host name is not resolved, or not to all its addresses", "error", "hang"):
-        scripted = ScriptedWorld.join(world)
+    scripted = ScriptedWorld.check_join(world)
     scripted.check_usable()
 
 
 @rule("address.rebind", COORDINATOR, "after-close")
 def test_the_port_is_free_after_a_close(world: World) -> None:
     scripted = ScriptedWorld.join(world)
-    scripted.check_round(2)
-    # The side that closes first keeps the port in TIME_WAIT.
-    scripted.rank.close().expect_ok()
-    scripted.peers[0].expect_end()
-    with suspecting("SO_REUSEADDR is not set, or the listener is never closed", "error"):
-        scripted = ScriptedWorld.join(world, rank=scripted.rank)
+    with setup():
+        scripted.check_round(2)
+        # The side that closes first keeps the port in TIME_WAIT.
+        scripted.rank.close().expect_ok()
+        expect_end(scripted.peers[0])
+    scripted = ScriptedWorld.check_join(world, rank=scripted.rank)
     scripted.check_usable()
 
 
@@ -56,8 +58,7 @@ def test_the_coordinator_does_not_listen_everywhere(world: World) -> None:
     world.scripted_worker(1)
     # A bind to our own port on another address fails only if the listener covers that too.
     if is_listened_on("127.0.0.2", world.port):
-        diagnosis = "the coordinator binds every interface"
-        raise Violation("wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2", diagnosis)
+        fail(Check.ONE_ADDRESS, "wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2")
     world.scripted_worker(2)
     joining.expect_ok()
 

@@ -6,13 +6,17 @@ from itertools import permutations
 from hypothesis import strategies as st
 
 from conformance.cases.machine import Conversation
-from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import LENGTHS, start_reading
+from conformance.harness.expect import (
+    expect_frame,
+)
 from conformance.harness.generation import Search, arrays, spell
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import suspecting
+from conformance.model.case import BOTH, COORDINATOR, WORLD
+from conformance.model.violation import Arrays
 from conformance.spec.arrays import bits, noise, patterns
 from conformance.spec.oracle import rank_order_sum
 
@@ -53,22 +57,20 @@ def test_zeros_are_sent_like_any_values(world: World) -> None:
 @variants(size=labelled(2, 4))
 def test_an_empty_round_exchanges_frames(world: World, size: int) -> None:
     scripted = ScriptedWorld.join(world, size)
-    with suspecting("an empty all-reduce does not exchange its frames"):
-        reducing, nothing = start_reading(scripted, "allreduce", 0)
-        scripted.peers[-1].send_frame(nothing)
-        reducing.expect_values(nothing)
-        for peer in scripted.peers if scripted.is_coordinator else []:
-            peer.expect_frame(nothing)
+    reducing, nothing = start_reading(scripted, "allreduce", 0)
+    scripted.peers[-1].send_frame(nothing)
+    reducing.expect_values(nothing)
+    for peer in scripted.peers if scripted.is_coordinator else []:
+        expect_frame(peer, nothing)
     for length in (3, 0, 0, 2):
         scripted.check_round(length)
 
 
 @rule("allreduce.world-of-one", COORDINATOR, "unchanged")
 def test_a_world_of_one(world: World) -> None:
-    with suspecting("a world of 1 is not handled", "error", "hang"):
-        scripted = ScriptedWorld.join(world, 1)
-        for length in (5, 0, 1, 5000):
-            scripted.check_round(length)
+    scripted = ScriptedWorld.check_join(world, 1)
+    for length in (5, 0, 1, 5000):
+        scripted.check_round(length)
     scripted.check_allreduce([patterns([0x80000000, 1, 0x807FFFFF, 0x7F800000, 0x7FC00000])])
 
 
@@ -113,7 +115,7 @@ def test_any_conversation(search: Search) -> None:
 @rule("allreduce.real-processes", WORLD, "size")
 @variants(size=WORLD_SIZES)
 def test_whole_worlds(world: World, size: int) -> None:
-    processes = ProcessWorld.of(world, size)
+    processes = ProcessWorld(world, [world.implementation] * size).join()
     for length in (67, 0, 1, 67, 40_001, 3):
         processes.check_round(length)
 
@@ -121,7 +123,7 @@ def test_whole_worlds(world: World, size: int) -> None:
 @rule("allreduce.real-processes", WORLD, "connect")
 @variants(order=labelled(*permutations((1, 2, 3))))
 def test_whole_worlds_in_any_order(world: World, order: tuple[int, ...]) -> None:
-    processes = ProcessWorld.of(world, 4, order)
+    processes = ProcessWorld(world, [world.implementation] * 4).join(order)
     for worker in order:
         processes.check_transfer(worker, processes.fresh(3), upward=True)
         processes.check_transfer(worker, processes.fresh(2), upward=False)
@@ -155,4 +157,4 @@ def test_the_loopback_pair(world: World) -> None:
         inputs = [noise(length, 1), noise(length, 2)]
         pairing = rank.request("pair", *inputs)
         for result in pairing.arrays(2):
-            pairing.compare(rank_order_sum(inputs), result, any_nan=True)
+            pairing.compare(Arrays(rank_order_sum(inputs), result), any_nan=True)

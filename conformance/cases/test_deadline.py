@@ -3,15 +3,14 @@
 import time
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline, with_deadline
-from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation, suspecting
+from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.model.violation import Check, fail
 from conformance.spec.oracle import frame
-
-IGNORED = "the deadline is not applied to every wait"
 
 
 @rule("deadline.join", COORDINATOR)
@@ -27,8 +26,7 @@ def test_coordinator_gives_up(world: World, has_stray: bool) -> None:
 
 @rule("deadline.join", WORKER, "nobody-listens")
 def test_worker_stops_retrying(world: World) -> None:
-    with suspecting(IGNORED, "hang"):
-        world.start_worker(1, 2, with_deadline(world, SHORT_MILLISECONDS)).expect_error()
+    world.start_worker(1, 2, with_deadline(world, SHORT_MILLISECONDS)).expect_error()
 
 
 @rule("deadline.call", BOTH, "silent")
@@ -51,15 +49,11 @@ def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str) -> None:
     )
     for byte in frame(scripted.fresh(drips))[:drips]:
         scripted.peers[0].write(bytes([byte]), "one more byte")
-        if world.loop.pause(gap, until=lambda: call.reply):
+        if world.loop.pause(gap, until=call.has_replied):
             call.expect_error()
             return
-    raise Violation(
-        "hang",
-        f"`{verb}` to fail after {seconds} s",
-        f"it was still reading after {drips * gap:.1f} s",
-        "the deadline does not cover the whole call",
-    )
+    seen = f"it was still reading after {drips * gap:.1f} s"
+    call.fail(Check.ERROR, "hang", f"`{verb}` to fail after {seconds} s", seen)
 
 
 @rule("deadline.call", BOTH, "unread-send")
@@ -67,16 +61,19 @@ def test_a_peer_that_never_reads(world: World) -> None:
     scripted, _ = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
     scripted.peers[0].stop_reading()
     values = scripted.fresh(BEYOND_BUFFERS)
-    with suspecting(IGNORED, "hang"):
-        for _ in range(15):
-            if not scripted.rank.send(0, values).succeeds():
-                return
-    raise Violation("wrong", "a send that nobody reads to time out", "over 64 MiB were taken")
+    for _ in range(15):
+        if not scripted.rank.send(0, values).succeeds():
+            return
+    fail(Check.ERROR, "wrong", "a send that nobody reads to time out", "over 64 MiB were taken")
 
 
 def _expect_timeout(call: Call, start: float, seconds: float) -> None:
-    with suspecting(IGNORED, "hang"):
-        call.expect_error()
+    call.expect_error()
     # A slow machine can only make the error later, so this bound is safe.
     if (took := time.monotonic() - start) < seconds / 2:
-        raise Violation("error", f"`{call.verb}` to wait {seconds} s", f"it failed in {took:.3f} s")
+        call.fail(
+            Check.WAITING,
+            "error",
+            f"`{call.verb}` to wait {seconds} s",
+            f"it failed in {took:.3f} s",
+        )

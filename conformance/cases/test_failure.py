@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import (
     BEYOND_BUFFERS,
     ENDINGS,
@@ -13,11 +13,14 @@ from conformance.cases.samples import (
     Ending,
     start_reading,
 )
-from conformance.diagnosis.values import SHORT_READ
-from conformance.harness.rank import Call
+from conformance.harness.expect import (
+    expect_end,
+    setup,
+)
 from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation, suspecting
+from conformance.model.case import BOTH, COORDINATOR
+from conformance.model.violation import Check, ViolationError, fail
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame, u32
 
@@ -45,8 +48,9 @@ def test_the_stream_ends_in_a_long_frame(world: World, verb: str, offset: int) -
 @variants(verb=VERBS, offset=labelled(0, 2, 4, 9))
 def test_old_bytes_do_not_fill_the_gap(world: World, verb: str, offset: int) -> None:
     scripted = ScriptedWorld.join(world)
-    scripted.check_recv(scripted.fresh(3))
-    scripted.check_round(3)
+    with setup():
+        scripted.check_recv(scripted.fresh(3))
+        scripted.check_round(3)
     _expect_truncation_error(scripted, verb, 3, offset, ScriptedPeer.half_close)
 
 
@@ -77,7 +81,8 @@ def test_the_one_in_a_large_world(world: World, place: tuple[int, int]) -> None:
 def test_a_failed_round_changes_nothing(world: World, cause: str, length: int) -> None:
     _fail_a_round(ScriptedWorld.join(world), cause, length)
     scripted = ScriptedWorld.join(world.again(), 3)
-    scripted.check_round(7)
+    with setup():
+        scripted.check_round(7)
     _fail_a_round(scripted, cause, length)
 
 
@@ -124,7 +129,7 @@ def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
         peer.send_frame(values)
     # After our end of stream, the reset makes the resumed write fail with EPIPE at once.
     peer.half_close()
-    peer.stall(call)
+    peer.stall(call.has_replied)
     peer.close()
     call.wait()
 
@@ -133,7 +138,8 @@ def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
 @variants(end=ENDINGS, length={**SIZES, "empty": 0})
 def test_sends_to_a_dead_peer(world: World, end: Ending, length: int) -> None:
     scripted = ScriptedWorld.join(world)
-    scripted.check_send(scripted.fresh(2))
+    with setup():
+        scripted.check_send(scripted.fresh(2))
     end(scripted.peers[0])
     # The first write draws a reset, the next reports it, and only the third raises SIGPIPE.
     for _ in range(4):
@@ -144,7 +150,8 @@ def test_sends_to_a_dead_peer(world: World, end: Ending, length: int) -> None:
 @variants(end=ENDINGS, length=SIZES)
 def test_a_round_with_a_dead_peer(world: World, end: Ending, length: int) -> None:
     scripted = ScriptedWorld.join(world)
-    scripted.check_round(2)
+    with setup():
+        scripted.check_round(2)
     end(scripted.peers[0])
     for _ in range(3):
         values = scripted.fresh(length)
@@ -161,11 +168,10 @@ def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) ->
     scripted.peers[0].write(u32(count) + frame(due)[4:], f"count {count}, and no more")
     try:
         scripted.peers[0].half_close()
-        with suspecting("a huge count wraps around or is read as signed", "wrong"):
-            call.expect_error()
+        call.expect_error()
         scripted.rank.close().wait()
-    except Violation as violation:
-        if violation.kind != "crash":
+    except ViolationError as error:
+        if error.violation.kind != "crash":
             raise
 
 
@@ -178,9 +184,9 @@ def test_the_innocent_are_not_left_waiting(world: World, cause: str) -> None:
         scripted.peers[1].send_frame(scripted.fresh(3))
     else:
         scripted.peers[1].close()
-    reducing.expect_error()
-    with suspecting("a failed round leaves the other workers waiting"):
-        scripted.peers[0].expect_end()
+    with setup():
+        reducing.expect_error()
+    expect_end(scripted.peers[0])
 
 
 @rule("failure.noticed-promptly", COORDINATOR, "behind-a-silent-worker")
@@ -189,23 +195,21 @@ def test_a_death_is_noticed_out_of_turn(world: World) -> None:
     reducing = scripted.rank.allreduce(scripted.fresh(4))
     reducing.expect_waiting("for the workers' frames")
     scripted.peers[1].close()
-    with suspecting("the coordinator watches only the worker that it is reading", "hang"):
-        reducing.expect_error()
+    reducing.expect_error()
 
 
 @rule("failure.write-reported", BOTH, "send")
 def test_a_failed_write_is_an_error(world: World) -> None:
     scripted = ScriptedWorld.join(world)
-    scripted.check_send(scripted.fresh(2))
+    with setup():
+        scripted.check_send(scripted.fresh(2))
     scripted.peers[0].reset()
     for _ in range(ENOUGH_SENDS):
         if not scripted.rank.send(0, scripted.fresh(50_000)).succeeds():
             return
         world.loop.pause(0.002)
     seen = f"{ENOUGH_SENDS} sends succeeded"
-    raise Violation(
-        "wrong", "an error from a send to a dead peer", seen, "write errors are ignored"
-    )
+    fail(Check.ERROR, "wrong", "an error from a send to a dead peer", seen)
 
 
 def _expect_truncation_error(
@@ -215,19 +219,9 @@ def _expect_truncation_error(
     peer = scripted.peers[index]
     peer.write(frame(due)[:offset], f"{offset} of a frame's {4 + 4 * length} bytes")
     peer.settle(0.02)
-    with suspecting(SHORT_READ, "wrong"):
-        call.expect_waiting("for the rest of the frame", seconds=0)
+    call.expect_waiting("for the rest of the frame", seconds=0)
     end(peer)
-    _expect_end_noticed(call)
-
-
-def _expect_end_noticed(call: Call) -> None:
-    with (
-        suspecting("the end of the stream is missed", "hang"),
-        suspecting("the end of the stream is taken for data", "wrong"),
-        suspecting("the process exits instead of reporting an error", "crash"),
-    ):
-        call.expect_error()
+    call.expect_error()
 
 
 def _fail_a_round(scripted: ScriptedWorld, cause: str, length: int, index: int = -1) -> None:
@@ -238,13 +232,13 @@ def _fail_a_round(scripted: ScriptedWorld, cause: str, length: int, index: int =
     culprit = scripted.peers[index]
     if cause in ("shorter", "longer"):
         culprit.send_frame(scripted.fresh(length + (1 if cause == "longer" else -1)))
-        reduction.call.expect_error()
     else:
         culprit.write(b"" if cause == "closed" else frame(reduction.due[index])[:-1], "cut short")
         culprit.flush()
         culprit.settle(0.02)
         (culprit.reset if cause == "reset" else culprit.half_close)()
-        _expect_end_noticed(reduction.call)
+    with setup():
+        reduction.call.expect_error()
     reduction.call.rank.expect_buffer_unchanged(reduction.inputs[0])
 
 

@@ -1,13 +1,12 @@
 """Full buffers and closes: what was written must arrive all the same."""
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
-from conformance.diagnosis.wire import PARTIAL_WRITE
+from conformance.harness.expect import expect_end, expect_frame, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import suspecting
-from conformance.spec.arrays import Bits, noise, same
-from conformance.spec.oracle import frame
+from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.spec.arrays import noise
 from conformance.spec.rules import MAX_ELEMENTS
 
 
@@ -16,17 +15,17 @@ from conformance.spec.rules import MAX_ELEMENTS
 def test_frames_queued_before_a_peers_close(world: World, length: int) -> None:
     scripted = ScriptedWorld.join(world, 3)
     frames = [scripted.fresh(length), scripted.fresh(0), scripted.fresh(2)]
-    for values in frames:
-        scripted.check_recv(values)
+    with setup():
+        for values in frames:
+            scripted.check_recv(values)
     for peer in scripted.peers:
         for values in frames:
             peer.send_frame(values)
         peer.close()
     world.loop.pause(0.005)
-    with suspecting("a peer's close discards the frames that it had sent", "error"):
-        for index in range(len(scripted.peers)):
-            for values in frames:
-                scripted.rank.recv(index).expect_values(values)
+    for index in range(len(scripted.peers)):
+        for values in frames:
+            scripted.rank.recv(index).expect_values(values)
     scripted.rank.recv(0).expect_error()
 
 
@@ -58,14 +57,13 @@ def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
     reader.stop_reading()
     sending = scripted.rank.send(0, values)
     # Either call may block until we read, and then there is nothing to lose.
-    reader.stall(sending)
+    reader.stall(sending.has_replied)
     if sending.reply:
         sending.expect_ok()
         closing = scripted.rank.close()
-        world.loop.pause(0.05, until=lambda: closing.reply)
+        world.loop.pause(0.05, until=closing.has_replied)
     reader.resume_reading()
-    with suspecting("close discards bytes that were sent but not yet delivered"):
-        reader.expect_frame(values)
+    expect_frame(reader, values)
     world.loop.wait(lambda: scripted.rank.pending is None)
 
 
@@ -79,21 +77,14 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
     reader.stop_reading()
     for values in frames:
         sending = scripted.rank.send(0, values)
-        reader.stall(sending)
+        reader.stall(sending.has_replied)
         if not sending.reply:
             reader.resume_reading()
-        with suspecting("a full send buffer is treated as an error", "error"):
-            sending.expect_ok()
+        sending.expect_ok()
     reader.resume_reading()
 
-    def explain(seen: Bits) -> str | None:
-        if frame(frames[1])[:12] in frame(seen)[4:]:
-            return PARTIAL_WRITE
-        is_overwritten = len(set(seen[-8:])) == 1 or same(frames[1][-8:], seen[-8:])
-        return "send returns while it still needs its array or buffer" if is_overwritten else None
-
     for values in frames:
-        reader.expect_frame(values, during=sending, explain=explain)
+        expect_frame(reader, values, during=sending)
 
 
 @rule("stream.slow-reader", BOTH, "allreduce")
@@ -106,7 +97,7 @@ def test_a_large_round_with_a_stalled_reader(world: World) -> None:
         scripted.peers if scripted.is_coordinator else [], inputs[1:], strict=False
     ):
         peer.send_frame(values)
-    scripted.peers[0].stall(reducing)
+    scripted.peers[0].stall(reducing.has_replied)
     scripted.peers[0].resume_reading()
     reduction = scripted.follow(reducing, inputs)
     if not scripted.is_coordinator:
@@ -123,8 +114,7 @@ def test_a_worker_that_reads_only_when_it_has_written(world: World) -> None:
     # A large send buffer would take the whole frame, and hide a coordinator that stops reading.
     worker.shrink_send_buffer()
     reduction.deliver_except()
-    with suspecting("the coordinator blocks on a write while the worker is still writing", "hang"):
-        worker.flush()
+    worker.flush()
     worker.resume_reading()
     reduction.expect_sum()
 
@@ -137,19 +127,18 @@ def test_a_half_closed_peer_is_answered(world: World, verb: str) -> None:
     scripted.peers[0].send_frame(scripted.due(inputs)[0])
     scripted.peers[0].half_close()
     world.loop.pause(0.01)
-    with suspecting("a half-close is taken for the end of both directions"):
-        if verb == "send":
-            scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
-            scripted.check_send(scripted.fresh(2))
-        else:
-            scripted.start_allreduce(inputs).expect_sum()
+    if verb == "send":
+        scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
+        scripted.check_send(scripted.fresh(2))
+    else:
+        scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.close-ends-it", BOTH, "close")
 def test_close_reaches_every_peer(world: World) -> None:
     scripted = ScriptedWorld.join(world, 4)
-    scripted.check_round(2)
+    with setup():
+        scripted.check_round(2)
     scripted.rank.close().expect_ok()
-    with suspecting("close leaves a connection open"):
-        for peer in scripted.peers:
-            peer.expect_end()
+    for peer in scripted.peers:
+        expect_end(peer)

@@ -4,22 +4,26 @@ from collections.abc import Sequence
 
 from hypothesis import strategies as st
 
-from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import (
     DIRECTIONS,
     LENGTHS,
     ODD_LENGTH,
     SPREADS,
     Transfer,
-    expect_length_refused,
     spread,
     start_reading,
 )
-from conformance.diagnosis.values import EMPTY_IS_NO_FRAME
+from conformance.harness.expect import (
+    expect_no_whole_frame,
+    expect_silence,
+    setup,
+)
 from conformance.harness.generation import Search, arrays, spell
+from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation, suspecting
+from conformance.model.case import BOTH, COORDINATOR
 from conformance.spec.arrays import bits, patterns
 from conformance.spec.oracle import u32
 from conformance.spec.special_values import SIGNALLING_NANS, SPECIAL_BITS
@@ -44,8 +48,7 @@ def test_golden_values(world: World, transfer: Transfer) -> None:
 @variants(transfer=DIRECTIONS)
 def test_empty_frames_among_others(world: World, transfer: Transfer) -> None:
     scripted = ScriptedWorld.join(world)
-    with suspecting(EMPTY_IS_NO_FRAME):
-        transfer(scripted, patterns([]))
+    transfer(scripted, patterns([]))
     for length in (2, 0, 0, 1):
         transfer(scripted, scripted.fresh(length))
 
@@ -123,9 +126,10 @@ def test_nothing_is_written_at_close(world: World, is_used: bool) -> None:
     for size in (2, 5):
         scripted = ScriptedWorld.join(world.again(), size)
         if is_used:
-            scripted.check_usable()
+            with setup():
+                scripted.check_usable()
         scripted.shut_down()
-        scripted.expect_silence("bytes are written at close")
+        scripted.expect_silence()
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-mismatch")
@@ -133,8 +137,7 @@ def test_an_error_is_not_sent_to_the_peer(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     reducing, _ = start_reading(scripted, "allreduce", 3)
     scripted.peers[0].send_frame(scripted.fresh(2))
-    reducing.expect_error()
-    _expect_at_most_the_start_of_a_result(scripted, 3)
+    _expect_at_most_the_start_of_a_result(scripted, reducing, 3)
 
 
 @rule("frame.no-extra-bytes", COORDINATOR, "after")
@@ -144,11 +147,9 @@ def test_an_error_is_not_sent_to_other_workers(world: World, is_lost: bool) -> N
     reducing, _ = start_reading(scripted, "allreduce", 3, index=1)
     if is_lost:
         scripted.peers[1].close()
-        reducing.expect_error()
     else:
         scripted.peers[1].send_frame(scripted.fresh(4))
-        expect_length_refused(reducing)
-    _expect_at_most_the_start_of_a_result(scripted, 3)
+    _expect_at_most_the_start_of_a_result(scripted, reducing, 3)
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-end-of-stream")
@@ -156,7 +157,8 @@ def test_a_peer_that_fell_silent_gets_no_answer(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     receiving, _ = start_reading(scripted, "recv", 3)
     scripted.peers[0].half_close()
-    receiving.expect_error()
+    with setup():
+        receiving.expect_error()
     scripted.shut_down()
     scripted.expect_silence()
 
@@ -165,16 +167,19 @@ def test_a_peer_that_fell_silent_gets_no_answer(world: World) -> None:
 def test_a_bad_rank_gets_no_answer(world: World) -> None:
     joining = world.start_coordinator(2)
     worker = world.scripted_worker(2)
-    joining.expect_error()
+    with setup():
+        joining.expect_error()
     ScriptedWorld(world, joining.rank, [worker]).shut_down()
-    worker.expect_silence("the coordinator answers a bad rank")
+    expect_silence(worker)
 
 
-def _expect_at_most_the_start_of_a_result(scripted: ScriptedWorld, length: int) -> None:
-    """A coordinator that pipelines may have begun its frame before the round failed."""
+def _expect_at_most_the_start_of_a_result(
+    scripted: ScriptedWorld, reducing: Call, length: int
+) -> None:
+    with setup():
+        reducing.expect_error()
     scripted.shut_down()
     for peer in scripted.peers:
         if not (scripted.is_coordinator and u32(length).startswith(peer.inbox[:4])):
-            peer.expect_silence()
-        if len(peer.unclaimed()) >= 4 + 4 * length:
-            raise Violation("wrong", f"no whole frame at {peer.name}", "it got one")
+            expect_silence(peer)
+        expect_no_whole_frame(peer)

@@ -1,11 +1,13 @@
 """Joining: announcing a rank, and judging one."""
 
-from conformance.cases.registry import COORDINATOR, WORKER, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ENDINGS, Ending
+from conformance.harness.expect import expect_announcement, expect_end, setup
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation, suspecting
+from conformance.model.case import COORDINATOR, WORKER
+from conformance.model.violation import Check
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import bits, same, show
 from conformance.spec.oracle import u32
@@ -27,10 +29,10 @@ STRAYS = {
 @rule("join.rank-little-endian", WORKER)
 @variants(number=labelled(1, 2, 127, 128, 255, 256, 258, 299))
 def test_worker_announces_its_rank(world: World, number: int) -> None:
-    scripted = ScriptedWorld.join(world, size=number + 1)
-    scripted.check_send(scripted.fresh(1))
-    if world.has_connection_waiting():
-        raise Violation("wrong", "one connection", "there are more", "the worker connects twice")
+    scripted = ScriptedWorld.check_join(world, size=number + 1)
+    with setup():
+        scripted.check_send(scripted.fresh(1))
+    world.expect_no_connection("no second connection")
 
 
 @rule("join.rank-little-endian", WORKER, "beyond-range")
@@ -39,27 +41,27 @@ def test_a_large_rank_is_right_or_refused(world: World, number: int) -> None:
     world.listen()
     joining = world.start_worker(number, number + 1)
     if joining.succeeds():
-        world.accepted().expect_announcement(number)
+        expect_announcement(world.accepted(), number)
     else:
         ScriptedWorld.join(world.again())
 
 
 @rule("join.rank-little-endian", COORDINATOR, "read")
 def test_coordinator_reads_a_rank(world: World) -> None:
-    ScriptedWorld.join(world)
+    ScriptedWorld.check_join(world)
 
 
 @rule("join.no-answer", COORDINATOR, "silent")
 def test_coordinator_says_nothing(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
+    scripted = ScriptedWorld.check_join(world, 3)
     scripted.check_recv(scripted.fresh(1))
     world.loop.pause(0.02)
-    scripted.expect_silence("the coordinator answers a worker's rank")
+    scripted.expect_silence()
 
 
 @rule("join.no-answer", WORKER, "first-frame")
 def test_worker_takes_the_first_bytes_for_a_frame(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
+    scripted = ScriptedWorld.check_join(world)
     scripted.check_recv(scripted.fresh(3))
 
 
@@ -68,12 +70,11 @@ def test_worker_takes_the_first_bytes_for_a_frame(world: World) -> None:
 def test_coordinator_waits_for_the_last_rank(world: World, size: int, order: int) -> None:
     joining = world.start_coordinator(size)
     *early, last = range(1, size)[::order]
-    with suspecting("the join returns before every worker has announced itself", "wrong"):
-        for number in early:
-            world.scripted_worker(number).settle(0.01)
-        joining.expect_waiting(f"for rank {last}", seconds=0.01)
-        latecomer = world.connect(f"scripted {last}")
-        joining.expect_waiting(f"for the rank of {latecomer.name}", seconds=0.01)
+    for number in early:
+        world.scripted_worker(number).settle(0.01)
+    joining.expect_waiting(f"for rank {last}", seconds=0.01)
+    latecomer = world.connect(f"scripted {last}")
+    joining.expect_waiting(f"for the rank of {latecomer.name}", seconds=0.01)
     latecomer.announce(last)
     joining.expect_ok()
 
@@ -81,19 +82,15 @@ def test_coordinator_waits_for_the_last_rank(world: World, size: int, order: int
 @rule("join.world-size-positive", COORDINATOR, "zero")
 def test_world_size_zero(world: World) -> None:
     joining = world.start_coordinator(0)
-    with suspecting("a world size of 0 is not refused", "wrong", "hang"):
-        joining.expect_error()
+    joining.expect_error()
     ScriptedWorld.join(world.again())
 
 
 @rule("join.worker-rank-positive", WORKER, "zero")
 def test_worker_rank_zero(world: World) -> None:
     world.listen()
-    with suspecting("worker rank 0 is not refused", "wrong"):
-        world.start_worker(0, 2).expect_error()
-    if world.has_connection_waiting():
-        diagnosis = "the rank is checked only after connecting"
-        raise Violation("wrong", "no connection from rank 0", "it connected", diagnosis)
+    world.start_worker(0, 2).expect_error()
+    world.expect_no_connection("no connection from rank 0")
     ScriptedWorld.join(world.again())
 
 
@@ -124,9 +121,7 @@ def test_coordinator_rejects_a_rank_outside_its_world(
     # A coordinator may accept every connection before it reads any rank.
     for number in range(earlier + 1, size - 1):
         world.late_worker(number)
-    what = {None: "rank 0", 0: "a rank equal to the world size", 1: "a rank above the world size"}
-    with suspecting(f"{what[beyond]} does not end the join", "wrong", "hang"):
-        joining.expect_error()
+    joining.expect_error()
 
 
 @rule("join.bad-announcement", COORDINATOR, "rank")
@@ -134,37 +129,36 @@ def test_coordinator_rejects_a_rank_outside_its_world(
 def test_a_far_rank_takes_no_slot(world: World, rank: int) -> None:
     joining, stray = _joining_with_a_stray(world)
     stray.announce(rank)
-    _expect_no_slot_taken(world, joining, stray, "a rank far out of range is given a slot")
+    _expect_no_slot_taken(world, joining, stray)
 
 
 @rule("join.bad-announcement", COORDINATOR)
 @variants(end=ENDINGS, length={f"after-{length}": length for length in range(4)})
 def test_part_of_a_rank_takes_no_slot(world: World, end: Ending, length: int) -> None:
     joining, stray = _joining_with_a_stray(world)
-    stray.write(u32(1)[:length], "part of rank 1", part="rank")
+    stray.write(u32(1)[:length], "part of rank 1")
     stray.settle()
     end(stray)
-    _expect_no_slot_taken(world, joining, stray, "fewer than four bytes are taken for a rank")
+    _expect_no_slot_taken(world, joining, stray)
 
 
 @rule("join.nobody-listening", WORKER, "refused")
 def test_worker_without_a_coordinator(world: World) -> None:
     joining = world.start_worker(1, 2)
     # Still retrying is legal, so silence ends the case too.
-    if world.loop.pause(0.3, until=lambda: joining.reply):
-        with suspecting("a failed connect is reported as a success", "wrong"):
-            joining.expect_error()
+    if world.loop.pause(0.3, until=joining.has_replied):
+        joining.expect_error()
     ScriptedWorld.join(world.again())
 
 
 @rule("join.nobody-listening", WORKER, "late-coordinator")
 def test_worker_that_retries_joins_properly(world: World) -> None:
     joining = world.start_worker(2, 3)
-    world.loop.pause(0.03, until=lambda: joining.reply)
+    world.loop.pause(0.03, until=joining.has_replied)
     world.listen()
-    if world.loop.pause(0.5, until=lambda: joining.reply) and joining.succeeds():
+    if world.loop.pause(0.5, until=joining.has_replied) and joining.succeeds():
         coordinator = world.accepted()
-        coordinator.expect_announcement(2)
+        expect_announcement(coordinator, 2)
         ScriptedWorld(world, joining.rank, [coordinator]).check_usable()
     else:
         ScriptedWorld.join(world.again())
@@ -179,7 +173,7 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
     joining.expect_waiting("for a second rank")
     second.announce(rank)
     second.settle()
-    world.loop.pause(0.02, until=lambda: joining.reply)
+    world.loop.pause(0.02, until=joining.has_replied)
     missing = world.late_worker(3 - rank)
     if not joining.succeeds():
         return
@@ -188,12 +182,11 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
     for worker, value in ((first, 10), (second, 100), (missing, 1000)):
         if worker:
             worker.send_frame(bits([value]))
-    with suspecting("a duplicate rank is accepted"):
-        result = reducing.values()
-        if not any(same(bits([right]), result) for right in (1011, 1101)):
-            expected = f"an error when rank {rank} joins twice"
-            seen = f"the join succeeded, and inputs 1, 10 and 100 summed to {show(result)}"
-            raise Violation("wrong", expected, seen)
+    result = reducing.values()
+    if not any(same(bits([right]), result) for right in (1011, 1101)):
+        expected = f"an error when rank {rank} joins twice"
+        seen = f"the join succeeded, and inputs 1, 10 and 100 summed to {show(result)}"
+        reducing.fail(Check.VALUES, "wrong", expected, seen)
 
 
 @rule("join.strays-ignored", COORDINATOR)
@@ -201,17 +194,13 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
 def test_strays_do_not_stop_a_join(world: World, behaviour: tuple[bytes, bool]) -> None:
     words, closes = behaviour
     joining, stray = _joining_with_a_stray(world)
-    stray.write(words, "no rank", part="rank")
+    stray.write(words, "no rank")
     stray.settle()
     if closes:
         stray.close()
-    with (
-        suspecting("a stray connection ends the join", "error"),
-        suspecting("a silent connection blocks the join", "hang"),
-    ):
-        joining.expect_waiting("for rank 1", seconds=0.01)
-        worker = world.scripted_worker(1)
-        joining.expect_ok()
+    joining.expect_waiting("for rank 1", seconds=0.01)
+    worker = world.scripted_worker(1)
+    joining.expect_ok()
     ScriptedWorld(world, joining.rank, [worker]).check_usable()
 
 
@@ -221,9 +210,9 @@ def test_a_failed_join_hangs_up(world: World) -> None:
     innocent = world.scripted_worker(1)
     innocent.settle()
     world.scripted_worker(3)
-    joining.expect_error()
-    with suspecting("a failed join leaks the connections that it accepted"):
-        innocent.expect_end()
+    with setup():
+        joining.expect_error()
+    expect_end(innocent)
 
 
 def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
@@ -233,14 +222,13 @@ def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
     return joining, stray
 
 
-def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer, cause: str) -> None:
+def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer) -> None:
     """The join fails, or goes on and gives the slot to the real rank 1."""
     stray.settle()
-    world.loop.pause(0.005, until=lambda: joining.reply)
+    world.loop.pause(0.005, until=joining.has_replied)
     worker = world.late_worker(1)
     if not joining.succeeds():
         return
-    with suspecting(cause):
-        if worker is None:
-            raise Violation("wrong", "the join to fail or to wait for rank 1", "it succeeded")
-        ScriptedWorld(world, joining.rank, [worker]).check_usable()
+    if worker is None:
+        joining.fail(Check.WAITING, "wrong", "the join to fail or to wait for rank 1")
+    ScriptedWorld(world, joining.rank, [worker]).check_usable()

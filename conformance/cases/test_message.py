@@ -3,12 +3,16 @@
 import re
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
-from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import start_reading
+from conformance.harness.expect import (
+    setup,
+)
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation, suspecting
+from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.model.violation import Check, ViolationError
 
 WORDING = "message.original-wording"
 
@@ -43,8 +47,8 @@ def test_nobody_listening(world: World) -> None:
     rank = world.spawn("rank 2")
     # A worker that retries needs a deadline; one that does not may not know the request.
     setting = rank.request("timeout", SHORT_MILLISECONDS)
-    if not world.loop.wait(lambda: setting.reply):
-        raise setting.hang()
+    if not world.loop.wait(setting.has_replied):
+        raise ViolationError(setting.hang())
     wording = f"worker rank 2 failed to connect to {world.address}: "
     _expect_wording(world.start_worker(2, 3, rank), wording)
 
@@ -102,15 +106,15 @@ def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
 
 
 def _expect_wording(call: Call, wording: str) -> None:
-    message = call.expect_error()
-    with suspecting("errors are not worded as the original's"):
-        if wording.rstrip() not in message:
-            raise Violation("wrong", f"a message with `{wording}`", f"it is `{message[:300]}`")
+    with setup():
+        message = call.expect_error()
+    if wording.rstrip() not in message:
+        call.fail(Check.WORDING, "wrong", f"a message with `{wording}`", f"it is `{message[:300]}`")
 
 
 def _expect_rank_named(call: Call, number: int) -> None:
-    message = call.expect_error()
-    with suspecting("errors do not name the rank at fault"):
-        if not re.search(rf"(?<![\d.]){number}(?!\.?\d)", message):
-            expected = f"a message that names rank {number}"
-            raise Violation("wrong", expected, f"it is `{message[:300]}`")
+    with setup():
+        message = call.expect_error()
+    if not re.search(rf"(?<![\d.]){number}(?!\.?\d)", message):
+        expected = f"a message that names rank {number}"
+        call.fail(Check.RANK_IN_MESSAGE, "wrong", expected, f"it is `{message[:300]}`")

@@ -1,12 +1,14 @@
 """Frames of the wrong length in an all-reduce."""
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
-from conformance.cases.samples import FAR_WORKERS, expect_length_refused, start_reading
+from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.samples import FAR_WORKERS, start_reading
+from conformance.harness.expect import expect_no_whole_frame, setup
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import Violation
+from conformance.model.case import BOTH, COORDINATOR, WORLD
+from conformance.model.violation import Check
 from conformance.spec.arrays import Bits, bits, patterns, same, show
 from conformance.spec.oracle import frame
 
@@ -47,8 +49,9 @@ def test_the_odd_one_in_a_large_world(world: World, place: tuple[int, int]) -> N
 @variants(lengths={"peer-changes": (6, 5), "only-we-change": (5, 6), "fits-old-buffer": (3, 6)})
 def test_every_round_is_checked(world: World, lengths: tuple[int, int]) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    scripted.check_round(6)
-    scripted.check_round(6)
+    with setup():
+        scripted.check_round(6)
+        scripted.check_round(6)
     _expect_mismatch(scripted, *lengths)
 
 
@@ -67,7 +70,8 @@ def test_several_workers_are_wrong(world: World, lengths: tuple[int, int]) -> No
 @variants(lengths=labelled((4, 3), (3, 4), (4, 4, 3), (4, 5, 4), (2, 4, 4, 4)))
 def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...]) -> None:
     processes = ProcessWorld.of(world, len(lengths))
-    processes.check_round(4)
+    with setup():
+        processes.check_round(4)
     processes.check_mismatch(lengths)
 
 
@@ -75,20 +79,11 @@ def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...])
 @variants(number=labelled(1, 2, 3), length=labelled(4, 70_001))
 def test_the_innocent_get_no_sum(world: World, number: int, length: int) -> None:
     scripted = ScriptedWorld.join(world, 4)
-    _expect_mismatch(scripted, length, length - 1, number - 1)
+    with setup():
+        _expect_mismatch(scripted, length, length - 1, number - 1)
     scripted.shut_down()
     for peer in scripted.peers:
-        received = peer.unclaimed()
-        count = int.from_bytes(received[:4], "little")
-        if len(received) >= 4 + 4 * count:
-            raise Violation(
-                "wrong",
-                f"no whole frame at {peer.name} from a failed round",
-                f"it got {len(received)} bytes",
-                "the coordinator sends a result although the round failed"
-                if count == length
-                else None,
-            )
+        expect_no_whole_frame(peer)
 
 
 @rule("mismatch.no-stale-round", COORDINATOR, "other-workers-frame")
@@ -98,9 +93,10 @@ def test_an_unread_frame_is_not_summed_later(world: World) -> None:
     reducing.expect_waiting("for the workers' frames")
     scripted.peers[0].write(frame(bits([10, 20])) + frame(bits([2000])), "[10, 20], then [2000]")
     # A port that reads in the order of arrival must meet the bad frame first too.
-    world.loop.pause(_TIME_TO_FAIL_SECONDS, until=lambda: reducing.reply is not None)
+    world.loop.pause(_TIME_TO_FAIL_SECONDS, until=reducing.has_replied)
     scripted.peers[1].write(frame(bits([100])) + frame(bits([30_000])), "[100], then [30000]")
-    reducing.expect_error()
+    with setup():
+        reducing.expect_error()
     _expect_error_or(scripted.rank.allreduce(bits([5])), bits([32_005]))
 
 
@@ -110,7 +106,8 @@ def test_an_unread_payload_is_not_taken_for_a_frame(world: World) -> None:
     reducing, _ = start_reading(scripted, "allreduce", 1)
     looks_like_a_frame = patterns([1, bits([100])[0]])
     scripted.peers[0].write(frame(looks_like_a_frame) + frame(bits([2000])), "count 2, then [2000]")
-    reducing.expect_error()
+    with setup():
+        reducing.expect_error()
     right = bits([2005 if scripted.is_coordinator else 2000])
     _expect_error_or(scripted.rank.allreduce(bits([5])), right)
 
@@ -118,15 +115,11 @@ def test_an_unread_payload_is_not_taken_for_a_frame(world: World) -> None:
 def _expect_mismatch(scripted: ScriptedWorld, own: int, other: int, index: int = -1) -> None:
     reducing, _ = start_reading(scripted, "allreduce", own, index)
     scripted.peers[index].send_frame(scripted.fresh(other))
-    expect_length_refused(reducing)
+    reducing.expect_error()
 
 
 def _expect_error_or(reducing: Call, right: Bits) -> None:
     if reducing.succeeds() and not same(right, reducing.values()):
-        violation = Violation(
-            "wrong",
-            f"an error or {show(right)} from the round after a mismatch",
-            f"{reducing.rank.name} returned {show(reducing.values())} with no error",
-        )
-        violation.suspicion = "bytes of the failed round are used in the next one"
-        raise violation
+        expected = f"an error or {show(right)} from the round after a mismatch"
+        seen = f"{reducing.rank.name} returned {show(reducing.values())} with no error"
+        reducing.fail(Check.VALUES, "wrong", expected, seen)

@@ -2,13 +2,12 @@
 
 from itertools import permutations
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORKER, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import expect_info
-from conformance.diagnosis.values import EMPTY_IS_NO_FRAME
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import suspecting
-from conformance.spec.arrays import Bits, same
+from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.model.violation import Check
 from conformance.spec.oracle import frame
 
 CONNECT_ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
@@ -55,15 +54,12 @@ def test_a_bad_index_is_refused_and_harmless(world: World, verb: str, index: int
         if verb == "send"
         else scripted.rank.recv(index)
     )
-    with suspecting("a peer index out of range is not refused", "wrong", "hang"):
-        call.expect_error()
-    with suspecting(EMPTY_IS_NO_FRAME, "wrong"):
-        scripted.rank.send(index, scripted.fresh(0)).expect_error()
-    with suspecting("a bad peer index leaves the transport unusable"):
-        scripted.expect_silence()
-        for good_index, values in enumerate(queued):
-            scripted.rank.recv(good_index).expect_values(values)
-        scripted.check_usable()
+    call.expect_error()
+    scripted.rank.send(index, scripted.fresh(0)).expect_error()
+    scripted.expect_silence()
+    for good_index, values in enumerate(queued):
+        scripted.rank.recv(good_index).expect_values(values)
+    scripted.check_usable()
 
 
 @rule("peer.index-in-range", COORDINATOR, "world-of-one")
@@ -82,8 +78,7 @@ def test_recv_leaves_other_peers_frames_alone(world: World) -> None:
         for values in frames:
             scripted.peers[index].send_frame(values)
     receiving = scripted.rank.recv(1)
-    with suspecting("recv takes a frame from another peer", "wrong"):
-        receiving.expect_waiting("for the frame of scripted 2", seconds=0.01)
+    receiving.expect_waiting("for the frame of scripted 2", seconds=0.01)
     values = scripted.fresh(4)
     scripted.peers[1].send_frame(values)
     receiving.expect_values(values)
@@ -105,38 +100,38 @@ def test_a_stalled_peer_delays_no_other(world: World) -> None:
 
 @rule("info.rank", COORDINATOR, "zero")
 def test_coordinator_is_rank_zero(world: World) -> None:
-    expect_info(ScriptedWorld.join(world, 3).rank, "rank", {"0"})
+    expect_info(ScriptedWorld.join(world, 3).rank, Check.OWN_RANK, {"0"})
 
 
 @rule("info.rank", WORKER)
 @variants(number=labelled(1, 2, 258))
 def test_worker_knows_its_rank(world: World, number: int) -> None:
     scripted = ScriptedWorld.join(world, 300, number=number)
-    expect_info(scripted.rank, "rank", {str(number)})
+    expect_info(scripted.rank, Check.OWN_RANK, {str(number)})
     scripted.check_usable()
-    expect_info(scripted.rank, "rank", {str(number)})
+    expect_info(scripted.rank, Check.OWN_RANK, {str(number)})
 
 
 @rule("info.world-size", COORDINATOR)
 @variants(size=labelled(1, 2, 3, 9))
 def test_coordinator_knows_the_world_size(world: World, size: int) -> None:
     scripted = ScriptedWorld.join(world, size)
-    expect_info(scripted.rank, "world size", {str(size)})
+    expect_info(scripted.rank, Check.WORLD_SIZE, {str(size)})
     scripted.check_usable()
-    expect_info(scripted.rank, "world size", {str(size)})
+    expect_info(scripted.rank, Check.WORLD_SIZE, {str(size)})
 
 
 @rule("info.world-size", WORKER)
 @variants(size=labelled(2, 7))
 def test_worker_gives_a_legal_world_size(world: World, size: int) -> None:
     scripted = ScriptedWorld.join(world, size, number=size // 2)
-    expect_info(scripted.rank, "world size", {str(size), "?", "2"})
+    expect_info(scripted.rank, Check.WORLD_SIZE, {str(size), "?", "2"})
 
 
 @rule("info.worker-world-size", WORKER, "5")
 def test_worker_does_not_guess_the_world_size(world: World) -> None:
     scripted = ScriptedWorld.join(world, 5, number=3)
-    expect_info(scripted.rank, "world size", {"5", "?"})
+    expect_info(scripted.rank, Check.WORLD_SIZE, {"5", "?"})
 
 
 def _check_every_index(scripted: ScriptedWorld) -> None:
@@ -146,9 +141,5 @@ def _check_every_index(scripted: ScriptedWorld) -> None:
     for peer, values in zip(scripted.peers, frames, strict=True):
         peer.send_frame(values)
 
-    def explain(seen: Bits) -> str | None:
-        is_anothers = any(same(other, seen) for other in frames)
-        return "a peer index reaches the wrong rank" if is_anothers else None
-
     for index in reversed(range(len(frames))):
-        scripted.rank.recv(index).expect_values(frames[index], explain=explain)
+        scripted.rank.recv(index).expect_values(frames[index])

@@ -1,10 +1,11 @@
 """The largest worlds and frames that must work."""
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, DIRECTIONS, Transfer, with_special_ends
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
 BURST = 128
@@ -14,7 +15,7 @@ BURST = 128
 @variants(size=labelled(65, 129, 256, 257, MAX_WORLD_SIZE))
 def test_large_worlds(world: World, size: int) -> None:
     order = [*range(2, size, 2), *range(1, size, 2)[::-1]]
-    scripted = ScriptedWorld.join(world, size, order=order)
+    scripted = ScriptedWorld.check_join(world, size, order=order)
     for index in sorted({0, 63, 127, 128, 254, 255, 256, size - 2} & set(range(size - 1))):
         scripted.check_send(scripted.fresh(2), index)
         scripted.check_recv(scripted.fresh(2), index)
@@ -24,7 +25,7 @@ def test_large_worlds(world: World, size: int) -> None:
 
 @rule("range.world-size", COORDINATOR, "long-frames")
 def test_many_ranks_with_long_frames(world: World) -> None:
-    ScriptedWorld.join(world, 67).check_round(66_001)
+    ScriptedWorld.check_join(world, 67).check_round(66_001)
 
 
 @rule("range.world-size", COORDINATOR, "burst")

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
-from conformance.cases.registry import BOTH, rule, variants
+from conformance.cases.registry import rule, variants
 from conformance.cases.samples import expect_info, start_reading
+from conformance.harness.expect import (
+    setup,
+)
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.case import BOTH
+from conformance.model.violation import Check
 from conformance.spec.oracle import frame
 
 
@@ -60,13 +65,16 @@ PASTS = {
 @rule("join.starts-afresh", BOTH, "after")
 @variants(past=PASTS)
 def test_the_past_is_forgotten(world: World, past: Callable[[World], None]) -> None:
-    past(world)
+    with setup():
+        past(world)
     # The harness hands the same process to each later join.
     for size in (3, 6, 2):
-        scripted = ScriptedWorld.join(world.again(), size)
-        expect_info(scripted.rank, "rank", {"0" if scripted.is_coordinator else str(size - 1)})
+        scripted = ScriptedWorld.check_join(world.again(), size)
+        expect_info(
+            scripted.rank, Check.OWN_RANK, {"0" if scripted.is_coordinator else str(size - 1)}
+        )
         sizes = {str(size)} if scripted.is_coordinator else {str(size), "?", "2"}
-        expect_info(scripted.rank, "world size", sizes)
+        expect_info(scripted.rank, Check.WORLD_SIZE, sizes)
         scripted.check_usable()
         scripted.check_round(9)
 

@@ -2,14 +2,17 @@
 
 from hypothesis import strategies as st
 
-from conformance.cases.registry import BOTH, COORDINATOR, WORLD, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
-from conformance.diagnosis.values import LOST_BYTES, SHORT_READ
+from conformance.harness.expect import (
+    expect_frame,
+    setup,
+)
 from conformance.harness.generation import Search
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.violation import suspecting
+from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.spec.arrays import Bits, noise
 from conformance.spec.oracle import frame, u32
 
@@ -46,10 +49,9 @@ def test_a_rank_in_pieces(world: World, cuts: tuple[int, ...]) -> None:
     joining = world.start_coordinator(3)
     first = world.scripted_worker(1)
     second = world.connect("scripted 2")
-    with suspecting(SHORT_READ):
-        second.write_in_pieces(u32(2), cuts, part="rank")
-        joining.expect_ok()
-        ScriptedWorld(world, joining.rank, [first, second]).check_usable()
+    second.write_in_pieces(u32(2), cuts)
+    joining.expect_ok()
+    ScriptedWorld(world, joining.rank, [first, second]).check_usable()
 
 
 @rule("stream.split", COORDINATOR, "interleaved")
@@ -58,16 +60,16 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
     workers = [world.connect("scripted 1"), world.connect("scripted 2")]
     scripted = ScriptedWorld(world, joining.rank, workers)
 
-    def take_turns(streams: list[bytes], part: str) -> None:
+    def take_turns(streams: list[bytes]) -> None:
         for offset in range(0, len(streams[0]), 3):
             for worker, stream in zip(workers, streams, strict=True):
-                worker.write(stream[offset : offset + 3], f"from byte {offset}", part)
+                worker.write(stream[offset : offset + 3], f"from byte {offset}")
                 worker.settle(0.005)
 
-    take_turns([u32(1), u32(2)], "rank")
+    take_turns([u32(1), u32(2)])
     joining.expect_ok()
     reduction = scripted.start_allreduce(scripted.inputs(4))
-    take_turns([frame(values) for values in reduction.due], "frame")
+    take_turns([frame(values) for values in reduction.due])
     reduction.expect_sum()
 
 
@@ -101,18 +103,17 @@ def test_a_pause_is_no_failure(world: World) -> None:
         scripted.peers[0].stop_reading()
         stalled.append((scripted.rank.send(0, unread), scripted.peers[0]))
     for sending, reader in stalled:
-        reader.stall(sending)
+        reader.stall(sending.has_replied)
     joining = world.start_coordinator(2)
     world.loop.pause(LONG_PAUSE_SECONDS)
-    with suspecting("a short timeout is built in", "error"):
-        world.scripted_worker(1)
-        joining.expect_ok()
-        for call, peer, rest, result in waiting:
-            peer.write(rest, "the rest")
-            call.expect_values(result)
+    world.scripted_worker(1)
+    joining.expect_ok()
+    for call, peer, rest, result in waiting:
+        peer.write(rest, "the rest")
+        call.expect_values(result)
     for sending, reader in stalled:
         reader.resume_reading()
-        reader.expect_frame(unread, during=sending, explain=lambda seen: None)
+        expect_frame(reader, unread, during=sending)
         sending.expect_ok()
 
 
@@ -121,13 +122,13 @@ def test_a_pause_is_no_failure(world: World) -> None:
 def test_frames_in_one_write(world: World, lengths: list[int]) -> None:
     scripted = ScriptedWorld.join(world)
     frames = [scripted.fresh(length) for length in lengths]
-    for values in frames[:5]:
-        scripted.check_recv(values)
+    with setup():
+        for values in frames[:5]:
+            scripted.check_recv(values)
     scripted.peers[0].write(b"".join(map(frame, frames)), f"{len(frames)} frames")
     scripted.rank.recv(0).expect_values(frames[0])
-    with suspecting(LOST_BYTES, "hang"):
-        for values in frames[1:]:
-            scripted.rank.recv(0).expect_values(values)
+    for values in frames[1:]:
+        scripted.rank.recv(0).expect_values(values)
 
 
 @rule("stream.coalesced", BOTH, "with-next")
@@ -140,7 +141,7 @@ def test_the_end_of_a_frame_with_the_start_of_the_next(world: World, verb: str) 
         scripted.peers[0].write_in_pieces(frame(due) + frame(following)[:ahead], [ahead % 11 + 1])
         call.expect_values(result)
         if scripted.is_coordinator and verb == "allreduce":
-            scripted.peers[0].expect_frame(result)
+            expect_frame(scripted.peers[0], result)
         receiving = scripted.rank.recv(0)
         scripted.peers[0].write(frame(following)[ahead:], "the rest of the next frame")
         receiving.expect_values(following)
@@ -150,13 +151,13 @@ def test_the_end_of_a_frame_with_the_start_of_the_next(world: World, verb: str) 
 def test_several_rounds_in_one_write(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
     rounds = [scripted.inputs(length) for length in (5, 2, 0, 5, 1)]
-    for inputs in rounds:
-        scripted.check_allreduce(inputs)
+    with setup():
+        for inputs in rounds:
+            scripted.check_allreduce(inputs)
     for index, peer in enumerate(scripted.peers):
         peer.write(b"".join(frame(scripted.due(inputs)[index]) for inputs in rounds), "5 frames")
-    with suspecting(LOST_BYTES, "hang"):
-        for inputs in rounds:
-            scripted.start_allreduce(inputs).expect_sum()
+    for inputs in rounds:
+        scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", BOTH, "recv-then-round")
@@ -165,8 +166,7 @@ def test_a_message_and_a_round_in_one_write(world: World) -> None:
     message, inputs = scripted.fresh(3), scripted.inputs(2)
     scripted.peers[0].write(frame(message) + frame(scripted.due(inputs)[0]), "two frames")
     scripted.rank.recv(0).expect_values(message)
-    with suspecting(LOST_BYTES, "hang"):
-        scripted.start_allreduce(inputs).expect_sum()
+    scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", COORDINATOR, "rank-and-frames")
@@ -177,19 +177,18 @@ def test_a_rank_and_frames_in_one_write(world: World) -> None:
     first, inputs = scripted.fresh(3), scripted.inputs(2)
     for number, worker in enumerate(workers, 1):
         stream = u32(number) + frame(first) + frame(inputs[number])
-        worker.write(stream, f"rank {number} and two frames", part="rank")
+        worker.write(stream, f"rank {number} and two frames")
     joining.expect_ok()
-    with suspecting(LOST_BYTES, "hang"):
-        scripted.rank.recv(1).expect_values(first)
-        scripted.rank.recv(0).expect_values(first)
-        scripted.start_allreduce(inputs).expect_sum()
+    scripted.rank.recv(1).expect_values(first)
+    scripted.rank.recv(0).expect_values(first)
+    scripted.start_allreduce(inputs).expect_sum()
 
 
 @rule("stream.coalesced", COORDINATOR, "rank-cut-at")
 @variants(cut=labelled(1, 2, 3))
 def test_the_end_of_a_rank_with_a_frame(world: World, cut: int) -> None:
     joining, values = world.start_coordinator(2), noise(3, seed=1)
-    world.connect("scripted 1").write_in_pieces(u32(1) + frame(values), [cut], part="rank")
+    world.connect("scripted 1").write_in_pieces(u32(1) + frame(values), [cut])
     joining.expect_ok()
     joining.rank.recv(0).expect_values(values)
 
@@ -217,13 +216,13 @@ def _start(scripted: ScriptedWorld, verb: str, length: int) -> tuple[Call, Bits,
 
 def _check_pieces(scripted: ScriptedWorld, verb: str, length: int, cuts: list[int]) -> None:
     # In one piece first, so that a failure in pieces has no other cause.
-    scripted.check_recv(scripted.fresh(length))
-    scripted.check_round(length)
+    with setup():
+        scripted.check_recv(scripted.fresh(length))
+        scripted.check_round(length)
     call, due, result = _start(scripted, verb, length)
-    with suspecting(SHORT_READ):
-        scripted.peers[-1].write_in_pieces(frame(due), cuts)
-        call.expect_values(result, explain=lambda seen: None)
-        for peer in scripted.peers if scripted.is_coordinator and verb == "allreduce" else []:
-            peer.expect_frame(result, explain=lambda seen: None)
-        # Bytes of a short read that were left in the stream show in the next frame.
-        scripted.check_recv(scripted.fresh(1), len(scripted.peers) - 1)
+    scripted.peers[-1].write_in_pieces(frame(due), cuts)
+    call.expect_values(result)
+    for peer in scripted.peers if scripted.is_coordinator and verb == "allreduce" else []:
+        expect_frame(peer, result)
+    # Bytes of a short read that were left in the stream show in the next frame.
+    scripted.check_recv(scripted.fresh(1), len(scripted.peers) - 1)

@@ -5,11 +5,12 @@ from itertools import permutations
 import numpy as np
 from hypothesis import strategies as st
 
-from conformance.cases.registry import BOTH, COORDINATOR, labelled, rule, variants
+from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ODD_LENGTH, SPREADS, spread
 from conformance.harness.generation import Search, arrays, spell
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.case import BOTH, COORDINATOR
 from conformance.spec.arrays import SIGN, bits
 from conformance.spec.special_values import (
     NON_FINITE,

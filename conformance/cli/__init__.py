@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
     if adapter is not None and not (adapter and hasattr(options, "names")):
         parser.error("only run, interop and bench take `--`, and an adapter's command follows it")
-    options.adapter, options.main = adapter, main
+    options.adapter = adapter
     # A CI system cancels a job with SIGTERM, and the reports should still be written.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):

@@ -8,9 +8,11 @@ from pathlib import Path
 from conformance.cli.choosing import add_choice_options, choose_many
 from conformance.cli.outputs import require_writable, write_output
 from conformance.implementations.builtin import prepare
+from conformance.model.measurement import Measurement
 from conformance.reports import timings
-from conformance.runner.bench import Measurement, joined, measure
-from conformance.runner.planning import positive_seconds, timeout_for
+from conformance.runner.bench import joined, measure
+from conformance.runner.options import positive_seconds
+from conformance.runner.planning import timeout_for
 from conformance.runner.preflight import preflight
 from conformance.spec.rules import MAX_WORLD_SIZE
 

@@ -1,15 +1,13 @@
 """The options that choose implementations, shared by `run`, `interop` and `bench`."""
 
 import argparse
-from pathlib import Path
 
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import Announce
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.config import from_command, load_config
-from conformance.runner.planning import positive_seconds
-from conformance.runner.settings import DEFAULT_TIMEOUT
+from conformance.runner.options import CHOOSING, declare
 
 COMMAND_NAME = "command"
 
@@ -18,19 +16,7 @@ def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None
     parser.epilog = "Any other adapter goes last, after two dashes: -- ./my-adapter --its-flag"
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"{', '.join(BUILT_IN)} or yours; {names_help}")
-    add("--config", metavar="FILE", type=Path, help="default: the nearest tcpreduce.toml")
-    add(
-        "--rust-source",
-        metavar="PATH",
-        type=lambda path: str(Path(path).absolute()),
-        help="a yscv checkout or its tcp_transport.rs, instead of the published crate",
-    )
-    add(
-        "--timeout",
-        metavar="SECONDS",
-        type=positive_seconds,
-        help=f"how long a reply may take before it is a hang (default: {DEFAULT_TIMEOUT:g})",
-    )
+    declare(add, CHOOSING)
 
 
 def choose_one(options: argparse.Namespace, announce: Announce) -> Implementation:

@@ -4,25 +4,21 @@ import argparse
 import shlex
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from conformance.cases.registry import all_cases
 from conformance.cli.choosing import add_choice_options, choose_many, choose_one
 from conformance.cli.outputs import require_writable, write_output
 from conformance.model.errors import NoVerdictError
-from conformance.model.results import CaseResult, Run
+from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
 from conformance.runner import known_failures
-from conformance.runner.config import typed_choice
-from conformance.runner.interop.pairings import interop_cases
-from conformance.runner.planning import make_plan
-from conformance.runner.session import run_session
-from conformance.runner.settings import Settings
+from conformance.runner.execution import Scheduling, execute
+from conformance.runner.options import JUDGING, declare
+from conformance.runner.planning import cases_of, make_plan, settings_from
 from conformance.runner.textfile import read_text
-from conformance.system.cores import useful_workers
-
-_CASES_WORTH_A_WORKER = 60
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -45,11 +41,7 @@ def worker_count(text: str) -> str:
 
 def _add_judging_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("judging").add_argument
-    add("--strict", action="store_true", help="should rules gate too")
-    add("--known-failures", metavar="FILE", help="cases that are expected to fail, a glob a line")
-    add("--case", metavar="GLOB", action="append", default=[], help="only these cases or rules")
-    add("--seed", metavar="N", type=int, default=0, help="for generated cases (default: 0)")
-    add("--thorough", action="store_true", help="generate 25 times as many examples")
+    declare(add, JUDGING)
     add("--every-hang", action="store_true", help="run every case, however many hang")
     add("-x", "--exitfirst", action="store_true", help="stop at the first case that gates")
     add(
@@ -112,50 +104,21 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     if options.interop:
         implementations, run.left_out = choose_many(options, terminal.say)
         run.members = [implementation.name for implementation in implementations]
-        cases = interop_cases(run.members)
     else:
-        implementations, cases = [choose_one(options, terminal.say)], all_cases()
+        implementations = [choose_one(options, terminal.say)]
     run.implementation = ", ".join(implementation.name for implementation in implementations)
-    run.total = len(cases)
-    wanted = Settings(
-        implementations,
+    wanted = replace(
+        settings_from(options, implementations, options.names, options.adapter or []),
         interop=options.interop,
-        strict=options.strict,
-        case_globs=options.case,
-        seed=options.seed,
-        thorough=options.thorough,
         every_hang=options.every_hang or bool(options.write_known_failures),
-        rust_source=options.rust_source,
-        typed_choice=typed_choice(options.names, options.config),
-        typed_command=options.adapter or [],
     )
+    cases = cases_of(wanted)
+    run.total = len(cases)
     # A list that is being written is not read: it may be missing, or out of date.
     listing = "" if options.write_known_failures else options.known_failures
-    plan = make_plan(wanted, cases, listing, options.timeout, terminal.say)
-    run.greetings = plan.greetings
-    run.selected = sum(map(plan.settings.selects, cases))
-    terminal.header(run, plan.settings.timeout)
-
-    def record(result: CaseResult) -> None:
-        run.results.append(result)
-        terminal.case_ended(run, result)
-
-    try:
-        with terminal.showing_progress(run):
-            run_session(plan, _pytest_flags(options, run.selected), record)
-    finally:
-        order = {case: index for index, case in enumerate(cases)}
-        run.results.sort(key=lambda result: order[result.case])
-    if len(run.results) < run.selected and run.exit_status == 0:
-        raise NoVerdictError(f"only {len(run.results)} of {run.selected} cases were run")
-
-
-def _pytest_flags(options: argparse.Namespace, selected: int) -> list[str]:
-    flags = ["-x"] if options.exitfirst else []
-    if options.tx:
-        return [*flags, "--dist=load", *(f"--tx={spec}" for spec in options.tx)]
-    # Workers take a second to start, and would run past the first failure.
-    workers = min(useful_workers(), selected // _CASES_WORTH_A_WORKER)
-    default = workers if workers > 1 and not options.exitfirst else 0
-    # Small batches keep the cases in order, and the workers evenly loaded.
-    return [*flags, "-n", options.workers or str(default), "--maxschedchunk=8"]
+    plan = make_plan(wanted, listing, terminal.say)
+    run.greetings, run.selected = plan.greetings, sum(map(wanted.selects, cases))
+    terminal.header(run, wanted.timeout)
+    scheduling = Scheduling(options.exitfirst, options.workers, options.tx)
+    with terminal.showing_progress(run):
+        execute(plan, scheduling, run, partial(terminal.case_ended, run))

@@ -1,1 +1,1 @@
-"""What a port probably did, worked out from evidence. Without clear evidence: None."""
+"""From a violation to its cause and its trigger, once the case is over."""

@@ -1,1 +1,1 @@
-"""Real processes, scripted peers and the oracle. Nothing here imports `tcpreduce`."""
+"""The adapter client, and the worlds that a case is given."""

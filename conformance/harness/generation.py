@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import hypothesis
@@ -15,7 +16,7 @@ from hypothesis.errors import Flaky
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from conformance.harness.world import World
-from conformance.model.violation import Violation, WrongValues
+from conformance.model.violation import Violation, ViolationError
 from conformance.spec.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
 from conformance.system.processes import reaper
 
@@ -110,22 +111,18 @@ class Search:
     def step(self) -> Iterator[None]:
         try:
             yield
-        except Violation as violation:
-            self.world.attach_evidence(violation)
+        except (ViolationError, AssertionError) as error:
+            violation, example = self.world.violation_of(error), "; ".join(self._notes)
             self.world.clear()
-            violation.example = "; ".join(self._notes)
-            if isinstance(violation, WrongValues):
-                # Shrinking seeks the least of values, on which many faults look alike.
-                violation.diagnosis = None
             if self._smallest is None:
                 self._shrink_until = time.monotonic() + _SHRINK_SECONDS
                 if violation.kind == "hang":
-                    # The verdict is in. Haste now can only make the example less exact.
+                    # The case has failed. Short waits can now only make the example less exact.
                     self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
-                violation.example += " (shrunk from a hang of a whole timeout)"
-            self._smallest = violation
-            if not self._shrink or self.world.port_was_stolen:
+                example += " (shrunk from a hang of a whole timeout)"
+            self._smallest = replace(violation, example=example)
+            if not self._shrink or self.world.ports.was_stolen:
                 raise _OutOfTime from None
             raise
 
@@ -145,14 +142,16 @@ class Search:
         )
 
     def _drive(self, test: Callable[[], None]) -> None:
+        self._smallest, self._shrink_until = None, float("inf")
         set_hypothesis_home_dir(_scratch_folder().name)
         try:
             test()
-        except (Violation, Flaky, _OutOfTime):
+        except (ViolationError, AssertionError, Flaky, _OutOfTime):
             if self._smallest is None:
                 raise
         finally:
             set_hypothesis_home_dir(None)
+            self.world.loop.wait_scale = 1
         # A failure that does not repeat is still a failure.
         if self._smallest is not None:
-            raise self._smallest
+            raise ViolationError(self._smallest)

@@ -4,6 +4,8 @@ import re
 from collections import deque
 from dataclasses import dataclass
 
+from conformance.model.events import KEPT_REPLY_BYTES, Reply
+from conformance.model.violation import OutputState
 from conformance.spec.rules import MAX_ELEMENTS
 
 # The longest legal reply holds two arrays.
@@ -11,11 +13,12 @@ LONGEST_REPLY = 2 * 8 * MAX_ELEMENTS + 1024
 _KEPT_LOG_BYTES = 2048
 _KEPT_LOG_LINES = 20
 _REPLY_START = re.compile(rb"^@(ok|error|unsupported)(?= |\r?\n)", re.MULTILINE)
+_REPLY_ANYWHERE = re.compile(rb"@(?:ok|error|unsupported)[ \r\n]")
 _LONGEST_START = len(b"@unsupported\r\n")
 
 
 @dataclass(frozen=True)
-class Reply:
+class ReplyLine:
     status: str
     rest: bytes
 
@@ -23,25 +26,50 @@ class Reply:
     def text(self) -> str:
         return self.rest.decode(errors="backslashreplace")
 
-    def __str__(self) -> str:
-        shown = self.rest[:160].decode(errors="backslashreplace")
-        return f"@{self.status} {shown}{'...' if len(self.rest) > 160 else ''}".rstrip()
+    def as_event(self, lane: str, verb: str = "") -> Reply:
+        return Reply(lane, verb, self.status, self.rest[:KEPT_REPLY_BYTES], len(self.rest))
 
 
 class Output:
     def __init__(self) -> None:
-        self.replies: deque[Reply] = deque()
+        self.replies: deque[ReplyLine] = deque()
         self.logged_bytes = 0
         # Standard output since its last line break.
         self.unfinished = bytearray()
         self.unfinished_log_bytes = 0
         self._log = b""
+        self.await_reply()
+
+    def await_reply(self) -> None:
+        """A request is going out, so forget where the last one's reply went."""
+        self._stdout_start = self._stdout_tail = b""
+        self._has_reply_inside_line = self._has_reply_on_stderr = False
+
+    @property
+    def is_inside_reply(self) -> bool:
+        return bool(_REPLY_START.match(self.unfinished[:_LONGEST_START]))
+
+    def state(self, seconds: float) -> OutputState:
+        return OutputState(
+            self._stdout_start,
+            bytes(self.unfinished[:_LONGEST_START]),
+            len(self.unfinished) + self.unfinished_log_bytes,
+            self.logged_bytes,
+            seconds,
+            self._has_reply_inside_line,
+            self._has_reply_on_stderr,
+        )
+
+    def feed_errors(self, chunk: bytes) -> None:
+        self._has_reply_on_stderr |= bool(_REPLY_START.search(chunk))
+        self._keep(chunk)
 
     def feed(self, chunk: bytes) -> None:
         """Take the next bytes of standard output."""
+        self._stdout_start += chunk[: _LONGEST_START - len(self._stdout_start)]
         if self.unfinished_log_bytes:
             rest_of_line, line_break, chunk = chunk.partition(b"\n")
-            self.log(rest_of_line + line_break)
+            self._log_stdout(rest_of_line + line_break)
             self.unfinished_log_bytes += len(rest_of_line)
             if not line_break:
                 return
@@ -55,11 +83,19 @@ class Output:
             self.unfinished += start_of_next
         start = self.unfinished[:_LONGEST_START]
         if len(start) == _LONGEST_START and not _REPLY_START.match(start):
-            self.log(bytes(self.unfinished))
+            self._log_stdout(bytes(self.unfinished))
             self.unfinished_log_bytes = len(self.unfinished)
             self.unfinished.clear()
 
-    def log(self, chunk: bytes) -> None:
+    def _log_stdout(self, chunk: bytes) -> None:
+        if chunk:
+            # With the end of the last chunk, since a reply's first word may be cut in two.
+            text = self._stdout_tail + chunk
+            self._has_reply_inside_line |= bool(_REPLY_ANYWHERE.search(text))
+            self._stdout_tail = text[-_LONGEST_START:]
+            self._keep(chunk)
+
+    def _keep(self, chunk: bytes) -> None:
         self.logged_bytes += len(chunk)
         self._log = (self._log + chunk)[-_KEPT_LOG_BYTES:]
 
@@ -73,9 +109,9 @@ class Output:
     def _sort(self, lines: bytearray) -> None:
         position = 0
         while start := _REPLY_START.search(lines, position):
-            self.log(bytes(lines[position : start.start()]))
+            self._log_stdout(bytes(lines[position : start.start()]))
             position = lines.index(b"\n", start.end()) + 1
             # A line may be 64 MiB, so it is copied only once.
             rest = bytes(memoryview(lines)[start.end() + 1 : position - 1]).rstrip(b" \r")
-            self.replies.append(Reply(start[1].decode(), rest))
-        self.log(bytes(lines[position:]))
+            self.replies.append(ReplyLine(start[1].decode(), rest))
+        self._log_stdout(bytes(lines[position:]))

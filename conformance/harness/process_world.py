@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from conformance.diagnosis.sums import Circumstances, diagnose_sum
-from conformance.diagnosis.values import diagnose_result
+from conformance.harness.expect import setup
 from conformance.harness.rank import Call, Rank
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
+from conformance.model.violation import Arrays, Check, ViolationError
 from conformance.spec.arrays import Bits, same
 from conformance.spec.oracle import rank_order_sum
 from conformance.system import sock_diag
@@ -30,8 +30,9 @@ class ProcessWorld:
 
     @classmethod
     def of(cls, world: World, size: int, order: Sequence[int] | None = None) -> "ProcessWorld":
-        """A joined world of the implementation under test."""
-        return cls(world, [world.implementation] * size).join(order)
+        """A world of the implementation under test, joined as a set-up step."""
+        with setup():
+            return cls(world, [world.implementation] * size).join(order)
 
     def join(self, order: Sequence[int] | None = None) -> "ProcessWorld":
         size = len(self.ranks)
@@ -52,7 +53,7 @@ class ProcessWorld:
             attempt = self.world.start_worker(number, size, rank)
             if attempt.succeeds() or was_listening:
                 break
-            if loop.pause(_RETRY_SECONDS, until=lambda: joining.reply):
+            if loop.pause(_RETRY_SECONDS, until=joining.has_replied):
                 break
         return attempt
 
@@ -69,15 +70,12 @@ class ProcessWorld:
         results = [call.values() for call in calls]
         total = rank_order_sum(inputs)
         agreed = len(results) > 1 and all(same(results[0], result) for result in results)
+        was_sent = any(same(total, result) for result in results)
         for call, own, result in zip(calls, inputs, results, strict=True):
-
-            def explain(seen: Bits, own: Bits = own) -> str | None:
-                if agreed:
-                    return diagnose_sum(inputs, seen, Circumstances())
-                sum_was_sent = any(same(total, other) for other in results)
-                return diagnose_result(own, total, seen) if sum_was_sent else None
-
-            call.compare(total, result, any_nan=True, explain=explain)
+            arrays = Arrays(
+                total, result, tuple(inputs) if agreed else (), own if was_sent else None
+            )
+            call.compare(arrays, any_nan=True)
 
     def check_transfer(self, worker: int, values: Bits, *, upward: bool) -> None:
         """One frame between the coordinator and a worker."""
@@ -108,6 +106,6 @@ class ProcessWorld:
             return [call for call in calls if call.reply and call.reply.status != "ok"]
 
         if not self.world.loop.wait(lambda: refused() or all(c.reply for c in calls), factor):
-            raise next(call for call in calls if not call.reply).hang()
+            raise ViolationError(next(it for it in calls if not it.reply).hang(Check.SUCCESS))
         for call in refused():
             call.expect_ok()

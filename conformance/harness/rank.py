@@ -1,70 +1,58 @@
 """One adapter process as a case sees it: requests go in, and each gives a `Call`."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from typing import NoReturn
 
-from conformance.diagnosis.values import diagnose_values
-from conformance.harness.output import LONGEST_REPLY, Output, Reply
-from conformance.harness.transcript import Transcript
-from conformance.model.violation import Kind, Violation, WrongValues
-from conformance.spec.arrays import (
-    SHOWN,
-    Bits,
-    differences,
-    from_word,
-    show,
-    show_element,
-    to_word,
-)
+from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
+from conformance.model.events import Excerpt, Exited, Recorder, Request, WrongElement
+from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
+from conformance.spec.arrays import Bits, differences, from_word, show, show_element, to_word
 from conformance.system.loop import Loop
-from conformance.system.processes import AdapterProcess, fatal_signal
-
-Argument = int | str | Bits
-Explain = Callable[[Bits], str | None]
+from conformance.system.processes import AdapterProcess
 
 PROTOCOL_VERSION = 1
 # A runtime may take this many timeouts to start.
 START_FACTOR = 6
-_FLOOD_BYTES = 2**20
 _CHUNK = 2**18
 
 
 class Rank:
-    def __init__(
-        self, name: str, process: AdapterProcess, loop: Loop, transcript: Transcript
-    ) -> None:
+    def __init__(self, name: str, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
         self.name = name
         self.process = process
         self.loop = loop
-        self.transcript = transcript
+        self.recorder = recorder
         self.output = Output()
         self.pending: Call | None = None
         self.is_attached = True
+        self._last_request: Request | None = None
         self._unsent = memoryview(b"")
         self._output_ended = False
         loop.watch(process.output, read=self._read_output)
         loop.watch(process.errors, read=self._read_errors)
         loop.alarms.append(self.check_health)
 
-    def request(self, verb: str, *arguments: Argument) -> "Call":
+    def request(self, verb: str, *arguments: int | str | Bits) -> "Call":
         assert self.pending is None, "one request at a time"
         # An adapter that dies as it starts is reported by the wait for its greeting.
         if verb != "hello":
             self.check_health()
-        words, shown = [verb.encode()], [verb]
+        words = [verb.encode()]
+        recorded: list[int | str | Excerpt] = []
         for argument in arguments:
             if isinstance(argument, int | str):
                 words += [b" ", str(argument).encode()]
-                shown.append(str(argument))
+                recorded.append(argument)
             else:
                 self.loop.allow_for(len(argument))
                 words += [b" ", to_word(argument)]
-                shown.append(show(argument))
-        call = self.pending = Call(self, verb)
+                recorded.append(Excerpt.of(argument))
+        request = self._last_request = Request(self.name, verb, tuple(recorded))
+        call = self.pending = Call(self, request)
         if verb != "hello":
-            self.transcript.add(f"{self.name} is asked", " ".join(shown))
+            self.recorder.add(request)
+        self.output.await_reply()
         self._unsent = memoryview(b"".join([*words, b"\n"]))
         if len(self._unsent) > _CHUNK:
             self.process.widen_pipes(_CHUNK)
@@ -87,25 +75,17 @@ class Rank:
         return self.request("close")
 
     def expect_buffer_unchanged(self, values: Bits) -> None:
-        def explain(seen: Bits) -> str | None:
-            is_that_buffer = len(seen) == len(values)
-            return (
-                "the caller's buffer is written before the round has succeeded"
-                if is_that_buffer
-                else None
-            )
-
-        self.request("buffer").expect_values(values, explain=explain)
+        call = self.request("buffer")
+        call.compare(Arrays(values, call.values()), any_nan=False, check=Check.UNCHANGED_BUFFER)
 
     def check_health(self) -> None:
         """Raise if the adapter has died or broken the adapter protocol."""
         if self.output.replies:
-            seen = f"{self.name} also replied {self.output.replies[0]}"
-            diagnosis = "the adapter replies more than once to a request"
-            raise Violation("malformed", "one reply to each request", seen, diagnosis)
+            seen = f"{self.name} also replied {self.output.replies[0].as_event(self.name)}"
+            fail(Check.ONE_REPLY, "malformed", "one reply to each request", seen)
         if len(self.output.unfinished) > LONGEST_REPLY:
             seen = f"{self.name} wrote over {LONGEST_REPLY:,} bytes with no line break"
-            raise Violation("malformed", "a reply line", seen, "the adapter's reply never ends")
+            fail(Check.REPLY_ENDS, "malformed", "a reply line", seen)
         # Only a child that keeps the pipe open hides an exit, and asking is slow.
         if self._output_ended or (self.loop.is_quiet and self.process.exit_status() is not None):
             self._report_exit()
@@ -122,6 +102,12 @@ class Rank:
             self.loop.alarms.remove(self.check_health)
         self.is_attached = False
 
+    def abandon(self) -> None:
+        """Stop watching a process that is about to be discarded."""
+        self.detach()
+        for fd in (self.process.input, self.process.output, self.process.errors):
+            self.loop.watch(fd)
+
     def _report_exit(self) -> None:
         awaited = self.pending
         self.drain()
@@ -130,21 +116,16 @@ class Rank:
             return
         self.detach()
         self.loop.poll(self.loop.timeout, lambda: self.process.exit_status() is not None)
-        status = self.process.exit_status()
-        diagnosis = None
-        if status is None:
-            fate = "closed its standard output"
-        elif signal_name := fatal_signal(status):
-            diagnosis = f"killed by {signal_name}"
-            fate = f"was {diagnosis}"
-        else:
-            fate = f"exited with status {status}"
+        exited = Exited(self.name, self.process.exit_status())
+        self.recorder.add(exited)
         expected = f"a reply to `{awaited.verb}`" if awaited else "the adapter to go on serving"
-        raise Violation("crash", expected, f"{self.name} {fate}", diagnosis)
+        fail(Check.ALIVE, "crash", expected, f"{self.name} {exited}", call=self._last_request)
 
     def _write(self) -> None:
         try:
-            self._unsent = self._unsent[os.write(self.process.input, self._unsent) :]
+            written = os.write(self.process.input, self._unsent)
+            self._unsent = self._unsent[written:]
+            self.loop.note_progress(written)
         except BlockingIOError:
             pass
         except BrokenPipeError:
@@ -161,7 +142,7 @@ class Rank:
         return chunk
 
     def _read_errors(self) -> None:
-        self.output.log(self._read(self.process.errors) or b"")
+        self.output.feed_errors(self._read(self.process.errors) or b"")
 
     def _read_output(self) -> None:
         chunk = self._read(self.process.output)
@@ -169,10 +150,13 @@ class Rank:
             self._output_ended = True
         elif chunk:
             self.output.feed(chunk)
+            # A reply that grows is progress. A log that grows is not.
+            if self.output.is_inside_reply:
+                self.loop.note_progress(len(chunk))
         if self.pending and self.output.replies:
             reply = self.pending.reply = self.output.replies.popleft()
             if self.pending.verb != "hello":
-                self.transcript.add(f"{self.name} replies", _decoded(self.pending.verb, reply))
+                self.recorder.add(reply.as_event(self.name, self.pending.verb))
             self.pending = None
 
 
@@ -181,40 +165,46 @@ class Call:
     """A request, and its reply once that has come. A crash or a hang is never a reply."""
 
     rank: Rank
-    verb: str
-    reply: Reply | None = None
+    request: Request
+    reply: ReplyLine | None = None
 
-    def wait(self, factor: float = 1) -> Reply:
-        if not self.rank.loop.wait(lambda: self.reply, factor):
-            raise self.hang()
-        assert self.reply is not None
+    @property
+    def verb(self) -> str:
+        return self.request.verb
+
+    def has_replied(self) -> bool:
+        return self.reply is not None
+
+    def wait(self, factor: float = 1, check: Check = Check.REPLY) -> ReplyLine:
+        self.rank.loop.wait(self.has_replied, factor)
+        if self.reply is None:
+            raise ViolationError(self.hang(check))
         if self.reply.status == "unsupported":
-            seen = f"{self.rank.name} replied @unsupported"
-            raise Violation("unsupported", f"`{self.verb}` to be carried out", seen)
+            self.fail(check, "unsupported", f"`{self.verb}` to be carried out")
         return self.reply
 
     def succeeds(self) -> bool:
         """For a call that may legally go either way."""
         return self.wait().status == "ok"
 
-    def expect_ok(self, factor: float = 1) -> Reply:
-        reply = self.wait(factor)
+    def expect_ok(self, factor: float = 1) -> ReplyLine:
+        reply = self.wait(factor, Check.SUCCESS)
         if reply.status != "ok":
-            raise Violation("error", f"`{self.verb}` to succeed", self._replied())
+            self.fail(Check.SUCCESS, "error", f"`{self.verb}` to succeed")
         return reply
 
     def expect_error(self) -> str:
         """Expect an error reply, and return its message."""
-        reply = self.wait()
+        reply = self.wait(check=Check.ERROR)
         if reply.status != "error":
-            raise Violation("wrong", f"`{self.verb}` to fail", self._replied())
+            self.fail(Check.ERROR, "wrong", f"`{self.verb}` to fail")
         return reply.text
 
     def expect_waiting(self, why: str, seconds: float = 0.002) -> None:
         """No reply may come yet, so that a later one is for the right reason."""
-        if self.rank.loop.pause(seconds, until=lambda: self.reply):
+        if self.rank.loop.pause(seconds, until=self.has_replied):
             kind: Kind = "wrong" if self.succeeds() else "error"
-            raise Violation(kind, f"`{self.verb}` to wait {why}", self._replied())
+            self.fail(Check.WAITING, kind, f"`{self.verb}` to wait {why}")
 
     def arrays(self, count: int) -> list[Bits]:
         words = self.expect_ok().rest.split(b" ")
@@ -223,21 +213,16 @@ class Call:
                 return [from_word(word) for word in words]
         except ValueError:
             pass
-        expected = f"`@ok{' VALUES' * count}` for `{self.verb}`"
-        raise Violation("malformed", expected, self._replied())
+        self.fail(Check.REPLY_FORM, "malformed", f"`@ok{' VALUES' * count}` for `{self.verb}`")
 
     def values(self) -> Bits:
         return self.arrays(1)[0]
 
-    def expect_values(
-        self, expected: Bits, *, any_nan: bool = False, explain: Explain | None = None
-    ) -> None:
-        self.compare(expected, self.values(), any_nan=any_nan, explain=explain)
+    def expect_values(self, expected: Bits) -> None:
+        self.compare(Arrays(expected, self.values()), any_nan=False)
 
-    def compare(
-        self, expected: Bits, seen: Bits, *, any_nan: bool, explain: Explain | None = None
-    ) -> None:
-        who = self.rank.name
+    def compare(self, arrays: Arrays, *, any_nan: bool, check: Check = Check.VALUES) -> None:
+        who, expected, seen = self.rank.name, arrays.expected, arrays.seen
         if len(seen) != len(expected):
             wanted = f"{len(expected)} elements from `{self.verb}`"
             got = f"{who} gave {len(seen)}: {show(seen)}"
@@ -245,32 +230,23 @@ class Call:
             index = int(wrong[0])
             wanted = f"{show_element(expected, index)} as element {index} from `{self.verb}`"
             got = f"{who} gave {show_element(seen, index)}; {wrong.size} of {len(seen)} differ"
-            self.rank.transcript.add("", f"^^ element {index} is {show_element(seen, index)}")
+            remark = f"element {index} is {show_element(seen, index)}"
+            self.rank.recorder.add(WrongElement(who, remark))
         else:
             return
-        diagnosis = explain(seen) if explain else diagnose_values(expected, seen)
-        raise WrongValues(wanted, got, diagnosis)
+        fail(check, "wrong", wanted, got, call=self.request, arrays=arrays)
 
-    def hang(self) -> Violation:
-        output = self.rank.output
-        seen = f"{self.rank.name} gave none in {self.rank.loop.last_wait}"
-        diagnosis = None
-        if output.unfinished_log_bytes > _FLOOD_BYTES:
-            diagnosis = "the adapter writes an endless line instead of a reply"
-        elif output.logged_bytes > _FLOOD_BYTES * self.rank.loop.waited + _FLOOD_BYTES:
-            diagnosis = "the adapter floods its log instead of replying"
-        elif output.unfinished.startswith(b"@"):
-            diagnosis = "the adapter's reply is not finished and flushed"
-        return Violation("hang", f"a reply to `{self.verb}`", seen, diagnosis)
+    def fail(self, check: Check, kind: Kind, expected: str, seen: str = "") -> NoReturn:
+        """Unless `seen` is given, it is the reply."""
+        if not seen and self.reply:
+            seen = f"{self.rank.name} replied {self.reply.as_event(self.rank.name, self.verb)}"
+        fail(check, kind, expected, seen, call=self.request)
 
-    def _replied(self) -> str:
-        assert self.reply is not None
-        return f"{self.rank.name} replied {_decoded(self.verb, self.reply)}"
-
-
-def _decoded(verb: str, reply: Reply) -> str:
-    """The reply for a reader: arrays as numbers."""
-    if reply.status == "ok" and verb in ("recv", "allreduce", "aggregate", "buffer"):
-        with suppress(ValueError):
-            return f"@ok {show(from_word(reply.rest[: 8 * SHOWN]), len(reply.rest) // 8)}"
-    return str(reply)
+    def hang(self, check: Check = Check.REPLY) -> Violation:
+        loop = self.rank.loop
+        expected, seen = (
+            f"a reply to `{self.verb}`",
+            f"{self.rank.name} gave none in {loop.last_wait}",
+        )
+        output = self.rank.output.state(loop.waited)
+        return Violation(check, "hang", expected, seen, self.request, output=output)

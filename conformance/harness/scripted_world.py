@@ -5,11 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from conformance.diagnosis.sums import Circumstances, diagnose_sum
-from conformance.diagnosis.values import diagnose_received, diagnose_result
+from conformance.harness.expect import (
+    expect_announcement,
+    expect_end,
+    expect_frame,
+    expect_silence,
+    setup,
+)
 from conformance.harness.rank import Call, Rank
 from conformance.harness.world import World
-from conformance.model.violation import Violation
+from conformance.model.violation import Arrays
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits
 from conformance.spec.oracle import rank_order_sum
@@ -17,12 +22,7 @@ from conformance.spec.oracle import rank_order_sum
 # Paces a large join, so that a small backlog does not overflow.
 _JOIN_PACE_SECONDS = 0.005
 # Time for a coordinator that takes frames as they come to have added one.
-_ARRIVAL_GAP_SECONDS = 0.01
-
-
-def _extra_bytes(values: Bits) -> str | None:
-    # After an empty frame, they may as well be the rest of a count that is too wide.
-    return "other bytes are written after a frame" if len(values) else None
+ARRIVAL_GAP_SECONDS = 0.01
 
 
 class ScriptedWorld:
@@ -35,12 +35,25 @@ class ScriptedWorld:
         self.rank = rank
         self.peers = list(peers)
         self.is_coordinator = (role or world.role) == "coordinator"
-        self.connect_order: Sequence[int] = range(1, len(peers) + 1)
-        self.last_sum: Bits | None = None
         self.fresh = world.fresh
 
     @classmethod
     def join(
+        cls,
+        world: World,
+        size: int = 2,
+        *,
+        order: Sequence[int] | None = None,
+        number: int | None = None,
+        rank: Rank | None = None,
+        role: str | None = None,
+    ) -> "ScriptedWorld":
+        """`check_join` as a set-up step, for a case that tests something else."""
+        with setup():
+            return cls.check_join(world, size, order=order, number=number, rank=rank, role=role)
+
+    @classmethod
+    def check_join(
         cls,
         world: World,
         size: int = 2,
@@ -57,7 +70,7 @@ class ScriptedWorld:
             joining = world.start_worker(number, size, rank)
             joining.expect_ok()
             coordinator = world.accepted()
-            coordinator.expect_announcement(number)
+            expect_announcement(coordinator, number)
             return cls(world, joining.rank, [coordinator], "worker")
         joining = world.start_coordinator(size, rank)
         workers = {}
@@ -65,33 +78,33 @@ class ScriptedWorld:
             workers[worker] = world.scripted_worker(worker)
             workers[worker].settle(_JOIN_PACE_SECONDS)
         joining.expect_ok()
-        scripted = cls(
-            world, joining.rank, [workers[key] for key in sorted(workers)], "coordinator"
-        )
-        scripted.connect_order = list(workers)
-        scripted.expect_silence("the coordinator answers a worker's rank")
-        return scripted
+        joined = cls(world, joining.rank, [workers[key] for key in sorted(workers)], "coordinator")
+        joined.expect_silence()
+        return joined
 
-    def inputs(self, length: int) -> list[Bits]:
-        """Fresh values for the implementation, and then for each peer."""
-        return [self.fresh(length) for _ in range(len(self.peers) + 1)]
+    def inputs(self, length: int, *, exact: bool = False) -> list[Bits]:
+        """Fresh values for the implementation, and then for each peer.
+
+        `exact` ones have few enough bits to add exactly, so that a fault of rounding is hidden.
+        """
+        inputs = [self.fresh(length) for _ in range(len(self.peers) + 1)]
+        return [values & np.uint32(0xFFFFF000) for values in inputs] if exact else inputs
 
     def check_send(self, values: Bits, index: int = 0) -> None:
         sending = self.rank.send(index, values)
         sending.expect_ok()
         peer = self.peers[index]
-        others = [other for other in self.peers if other is not peer]
-        if others:
+        if others := [other for other in self.peers if other is not peer]:
             self.world.loop.wait(lambda: any(p.inbox or p.ended for p in self.peers), 0.2)
             for other in others:
-                other.expect_silence(None if peer.inbox else "a peer index reaches the wrong rank")
-        peer.expect_frame(values, during=sending)
-        peer.expect_silence(_extra_bytes(values))
+                expect_silence(other)
+        expect_frame(peer, values, during=sending)
+        expect_silence(peer)
 
     def check_recv(self, values: Bits, index: int = 0) -> None:
         receiving = self.rank.recv(index)
         self.peers[index].send_frame(values)
-        receiving.expect_values(values, explain=lambda seen: diagnose_received(values, seen))
+        receiving.expect_values(values)
 
     def check_round(self, length: int) -> None:
         self.check_allreduce(self.inputs(length))
@@ -104,8 +117,8 @@ class ScriptedWorld:
         for number in arrival or range(1, len(self.peers) + 1):
             self.peers[number - 1].send_frame(reduction.due[number - 1])
             if arrival and number != arrival[-1]:
-                self.world.loop.pause(_ARRIVAL_GAP_SECONDS)
-        reduction.expect_sum(arrival)
+                self.world.loop.pause(ARRIVAL_GAP_SECONDS)
+        reduction.expect_sum()
 
     def start_allreduce(self, inputs: Sequence[Bits], verb: str = "allreduce") -> "Reduction":
         """Begin a round, up to the point where the implementation waits for its peers."""
@@ -114,7 +127,7 @@ class ScriptedWorld:
     def follow(self, call: Call, inputs: Sequence[Bits]) -> "Reduction":
         """As `start_allreduce`, for a call that is already made."""
         if not self.is_coordinator:
-            self.peers[0].expect_frame(inputs[0], during=call, any_nan=True)
+            expect_frame(self.peers[0], inputs[0], during=call, any_nan=True)
         return Reduction(self, call, inputs, rank_order_sum(inputs), self.due(inputs))
 
     def due(self, inputs: Sequence[Bits]) -> Sequence[Bits]:
@@ -126,15 +139,11 @@ class ScriptedWorld:
         for index in range(len(self.peers)):
             self.check_send(self.fresh(3), index)
             self.check_recv(self.fresh(2), index)
-        self.check_exact_round(5)
+        self.check_allreduce(self.inputs(5, exact=True))
 
-    def check_exact_round(self, length: int) -> None:
-        """With few enough bits to add exactly, so that a fault of rounding does not show."""
-        self.check_allreduce([values & np.uint32(0xFFFFF000) for values in self.inputs(length)])
-
-    def expect_silence(self, diagnosis: str | None = None) -> None:
+    def expect_silence(self) -> None:
         for peer in self.peers:
-            peer.expect_silence(diagnosis)
+            expect_silence(peer)
 
     def shut_down(self) -> None:
         """Close the transport and end the process, so that every byte it ever writes is in."""
@@ -142,7 +151,7 @@ class ScriptedWorld:
         self.rank.detach()
         self.rank.process.kill()
         for peer in self.peers:
-            peer.expect_end()
+            expect_end(peer)
 
 
 @dataclass(frozen=True)
@@ -160,30 +169,9 @@ class Reduction:
             if other != index:
                 peer.send_frame(self.due[other])
 
-    def expect_sum(self, arrival: Sequence[int] | None = None) -> None:
+    def expect_sum(self) -> None:
         self.call.expect_ok()
-        if self.scripted.is_coordinator:
-            self._expect_broadcast(arrival)
-        self.call.expect_values(
-            self.total,
-            any_nan=True,
-            explain=lambda seen: diagnose_result(self.inputs[0], self.total, seen),
-        )
-        self.scripted.expect_silence(_extra_bytes(self.total))
-        self.scripted.last_sum = self.total
-
-    def _expect_broadcast(self, arrival: Sequence[int] | None) -> None:
-        circumstances = Circumstances(arrival, self.scripted.connect_order, self.scripted.last_sum)
-        for peer in self.scripted.peers:
-            try:
-                peer.expect_frame(
-                    self.total,
-                    during=self.call,
-                    any_nan=True,
-                    explain=lambda seen: diagnose_sum(self.inputs, seen, circumstances),
-                )
-            except Violation as violation:
-                # An empty or a long frame may be missing for reasons of its own.
-                if violation.kind == "hang" and not peer.inbox and 0 < len(self.total) < 100:
-                    violation.diagnosis = "the sum is not sent to every worker"
-                raise
+        for peer in self.scripted.peers if self.scripted.is_coordinator else []:
+            expect_frame(peer, self.total, during=self.call, any_nan=True, addends=self.inputs)
+        self.call.compare(Arrays(self.total, self.call.values(), own=self.inputs[0]), any_nan=True)
+        self.scripted.expect_silence()

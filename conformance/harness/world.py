@@ -1,60 +1,58 @@
-"""Everything that one case starts: processes, ports and scripted peers."""
+"""What a case is given: it starts adapters and scripted peers, and ends them all afterwards."""
 
 import itertools
 import socket
-from collections.abc import Sequence
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from conformance.harness.rank import START_FACTOR, Call, Rank
-from conformance.harness.transcript import Transcript
+from conformance.model.events import Connected, Recorder, Reused
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation
+from conformance.model.violation import Check, Violation, ViolationError, fail
+from conformance.network.accept import Listener
 from conformance.network.dial import Dialler
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits, noise
-from conformance.system.leases import Lease, family_of
+from conformance.spec.decoder import Decoder
+from conformance.system.leases import Ports
 from conformance.system.loop import Loop
-from conformance.system.processes import AdapterProcess, any_busy
+from conformance.system.pool import Pool
+from conformance.system.processes import AdapterProcess
 
 LOOPBACK = "127.0.0.1"
+_PORT_ATTEMPTS = 4
 
 
 class World:
+    """A case may have several scenes, which share processes and nothing else."""
+
     def __init__(self, implementation: Implementation, role: str, timeout: float) -> None:
         self.implementation = implementation
         self.role = role
         # The host that adapters are told, and the addresses that it may stand for.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
-        self.loop = Loop(timeout, lambda: any_busy([rank.process for rank in self._started]))
-        self.transcript = Transcript()
-        self.peers: list[ScriptedPeer] = []
-        self.port_was_stolen = False
+        self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
+        self.loop = Loop(timeout, self.pool.is_busy)
         self.dialler = Dialler(self.loop)
-        self._started: dict[Rank, Implementation] = {}
-        self._seeds = itertools.count(1)
-        self._idle: list[Rank] = []
-        self._leases: list[Lease] = []
-        self._listener: socket.socket | None = None
+        self._ranks: dict[AdapterProcess, Rank] = {}
+        self._peers: list[ScriptedPeer] = []
         self._unclaimed: list[ScriptedPeer] = []
+        self._listener: Listener | None = None
         self._joining: Call | None = None
+        self._seeds = itertools.count(1)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:
-            if isinstance(error, Violation) and not error.transcript:
-                self.attach_evidence(error)
-        finally:
-            self.clear()
-            self.loop.close()
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+        self.loop.close()
 
     @property
     def port(self) -> int:
-        if not self._leases:
-            self.move_to_new_port()
-        return self._leases[-1].port
+        return self.ports.current
 
     @property
     def address(self) -> str:
@@ -66,32 +64,28 @@ class World:
 
     def move_to_new_port(self) -> None:
         self._stop_listening()
-        self._leases.append(Lease())
+        self.ports.lease_another()
 
     def spawn(self, name: str) -> Rank:
         return self.spawn_all([(name, self.implementation)])[0]
 
     def spawn_all(self, wanted: Sequence[tuple[str, Implementation]]) -> list[Rank]:
         """Greeted adapters that hold no transport."""
-        ranks, greetings = [], []
-        for name, implementation in wanted:
-            rank = next((r for r in self._idle if self._started[r] == implementation), None)
-            if rank is None:
-                rank = self.launch(name, implementation)
-                greetings.append(rank.hello())
-            else:
-                self._idle.remove(rank)
-                rank.name, rank.transcript = name, self.transcript
-                self.transcript.add(name, "is a process that has served before, up to a `close`")
-            ranks.append(rank)
+        greeted = list(self._ranks.values())
+        ranks = [self.launch(name, implementation) for name, implementation in wanted]
+        greetings = [rank.hello() for rank in ranks if rank not in greeted]
         for greeting in greetings:
             greeting.expect_ok(START_FACTOR * len(greetings))
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
-        rank = Rank(name, AdapterProcess(implementation), self.loop, self.transcript)
-        self._started[rank] = implementation
-        return rank
+        process, lane = self.pool.acquire(implementation), self.recorder.new_lane(name)
+        if process in self._ranks:
+            self._ranks[process].name = lane
+            self.recorder.add(Reused(lane))
+        else:
+            self._ranks[process] = Rank(lane, process, self.loop, self.recorder)
+        return self._ranks[process]
 
     def start_coordinator(self, world_size: int, rank: Rank | None = None) -> Call:
         rank = rank or self.spawn("rank 0")
@@ -126,49 +120,75 @@ class World:
     def try_to_connect(self, name: str) -> ScriptedPeer | None:
         """As `connect`, but None if the join ends first."""
         assert self._joining is not None, "start the coordinator first"
-        connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining)
-        return self._add_peer(name, connection) if connection else None
+        connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining.has_replied)
+        return self._add_peer(name, connection, Decoder(from_worker=False)) if connection else None
 
     def listen(self) -> None:
         """Play the coordinator's listener."""
-        host = self.scripted_hosts[0]
-        self._listener = socket.create_server((host, self.port), family=family_of(host))
-        self._listener.setblocking(False)
-        self.loop.watch(self._listener.fileno(), read=self._accept)
+
+        def admit(connection: socket.socket) -> None:
+            peer = self._add_peer("scripted 0", connection, Decoder(from_worker=True))
+            self._unclaimed.append(peer)
+
+        self._listener = Listener(self.loop, self.scripted_hosts[0], self.port, admit)
 
     def accepted(self) -> ScriptedPeer:
         """The connection of a worker that has reported success."""
         if not self.loop.wait(lambda: self._unclaimed):
             seen = f"none came in {self.loop.last_wait}"
-            diagnosis = "the worker reports success without connecting"
-            raise Violation("hang", "the worker's connection", seen, diagnosis)
+            fail(Check.CONNECTION, "hang", "the worker's connection", seen)
         return self._unclaimed.pop(0)
 
-    def has_connection_waiting(self) -> bool:
+    def expect_no_connection(self, expected: str) -> None:
         self.loop.pause(0)
-        return bool(self._unclaimed)
+        if self._unclaimed:
+            fail(Check.NO_CONNECTION, "wrong", expected, "one came")
 
-    def attach_evidence(self, violation: Violation) -> None:
-        for rank in self._started:
+    def attempt(self, body: Callable[[], object]) -> Violation | None:
+        """Run the body and end all that it started; again if another program took our port."""
+        for _ in range(_PORT_ATTEMPTS):
+            self.ports.was_stolen, self._seeds = False, itertools.count(1)
+            try:
+                body()
+                return None
+            except (ViolationError, AssertionError) as error:
+                violation = self.violation_of(error)
+            except OSError:
+                self.clear()
+                if self.ports.was_stolen:
+                    continue
+                raise
+            finally:
+                self.clear()
+            if not self.ports.was_stolen:
+                return violation
+        raise OSError(f"another program took the port {_PORT_ATTEMPTS} times in a row")
+
+    def violation_of(self, error: ViolationError | AssertionError) -> Violation:
+        """The violation with the events and logs so far, unless it has its own already."""
+        violation = error.violation if isinstance(error, ViolationError) else _assertion(error)
+        if violation.events:
+            return violation
+        for rank in self._ranks.values():
             rank.drain()
-        logs = {rank.name: rank.output.log_tail() for rank in self._started}
-        violation.log = "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
-        violation.transcript = self.transcript.lines()
-        violation.scripted = frozenset(self.transcript.scripted)
+        logs = {rank.name: rank.output.log_tail() for rank in self._ranks.values()}
+        log = "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
+        return replace(violation, events=tuple(self.recorder.events), log=log or violation.log)
 
     def finish(self) -> None:
         """End a scene that went well, and keep its processes for the next.
 
         The `close` shows that each adapter outlived its last reply, an error above all.
         """
-        idle = [rank for rank in self._started if rank.is_attached and rank.pending is None]
-        self._dispose([rank for rank in self._started if rank not in idle])
+        self._discard([it for it in self._ranks.values() if it.pending or not it.is_attached])
         self._hang_up()
-        for closing in [rank.close() for rank in idle if rank not in self._idle]:
+        used = [rank for process, rank in self._ranks.items() if not self.pool.is_idle(process)]
+        for closing in [rank.close() for rank in used]:
             closing.wait()
-        for rank in idle:
+        for rank in self._ranks.values():
             rank.check_health()
-        self._idle = idle
+        for rank in used:
+            self.pool.release(rank.process)
         self._next_scene()
 
     def again(self) -> Self:
@@ -178,48 +198,44 @@ class World:
     def clear(self) -> None:
         """End everything now."""
         self._hang_up()
-        self._idle = []
-        self._dispose(list(self._started))
-        self.port_was_stolen |= any(lease.taken_by_a_stranger() for lease in self._leases)
+        self._discard(list(self._ranks.values()))
+        self.ports.check_for_strangers()
         self._next_scene()
 
     def _next_scene(self) -> None:
-        while self._leases:
-            self._leases.pop().release()
+        self.ports.release()
+        self.recorder.clear()
         self._joining = None
-        self.transcript = Transcript()
 
     def _hang_up(self) -> None:
-        for peer in self.peers:
+        for peer in self._peers:
             peer.abort()
-        self.peers, self._unclaimed = [], []
+        self._peers, self._unclaimed = [], []
         self._stop_listening()
 
     def _stop_listening(self) -> None:
         if self._listener is not None:
-            self.loop.watch(self._listener.fileno())
             self._listener.close()
             self._listener = None
 
-    def _dispose(self, ranks: list[Rank]) -> None:
-        with ExitStack() as disposals:
-            for rank in ranks:
-                del self._started[rank]
-                rank.detach()
-                process = rank.process
-                disposals.callback(process.dispose)
-                process.kill()
-                for fd in (process.input, process.output, process.errors):
-                    self.loop.watch(fd)
+    def _discard(self, ranks: list[Rank]) -> None:
+        for rank in ranks:
+            del self._ranks[rank.process]
+            rank.abandon()
+        self.pool.discard(rank.process for rank in ranks)
 
-    def _add_peer(self, name: str, connection: socket.socket) -> ScriptedPeer:
-        self.peers.append(ScriptedPeer(name, connection, self.loop, self.transcript))
-        return self.peers[-1]
+    def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ScriptedPeer:
+        lane = self.recorder.new_lane(name)
+        self.recorder.add(Connected(lane, self.port))
+        self._peers.append(ScriptedPeer(lane, connection, decoder, self.loop, self.recorder))
+        return self._peers[-1]
 
-    def _accept(self) -> None:
-        assert self._listener is not None
-        try:
-            connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
-            return
-        self._unclaimed.append(self._add_peer("scripted 0", connection))
+
+def _assertion(error: AssertionError) -> Violation:
+    """A case's `assert` judges the port. One in the suite's other layers is the suite's fault."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = frame.f_globals["__name__"]
+    if module.startswith("conformance.") and not module.startswith("conformance.cases."):
+        raise error
+    source = traceback.extract_tb(error.__traceback__)[-1].line
+    return Violation(Check.ASSERTION, "wrong", f"`{source}` to hold", str(error) or "it does not")

@@ -1,11 +1,12 @@
 """The results of a run, and the verdict that follows from them. No rendering."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
-from conformance.cases.registry import Case
-from conformance.spec.rules import RULES
+from conformance.model.case import Case
+from conformance.model.events import Event
+from conformance.spec.rules import Rule
 
 Outcome = Literal[
     "pass", "known-failure", "skipped", "fail", "unsupported", "unexpected-pass", "error"
@@ -29,11 +30,18 @@ class CaseResult:
     expected: str | None = None
     seen: str | None = None
     diagnosis: str | None = None
+    # The number that the failure depends on, such as "from round 256".
+    trigger: str | None = None
+    # Whether it failed in a step that is marked as set-up; the rule that it broke, if not its own.
+    in_setup: bool = False
+    other_rule: Rule | None = None
     # The smallest failing input of a generated case.
     example: str | None = None
     # In an interop case, such as ["go as worker"]; empty if no side fails alone.
     at_fault: list[str] = field(default_factory=list)
-    transcript: list[str] = field(default_factory=list)
+    # The last events, and how many came before them.
+    events: tuple[Event, ...] = ()
+    earlier_events: int = 0
     log: str = ""
     rerun: str | None = None
 
@@ -49,18 +57,30 @@ class CaseResult:
         """Whether it raises the exit status, or at least earns a warning."""
         return self.exit_status(strict=True) > 0
 
-    def to_plain(self) -> dict[str, Any]:
-        """For the trip from an xdist worker."""
-        return asdict(self) | {"case": [self.case.rule.id, self.case.role, self.case.variant]}
+    @property
+    def is_of_own_rule(self) -> bool:
+        return not (self.in_setup or self.other_rule)
 
-    @classmethod
-    def from_plain(cls, plain: dict[str, Any]) -> "CaseResult":
-        rule_id, role, variant = plain["case"]
-        return replace(cls(**plain), case=Case(RULES[rule_id], role, variant))
+    @property
+    def setup_note(self) -> str | None:
+        if self.is_of_own_rule:
+            return None
+        return "a set-up step failed" + (f" on {self.other_rule.id}" if self.other_rule else "")
+
+    @property
+    def full_message(self) -> str:
+        return ": ".join(filter(None, [self.setup_note, self.message]))
+
+    @property
+    def title(self) -> str:
+        """What it shares with other results of the same cause."""
+        subject = "set-up" if self.in_setup else self.case.rule.id
+        subject = self.other_rule.id if self.other_rule else subject
+        return self.diagnosis or f"{subject}: {self.kind or self.outcome}"
 
 
 @dataclass(frozen=True)
-class Cause:
+class ProblemGroup:
     """Problems that share a diagnosis or, without one, a rule and an outcome."""
 
     title: str
@@ -124,19 +144,13 @@ class Run:
     def gates(self, result: CaseResult) -> bool:
         return result.exit_status(strict=self.strict) > 0
 
-    def causes(self) -> list[Cause]:
-        """Those that raise the exit status first, and among them those with a diagnosis."""
+    def causes(self) -> list[ProblemGroup]:
+        """Those that raise the exit status first, and otherwise in the order of the results."""
         groups: dict[str, list[CaseResult]] = {}
         for result in sorted(self.results, key=lambda result: not self.gates(result)):
             if result.is_problem:
-                title = (
-                    result.diagnosis or f"{result.case.rule.id}: {result.kind or result.outcome}"
-                )
-                groups.setdefault(title, []).append(result)
-        causes = [
-            Cause(title, results, self.gates(results[0])) for title, results in groups.items()
-        ]
-        return sorted(causes, key=lambda cause: (not cause.gates, not cause.results[0].diagnosis))
+                groups.setdefault(result.title, []).append(result)
+        return [ProblemGroup(title, its, self.gates(its[0])) for title, its in groups.items()]
 
     def cell(self, coordinator: str, worker: str | None) -> Cell:
         variant = f"{coordinator}+{worker}" if worker else f"{coordinator}+all"

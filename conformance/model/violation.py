@@ -1,51 +1,126 @@
-"""What the harness raises when an implementation does not do what a case expects."""
+"""What a check expected and what it saw. A violation holds facts, and no guess at their cause."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NoReturn
+
+from conformance.model.events import Event, Request
+from conformance.spec.arrays import Bits
 
 Kind = Literal["wrong", "error", "crash", "hang", "unsupported", "malformed"]
 
 
-class Violation(Exception):  # noqa: N818 - the domain's word, and no error of ours
-    """One observation that breaks a rule.
+class Check(Enum):
+    """What was due."""
 
-    A `diagnosis` follows from the evidence alone. A `suspicion` follows from what the case was
-    trying, and becomes the diagnosis only if the implementation shows no more basic fault.
-    """
+    # From an adapter.
+    ALIVE = auto()
+    REPLY = auto()
+    ONE_REPLY = auto()
+    REPLY_ENDS = auto()
+    REPLY_FORM = auto()
+    # From a call.
+    SUCCESS = auto()
+    ERROR = auto()
+    WAITING = auto()
+    VALUES = auto()
+    UNCHANGED_BUFFER = auto()
+    OWN_RANK = auto()
+    WORLD_SIZE = auto()
+    WORDING = auto()
+    RANK_IN_MESSAGE = auto()
+    # On the network.
+    LISTENER = auto()
+    ONE_ADDRESS = auto()
+    CONNECTION = auto()
+    NO_CONNECTION = auto()
+    ANNOUNCEMENT = auto()
+    FRAME = auto()
+    NO_FRAME = auto()
+    SILENCE = auto()
+    READING = auto()
+    END = auto()
+    # A case's own `assert`.
+    ASSERTION = auto()
 
-    def __init__(self, kind: Kind, expected: str, seen: str, diagnosis: str | None = None) -> None:
-        super().__init__(f"expected {expected}, but {seen}")
-        self.kind = kind
-        self.expected = expected
-        self.seen = seen
-        self.diagnosis = diagnosis
-        self.suspicion: str | None = None
-        self.example: str | None = None
-        self.at_fault: list[str] = []
-        self.transcript: list[str] = []
-        self.log = ""
-        self.scripted: frozenset[str] = frozenset()
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    expected: Bits
+    seen: Bits
+    # Each rank's input, if `seen` is the sum as the coordinator worked it out.
+    addends: tuple[Bits, ...] = ()
+    # The caller's array before the call, if `seen` is that array after a right sum was sent.
+    own: Bits | None = None
 
 
-class WrongValues(Violation):
-    """An array or a frame came, with other elements than were due."""
+@dataclass(frozen=True)
+class Stream:
+    """The message that a scripted peer expected next, and all that it has instead."""
 
-    def __init__(self, expected: str, seen: str, diagnosis: str | None) -> None:
-        super().__init__("wrong", expected, seen, diagnosis)
+    peer: str
+    expected: bytes
+    received: bytes
+    # When the first of those bytes arrived.
+    time: float = 0.0
+
+
+@dataclass(frozen=True)
+class OutputState:
+    """What an adapter has printed since a request that it has not replied to."""
+
+    # The start of standard output.
+    first_bytes: bytes = b""
+    # Its last line, if that has no line break yet: the start, and the size.
+    open_line: bytes = b""
+    open_line_bytes: int = 0
+    log_bytes: int = 0
+    seconds: float = 0.0
+    has_reply_inside_line: bool = False
+    has_reply_on_stderr: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Violation:
+    check: Check
+    kind: Kind
+    expected: str
+    seen: str
+    call: Request | None = None
+    arrays: Arrays | None = None
+    stream: Stream | None = None
+    output: OutputState | None = None
+    # Whether the check was in a step that the case relies on, and does not test.
+    in_setup: bool = False
+    # The smallest failing input of a generated case.
+    example: str | None = None
+    events: tuple[Event, ...] = ()
+    log: str = ""
+
+    def __str__(self) -> str:
+        return f"expected {self.expected}, but {self.seen}"
+
+
+class ViolationError(Exception):
+    """Carries a violation out of a case."""
+
+    def __init__(self, violation: Violation) -> None:
+        super().__init__(violation)
+        self.violation = violation
 
 
 class CannotRunHere(Exception):  # noqa: N818 - a skip, not an error
     """This host lacks something that the case needs."""
 
 
-@contextmanager
-def suspecting(cause: str, *kinds: Kind) -> Iterator[None]:
-    """Name the likely cause of a violation, of these kinds or any, inside the block."""
-    try:
-        yield
-    except Violation as violation:
-        fits = violation.kind in kinds if kinds else violation.kind in ("wrong", "error", "hang")
-        if fits and violation.suspicion is None:
-            violation.suspicion = cause
-        raise
+def fail(
+    check: Check,
+    kind: Kind,
+    expected: str,
+    seen: str,
+    *,
+    call: Request | None = None,
+    arrays: Arrays | None = None,
+    stream: Stream | None = None,
+) -> NoReturn:
+    raise ViolationError(Violation(check, kind, expected, seen, call, arrays, stream))

@@ -5,10 +5,9 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from conformance.harness.rank import Call
-from conformance.model.violation import Violation
+from conformance.model.violation import Check, fail
 from conformance.system.leases import family_of
-from conformance.system.loop import Loop
+from conformance.system.loop import Condition, Loop
 
 _NOT_LISTENING = (errno.ECONNREFUSED, errno.ECONNRESET)
 _EAGER_SECONDS = 0.1
@@ -21,30 +20,39 @@ class Dialler:
         self.backlog_overflowed = False
         self._loop = loop
 
-    def dial(self, hosts: Sequence[str], port: int, joining: Call) -> socket.socket | None:
+    def dial(
+        self, hosts: Sequence[str], port: int, join_has_ended: Condition
+    ) -> socket.socket | None:
         """A connection to one of these addresses, or None if the join ends first."""
         connection: socket.socket | None = None
 
         def attempt() -> bool:
             nonlocal connection
             for host in hosts:
-                if connection is None and joining.reply is None:
-                    connection = self._connect_once(host, port, joining)
-            return bool(connection or joining.reply)
+                if connection is None and not join_has_ended():
+                    connection = self._connect_once(host, port, join_has_ended)
+            return bool(connection or join_has_ended())
 
         # A wait wakes rarely, so most listeners are found by the poll.
         if not (self._loop.poll(_EAGER_SECONDS, attempt) or self._loop.wait(attempt)):
             seen = f"connecting was refused for {self._loop.last_wait}"
-            raise Violation("hang", f"the coordinator to listen on {hosts[0]}, port {port}", seen)
+            fail(
+                Check.LISTENER,
+                "hang",
+                f"the coordinator to listen on {hosts[0]}, port {port}",
+                seen,
+            )
         return connection
 
-    def _connect_once(self, host: str, port: int, joining: Call) -> socket.socket | None:
+    def _connect_once(
+        self, host: str, port: int, join_has_ended: Condition
+    ) -> socket.socket | None:
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(socket.socket(family_of(host)))
             connection.setblocking(False)
             code = connection.connect_ex((host, port))
             if code == errno.EINPROGRESS:
-                if not self._handshake_ends(connection, joining):
+                if not self._handshake_ends(connection, join_has_ended):
                     return None
                 code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code and code not in _NOT_LISTENING:
@@ -55,11 +63,11 @@ class Dialler:
             cleanup.pop_all()
             return connection
 
-    def _handshake_ends(self, connection: socket.socket, joining: Call) -> bool:
+    def _handshake_ends(self, connection: socket.socket, join_has_ended: Condition) -> bool:
         ended: list[bool] = []
 
         def is_over() -> bool:
-            return bool(ended or joining.reply)
+            return bool(ended or join_has_ended())
 
         self._loop.watch(connection.fileno(), write=lambda: ended.append(True))
         try:
@@ -68,7 +76,7 @@ class Dialler:
                 self.backlog_overflowed = True
                 if not self._loop.wait(is_over, factor=2):
                     seen = f"its backlog stayed full for {self._loop.last_wait}"
-                    raise Violation("hang", "the coordinator to accept a connection", seen)
+                    fail(Check.LISTENER, "hang", "the coordinator to accept a connection", seen)
         finally:
             self._loop.watch(connection.fileno())
         return bool(ended)

@@ -5,16 +5,18 @@ import hashlib
 from functools import partial
 from importlib.resources import files
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from conformance.model.results import CaseResult, Run
 from conformance.reports import summary
-from conformance.reports.text import printable
+from conformance.reports.text import printable, rule_words
+from conformance.reports.transcript import entry, transcript
 from conformance.spec.rules import Rule
 
 
 def render(run: Run) -> str:
     environment = Environment(
+        loader=FunctionLoader(_part),
         autoescape=True,
         finalize=_printable_if_text,
         undefined=StrictUndefined,
@@ -22,8 +24,9 @@ def render(run: Run) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    environment.globals.update(entry=entry, transcript=transcript, rule_words=rule_words)
     style, script = _part("page.css"), _part("page.js")
-    return environment.from_string(_part("page.html.jinja")).render(
+    return environment.get_template("page.html.jinja").render(
         run=run,
         summary=summary,
         tone=partial(_tone, run),

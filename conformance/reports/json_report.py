@@ -5,6 +5,7 @@ from typing import Any
 
 from conformance.model.results import CaseResult, Cell, Run
 from conformance.reports.summary import matrix, worst_outcome
+from conformance.reports.transcript import transcript
 
 SCHEMA = 1
 
@@ -42,8 +43,10 @@ def _case(run: Run, result: CaseResult) -> dict[str, Any]:
         "seconds": round(result.seconds, 3),
     }
     if result.outcome != "pass":
-        details = ("message", "diagnosis", "kind", "expected", "seen", "example", "at_fault")
-        entry |= {key: getattr(result, key) for key in (*details, "transcript", "log", "rerun")}
+        details = ("diagnosis", "trigger", "kind", "expected", "seen", "example", "at_fault")
+        entry["message"] = result.full_message or None
+        entry |= {key: getattr(result, key) for key in details}
+        entry |= {"transcript": transcript(result), "log": result.log, "rerun": result.rerun}
     return entry
 
 

@@ -55,7 +55,7 @@ def _case(run: Run, result: CaseResult) -> Element:
 
 def _reason(run: Run, result: CaseResult) -> str:
     label = "warning" if result.is_problem and not run.gates(result) else result.outcome
-    return ": ".join(filter(None, [label, result.diagnosis, result.message]))
+    return ": ".join(filter(None, [label, result.diagnosis, result.trigger, result.full_message]))
 
 
 def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element:

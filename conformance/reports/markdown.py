@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from conformance.model.results import CaseResult, Cause, Cell, Run
+from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
 from conformance.reports import summary
 from conformance.reports.text import describe, printable
 
@@ -84,7 +84,7 @@ def _mark(run: Run, results: list[CaseResult]) -> str:
     return "✅" if summary.worst_outcome(results) == "pass" else "⚠️"
 
 
-def _cause(cause: Cause, *, is_open: bool) -> str:
+def _cause(cause: ProblemGroup, *, is_open: bool) -> str:
     return (
         f"### {'❌ Failure' if cause.gates else '⚠️ Warning'}: {_code(cause.title)}\n\n"
         f"<details{' open' * is_open}><summary>{summary.extent(cause)}</summary>\n\n"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from conformance.model.results import CaseResult, Cause, Cell, Outcome, Run
+from conformance.model.results import CaseResult, Cell, Outcome, ProblemGroup, Run
 from conformance.spec.rules import GROUPS
 
 _NAMED_RULES = 3
@@ -43,14 +43,14 @@ def count_of_cases(count: int) -> str:
     return "1 case" if count == 1 else f"{count} cases"
 
 
-def extent(cause: Cause) -> str:
+def extent(cause: ProblemGroup) -> str:
     """Such as "24 cases of sum.rank-order, sum.float32"."""
     rules = list(dict.fromkeys(result.case.rule.id for result in cause.results))
     named = ", ".join(rules[:_NAMED_RULES])
     more = f" and {len(rules) - _NAMED_RULES} more" if len(rules) > _NAMED_RULES else ""
     count = count_of_cases(len(cause.results))
-    # Without a diagnosis, the title is the rule.
-    return f"{count} of {named}{more}" if cause.results[0].diagnosis else count
+    is_named_in_title = len(rules) == 1 and cause.title.startswith(f"{named}:")
+    return count if is_named_in_title else f"{count} of {named}{more}"
 
 
 def worst_outcome(results: Iterable[CaseResult]) -> Outcome | None:

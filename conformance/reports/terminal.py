@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from conformance.model.results import CaseResult, Cause, Cell, Run
+from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
 from conformance.reports import summary
 from conformance.reports.text import describe, printable
 
@@ -66,12 +66,12 @@ class Terminal:
         done = len(run.results)
         self._problems += result.is_problem
         # The first case of each cause, so that a long run can be cut short with the news in hand.
-        news = result.diagnosis or result.case.rule.id
-        if result.is_problem and news not in self._told:
-            self._told.add(news)
+        # One that another rule has caused leaves the news to that rule's own case.
+        if result.is_problem and not result.other_rule and result.title not in self._told:
+            self._told.add(result.title)
             line = f"{result.outcome} ({result.case.rule.level}) {result.case.id}"
-            style = "red" if run.gates(result) else "yellow"
-            self.say(": ".join(filter(None, [line, result.diagnosis])), style)
+            parts = [line, result.setup_note, result.diagnosis or result.trigger]
+            self.say(": ".join(filter(None, parts)), "red" if run.gates(result) else "yellow")
         if self._progress:
             self._progress.update(
                 self._progress.task_ids[0], completed=done, description=result.case.rule.id
@@ -95,7 +95,7 @@ class Terminal:
             self.console.print(_matrix(run) if run.members else _groups(run))
         self._closing_lines(run, stopped_early=stopped_early)
 
-    def _list(self, causes: list[Cause], most: int) -> None:
+    def _list(self, causes: list[ProblemGroup], most: int) -> None:
         self.say()
         for cause in causes[:most]:
             self.say(_headline(cause), "red" if cause.gates else "yellow")
@@ -119,14 +119,14 @@ class Terminal:
         self.say(line, _VERDICT_STYLES[run.verdict])
 
 
-def _worth_detail(causes: list[Cause]) -> list[Cause]:
+def _worth_detail(causes: list[ProblemGroup]) -> list[ProblemGroup]:
     """Many failed `must` cases are mostly one fault. Failed `should` rules are each their own."""
     gating = [cause for cause in causes if cause.gates]
     musts = [cause for cause in gating if cause.results[0].case.rule.level == "must"]
     return musts[:_DETAILED_MUST_CAUSES] or gating[:_DETAILED_SHOULD_CAUSES]
 
 
-def _headline(cause: Cause) -> str:
+def _headline(cause: ProblemGroup) -> str:
     return f"{'FAIL' if cause.gates else 'warn'}  {cause.title} ({summary.extent(cause)})"
 
 

@@ -3,6 +3,7 @@
 import unicodedata
 
 from conformance.model.results import CaseResult
+from conformance.reports.transcript import transcript
 
 # Controls, format characters (which reorder text), surrogates, line separators, non-characters.
 _UNSHOWN = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
@@ -18,19 +19,28 @@ def printable(text: str) -> str:
     )
 
 
+def rule_words(result: CaseResult) -> str:
+    """The rule that a result is evidence against, which is not its own if a set-up step failed."""
+    rule = result.other_rule or result.case.rule
+    if result.is_of_own_rule:
+        return f"({rule.level}) {rule.text}"
+    untested = f"{result.setup_note}, so {result.case.rule.id} was not tested"
+    return f"{untested}\n({rule.level}) {rule.text}" if result.other_rule else untested
+
+
 def describe(result: CaseResult) -> list[str]:
     """All that is known of a result that is not a pass, as printable lines."""
-    rule = result.case.rule
     fields = {
         "case": result.case.id,
-        "rule": f"({rule.level}) {rule.text}",
+        "rule": rule_words(result),
         "diagnosis": result.diagnosis,
+        "trigger": result.trigger,
         "at fault": ", ".join(result.at_fault),
         "outcome": None if result.expected else result.message,
         "example": result.example,
         "expected": result.expected,
         "seen": result.seen and f"{result.seen} ({result.kind})",
-        "transcript": "\n".join(result.transcript),
+        "transcript": "\n".join(transcript(result)),
         # The bar keeps a log line from posing as a command to a CI system.
         "log": "\n".join(f"| {line}" for line in result.log.split("\n")) if result.log else None,
         "rerun": result.rerun,

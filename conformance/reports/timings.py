@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from conformance.model.measurement import Measurement
 from conformance.reports.text import printable
-from conformance.runner.bench import Measurement
 
 SCHEMA = 1
 HEADER = (

@@ -1,6 +1,5 @@
 """Timing all-reduces, with the contenders taking turns so that they share the machine's moods."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from conformance.harness.process_world import ProcessWorld
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation
+from conformance.model.measurement import Measurement
+from conformance.model.violation import ViolationError
 from conformance.spec.arrays import Bits, bits
 
 PERIOD = 251
@@ -36,37 +36,6 @@ class Contender(Protocol):
 
     def bench(self, count: int, rounds: int) -> list[Sample]: ...
     def wrong_elements(self, count: int) -> int | None: ...
-
-
-@dataclass(frozen=True)
-class Measurement:
-    implementation: str
-    ranks: int
-    count: int
-    # One for each turn: the slowest rank's time for one all-reduce.
-    microseconds: list[float]
-    wrong: int | None
-    checksum_ok: bool
-
-    @property
-    def size(self) -> int:
-        return 4 * self.count
-
-    @property
-    def time(self) -> float:
-        return statistics.median(self.microseconds)
-
-    @property
-    def algbw(self) -> float:
-        return self.size / self.time / 1000
-
-    @property
-    def busbw(self) -> float:
-        return self.algbw * 2 * (self.ranks - 1) / self.ranks
-
-    @property
-    def is_right(self) -> bool:
-        return self.checksum_ok and not self.wrong
 
 
 def expected_checksum(count: int, ranks: int) -> int:
@@ -154,7 +123,7 @@ def joined(implementation: Implementation, ranks: int, timeout: float) -> Iterat
 def _failing_as(name: str) -> Iterator[None]:
     try:
         yield
-    except Violation as violation:
-        unsupported = violation.kind == "unsupported"
+    except ViolationError as error:
+        unsupported = error.violation.kind == "unsupported"
         hint = "its adapter must serve `bench`" if unsupported else "`run` will say what is wrong"
-        raise NoVerdictError(f"cannot time {name}: {violation}", hint) from None
+        raise NoVerdictError(f"cannot time {name}: {error}", hint) from None

@@ -31,21 +31,19 @@ class Config:
             known = {m.implementation.name: m.implementation for m in all_mutants().values()}
         if name in known:
             return known[name]
-        where = f"in {self.path}" if self.path else "and no tcpreduce.toml was found"
+        where = f"{self.path} does not have it" if self.path else "no tcpreduce.toml was found"
         hint = did_you_mean(
             name, known, f"the names are {', '.join(BUILT_IN | self.implementations)}"
         )
         if "/" in name or Path(name).is_file():
             hint = f"a command goes after two dashes: -- {shlex.quote(name)}"
-        raise NoVerdictError(f"no implementation is called {name}, built in or {where}", hint)
+        raise NoVerdictError(
+            f"no implementation is called {name}: it is not built in, and {where}", hint
+        )
 
 
 def from_command(command: list[str], name: str = "") -> Implementation:
     return Implementation(name or shlex.join(command), command, folder=str(Path.cwd()))
-
-
-def typed_choice(names: list[str], config: Path | None) -> list[str]:
-    return [*names, "--config", str(config)] if config else names
 
 
 def load_config(path: Path | None = None) -> Config:

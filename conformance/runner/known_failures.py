@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from conformance.cases.registry import Case
 from conformance.implementations.builtin import SOURCES
+from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.results import CaseResult
 from conformance.runner.textfile import read_text

@@ -1,57 +1,63 @@
 """From what the user asked for to a run that can start: files read, adapters built and greeted."""
 
-from argparse import ArgumentTypeError
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from conformance.cases.registry import Case
+from conformance.cases.registry import all_cases
 from conformance.implementations.builtin import prepare
 from conformance.implementations.cache import Announce
+from conformance.model.case import Case
 from conformance.model.implementation import Implementation
+from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
 from conformance.runner.preflight import preflight
 from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
-
-_LONGEST_TIMEOUT = 86_400
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
+    # For a worker on another host, which makes its own builds.
     unbuilt: Settings
     greetings: dict[str, str]
-
-
-def positive_seconds(text: str) -> float:
-    try:
-        if 0 < float(text) <= _LONGEST_TIMEOUT:
-            return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds from above 0 to a day")
 
 
 def timeout_for(implementations: Sequence[Implementation]) -> float:
     return max(it.timeout or DEFAULT_TIMEOUT for it in implementations)
 
 
-def make_plan(
-    wanted: Settings,
-    cases: Sequence[Case],
-    known_failures: str | None,
-    timeout: float | None,
-    announce: Announce,
-) -> Plan:
+def cases_of(settings: Settings) -> list[Case]:
+    names = [it.name for it in settings.implementations]
+    return interop_cases(names) if settings.interop else all_cases()
+
+
+def settings_from(
+    options: Namespace, implementations: list[Implementation], names: list[str], command: list[str]
+) -> Settings:
+    """From the shared options, and the names or the command as they were typed."""
+    return Settings(
+        implementations,
+        strict=options.strict,
+        case_globs=options.case,
+        timeout=options.timeout or timeout_for(implementations),
+        seed=options.seed,
+        thorough=options.thorough,
+        rust_source=options.rust_source,
+        typed_choice=[*names, "--config", str(options.config)] if options.config else names,
+        typed_command=command,
+    )
+
+
+def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) -> Plan:
     """Flags override the configuration. Cheap checks come before builds."""
+    cases = cases_of(wanted)
     for glob in wanted.case_globs:
         require_match(glob, cases, "--case")
     if known_failures is None and not wanted.interop:
         known_failures = wanted.implementations[0].known_failures
-    unbuilt = replace(
-        wanted,
-        known_failures=read_globs(known_failures, cases) if known_failures else [],
-        timeout=timeout or timeout_for(wanted.implementations),
-    )
+    globs = read_globs(known_failures, cases) if known_failures else []
+    unbuilt = replace(wanted, known_failures=globs)
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
     greetings = {it.name: preflight(it, unbuilt.timeout) for it in built}
     return Plan(replace(unbuilt, implementations=built), unbuilt, greetings)

@@ -4,11 +4,12 @@ import errno
 import re
 import shlex
 
+from conformance.diagnosis.causes.adapter import ADAPTER
 from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation
+from conformance.model.violation import ViolationError
 
 _GREETING = re.compile(r"(\d+)(?: (.*))?", re.DOTALL)
 _HELLO_HINT = f"the reply to `hello {PROTOCOL_VERSION}` is the line `@ok {PROTOCOL_VERSION} NAME`"
@@ -31,26 +32,32 @@ def preflight(implementation: Implementation, timeout: float) -> str:
             raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
         try:
             return _hear_out(world, greeting)
-        except Violation as violation:
-            hint = violation.diagnosis or _HELLO_HINT
-            if violation.kind == "crash":
+        except ViolationError as error:
+            diagnosis = ADAPTER.first(error.violation)
+            hint = diagnosis.text if diagnosis else _HELLO_HINT
+            if error.violation.kind == "crash":
                 hint = f"it must serve requests until its input ends; {_HELLO_HINT}"
-            raise _failure(implementation, greeting, str(violation), hint) from None
+            raise _failure(implementation, greeting, str(error), hint) from None
 
 
 def _hear_out(world: World, greeting: Call) -> str:
-    if not world.loop.pause(_HEAD_START_SECONDS, until=lambda: greeting.reply):
+    if not world.loop.pause(_HEAD_START_SECONDS, until=greeting.has_replied):
         _wait_beside_a_twin(world, greeting)
     reply = greeting.wait()
     match = _GREETING.fullmatch(reply.text) if reply.status == "ok" else None
     if match is None:
-        raise _failure(world.implementation, greeting, f"it replied `{reply}`", _HELLO_HINT)
+        raise _failure(
+            world.implementation,
+            greeting,
+            f"it replied `{reply.as_event(greeting.rank.name)}`",
+            _HELLO_HINT,
+        )
     if match[1] != str(PROTOCOL_VERSION):
         cause = f"it speaks adapter protocol {match[1]}, and the suite {PROTOCOL_VERSION}"
         raise _failure(world.implementation, greeting, cause, _HELLO_HINT)
     # Catches one that exits after a line, or replies twice. What it says is for the cases.
     closing = greeting.rank.close()
-    world.loop.pause(_HEAD_START_SECONDS, until=lambda: closing.reply)
+    world.loop.pause(_HEAD_START_SECONDS, until=closing.has_replied)
     greeting.rank.check_health()
     return match[2] or ""
 
@@ -72,12 +79,13 @@ def _wait_beside_a_twin(world: World, greeting: Call) -> None:
     if started and loop.wait(lambda: greeting.reply):
         return
     twin.drain()
-    hang = greeting.hang()
+    diagnosis = ADAPTER.first(greeting.hang())
     if twin_greeting.reply:
         cause = "it replied only once its input was closed"
         hint = "read one line at a time, and flush standard output after every reply"
-    elif hang.diagnosis:
-        cause, hint = hang.diagnosis, f"{_HELLO_HINT}, ended by a line break and flushed"
+    elif diagnosis:
+        cause = diagnosis.text
+        hint = f"{_HELLO_HINT}, alone on its line, with no byte-order mark, and flushed"
     elif greeting.rank.output.logged_bytes or twin.output.logged_bytes:
         cause = "it printed no line that starts with @ok, @error or @unsupported"
         hint = f"{_HELLO_HINT}, on standard output and flushed"

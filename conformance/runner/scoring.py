@@ -1,71 +1,82 @@
-"""Running the suite against a mutant, as a user would, and marking what it said."""
+"""Running the suite against a mutant as a user would, and marking its first failure."""
 
-import contextlib
-import io
-import json
-import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from conformance.implementations.mutants.registry import Mutant
 from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult, Run
+from conformance.runner.execution import Scheduling, execute
+from conformance.runner.planning import make_plan
+from conformance.runner.settings import Settings
 from conformance.spec.rules import RULES
-from conformance.system.processes import reaper
 
+# Shares of all the faults. They hold even if a mutant's label is changed to what the suite says.
+LEAST_WITH_CAUSE = 0.85
+LEAST_WITH_CAUSE_OR_TRIGGER = 0.975
 # A planted hang need not be waited out in full, and a legal port gets the usual time.
-_FAULT_TIMEOUT = "2"
+_FAULT_TIMEOUT = 3.0
+# A busy machine must not cut a search short, and so fail the gate.
+_TRIGGER_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
 class Score:
     mutant: Mutant
-    failed_cases: list[str]
-    diagnoses: list[str]
+    first_failure: CaseResult | None
+    is_whole_run: bool
 
     @property
-    def failed_rules(self) -> list[str]:
-        return list(dict.fromkeys(case.partition("/")[0] for case in self.failed_cases))
+    def has_right_rule(self) -> bool:
+        """A legal port has no rule, and must have no failure."""
+        first = self.first_failure
+        return (first.case.rule.id if first else None) == self.mutant.rule
 
     @property
-    def is_judged_rightly(self) -> bool:
-        return self.mutant.rule in self.failed_rules if self.mutant.rule else not self.failed_cases
+    def cause(self) -> str | None:
+        return self.first_failure.diagnosis if self.first_failure else None
 
     @property
-    def right_diagnoses(self) -> list[str]:
-        return [it for it in self.diagnoses if any(label in it for label in self.mutant.diagnoses)]
+    def trigger(self) -> str | None:
+        return self.first_failure.trigger if self.first_failure else None
 
     @property
-    def wrong_diagnoses(self) -> list[str]:
-        return [it for it in self.diagnoses if it not in self.right_diagnoses]
+    def is_right(self) -> bool:
+        has_right_trigger = self.mutant.trigger in (None, self.trigger)
+        return self.has_right_rule and self.cause == self.mutant.cause and has_right_trigger
 
 
-def score(mutant: Mutant, command: Callable[[list[str]], int], *, whole_suite: bool) -> Score:
-    """A legal port meets every `must` case; a fault, its rule's cases until one fails."""
+def score(mutant: Mutant, *, whole_run: bool) -> Score:
+    """A legal port meets every `must` case; a fault, every case or only its own rule's."""
+    members = [mutant.implementation]
     if mutant.rule is None:
-        runs = [[f"--case={rule.id}" for rule in RULES.values() if rule.level == "must"]]
+        settings = Settings(members, case_globs=[i for i in RULES if RULES[i].level == "must"])
     else:
-        strict = ["--strict", "--timeout", _FAULT_TIMEOUT]
-        # The rule's own run stays, because hangs can end a whole run before it gets there.
-        runs = [[*strict, "-x", "--case", mutant.rule], *([strict] if whole_suite else [])]
-    failures = [case for flags in runs for case in _failures(mutant, command, flags)]
-    diagnoses = dict.fromkeys(case["diagnosis"] for case in failures if case["diagnosis"])
-    return Score(mutant, [case["id"] for case in failures], list(diagnoses))
+        globs = [] if whole_run else [mutant.rule]
+        settings = Settings(
+            members,
+            strict=True,
+            case_globs=globs,
+            timeout=_FAULT_TIMEOUT,
+            trigger_seconds=_TRIGGER_SECONDS,
+        )
+    run = Run(mutant.name, strict=settings.strict)
+    execute(make_plan(settings, None, print), Scheduling(stop_at_first=True), run, lambda _: None)
+    first = next(filter(run.gates, run.results), None)
+    if first and first.outcome == "error":
+        raise NoVerdictError(f"the run of {mutant.name} gave no verdict", "", first.log)
+    return Score(mutant, first, whole_run)
 
 
-def _failures(
-    mutant: Mutant, command: Callable[[list[str]], int], flags: list[str]
-) -> list[dict[str, str]]:
-    output = io.StringIO()
-    with (
-        tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,
-        contextlib.chdir(folder),
-        contextlib.redirect_stdout(output),
-        contextlib.redirect_stderr(output),
-    ):
-        reaper().watch_folder(folder)
-        if command(["run", mutant.implementation.name, *flags, "-n0", "--json=report.json"]) > 1:
-            cause = f"the run of {mutant.name} gave no verdict"
-            raise NoVerdictError(cause, "", output.getvalue()[-3000:])
-        cases = json.loads(Path("report.json").read_text())["cases"]
-    return [case for case in cases if case["outcome"] in ("fail", "unsupported")]
+def shortfalls(scores: Sequence[Score]) -> list[str]:
+    """What a full set of scores lacks, beyond the mutants that are marked wrong."""
+    faults = [it for it in scores if it.mutant.rule]
+    with_cause = sum(bool(it.cause) for it in faults)
+    explained = sum(bool(it.cause or it.trigger) for it in faults)
+    caught = {it.mutant.rule for it in faults if it.has_right_rule}
+    found = [f"no fault was caught by {rule}" for rule in RULES if rule not in caught]
+    if with_cause < LEAST_WITH_CAUSE * len(faults):
+        found.append(f"under {LEAST_WITH_CAUSE:.0%} of the faults got a cause")
+    if explained < LEAST_WITH_CAUSE_OR_TRIGGER * len(faults):
+        found.append(f"under {LEAST_WITH_CAUSE_OR_TRIGGER:.1%} got a cause or a trigger")
+    return found

@@ -2,20 +2,22 @@
 
 import contextlib
 import io
-import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import pytest
 
 from conformance.model.errors import NoVerdictError
-from conformance.model.results import CaseResult
-from conformance.plugin import PLAN
+from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan
+from conformance.system.environment import changed_environment
 from conformance.system.processes import reaper
+
+PLAN = pytest.StashKey[Plan]()
+JUDGE = pytest.StashKey[Judge]()
+# Where a pytest report carries the trial of its case.
+TRIAL_ATTRIBUTE = "tcpreduce_trial"
 
 _FLAGS = [
     *("--disable-plugin-autoload", "-p", "conformance.plugin", "-p", "xdist", "-p", "timeout"),
@@ -30,19 +32,17 @@ _SHOWN_LINES = 40
 
 
 class _Listener:
-    def __init__(self, plan: Plan, record: Callable[[CaseResult], None]) -> None:
+    def __init__(self, plan: Plan, judge: Judge) -> None:
         self._plan = plan
-        self._record = record
+        self._judge = judge
         self.was_interrupted = False
         self.trouble: list[str] = []
 
     def pytest_configure(self, config: pytest.Config) -> None:
-        config.stash[PLAN] = self._plan
+        config.stash[PLAN], config.stash[JUDGE] = self._plan, self._judge
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if plain := getattr(report, "tcpreduce_result", None):
-            self._record(CaseResult.from_plain(plain))
-        elif report.failed:
+        if report.failed and not hasattr(report, TRIAL_ATTRIBUTE):
             self.trouble.append(report.longreprtext)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -54,20 +54,18 @@ class _Listener:
         self.was_interrupted = excinfo.type is KeyboardInterrupt
 
 
-def run_session(plan: Plan, flags: list[str], record: Callable[[CaseResult], None]) -> None:
-    listener, output = _Listener(plan, record), io.StringIO()
+def run_session(plan: Plan, judge: Judge, flags: list[str]) -> None:
+    listener, output = _Listener(plan, judge), io.StringIO()
     cases = "conformance.runner.interop.scenarios" if plan.settings.interop else "conformance.cases"
     with (
         tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,
         # Workers put their working folder on the path.
         contextlib.chdir(folder),
-        mock.patch.dict(os.environ),
+        changed_environment(dict.fromkeys(_USERS_VARIABLES)),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):
         reaper().watch_folder(folder)
-        for variable in _USERS_VARIABLES:
-            os.environ.pop(variable, None)
         Path("pytest.ini").touch()
         arguments = [*_FLAGS, *flags, f"--basetemp={folder}/temporary", "--pyargs", cases]
         status = pytest.main(arguments, plugins=[listener])

@@ -4,8 +4,10 @@ import json
 import shlex
 from dataclasses import asdict, dataclass, field
 
-from conformance.cases.registry import Case
+import pytest
+
 from conformance.implementations.builtin import REFERENCE
+from conformance.model.case import Case
 from conformance.model.implementation import Implementation
 
 DEFAULT_TIMEOUT = 5.0
@@ -24,6 +26,8 @@ class Settings:
     seed: int = 0
     thorough: bool = False
     every_hang: bool = False
+    # For each cause. The second up to ten is for ending the last experiment's processes.
+    trigger_seconds: float = 9.0
     rust_source: str | None = None
     # How the command line names these implementations: the words before `--`, and after it.
     typed_choice: list[str] = field(default_factory=list)
@@ -31,6 +35,10 @@ class Settings:
 
     def selects(self, case: Case) -> bool:
         return not self.case_globs or any(map(case.matches, self.case_globs))
+
+    def lists(self, case: Case) -> bool:
+        """Whether the case is a known failure."""
+        return any(map(case.matches, self.known_failures))
 
     def rerun_command(self, case: Case) -> str:
         words = ["tcpreduce-conformance", "interop" if self.interop else "run", *self.typed_choice]
@@ -48,3 +56,6 @@ class Settings:
         fields = json.loads(text)
         members = [Implementation(**member) for member in fields.pop("implementations")]
         return cls(members, **fields)
+
+
+SETTINGS = pytest.StashKey[Settings]()

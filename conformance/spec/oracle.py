@@ -15,7 +15,7 @@ def frame(values: Bits) -> bytes:
     return u32(len(values)) + np.ascontiguousarray(values, "<u4").data
 
 
-def payload_values(payload: bytes | bytearray) -> Bits:
+def payload_values(payload: bytes | memoryview) -> Bits:
     return np.frombuffer(payload, dtype="<u4").astype(np.uint32, copy=False)
 
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from unittest import mock
 
 from conformance.system import child_main
+from conformance.system.environment import changed_environment
 from conformance.system.reaper import Reaper
 
 # A child would import these itself: what it unpickles, and what a host name is encoded with.
@@ -57,13 +57,13 @@ class ForkServer:
             # Threads and their buffers make every fork dearer.
             "OPENBLAS_NUM_THREADS": "1",
         }
-        with (
-            mock.patch.dict(os.environ, environment),
-            mock.patch.object(tempfile, "tempdir", short_folder),
-            _main_module_hidden(),
-        ):
-            reaper.watch_folder(multiprocessing.util.get_temp_dir())
-            multiprocessing.forkserver.ensure_running()
+        tempfile.tempdir = short_folder
+        try:
+            with changed_environment(environment), _main_module_hidden():
+                reaper.watch_folder(multiprocessing.util.get_temp_dir())
+                multiprocessing.forkserver.ensure_running()
+        finally:
+            tempfile.tempdir = folder
 
     def start(self, module: str, arguments: list[str], streams: list[int]) -> ForkedChild:
         """Run `module.main(arguments)` in a new session, on these standard streams."""

@@ -55,6 +55,30 @@ class Lease:
         )
 
 
+class Ports:
+    """The ports that one world has leased."""
+
+    def __init__(self) -> None:
+        self.was_stolen = False
+        self._leases: list[Lease] = []
+
+    @property
+    def current(self) -> int:
+        if not self._leases:
+            self.lease_another()
+        return self._leases[-1].port
+
+    def lease_another(self) -> None:
+        self._leases.append(Lease())
+
+    def check_for_strangers(self) -> None:
+        self.was_stolen |= any(lease.taken_by_a_stranger() for lease in self._leases)
+
+    def release(self) -> None:
+        while self._leases:
+            self._leases.pop().release()
+
+
 def family_of(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 

@@ -12,6 +12,10 @@ _TICK = 0.05
 _UNWATCHED = (None, None)
 _BUSY_FACTOR = 3
 _PROGRESS_FACTOR = 12
+# Steady traffic earns one more timeout for this many bytes. A drip cannot hold a wait for ever.
+_BYTES_PER_TIMEOUT = 2**16
+# Even a shortened wait allows this long for an adapter that is only waiting for a core.
+_LEAST_BUSY_SECONDS = 2
 
 
 class Loop:
@@ -29,10 +33,11 @@ class Loop:
         self._handlers: dict[int, tuple[Handler | None, Handler | None]] = {}
         self._elements = 0
         self._last_progress = 0.0
+        self._moved_bytes = 0
 
     @property
     def last_wait(self) -> str:
-        """For a message about a hang. A hasty wait's seconds would read as impatience."""
+        """For a message about a hang. A shortened wait's seconds would read as impatience."""
         return f"{self.waited:.1f} s" if self.wait_scale == 1 else "a shortened wait"
 
     def watch(self, fd: int, read: Handler | None = None, write: Handler | None = None) -> None:
@@ -50,26 +55,29 @@ class Loop:
         """Be more patient from now on, as arrays of this size are in play."""
         self._elements = max(self._elements, elements)
 
-    def note_progress(self) -> None:
+    def note_progress(self, moved_bytes: int) -> None:
+        self._moved_bytes += moved_bytes
         self._last_progress = time.monotonic()
 
     def wait(self, done: Condition, factor: float = 1) -> bool:
         """Wait for an event that is due. False means a hang, after `waited` seconds.
 
-        Slowness is no hang: the timeout starts again while bytes move on a scripted connection,
+        Slowness is no hang: the timeout starts again while a frame, request or reply is moving,
         and is stretched while an adapter computes. Both have a limit.
         """
         start = self._last_progress = time.monotonic()
+        self._moved_bytes = 0
         patience = self.timeout * factor * (1 + self._elements / 2**21)
         if factor <= 1:
             patience *= self.wait_scale
         busy_patience = _BUSY_FACTOR * patience * (1 + self._elements / 2**22)
+        busy_patience = max(busy_patience, min(self.timeout * factor, _LEAST_BUSY_SECONDS))
         step = patience
         while not self.pause(step, until=done):
             now = time.monotonic()
             self.waited = now - start
             quiet = now - self._last_progress
-            if self.waited > _PROGRESS_FACTOR * patience:
+            if self.waited > (_PROGRESS_FACTOR + self._moved_bytes / _BYTES_PER_TIMEOUT) * patience:
                 return False
             if quiet < patience:
                 step = patience - quiet

@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -178,10 +177,3 @@ def _processor_seconds(members: list[psutil.Process]) -> float:
             times = member.cpu_times()
             total += times.user + times.system
     return total
-
-
-def fatal_signal(status: int) -> str | None:
-    """The signal behind an exit status; a wrapping shell reports it as 128 + its number."""
-    with suppress(ValueError):
-        return signal.Signals(-status if status < 0 else status - 128).name
-    return None

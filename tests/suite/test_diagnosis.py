@@ -1,115 +1,176 @@
-"""Mostly when a diagnosis is withheld. The mutants show when one is given."""
+"""What a user is told of a failure: its rule, its cause and its trigger."""
 
-import numpy as np
+import io
+import sys
+from dataclasses import replace
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from conformance.diagnosis.experiments import Experiments
-from conformance.diagnosis.sums import Circumstances, diagnose_sum
-from conformance.diagnosis.values import SHORT_READ, diagnose_result, diagnose_values
-from conformance.diagnosis.wire import diagnose_frame
+from conformance.cases.registry import all_cases
+from conformance.diagnosis.evidence import Evidence
+from conformance.diagnosis.experiments import Experiments, OutOfTimeError
+from conformance.diagnosis.scenario import Scenario, Step
+from conformance.diagnosis.trigger import find_trigger
 from conformance.implementations.mutants.registry import all_mutants
-from conformance.model.violation import Violation
-from conformance.spec.arrays import bits, noise
-from conformance.spec.oracle import frame, rank_order_sum
+from conformance.model.implementation import Implementation
+from conformance.model.results import CaseResult, Run
+from conformance.reports.formats import RENDERERS
+from conformance.reports.terminal import Terminal
+from conformance.runner import judge
+from conformance.runner.execution import Scheduling, execute, in_order_of_blame
+from conformance.runner.planning import make_plan
+from conformance.runner.settings import Settings
+from conformance.runner.trial import Trial
+from conformance.spec.rules import RULES
 from tests.command import run_command
 
-INPUTS = [noise(200, seed) for seed in range(4)]
+PORT = """
+import numpy as np
+from conformance.implementations.mutants import adapter
+from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.mutants.registry import legal
+
+@legal
+class Mine(Plain):
+{body}
+
+adapter.main(["mine"])
+"""
+NO_LENGTH_CHECK = """
+    def read_share(self, connection, length):
+        return np.resize(self.read_frame(connection), length)
+"""
+SIZE_LIMIT = """
+    def send(self, index, values):
+        if len(values) > 750_000:
+            raise PortError("over my limit")
+        super().send(index, values)
+"""
 
 
-def summed(*order):
-    return rank_order_sum([INPUTS[rank] for rank in order])
+def port(folder, body):
+    (folder / "port.py").write_text(PORT.format(body=body))
+    return ["--", sys.executable, "port.py"]
 
 
-@settings(database=None, deadline=None, derandomize=True)
-@given(seed=st.integers(100, 2**32), length=st.integers(1, 200), size=st.integers(2, 4))
-def test_garbage_gets_no_diagnosis(seed, length, size):
-    garbage, inputs = noise(length, seed), [values[:length] for values in INPUTS[:size]]
-    assert diagnose_sum(inputs, garbage, Circumstances()) is None
-    assert diagnose_values(inputs[0], garbage) is None
-    assert diagnose_result(inputs[0], inputs[1], garbage) is None
-    assert diagnose_frame(inputs[0], frame(garbage)[::-1], reported_sent=True) is None
+def implementation(mutant):
+    return all_mutants()[mutant].implementation
+
+
+def test_a_failure_in_a_set_up_step_does_not_blame_its_own_rule(tmp_path):
+    case = "frame.no-extra-bytes/worker/after-mismatch"
+    finished = run_command(tmp_path, "run", "--case", case, *port(tmp_path, NO_LENGTH_CHECK))
+    [failure] = finished.problems
+    assert (failure["id"], failure["rule"], failure["outcome"]) == (
+        case,
+        "frame.no-extra-bytes",
+        "fail",
+    )
+    assert failure["message"].startswith("a set-up step failed on mismatch.is-an-error: expected")
+    assert RULES["frame.no-extra-bytes"].text not in finished.output
+    assert RULES["mismatch.is-an-error"].text in finished.output
+
+
+def test_a_set_up_step_says_so_without_a_cause_too(tmp_path):
+    body = "    def announce(self):\n        raise PortError('no')"
+    finished = run_command(tmp_path, "run", "--case=frame.empty/worker/send", *port(tmp_path, body))
+    assert finished.problems[0]["message"].startswith("a set-up step failed: expected `worker`")
+
+
+@pytest.mark.parametrize("flags", [["-x"], ["-n0"], ["-n2"]], ids=" ".join)
+def test_the_first_failure_is_of_the_rule_that_is_broken(tmp_path, flags):
+    # The first of these cases runs first, and fails on the rounding.
+    cases = [
+        "allreduce.star/coordinator/size-3",
+        "join.starts-afresh/*/after-working",
+        "sum.float32/*/size-*",
+    ]
+    selection = [f"--case={case}" for case in cases]
+    finished = run_command(tmp_path, "run", "mutant:accumulates-in-double", *selection, *flags)
+    assert finished.problems[0]["id"] == "sum.float32/coordinator/size-3"
+    assert len(finished.problems) == (1 if flags == ["-x"] else 4)
+    assert "  case       sum.float32/" in finished.output
+
+
+def test_a_set_up_failure_stands_if_its_rule_is_not_selected(tmp_path):
+    case = "allreduce.star/coordinator/size-3"
+    finished = run_command(tmp_path, "run", "mutant:accumulates-in-double", "-x", "--case", case)
+    assert (finished.status, finished.outcomes) == (1, {case: "fail"})
+
+
+def test_a_rule_whose_cases_all_pass_is_not_blamed():
+    passing, failing = all_cases()[0], all_cases()[-1]
+    blaming = CaseResult(failing, "fail", kind="wrong", other_rule=passing.rule)
+    results = in_order_of_blame([blaming, CaseResult(passing, "pass")], all_cases())
+    assert [(it.case, it.is_of_own_rule) for it in results] == [(passing, True), (failing, True)]
+
+
+def test_a_size_limit_gets_no_guess_but_its_message_and_its_size_in_every_report(tmp_path):
+    mine = Implementation("mine", port(tmp_path, SIZE_LIMIT)[1:], folder=str(tmp_path))
+    settings = Settings([mine], case_globs=["stream.slow-reader/worker/send"], trigger_seconds=200)
+    run, screen = Run("mine"), io.StringIO()
+    execute(make_plan(settings, None, print), Scheduling(), run, lambda result: None)
+    [failure] = run.results
+    trigger = "passes with 750,000 elements and fails with 750,001"
+    assert (failure.diagnosis, failure.trigger) == (None, trigger)
+    Terminal(screen).report(run, verbose=False, stopped_early=False)
+    for report in (screen.getvalue(), *(render(run) for render in RENDERERS.values())):
+        assert trigger in report
+        assert "over my limit" in report
 
 
 @pytest.mark.parametrize(
-    ("seen", "circumstances", "cause"),
+    ("mutant", "rule"),
     [
-        (summed(0, 3, 1, 2), Circumstances(arrival=(3, 1, 2)), "summed in arrival order"),
-        (summed(0, 3, 1, 2), Circumstances(), "not summed in rank order"),
-        (
-            summed(0, 3, 1, 2),
-            Circumstances((1, 2, 3), (3, 1, 2)),
-            "summed in the order of connecting",
-        ),
-        (summed(0, 3, 2, 1), Circumstances((1, 2, 3), (3, 2, 1)), "not summed in rank order"),
-        (summed(3, 2, 1, 0), Circumstances((1, 2, 3)), "summed in reverse rank order"),
-        (summed(0, 1, 2), Circumstances(), "rank 3 was left out"),
+        ("averages", "sum.*/coordinator/*"),
+        ("accumulates-in-double", "sum.*/coordinator/*"),
+        ("big-endian-values", "mismatch.*/*-3"),
     ],
 )
-def test_an_order_is_named_only_when_the_case_controlled_it(seen, circumstances, cause):
-    assert diagnose_sum(INPUTS, seen, circumstances) == cause
-
-
-def test_one_element_is_no_evidence_of_a_rounding():
-    inputs = [bits([1e8]), bits([1]), bits([-1e8])]
-    assert diagnose_sum(inputs, bits([1]), Circumstances()) is None
-
-
-def test_one_flipped_bit_gets_no_diagnosis():
-    seen = summed(0, 1, 2, 3)
-    seen[17] ^= np.uint32(1 << 12)
-    assert diagnose_sum(INPUTS, seen, Circumstances()) is None
-
-
-def test_a_value_repeated_is_no_more_evidence_than_one():
-    def uniform(value):
-        return bits([value] * 100)
-
-    ties = [uniform(1), uniform(2**-24), uniform(2**-24)]
-    assert diagnose_sum(ties, uniform(1 + 2**-23), Circumstances()) is None
-    assert diagnose_result(uniform(1), uniform(2), uniform(1)) is None
-    largest = np.finfo(np.float32).max
-    assert diagnose_values(uniform(np.inf), uniform(largest)) is None
-    assert diagnose_values(uniform(largest), uniform(np.inf)) is None
-
-
-def test_a_maximum_is_named_only_if_it_mixes_ranks():
-    inputs = [bits([5, 6, 7]), bits([1, 2, 3])]
-    assert diagnose_sum(inputs, inputs[0], Circumstances()) is None
-    inputs[1] = bits([1, 9, 3])
-    assert "largest value" in diagnose_sum(inputs, bits([5, 9, 7]), Circumstances())
-
-
-@pytest.mark.parametrize(
-    ("port", "suspicion", "stands"),
-    [
-        ("plain", "a guess", True),
-        ("averages", "a guess", False),
-        ("short-read-of-rank", "a guess", False),
-        ("short-read-of-rank", SHORT_READ, True),
-        ("reads-ahead-of-frame", "a guess", False),
-    ],
-)
-def test_a_suspicion_stands_only_if_no_more_basic_fault_shows(port, suspicion, stands):
-    violation = Violation("wrong", "this", "that")
-    violation.suspicion = suspicion
-    experiments = Experiments(all_mutants()[port].implementation, "coordinator", timeout=100)
-    assert experiments.diagnose(violation) == (suspicion if stands else None)
-
-
-@pytest.mark.parametrize(
-    ("mutant", "cause"),
-    [
-        ("averages", "divided by the world size"),
-        ("accumulates-in-double", "accumulated in float64"),
-    ],
-)
-def test_one_fault_gets_one_diagnosis_whatever_the_values(tmp_path, mutant, cause):
-    finished = run_command(tmp_path, "run", f"mutant:{mutant}", "--case=sum.*/coordinator/*")
+def test_one_fault_gets_one_diagnosis_whatever_the_case(tmp_path, mutant, rule):
+    finished = run_command(
+        tmp_path, "run", f"mutant:{mutant}", f"--case={rule}", "--case=frame.values*"
+    )
     diagnoses = [case["diagnosis"] for case in finished.problems]
-    assert set(diagnoses) - {None} == {cause}
-    assert diagnoses.count(cause) > 2 * diagnoses.count(None)
+    assert set(diagnoses) - {None} == {all_mutants()[mutant].cause}
+    assert diagnoses.count(None) < len(diagnoses) / 3
+
+
+def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
+    case = "--case=mismatch.no-stale-round/coordinator/other-workers-frame"
+    adapter = port(tmp_path, "    def after_failure(self):\n        pass")
+    [failure] = run_command(tmp_path, "run", "--strict", case, *adapter).problems
+    assert "returned [2105.0]" in failure["seen"]
+    assert failure["diagnosis"] == "bytes of a failed round are used in the next one"
+
+
+def test_a_search_that_runs_out_of_time_gives_the_nearest_pair_so_far():
+    class Hurried(Experiments):
+        def play(self, scenario, repeat=0):
+            if scenario.steps and 3 < scenario.steps[0].length < 99_999:
+                raise OutOfTimeError
+            return super().play(scenario, repeat)
+
+    experiments = Hurried(implementation("short-count"), timeout=30)
+    violation = experiments.play(Scenario("worker", (Step("send", 100_000),)))
+    trigger = find_trigger(Evidence(violation, experiments), None, seconds=1000)
+    assert trigger.text == "passes with 3 elements and fails with 99,999"
+
+
+def test_no_experiment_starts_after_the_deadline():
+    experiments = Experiments(implementation("short-count"), timeout=30)
+    violation = experiments.play(Scenario("worker", (Step("send", 100_000),)))
+    assert find_trigger(Evidence(violation, experiments), None, seconds=-1) is None
+
+
+def test_a_fault_in_the_diagnosis_changes_no_outcome(monkeypatch):
+    members = [implementation("averages")]
+    violation = Experiments(members[0], 30).play(Scenario.plain("coordinator", "allreduce"))
+    failure = CaseResult(all_cases()[0], "fail")
+    monkeypatch.setattr(judge, "diagnose", lambda evidence: 1 / 0)
+    result = judge.Judge(Settings(members)).conclude(Trial(failure, violation))
+    assert replace(result, log="") == failure
+    assert "ZeroDivisionError" in result.log
 
 
 def test_a_generated_failure_shrinks_and_repeats(tmp_path):

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance.cases.registry import all_cases
 from conformance.harness.scripted_world import ScriptedWorld
-from conformance.runner.judge import Judge
-from conformance.runner.settings import Settings
+from conformance.harness.world import World
+from conformance.implementations.builtin import REFERENCE
 from conformance.system import leases
 from tests.command import A_MUST, ROOT, mutant_command, run_command, script
 
@@ -65,15 +64,15 @@ def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
 
 @pytest.mark.parametrize("role", ["coordinator", "worker"])
 def test_a_port_that_a_stranger_takes_is_not_the_implementations_failure(role):
-    case = next(case for case in all_cases() if case.role == role)
     strangers = []
 
-    def body(world, search):
+    def body():
         if not strangers:
             strangers.append(socket.create_server(("127.0.0.1", world.port)))
         ScriptedWorld.join(world).check_usable()
 
-    assert Judge(Settings()).run(case, body).outcome == "pass"
+    with World(REFERENCE, role, timeout=5) as world:
+        assert world.attempt(body) is None
     strangers[0].close()
 
 
@@ -86,6 +85,21 @@ def test_plain_pytest_runs_the_cases_in_the_checkout():
     finished = pytest_session(ROOT, "conformance", "-n2", "--tcpreduce-case=frame.empty")
     assert finished.returncode == 0
     assert "6 passed" in finished.stdout
+
+
+OWN_TEST = """
+from conformance.harness.scripted_world import ScriptedWorld
+
+def test_own(world):
+    ScriptedWorld.join(world, 3).check_usable()
+"""
+
+
+def test_any_test_can_use_the_world_fixture(tmp_path):
+    (tmp_path / "test_own.py").write_text(OWN_TEST)
+    assert pytest_session(tmp_path, "-p", "conformance.plugin").returncode == 0
+    faulty = "--tcpreduce-implementation=mutant:averages"
+    assert "1 failed" in pytest_session(tmp_path, "-p", "conformance.plugin", faulty).stdout
 
 
 def test_the_plugin_joins_a_users_own_session(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.harness.output import LONGEST_REPLY, Output, Reply
+from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
 from conformance.reports.text import printable
 
 STREAM = (
@@ -14,11 +14,11 @@ STREAM = (
     b"@error\n@unsupported\r\n@error two  words\n@ok\n"
 )
 REPLIES = [
-    Reply("ok", b"1 name"),
-    Reply("error", b""),
-    Reply("unsupported", b""),
-    Reply("error", b"two  words"),
-    Reply("ok", b""),
+    ReplyLine("ok", b"1 name"),
+    ReplyLine("error", b""),
+    ReplyLine("unsupported", b""),
+    ReplyLine("error", b"two  words"),
+    ReplyLine("ok", b""),
 ]
 
 
@@ -42,7 +42,7 @@ def test_a_flood_of_log_takes_no_memory(chunk):
     tracemalloc.stop()
     output.feed(b"\n@ok\n")
     assert peak < 2**20
-    assert list(output.replies) == [Reply("ok", b"")]
+    assert list(output.replies) == [ReplyLine("ok", b"")]
 
 
 def test_an_endless_reply_stops_growing():

@@ -10,6 +10,7 @@ from selenium.webdriver.support.select import Select
 
 from conformance.reports import html
 from tests.suite.fixtures.report_runs import (
+    EVENTS,
     INCOMPLETE_RUNS,
     UNRULY_SHOWN,
     interop_run,
@@ -30,7 +31,7 @@ FLAGS = [
 ]
 MIXED = run_of(
     result("pass", variant="fine"),
-    result("fail", variant="swapped", diagnosis="Big-endian", transcript=["rank 0 " * 99]),
+    result("fail", variant="swapped", diagnosis="Big-endian", events=EVENTS),
     result("fail", "should", variant="slow", log="out of cheese"),
 )
 
@@ -81,6 +82,15 @@ def test_the_verdict_and_the_first_cause_show_at_once(browser, show):
     assert find(browser, "#verdict").text == "FAIL"
     assert texts(browser, ".cause .badge") == ["gates", "warning"]
     assert find(browser, ".cause .transcript").is_displayed()
+
+
+def test_the_events_are_drawn_in_lanes_with_time_running_down(browser, show):
+    show(MIXED)
+    assert texts(browser, ".cause .timeline th") == ["ms", "rank 0", "scripted 1", "0.0", "250.0"]
+    first, second = (it.rect for it in browser.find_elements(By.CSS_SELECTOR, ".cause .event"))
+    assert first["x"] + first["width"] <= second["x"]
+    assert first["y"] + first["height"] <= second["y"]
+    assert find(browser, ".cause .event.bad mark").text == "80"
 
 
 def test_filters_combine(browser, show):
@@ -136,8 +146,17 @@ def test_it_fits_a_phone(browser, show, run):
 def test_an_adapters_text_stays_text(browser, show):
     show(unruly_run())
     assert len(texts(browser, "script, img, [src], [href]:not([href^='#'])")) == 1
-    for place in ("h1", "#error", "q", ".cause b", ".transcript", ".log", ".rerun"):
+    for place in (
+        "h1",
+        "#error",
+        "q",
+        ".cause summary b",
+        ".timeline thead th + th",
+        ".log",
+        ".rerun",
+    ):
         assert set(texts(browser, place)) == {UNRULY_SHOWN}, place
+    assert set(texts(browser, ".transcript")) == {f"{UNRULY_SHOWN} replies  @error"}
     assert texts(browser, "#matrix th[scope=row]") == ["good", UNRULY_SHOWN]
     assert find(browser, "[data-outcome=fail]").get_attribute("data-id").endswith(UNRULY_SHOWN)
 

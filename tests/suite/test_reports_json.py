@@ -108,7 +108,7 @@ def test_an_adapters_text_is_kept_except_for_lone_surrogates():
     report = valid_report(unruly_run())
     kept = UNRULY.replace("\ud800", "\\ud800")
     assert report["adapters"] == {kept: kept}
-    assert objects_of(report)["case"]["transcript"] == [kept]
+    assert objects_of(report)["case"]["transcript"] == [f"{kept} replies  @error"]
 
 
 @pytest.mark.parametrize(

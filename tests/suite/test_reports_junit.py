@@ -8,6 +8,7 @@ from junitparser import Error, Failure, JUnitXml, Skipped
 from conformance.model.results import Outcome
 from conformance.reports import junit
 from tests.suite.fixtures.report_runs import (
+    EVENTS,
     INCOMPLETE_RUNS,
     UNRULY_SHOWN,
     result,
@@ -68,10 +69,10 @@ def test_what_does_not_gate_is_skipped_with_its_reason(case, message):
 
 
 def test_a_failure_carries_its_evidence():
-    case = result("fail", kind="hang", transcript=["rank 0 is asked"], rerun="again --now")
+    case = result("fail", kind="hang", events=EVENTS, rerun="again --now")
     [failure] = details(run_of(case))[case.case.id]
     assert failure.type == "hang"
-    for evidence in (case.case.rule.text, "rank 0 is asked", "again --now"):
+    for evidence in (case.case.rule.text, "^^ byte 5 is wrong", "again --now"):
         assert evidence in failure.text
 
 
@@ -107,4 +108,4 @@ def test_an_adapters_text_stays_text():
     assert properties(run)[f"adapter.{UNRULY_SHOWN}"] == UNRULY_SHOWN
     assert details(run)["run/verdict"][0].text == UNRULY_SHOWN
     messages = {detail.message for found in details(run).values() for detail in found}
-    assert f"fail: {UNRULY_SHOWN}: {UNRULY_SHOWN}" in messages
+    assert f"fail: {UNRULY_SHOWN}: {UNRULY_SHOWN}: {UNRULY_SHOWN}" in messages

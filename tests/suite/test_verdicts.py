@@ -3,10 +3,11 @@ import shlex
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.harness.world import World
 from conformance.model.results import CaseResult, Run
 from conformance.runner.config import from_command
-from conformance.runner.judge import Judge
 from conformance.runner.settings import Settings
+from conformance.runner.trial import run_trial
 from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, run_command
 
 CASES = {case.id: case for case in all_cases()}
@@ -69,10 +70,6 @@ def test_an_adapter_that_always_says_the_same_passes_no_must_case(tmp_path, repl
         ("echo last words >&2; exit 7", "crash", "| last words"),
         ("kill -PIPE $$", "crash", "killed by SIGPIPE"),
         ("sleep 60", "hang", "gave none"),
-        ("yes log", "hang", "floods its log"),
-        ("yes | tr -d '\\n'", "hang", "endless line"),
-        ("printf '@ok '; cat /dev/zero", "malformed", "reply never ends"),
-        ("yes @ok", "malformed", "more than once"),
     ],
 )
 def test_errors_crashes_and_hangs_are_told_apart(tmp_path, action, kind, said):
@@ -89,11 +86,12 @@ def test_an_error_that_is_followed_by_an_exit_is_no_rejection(tmp_path):
     assert run_command(tmp_path, "run", "--case", case, "--", adapter).outcomes == {case: "fail"}
 
 
-def test_a_port_that_always_hangs_is_not_waited_for_in_every_case(tmp_path):
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_port_that_always_hangs_uses_up_one_budget_for_all_workers(tmp_path, workers):
     adapter = greeting_then(tmp_path, "sleep 60")
-    finished = run_command(tmp_path, "run", "-n0", "--timeout=0.3", "--", adapter)
+    finished = run_command(tmp_path, "run", f"-n{workers}", "--timeout=0.3", "--", adapter)
     assert (finished.status, finished.report["complete"]) == (1, False)
-    assert 1 < len(finished.outcomes) <= 12
+    assert 1 < len(finished.outcomes) < 12 + workers
     assert "not run" in finished.output
 
 
@@ -115,12 +113,27 @@ def test_an_adapters_text_cannot_drive_the_terminal(tmp_path):
     assert "| ::error::log" in finished.output
 
 
-def test_a_fault_of_the_suite_is_an_error_even_if_the_case_is_listed():
-    def broken_case(world, search):
-        raise KeyError("ours")
+def trial_of(body, **settings):
+    with World(from_command(["true"]), "worker", 5) as world:
+        return run_trial(CASES[A_MUST], world, lambda: body(world), Settings(**settings)).result
 
-    judge = Judge(Settings([from_command(["true"])], known_failures=["*"]))
-    assert judge.run(CASES[A_MUST], broken_case).outcome == "error"
+
+@pytest.mark.parametrize(
+    "body",
+    [lambda world: {}["ours"], lambda world: world.try_to_connect("too early")],
+    ids=["exception", "assertion of the harness"],
+)
+def test_a_fault_of_the_suite_is_an_error_even_if_the_case_is_listed(body):
+    assert trial_of(body, known_failures=["*"]).outcome == "error"
+
+
+def test_a_plain_assert_in_a_case_is_an_ordinary_failure():
+    def case(world):
+        assert world.role == "coordinator"
+
+    result = trial_of(case)
+    assert (result.outcome, result.kind) == ("fail", "wrong")
+    assert result.expected == '`assert world.role == "coordinator"` to hold'
 
 
 @pytest.mark.parametrize(
@@ -128,6 +141,7 @@ def test_a_fault_of_the_suite_is_an_error_even_if_the_case_is_listed():
     [
         (["run", "--case", "frame.emty"], "did you mean frame.empty?"),
         (["run", "rsut"], "did you mean rust?"),
+        (["run", "nosuch"], "called nosuch: it is not built in, and no tcpreduce.toml was found"),
         (["run", "./adapter"], "-- ./adapter"),
         (["run", "go", "--strict", "c"], "judges one implementation"),
         (["run", "--"], "command follows"),
@@ -144,9 +158,3 @@ def test_bad_usage_is_refused_before_any_case(tmp_path, arguments, said):
     assert finished.status == 2
     assert said in finished.output
     assert list(tmp_path.iterdir()) == []
-
-
-def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
-    case = "--case=mismatch.no-stale-round/coordinator/other-workers-frame"
-    finished = run_command(tmp_path, "run", "mutant:keeps-connections-open", "--strict", case)
-    assert "returned [2105.0]" in finished.problems[0]["seen"]

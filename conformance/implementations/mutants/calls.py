@@ -1,5 +1,7 @@
 """Faults in the exchange of an all-reduce."""
 
+import socket
+
 import numpy as np
 
 from conformance.implementations.mutants.plain import Plain, PortError, Socket
@@ -7,14 +9,14 @@ from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
 
-@fault("allreduce.star", "not stored in the caller's array")
+@fault("allreduce.star", "the elements of the sum are not stored in the caller's array")
 class CoordinatorKeepsOwnValues(Plain):
     def store(self, data: Floats, total: Floats) -> None:
         if self.rank:
             data[:] = total
 
 
-@fault("allreduce.star", "added to the caller's array")
+@fault("allreduce.star", "the sum is added to the caller's array instead of replacing it")
 class WorkerAddsResult(Plain):
     def store(self, data: Floats, total: Floats) -> None:
         data[:] = data + total if self.rank else total
@@ -44,47 +46,55 @@ class CountsOwnValuesTwice(Plain):
         return super().add_up([inputs[0], *inputs] if self.peers else inputs)
 
 
-@fault("allreduce.star", "replace the sum")
+@fault("allreduce.star", "the values of the last rank are sent instead of the sum")
 class AssignsInsteadOfAdding(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         return values
 
 
-@fault("allreduce.star", "not sent to every worker")
+@fault(
+    "allreduce.star",
+    "the sum is not sent to every worker",
+    trigger="passes with 8 workers and fails with 9",
+)
 class BroadcastsToEight(Plain):
     def broadcast(self, total: Floats) -> None:
         for connection in self.peers[:8]:
             self.write_frame(connection, total)
 
 
-@fault("allreduce.empty", "an empty all-reduce")
+@fault("allreduce.empty", "an empty all-reduce does not exchange its frames")
 class SkipsEmptyRound(Plain):
     def allreduce_sum(self, data: Floats) -> None:
         if len(data):
             super().allreduce_sum(data)
 
 
-@fault("allreduce.world-of-one", "a world of 1")
+@fault("allreduce.world-of-one", "a world of 1 is not handled")
 class NeedsAWorker(Plain):
     def reduce(self, data: Floats) -> Floats:
         self.peer(0)
         return super().reduce(data)
 
 
-@fault("allreduce.any-length", "last elements are not summed")
+@fault("allreduce.any-length", "the last elements are not summed")
 class VectorLoopWithoutTail(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         body = len(total) // 8 * 8
         return np.concatenate([total[:body] + values[:body], total[body:]])
 
 
-@fault("allreduce.any-length", "last elements are not summed")
+@fault(
+    "allreduce.any-length",
+    "the last elements are not summed",
+    trigger="passes with 131,072 elements and fails with 131,073",
+)
 class SumsOneBlockOnly(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         return np.concatenate([total[:131072] + values[:131072], total[131072:]])
 
 
-@fault("allreduce.any-sequence", "previous round's sum is added")
+@fault("allreduce.any-sequence", "values of an earlier round are added in", trigger="from round 2")
 class KeepsAccumulator(Plain):
     last: Floats | None = None
 
@@ -94,7 +104,11 @@ class KeepsAccumulator(Plain):
         return self.last
 
 
-@fault("allreduce.any-sequence")
+@fault(
+    "allreduce.any-sequence",
+    "likely: a counter or a buffer overflows as calls add up",
+    trigger="from round 256",
+)
 class RoundCounterOverflows(Plain):
     rounds = 0
 
@@ -105,13 +119,23 @@ class RoundCounterOverflows(Plain):
         super().store(data, total)
 
 
-@fault("allreduce.real-processes", "divided by the world size")
+@fault("allreduce.real-processes")
+class OneWorkerForEachHost(Plain):
+    """Each worker takes the same local port, which only a second real worker shows."""
+
+    def connect(self, host: str, port: int) -> Socket:
+        self.accepted.append(socket.socket(type=socket.SOCK_DGRAM))
+        self.accepted[-1].bind(("127.0.0.2", port))
+        return super().connect(host, port)
+
+
+@fault("allreduce.star", "divided by the world size")
 class WorkerAverages(Plain):
     def store(self, data: Floats, total: Floats) -> None:
         data[:] = total / np.float32(self.world_size) if self.rank else total
 
 
-@fault("mismatch.is-an-error", "length is not checked")
+@fault("mismatch.is-an-error", "a frame of another length than the buffer's is not refused")
 class WorkerTrustsLength(Plain):
     def read_share(self, connection: Socket, length: int) -> Floats:
         if self.rank:
@@ -119,7 +143,11 @@ class WorkerTrustsLength(Plain):
         return super().read_share(connection, length)
 
 
-@fault("mismatch.is-an-error", "length is not checked")
+@fault(
+    "mismatch.is-an-error",
+    "a frame of another length than the buffer's is not refused",
+    trigger="only when the peer's frame is longer than the buffer",
+)
 class AcceptsLongerFrames(Plain):
     def read_share(self, connection: Socket, length: int) -> Floats:
         values = self.read_frame(connection)[:length]
@@ -127,7 +155,11 @@ class AcceptsLongerFrames(Plain):
         return values
 
 
-@fault("mismatch.is-an-error", "length is not checked")
+@fault(
+    "mismatch.is-an-error",
+    "a frame of another length than the buffer's is not refused",
+    trigger="passes with the peer of rank 1 and fails with rank 2",
+)
 class ChecksFirstWorkerOnly(Plain):
     def read_share(self, connection: Socket, length: int) -> Floats:
         if connection is self.peers[0]:
@@ -135,14 +167,14 @@ class ChecksFirstWorkerOnly(Plain):
         return np.resize(self.read_frame(connection), length)
 
 
-@fault("mismatch.is-an-error", "length is not checked")
+@fault("mismatch.is-an-error", "a frame of another length than the buffer's is not refused")
 class BroadcastsOneElement(Plain):
     def check_length(self, connection: Socket, own: int, other: int) -> None:
         if other != 1:
             super().check_length(connection, own, other)
 
 
-@fault("mismatch.no-result", "although the round failed", "do not name the rank")
+@fault("mismatch.no-result", "the coordinator sends a result although the round failed")
 class SendsPartialSum(Plain):
     def reduce(self, data: Floats) -> Floats:
         try:
@@ -150,3 +182,14 @@ class SendsPartialSum(Plain):
         except PortError:
             self.broadcast(data)
             raise
+
+
+@fault("allreduce.any-sequence", "a call depends on the length of an earlier one")
+class RemembersFirstLength(Plain):
+    length: int | None = None
+
+    def allreduce_sum(self, data: Floats) -> None:
+        self.length = len(data) if self.length is None else self.length
+        if self.length != len(data):
+            raise PortError("the length has changed")
+        super().allreduce_sum(data)

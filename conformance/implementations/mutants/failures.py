@@ -10,7 +10,7 @@ from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
 
-@fault("failure.buffer-unchanged", "buffer is written", "only the worker", "do not name the rank")
+@fault("failure.buffer-unchanged", "a failed all-reduce changes the caller's buffer")
 class AddsInPlace(Plain):
     def reduce(self, data: Floats) -> Floats:
         for connection in self.peers:
@@ -19,7 +19,7 @@ class AddsInPlace(Plain):
         return data
 
 
-@fault("failure.buffer-unchanged", "buffer is written")
+@fault("failure.buffer-unchanged", "a failed all-reduce changes the caller's buffer")
 class StoresBeforeBroadcast(Plain):
     def reduce(self, data: Floats) -> Floats:
         shares = self.collect(len(data))
@@ -28,7 +28,7 @@ class StoresBeforeBroadcast(Plain):
         return data
 
 
-@fault("failure.buffer-unchanged", "buffer is written")
+@fault("failure.buffer-unchanged", "a failed all-reduce changes the caller's buffer")
 class WorkerReceivesInPlace(Plain):
     def contribute(self, data: Floats) -> Floats:
         self.write_frame(self.peers[0], data)
@@ -39,14 +39,18 @@ class WorkerReceivesInPlace(Plain):
         return data
 
 
-@fault("failure.end-of-stream", "end of the stream is taken for data")
+@fault(
+    "failure.end-of-stream",
+    "the end of the stream is not reported as an error",
+    trigger="only when the stream ends before a frame",
+)
 class EndIsAnEmptyFrame(Plain):
     def read_count(self, connection: Socket) -> int:
         first = self.read_some(connection, 1)
         return int.from_bytes(first + self.read(connection, 3), "little") if first else 0
 
 
-@fault("failure.end-of-stream", "end of the stream is taken for data")
+@fault("failure.end-of-stream", "the end of the stream is not reported as an error")
 class PadsTruncatedFrame(Plain):
     def read_values(self, connection: Socket, count: int) -> Floats:
         try:
@@ -57,7 +61,7 @@ class PadsTruncatedFrame(Plain):
             return np.zeros(count, np.float32)
 
 
-@fault("failure.end-of-stream", "end of the stream is missed")
+@fault("failure.end-of-stream", "the end of the stream is missed")
 class SpinsAtEnd(Plain):
     def read_some(self, connection: Socket, most: int) -> bytes:
         while not (piece := super().read_some(connection, most)):
@@ -65,7 +69,7 @@ class SpinsAtEnd(Plain):
         return piece
 
 
-@fault("failure.end-of-stream", "exits instead of reporting")
+@fault("failure.end-of-stream", "the end of the stream makes the process exit")
 class ExitsOnReset(Plain):
     def read_some(self, connection: Socket, most: int) -> bytes:
         try:
@@ -74,7 +78,7 @@ class ExitsOnReset(Plain):
             raise SystemExit(1) from None
 
 
-@fault("failure.dead-peer", "killed by SIGPIPE", "failed round")
+@fault("failure.dead-peer", "a write to a closed connection kills the process with SIGPIPE")
 class DiesOfSigpipe(Plain):
     def after_failure(self) -> None:
         pass
@@ -84,41 +88,51 @@ class DiesOfSigpipe(Plain):
         super().write(connection, data)
 
 
-@fault("failure.huge-count", "wraps around")
+@fault("failure.huge-count", "a huge count wraps around, is cut short or is read as signed")
 class ByteCountWraps(Plain):
     def read_values(self, connection: Socket, count: int) -> Floats:
         return super().read_values(connection, count % 2**30)
 
 
-@fault("failure.huge-count", "read as signed")
+@fault("failure.huge-count", "a huge count wraps around, is cut short or is read as signed")
 class SignedCount(Plain):
     def read_count(self, connection: Socket) -> int:
         return max(0, int.from_bytes(self.read(connection, 4), "little", signed=True))
 
 
-@fault("failure.write-reported", "write errors are ignored")
+@fault("failure.write-reported", "a write to a dead peer is reported as a success")
 class IgnoresWriteErrors(Plain):
     def write(self, connection: Socket, data: bytes) -> None:
         with suppress(ConnectionError):
             super().write(connection, data)
 
 
-@fault("failure.others-told", "other workers waiting", "leaks the connections", "failed round")
+@fault("failure.others-told", "a failed round leaves the other workers waiting")
 class KeepsConnectionsOpen(Plain):
+    has_failed = False
+
     def after_failure(self) -> None:
-        pass
+        self.has_failed = True
+        if not self.peers:
+            self.close()
+
+    def reduce(self, data: Floats) -> Floats:
+        if self.has_failed:
+            raise PortError("an earlier call failed")
+        return super().reduce(data)
 
 
-@fault("failure.noticed-promptly", "only the worker that it is reading", "do not name the rank")
+@fault("failure.noticed-promptly", "the coordinator watches only the worker that it is reading")
 class ReadsInTurn(Plain):
     def collect(self, length: int) -> dict[Socket, Floats]:
         return {connection: self.read_share(connection, length) for connection in self.peers}
 
 
-@fault("mismatch.no-stale-round", "failed round", "leaks the connections")
+@fault("mismatch.no-stale-round", "bytes of a failed round are used in the next one")
 class LeavesPayloadUnread(Plain):
     def after_failure(self) -> None:
-        pass
+        if not self.peers:
+            self.close()
 
     def read_share(self, connection: Socket, length: int) -> Floats:
         self.check_length(connection, length, self.read_count(connection))

@@ -13,14 +13,14 @@ from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
 
-@fault("frame.signalling-nan", "signalling NaNs")
+@fault("frame.signalling-nan", "signalling NaNs are quietened")
 class PassesThroughDouble(Plain):
     def recv(self, index: int) -> Floats:
         with np.errstate(all="ignore"):
             return super().recv(index).astype(np.float64).astype(np.float32)
 
 
-@fault("join.duplicate-rank", "duplicate rank")
+@fault("join.duplicate-rank", "a duplicate rank is accepted")
 class DuplicateReplaces(Plain):
     admitted = 0
 
@@ -32,19 +32,19 @@ class DuplicateReplaces(Plain):
         return self.admitted >= size - 1
 
 
-@fault("join.strays-ignored", "stray connection ends")
+@fault("join.strays-ignored", "a stray connection ends the join")
 class StrayEndsJoin(Plain):
     def read_rank(self, connection: Socket) -> int | None:
         return self.decode_rank(self.read(connection, 4))
 
 
-@fault("join.strays-ignored", "silent connection blocks")
+@fault("join.strays-ignored", "a stray connection blocks the join")
 class SilenceBlocksJoin(Plain):
     def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
         return super().first_readable(connections if self.peers else connections[:1], awaited)
 
 
-@fault("join.failure-releases-workers", "leaks the connections")
+@fault("join.failure-releases-workers", "a failed join leaves its connections open")
 class FailedJoinLeaks(Plain):
     def after_failure(self) -> None:
         for connection in [] if self.peers else self.accepted:
@@ -52,14 +52,14 @@ class FailedJoinLeaks(Plain):
         self.close()
 
 
-@fault("info.worker-world-size", "wrong world size")
+@fault("info.worker-world-size", "the transport reports a wrong world size")
 class WorkerSaysTwo(Plain):
     def announce(self) -> None:
         super().announce()
         self.world_size = 2
 
 
-@fault("allreduce.aggregator", "not stored in the caller's array")
+@fault("allreduce.aggregator", "the elements of the sum are not stored in the caller's array")
 class AggregatesACopy(Plain):
     def aggregate(self, data: Floats) -> None:
         super().aggregate(data.copy())
@@ -71,7 +71,7 @@ class PairOfCoordinators(Plain):
         pass
 
 
-@fault("stream.half-close", "half-close")
+@fault("stream.half-close", "a half-close is taken for the end of both directions")
 class EndClosesBothWays(Plain):
     def write(self, connection: Socket, data: bytes) -> None:
         with suppress(BlockingIOError):
@@ -90,7 +90,7 @@ class CloseSkipsLastPeer(Plain):
         super().close()
 
 
-@fault("address.ipv6", "IPv6")
+@fault("address.ipv6", "IPv6 addresses are not understood")
 class KeepsBrackets(Plain):
     def parse_address(self, address: str) -> tuple[str, int]:
         host, port = super().parse_address(address)
@@ -99,14 +99,14 @@ class KeepsBrackets(Plain):
         return host, port
 
 
-@fault("address.localhost", "host name is not resolved")
+@fault("address.localhost", "a host name is not resolved, or not to all its addresses")
 class NumericHostsOnly(Plain):
     def connect(self, host: str, port: int) -> Socket:
         socket.getaddrinfo(host, port, flags=socket.AI_NUMERICHOST)
         return super().connect(host, port)
 
 
-@fault("address.rebind", "SO_REUSEADDR")
+@fault("address.rebind", "SO_REUSEADDR is not set, or the listener is never closed")
 class NoReuseAddress(Plain):
     def listen(self, host: str, port: int) -> Socket:
         listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -115,7 +115,7 @@ class NoReuseAddress(Plain):
         return listener
 
 
-@fault("address.bind-as-asked", "binds every interface")
+@fault("address.bind-as-asked", "the coordinator listens on more addresses than it was given")
 class BindsASecondAddress(Plain):
     """Stands for a bind to 0.0.0.0, which would open the machine to its network."""
 
@@ -125,46 +125,53 @@ class BindsASecondAddress(Plain):
         return super().listen(host, port)
 
 
-@fault("deadline.join", "deadline is not applied")
+@fault("deadline.join", "the deadline is not applied to the join")
 class JoinsForever(Plain):
     def time_left(self) -> float | None:
         return super().time_left() if self.peers else None
 
 
-@fault("deadline.call", "whole call")
+@fault("deadline.call", "the deadline starts again whenever bytes arrive")
 class DeadlinePerRead(Plain):
     def time_left(self) -> float | None:
         self.deadline = time.monotonic() + (self.timeout or 0)
         return super().time_left()
 
 
-@fault("limit.huge-count", "unchecked count")
+@fault("limit.huge-count", "memory is allocated from an unchecked count")
 class AllocatesAtOnce(Plain):
     def read(self, connection: Socket, size: int) -> bytes:
         np.empty(size, np.uint8)
         return super().read(connection, size)
 
 
-@fault("limit.rank", "cut to 32 bits")
+@fault("limit.rank", "a rank beyond 32 bits is not refused")
 class RankWraps(Plain):
     def work(self, address: str, rank: int, size: int) -> None:
         super().work(address, rank % 2**32, size)
 
 
-@fault("limit.world-size", "absurd world size")
+@fault("limit.world-size", "a world size beyond 32 bits is not refused")
 class WorldSizeWraps(Plain):
     def coordinate(self, address: str, size: int) -> None:
         super().coordinate(address, size % 2**32)
 
 
-@fault("message.original-wording", "not worded as")
+@fault("message.original-wording", "errors are not worded as the original's")
 class OwnWording(Plain):
     def check_rank(self, rank: int, size: int) -> None:
         if not 0 < rank < size:
             raise PortError("bad handshake")
 
 
-@fault("message.names-the-rank", "do not name the rank")
+@fault("message.names-the-rank", "errors do not name the rank at fault")
 class BlamesNobody(Plain):
     def name_of(self, connection: Socket) -> str:
         return "a peer"
+
+
+@fault("deadline.call", "the deadline comes too early")
+class DeadlineInMicroseconds(Plain):
+    def recv(self, index: int) -> Floats:
+        self.timeout = self.timeout and self.timeout / 1000
+        return super().recv(index)

@@ -1,5 +1,7 @@
 """Faults in joining, in peer indices and in what a rank knows."""
 
+import socket
+import time
 from contextlib import suppress
 
 from conformance.implementations.mutants.plain import Plain, PortError, Socket
@@ -16,7 +18,7 @@ class BigEndianRank(Plain):
         return int.from_bytes(data, "big")
 
 
-@fault("join.rank-little-endian", "counting from 0")
+@fault("join.rank-little-endian", "the rank is announced counting from 0")
 class ZeroBasedRank(Plain):
     def encode_rank(self, rank: int) -> bytes:
         return super().encode_rank(rank - 1)
@@ -25,51 +27,55 @@ class ZeroBasedRank(Plain):
         return super().decode_rank(data) + 1
 
 
-@fault("join.rank-little-endian", "cut to 8 bits")
+@fault(
+    "join.rank-little-endian",
+    "the rank is cut to 8 bits",
+    trigger="passes as rank 255 and fails as rank 256",
+)
 class AnnouncesOneByteOfRank(Plain):
     def encode_rank(self, rank: int) -> bytes:
         return super().encode_rank(rank & 0xFF)
 
 
-@fault("join.rank-little-endian", "followed by other bytes")
+@fault("join.rank-little-endian", "the rank is followed by other bytes")
 class AnnouncesWorldSize(Plain):
     def encode_rank(self, rank: int) -> bytes:
         return super().encode_rank(rank) + super().encode_rank(self.world_size or 0)
 
 
-@fault("join.no-answer", "answers a worker's rank")
+@fault("join.no-answer", "the coordinator answers a worker's rank")
 class AcknowledgesRank(Plain):
     def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
         super().admit(slots, rank, connection)
         self.write(connection, b"\x01")
 
 
-@fault("join.no-answer", "waits for an answer")
+@fault("join.no-answer", "the worker waits for an answer to its rank")
 class WaitsForWorldSize(Plain):
     def announce(self) -> None:
         super().announce()
         self.world_size = self.read_count(self.peers[0])
 
 
-@fault("join.waits-for-all", "before every worker")
+@fault("join.waits-for-all", "the join returns before every worker has announced itself")
 class DoneAtHighestRank(Plain):
     def is_full(self, slots: dict[int, Socket], size: int) -> bool:
         return size == 1 or size - 1 in slots
 
 
-@fault("join.world-size-positive", "world size of 0")
+@fault("join.world-size-positive", "a world size of 0 is not refused")
 class AcceptsEmptyWorld(Plain):
     def check_world_size(self, size: int) -> None:
         super().check_world_size(size or 1)
 
 
-@fault("join.worker-rank-positive", "worker rank 0")
+@fault("join.worker-rank-positive", "worker rank 0 is not refused")
 class WorkerOfRankZero(Plain):
     def check_worker_rank(self, rank: int) -> None:
         super().check_worker_rank(rank or 1)
 
 
-@fault("join.worker-rank-positive", "only after connecting")
+@fault("join.worker-rank-positive", "the worker checks its rank only after connecting")
 class ChecksOwnRankLate(Plain):
     def check_worker_rank(self, rank: int) -> None:
         pass
@@ -79,32 +85,32 @@ class ChecksOwnRankLate(Plain):
         super().announce()
 
 
-@fault("join.rank-in-range", "equal to the world size")
+@fault("join.rank-in-range", "a rank equal to the world size does not end the join with an error")
 class RankBoundOffByOne(Plain):
     def check_rank(self, rank: int, size: int) -> None:
         super().check_rank(rank, size + 1)
 
 
-@fault("join.rank-in-range", "rank 0 does not end")
+@fault("join.rank-in-range", "rank 0 does not end the join with an error")
 class AdmitsRankZero(Plain):
     def check_rank(self, rank: int, size: int) -> None:
         super().check_rank(rank or 1, size)
 
 
-@fault("join.rank-in-range", "does not end the join")
+@fault("join.rank-in-range", "rank 0 does not end the join with an error")
 class IgnoresBadRanks(Plain):
     def read_rank(self, connection: Socket) -> int | None:
         rank = super().read_rank(connection)
         return rank if rank and rank < (self.world_size or 0) else None
 
 
-@fault("join.bad-announcement", "far out of range", "a stray connection ends")
+@fault("join.bad-announcement", "a rank far out of range is taken for a worker")
 class ReadsTwoBytesOfRank(Plain):
     def decode_rank(self, data: bytes) -> int:
         return super().decode_rank(data[:2])
 
 
-@fault("join.bad-announcement", "fewer than four bytes", "a stray connection ends")
+@fault("join.bad-announcement", "fewer than four bytes are taken for a rank")
 class PadsShortRank(Plain):
     def read_rank(self, connection: Socket) -> int | None:
         data = b""
@@ -114,7 +120,7 @@ class PadsShortRank(Plain):
         return rank if 0 < (rank := self.decode_rank(data)) < 2**24 or len(data) == 4 else None
 
 
-@fault("join.nobody-listening", "reported as a success", "without connecting")
+@fault("join.nobody-listening", "the worker reports success without a connection")
 class IgnoresRefusedConnect(Plain):
     def work(self, address: str, rank: int, size: int) -> None:
         self.check_worker_rank(rank)
@@ -122,7 +128,7 @@ class IgnoresRefusedConnect(Plain):
             super().work(address, rank, size)
 
 
-@fault("join.starts-afresh")
+@fault("join.starts-afresh", "a new transport keeps state from an earlier one")
 class SlotsOutliveFailedJoin(Plain):
     joined = 0
 
@@ -136,53 +142,121 @@ class SlotsOutliveFailedJoin(Plain):
         return is_full
 
 
-@fault("peer.index-follows-rank", "reaches the wrong rank", "order of connecting", "rank order")
+@fault(
+    "peer.index-follows-rank",
+    "peers are indexed in the order of connecting",
+    trigger="only when the workers connect out of rank order",
+)
 class PeersInConnectOrder(Plain):
     def arrange(self, slots: dict[int, Socket]) -> list[Socket]:
         return list(slots.values())
 
 
-@fault("peer.index-follows-rank", "reaches the wrong rank", "in rank order")
+@fault("peer.index-follows-rank", "a peer index reaches the wrong rank")
 class PeersSortedAsText(Plain):
     def arrange(self, slots: dict[int, Socket]) -> list[Socket]:
         return [slots[rank] for rank in sorted(slots, key=str)]
 
 
-@fault("peer.index-in-range", "index out of range")
+@fault("peer.index-in-range", "a peer index out of range is not refused")
 class WorkerIgnoresIndex(Plain):
     def peer(self, index: int) -> Socket:
         return super().peer(0 if self.rank else index)
 
 
-@fault("peer.index-in-range", "leaves the transport unusable")
+@fault("peer.index-in-range", "a bad peer index leaves the transport unusable")
 class BadIndexCloses(Plain):
     def peer(self, index: int) -> Socket:
         with self.call():
             return super().peer(index)
 
 
-@fault("peer.independent", "from another peer", "reaches the wrong rank")
+@fault("peer.independent", "recv takes a frame from another peer that has one ready")
 class ReceivesFromAnyone(Plain):
     def recv(self, index: int) -> Floats:
         ready = self.first_readable([self.peer(index), *self.peers], "a frame")
         return super().recv(self.peers.index(ready))
 
 
-@fault("info.rank", "wrong rank")
+@fault("info.rank", "the transport reports a wrong rank")
 class EveryWorkerIsRankOne(Plain):
     def announce(self) -> None:
         super().announce()
         self.rank = 1
 
 
-@fault("info.world-size", "wrong world size")
+@fault("info.world-size", "the transport reports a wrong world size")
 class CountsOnlyWorkers(Plain):
     def arrange(self, slots: dict[int, Socket]) -> list[Socket]:
         self.world_size = len(slots)
         return super().arrange(slots)
 
 
-@fault("range.world-size")
+@fault(
+    "range.world-size",
+    "the coordinator cannot join a world this large",
+    trigger="passes with 255 workers and fails with 256",
+)
 class OneByteWorldSize(Plain):
     def check_world_size(self, size: int) -> None:
         super().check_world_size(size if size <= 256 else 0)
+
+
+@fault("join.rank-little-endian", "the worker connects more than once")
+class ConnectsTwice(Plain):
+    def announce(self) -> None:
+        super().announce()
+        self.accepted.append(self.connect(*self.peers[0].getpeername()[:2]))
+
+
+@fault("join.rank-little-endian", "the worker does not write its rank when it joins")
+class NeverAnnounces(Plain):
+    def announce(self) -> None:
+        pass
+
+
+@fault("join.waits-for-all", "the coordinator waits for one worker too many")
+class WaitsForASpareWorker(Plain):
+    def gather(self, listener: Socket, size: int) -> dict[int, Socket]:
+        return super().gather(listener, size + 1)
+
+
+@fault("peer.index-follows-rank", "a peer index is taken for the peer's rank")
+class IndexIsRank(Plain):
+    def peer(self, index: int) -> Socket:
+        if not (self.rank or index):
+            raise PortError("rank 0 is not its own peer")
+        return super().peer(index if self.rank else index - 1)
+
+
+@fault("peer.index-follows-rank", "the join fails unless workers connect in rank order")
+class NeedsRanksInOrder(Plain):
+    def arrange(self, slots: dict[int, Socket]) -> list[Socket]:
+        if list(slots) != sorted(slots):
+            raise PortError("a rank came out of turn")
+        return super().arrange(slots)
+
+
+@fault("peer.independent", "a call on one peer spoils what was read ahead from another")
+class DropsReadAheadOnChangeOfPeer(Plain):
+    last: int | None = None
+
+    def recv(self, index: int) -> Floats:
+        if self.last is not None and self.last != index:
+            with suppress(OSError):
+                self.peers[self.last].setblocking(False)
+                self.peers[self.last].recv(4096)
+        values = super().recv(index)
+        self.last = index
+        return values
+
+
+@fault("peer.independent", "a call on one peer is disturbed by another peer's bytes")
+class FinishesOtherFramesFirst(Plain):
+    def recv(self, index: int) -> Floats:
+        for other in self.peers[:index]:
+            with suppress(OSError):
+                other.setblocking(False)
+                while len(other.recv(16, socket.MSG_PEEK)) % 4:
+                    time.sleep(0.05)
+        return super().recv(index)

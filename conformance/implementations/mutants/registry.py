@@ -21,8 +21,9 @@ class Mutant:
     port: type[Plain]
     # The rule that it breaks; None for a legal port.
     rule: str | None = None
-    # A diagnosis is right if it contains one of these.
-    diagnoses: tuple[str, ...] = ()
+    # The exact diagnosis of its first failure, and the exact trigger where that is certain.
+    cause: str | None = None
+    trigger: str | None = None
 
     @property
     def implementation(self) -> Implementation:
@@ -30,10 +31,12 @@ class Mutant:
         return Implementation(MUTANT_PREFIX + self.name, [self.name], module=module)
 
 
-def fault(rule: str | None, *diagnoses: str) -> Callable[[type[Plain]], type[Plain]]:
+def fault(
+    rule: str | None, cause: str | None = None, trigger: str | None = None
+) -> Callable[[type[Plain]], type[Plain]]:
     def register(port: type[Plain]) -> type[Plain]:
         name = re.sub(r"(?<=.)(?=[A-Z])", "-", port.__name__).lower()
-        _registered[name] = Mutant(name, port, rule, diagnoses)
+        _registered[name] = Mutant(name, port, rule, cause, trigger)
         return port
 
     return register

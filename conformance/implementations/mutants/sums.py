@@ -7,7 +7,7 @@ from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
 
-@fault("sum.rank-order", "arrival order", "rank order")
+@fault("sum.rank-order", "summed in arrival order")
 class SumsInArrivalOrder(Plain):
     def reduce(self, data: Floats) -> Floats:
         total = self.add_up([data, *self.collect(len(data)).values()])
@@ -15,26 +15,26 @@ class SumsInArrivalOrder(Plain):
         return total
 
 
-@fault("sum.rank-order", "order of connecting", "rank order")
+@fault("sum.rank-order", "summed in the order of connecting")
 class SumsInConnectOrder(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         joined = [self.peers.index(it) + 1 for it in self.accepted if it in self.peers]
         return super().add_up([inputs[rank] for rank in [0, *joined]])
 
 
-@fault("sum.rank-order", "added last", "rank order")
+@fault("sum.rank-order", "the coordinator's values are added last")
 class AddsOwnValuesLast(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         return super().add_up([*inputs[1:], inputs[0]])
 
 
-@fault("sum.rank-order", "reverse", "rank order")
+@fault("sum.rank-order", "summed in reverse rank order")
 class SumsInReverse(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         return super().add_up(inputs[::-1])
 
 
-@fault("sum.rank-order", "as a tree")
+@fault("sum.rank-order", "summed in pairs, as a tree")
 class SumsAsATree(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         while len(inputs) > 1:
@@ -51,19 +51,19 @@ class AccumulatesInDouble(Plain):
         return total.astype(np.float32)
 
 
-@fault("sum.float32")
+@fault("sum.float32", "large values are clipped before they are added")
 class ClipsGradients(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         return super().add(total, values.clip(-1e6, 1e6))
 
 
-@fault("sum.signed-zero", "sign of zero")
+@fault("sum.signed-zero", "the sign of zero is lost")
 class StartsFromZero(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         return super().add_up([np.zeros_like(inputs[0]), *inputs])
 
 
-@fault("sum.subnormals", "flushed to zero")
+@fault("sum.subnormals", "subnormals are flushed to zero")
 class FlushesToZero(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         def flushed(x: Floats) -> Floats:
@@ -72,13 +72,13 @@ class FlushesToZero(Plain):
         return flushed(super().add(flushed(total), flushed(values)))
 
 
-@fault("sum.non-finite", "replaced by finite values")
+@fault("sum.non-finite", "infinities or NaNs are replaced by finite values")
 class SanitisesResult(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         return np.nan_to_num(super().add_up(inputs))
 
 
-@fault("sum.non-finite")
+@fault("sum.non-finite", "an infinity or a NaN is treated as an error")
 class OverflowIsAnError(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
         if np.any(np.isinf(total + values) & np.isfinite(total) & np.isfinite(values)):

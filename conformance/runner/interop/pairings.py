@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from conformance.cases.registry import Case
+from conformance.model.case import Case
 from conformance.spec.rules import RULES
 
 WIRE = "frame.values-little-endian"

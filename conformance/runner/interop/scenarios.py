@@ -4,15 +4,13 @@ from collections.abc import Callable, Sequence
 
 import pytest
 
-from conformance.cases.registry import Case
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.implementations.mutants.registry import all_mutants
+from conformance.model.case import Case
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation
-from conformance.plugin import SETTINGS
 from conformance.runner.interop import pairings
+from conformance.runner.settings import SETTINGS, Settings
 from conformance.spec.arrays import INFINITY, LARGEST, SIGN, Bits, patterns
 
 # The coordinator first.
@@ -88,38 +86,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("tcpreduce_case", pairings.interop_cases(names), ids=lambda case: case.id)
 
 
+def members_of(case: Case, settings: Settings) -> Members:
+    everyone = {it.name: it for it in settings.implementations}
+    coordinator, worker = case.variant.split("+")
+    return [
+        everyone[coordinator],
+        *([everyone[worker]] if case.role == "pair" else everyone.values()),
+    ]
+
+
 def test_interop(world: World, tcpreduce_case: Case, pytestconfig: pytest.Config) -> None:
-    everyone = {it.name: it for it in pytestconfig.stash[SETTINGS].implementations}
-    coordinator, worker = tcpreduce_case.variant.split("+")
-    workers = [everyone[worker]] if tcpreduce_case.role == "pair" else everyone.values()
-    members = [everyone[coordinator], *workers]
-    scenario = SCENARIOS[tcpreduce_case.rule.id]
-    try:
-        scenario(world, members)
-    except Violation as violation:
-        world.attach_evidence(violation)
-        world.clear()
-        violation.at_fault = _sides_at_fault(scenario, members, world.loop.timeout)
-        raise
-
-
-_fails_alone: dict[tuple[Scenario, str, int, int], bool] = {}
-
-
-def _sides_at_fault(scenario: Scenario, members: Members, timeout: float) -> list[str]:
-    """Play the scenario again for each member, among ports that are known to be right."""
-    stand_in = all_mutants()["plain"].implementation
-    sides = []
-    for number, member in enumerate(members):
-        key = (scenario, member.name, number, len(members))
-        if key not in _fails_alone:
-            cast = [member if place == number else stand_in for place in range(len(members))]
-            try:
-                with World(member, "world", timeout) as world:
-                    scenario(world, cast)
-                _fails_alone[key] = False
-            except Violation:
-                _fails_alone[key] = True
-        if _fails_alone[key]:
-            sides.append(f"{member.name} as {'worker' if number else 'coordinator'}")
-    return list(dict.fromkeys(sides))
+    members = members_of(tcpreduce_case, pytestconfig.stash[SETTINGS])
+    SCENARIOS[tcpreduce_case.rule.id](world, members)

@@ -1,0 +1,80 @@
+"""The order in which cases run: each after those that test the steps that it relies on."""
+
+import functools
+
+from conformance.model.case import Case
+from conformance.spec.rules import RULES
+
+# A case belongs to the first glob that matches it. The rest follow in the order of the rules.
+_STAGES = (
+    # One join, and one short frame.
+    "join.rank-little-endian/coordinator/*",
+    "join.rank-little-endian/worker/beyond-range-*",
+    "frame.count-little-endian/*-3",
+    "frame.values-little-endian",
+    "join.no-answer",
+    "join.rank-little-endian",
+    "frame.any-length/*/1-to-70",
+    "frame.empty",
+    "frame.count-little-endian/*-258",
+    # Small worlds, and short rounds.
+    "join.waits-for-all",
+    "peer.index-follows-rank",
+    "allreduce.star/*/size-?",
+    "allreduce.star/*/waits-for-?",
+    "allreduce.any-sequence/*/same-*",
+    "allreduce.any-length/*/1-to-70",
+    "allreduce.empty",
+    # Short frames in other pieces.
+    "stream.split/*-in-*",
+    "stream.split/*/rank-*",
+    "stream.coalesced/*/frames-short",
+    "stream.coalesced/*/rank-*",
+    # Longer frames, and then special values, which are also tried in long frames.
+    "frame.any-length/*/around-*",
+    "frame.count-little-endian",
+    "allreduce.any-length",
+    "frame.bits-preserved/*/send-*",
+    "frame.bits-preserved/*/recv-*",
+    "sum.signed-zero",
+    "sum.subnormals",
+    "sum.float32",
+    "sum.non-finite",
+    "sum.rank-order",
+    "frame.any-length",
+    "allreduce.star",
+    "allreduce.world-of-one",
+    "info.rank",
+    "info.world-size",
+    "join.starts-afresh/*ing",
+    "range.world-size",
+    "allreduce.real-processes",
+    # Errors.
+    "join.world-size-positive",
+    "join.worker-rank-positive",
+    "join.rank-in-range",
+    "join.nobody-listening",
+    "peer.index-in-range",
+    "peer.independent",
+    "mismatch.is-an-error/coordinator/*",
+    "mismatch.is-an-error/worker/*",
+    "failure.end-of-stream",
+    "failure.buffer-unchanged",
+    "mismatch.no-result",
+    "mismatch.is-an-error",
+    "join.bad-announcement",
+    # Full buffers, before the cases that kill a peer while they are full.
+    "stream.slow-reader",
+    "range.frame-size",
+)
+
+
+@functools.cache
+def running_order(case: Case) -> tuple[bool, bool, int, int]:
+    """Generated cases mix many steps, so they come last among the `must` cases."""
+    return (
+        case.rule.level != "must",
+        case.variant == "generated",
+        next((index for index, glob in enumerate(_STAGES) if case.matches(glob)), len(_STAGES)),
+        list(RULES).index(case.rule.id),
+    )

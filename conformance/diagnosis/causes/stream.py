@@ -1,0 +1,258 @@
+"""Mistakes in reading and writing a stream: pieces, full buffers, pauses and closes."""
+
+from dataclasses import replace
+from itertools import pairwise, product
+
+from conformance.diagnosis.cause import Causes
+from conformance.diagnosis.evidence import READS, Evidence
+from conformance.diagnosis.scenario import Scenario, Step
+from conformance.harness.expect import expect_frame
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.events import Stalled, WrongByte
+from conformance.model.violation import Check, Violation
+from conformance.spec.oracle import frame, u32
+
+STREAM = Causes[Evidence]()
+
+# From about this many elements, a frame may arrive in pieces or fill a buffer by itself.
+_LONG = 1000
+# Frames that any size limit allows, and enough of them to fill a loopback connection's buffers.
+_FLOOD_LENGTH, _FLOOD_FRAMES = 15_000, 150
+_BEYOND_BUFFERS = 2**21 + 1
+_SHORTEST_TIMEOUT_SECONDS = 0.05
+_AT_ONCE_SECONDS = 0.2
+
+
+def _read_ahead(world: World, verb: str, with_rank: bool) -> None:
+    """A frame that is written together with the rank, or else with the frame before it."""
+    if with_rank:
+        joining = world.start_coordinator(2)
+        scripted = ScriptedWorld(world, joining.rank, [world.connect("scripted 1")])
+    else:
+        scripted = ScriptedWorld.join(world)
+    rounds = [scripted.inputs(3, exact=True) for _ in range(1 if with_rank else 2)]
+    frames = b"".join(frame(scripted.due(inputs)[0]) for inputs in rounds)
+    scripted.peers[0].write(u32(1) * with_rank + frames)
+    if with_rank:
+        joining.expect_ok()
+    for inputs in rounds:
+        if verb == "recv":
+            scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
+        else:
+            scripted.start_allreduce(inputs).expect_sum()
+
+
+def _read_into_next(world: World) -> None:
+    """Each write ends inside the next frame: in its count, and then in its values."""
+    scripted = ScriptedWorld.join(world)
+    frames = [scripted.fresh(3) for _ in range(3)]
+    data = b"".join(map(frame, frames))
+    for values, (start, end) in zip(frames, pairwise([0, 18, 38, 48]), strict=True):
+        scripted.peers[0].write(data[start:end])
+        scripted.rank.recv(0).expect_values(values)
+
+
+def _read_in_turns(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    queues = [[scripted.fresh(3), scripted.fresh(3)] for _ in scripted.peers]
+    for peer, frames in zip(scripted.peers, queues, strict=True):
+        peer.write(b"".join(map(frame, frames)))
+    for turn, index in product(range(2), repeat=2):
+        scripted.rank.recv(index).expect_values(queues[index][turn])
+
+
+def _flood(world: World) -> None:
+    """Send short frames to a peer that does not read, until a send blocks."""
+    scripted = ScriptedWorld.join(world)
+    scripted.peers[0].stop_reading()
+    for _ in range(_FLOOD_FRAMES):
+        sending = scripted.rank.send(0, scripted.fresh(_FLOOD_LENGTH))
+        if not world.loop.wait(sending.has_replied):
+            return
+        sending.expect_ok()
+
+
+def _send_behind(world: World, unread_frames: int) -> None:
+    """Send more than the buffers hold, to a peer that has left these frames unread."""
+    scripted = ScriptedWorld.join(world)
+    reader, lengths = scripted.peers[0], [_FLOOD_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
+    frames = [scripted.fresh(length) for length in lengths]
+    reader.stop_reading()
+    for values in frames:
+        sending = scripted.rank.send(0, values)
+        if not world.loop.wait(sending.has_replied):
+            reader.resume_reading()
+        sending.expect_ok()
+    reader.resume_reading()
+    for values in frames:
+        expect_frame(reader, values)
+
+
+def _send_and_close(world: World, length: int) -> None:
+    scripted = ScriptedWorld.join(world)
+    values = scripted.fresh(length)
+    scripted.rank.send(0, values).expect_ok()
+    scripted.rank.close()
+    expect_frame(scripted.peers[0], values)
+
+
+def _writes_much(e: Evidence) -> bool:
+    is_long = e.own is not None and e.length >= _FLOOD_LENGTH and e.last_verb != "close"
+    return is_long and e.passes(Scenario(e.role, (Step("send", _FLOOD_LENGTH),)))
+
+
+def _ends_uniform(violation: Violation) -> bool:
+    return violation.arrays is not None and len(set(violation.arrays.seen[-8:])) == 1
+
+
+def _first_wrong_byte(violation: Violation) -> int:
+    marks = [it.offset for it in violation.events if isinstance(it, WrongByte)]
+    assert violation.stream is not None
+    return marks[0] if marks else len(violation.stream.received)
+
+
+@STREAM.add("a short read of the rank is taken as complete", "stream.split")
+def short_read_of_rank(e: Evidence) -> object:
+    if not any(it.messages and (it.messages[0].cuts or not it.rank) for it in e.connections):
+        return False
+    whole = Scenario(e.role, (Step("recv", 3),))
+    is_split = e.scenario.rank_cuts or e.rule_id.startswith("stream.")
+    return is_split and e.passes(whole) and not e.passes(replace(whole, rank_cuts=(1, 2, 3)))
+
+
+@STREAM.add("a short read is taken as complete", "stream.split")
+def short_read(e: Evidence) -> object:
+    sent = [it for _, due in e.history for it in due.values() if it]
+    is_split = any(it.cuts or not it.is_complete for it in sent)
+    if not (e.verb in READS and (is_split or e.length >= _LONG)) or e.check is Check.ERROR:
+        return False
+    wholes = [Scenario(e.role, (Step(verb, 3),)) for verb in {step.verb for step, _ in e.history}]
+    if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
+        return True
+    return e.scenario.cuts and e.control_passes and e.resembles(e.experiments.play(e.scenario))
+
+
+def _queued(e: Evidence) -> list[int]:
+    """The places in their streams of the frames that were written behind an unread message."""
+    if e.verb not in READS or e.check is Check.ERROR:
+        return []
+    return [at for peer in e.peers.values() for at, it in enumerate(peer.frames) if it.is_queued]
+
+
+@STREAM.add("bytes that are read beyond the end of the {what} are lost", "stream.coalesced")
+def read_ahead_is_lost(e: Evidence) -> object:
+    queued = _queued(e)
+    verbs = {step.verb for step, _ in e.history} & {"recv", "allreduce"} if queued else set()
+    for verb in sorted(it for it in verbs if e.passes(Scenario.plain(e.role, it))):
+        if 0 in queued and not e.survives(_read_ahead, verb, True):
+            return {"what": "rank"}
+        if any(queued) and not e.survives(_read_ahead, verb, False):
+            return {"what": "frame"}
+    return False
+
+
+@STREAM.add("the start of a frame is lost if it comes with the frame before it", "stream.coalesced")
+def partial_read_ahead_is_lost(e: Evidence) -> object:
+    is_split = any(it.is_queued and it.cuts for peer in e.peers.values() for it in peer.frames)
+    return is_split and _queued(e) and e.control_passes and not e.survives(_read_into_next)
+
+
+@STREAM.add("a call on one peer spoils what was read ahead from another", "peer.independent")
+def read_ahead_is_shared(e: Evidence) -> object:
+    if not (any(_queued(e)) and len(e.peers) > 1 and e.control_passes):
+        return False
+    failure = e.experiments.run(e.role, _read_in_turns)
+    # To take a ready frame from any peer goes wrong at once, with no reading ahead.
+    return failure and not e.returned_early and len(e.of(failure).history) > 2
+
+
+@STREAM.add("a full send buffer is treated as an error", "stream.slow-reader")
+def full_buffer_is_error(e: Evidence) -> object:
+    if e.kind != "error" or e.has_deadline or not _writes_much(e):
+        return False
+    failure = e.experiments.run(e.role, _flood)
+    return failure and failure.kind == "error" and e.of(failure).longest_pause < _AT_ONCE_SECONDS
+
+
+@STREAM.add("a partial write is not continued from where it stopped", "stream.slow-reader")
+def partial_write(e: Evidence) -> object:
+    """The place where a frame goes wrong moves with the room that is left in the buffers."""
+    if not ((e.check in (Check.FRAME, Check.SILENCE) or e.kind == "hang") and _writes_much(e)):
+        return False
+    places = set()
+    for unread_frames in (0, 6):
+        failure = e.experiments.run(e.role, _send_behind, unread_frames)
+        if failure is None or failure.check is not Check.FRAME or _ends_uniform(failure):
+            return False
+        places.add(_first_wrong_byte(failure))
+    return len(places) > 1
+
+
+@STREAM.add("send returns while it still needs its array", "stream.slow-reader")
+def send_keeps_array(e: Evidence) -> object:
+    """The adapter overwrites the array after a send, as a rule with one value."""
+    if not (e.verb == "send" and e.violation.arrays and _ends_uniform(e.violation)):
+        return False
+    is_zero = not e.violation.arrays.seen[-1]
+    is_varied = len(set(e.violation.arrays.expected[-8:])) == 8
+    return is_varied and (not is_zero or (e.all(Stalled) and e.control_passes))
+
+
+@STREAM.add("close discards bytes that were sent but not delivered", "stream.queued-before-close")
+def close_discards(e: Evidence) -> object:
+    return e.is_cut_short and e.last_verb == "close" and e.control_passes
+
+
+@STREAM.add("written bytes stay in a buffer that is not flushed")
+def not_flushed(e: Evidence) -> object:
+    is_missing = e.is_cut_short and e.kind == "hang" and e.verb == "send"
+    return is_missing and not e.control_passes and e.survives(_send_and_close, e.length)
+
+
+@STREAM.add(
+    "the coordinator blocks on a write while a worker is still writing", "stream.write-before-read"
+)
+def write_deadlock(e: Evidence) -> object:
+    return e.check is Check.READING and e.all(Stalled) and e.control_passes
+
+
+@STREAM.add("a peer's close discards the frames that it had sent", "stream.queued-before-close")
+def peer_close_discards(e: Evidence) -> object:
+    is_due = any(it and it.is_complete for it in e.due.values()) or e.verb == "coordinator"
+    closed = any(it.ending and it.ending.how == "close" for it in e.peers.values())
+    return (
+        closed
+        and is_due
+        and e.kind in ("error", "hang")
+        and not e.is_not_refused
+        and e.control_passes
+    )
+
+
+@STREAM.add("a half-close is taken for the end of both directions", "stream.half-close")
+def half_close_ends_both(e: Evidence) -> object:
+    half_closed = any(it.ending and it.ending.how == "half-close" for it in e.peers.values())
+    is_due = e.check in (Check.SUCCESS, Check.FRAME)
+    return half_closed and is_due and not e.violation.arrays and e.control_passes
+
+
+@STREAM.add("close leaves a connection open", "stream.close-ends-it")
+def close_leaves_open(e: Evidence) -> object:
+    return e.check is Check.END and e.last_verb == "close"
+
+
+@STREAM.add("a short timeout is built in", "stream.split")
+def short_timeout(e: Evidence) -> object:
+    if e.kind != "error" or e.has_deadline or any(it.hung_up for it in e.connections):
+        return False
+    return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.scenario)
+
+
+@STREAM.add("likely: send returns while it still needs its buffer", "stream.slow-reader")
+def send_keeps_buffer(e: Evidence) -> object:
+    resumed = [it.time for it in e.all(Stalled) if not it.is_stalled]
+    sends = [it.time for it in e.replies if it.verb == "send"]
+    returned_early = resumed and sends and sends[0] < resumed[0]
+    # One such send alone arrives whole, so the next one has spoilt it.
+    return returned_early and e.violation.arrays and e.survives(_send_behind, 0)

@@ -1,0 +1,123 @@
+"""Which causes are tried on a violation, and in what order."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from conformance.diagnosis.cause import Causes, Diagnosis
+from conformance.diagnosis.causes import sums, values
+from conformance.diagnosis.causes.adapter import ADAPTER
+from conformance.diagnosis.causes.calls import CALLING, LATE
+from conformance.diagnosis.causes.encodings import ACCEPTED, wrong_encoding
+from conformance.diagnosis.causes.failures import FAILURES
+from conformance.diagnosis.causes.joining import JOINING
+from conformance.diagnosis.causes.stream import STREAM
+from conformance.diagnosis.comparison import Comparison
+from conformance.diagnosis.evidence import CALLS, Evidence
+from conformance.diagnosis.scenario import TELLING_SIZE, Scenario
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.case import BOTH
+from conformance.model.events import Connected, Request
+from conformance.model.violation import Check, Violation
+
+_BEHAVIOUR = Causes[Evidence]([*ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
+_OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
+
+
+def diagnose(e: Evidence) -> Diagnosis | None:
+    if diagnosis := ADAPTER.first(e.violation):
+        return diagnosis
+    if e.kind in ("unsupported", "malformed") or e.check is Check.ASSERTION:
+        return None
+    if not e.calls:
+        return diagnose_content(e)
+    if is_among_processes(e) and e.check is not Check.UNCHANGED_BUFFER:
+        # The rank that shows a fault need not have it, so each role is tried on scripted peers.
+        replayed = replay(e)
+        return diagnose(e.of(replayed)) if replayed else diagnose_content(e)
+    # A fault that spoils a plain call spoils this case too, and is easier to name there.
+    plain = e.experiments.play(Scenario.plain(e.role, e.verb if e.verb in CALLS else None))
+    return _diagnose_here(e.of(plain) if plain and e.resembles(plain) else e)
+
+
+def diagnose_without_experiments(e: Evidence) -> Diagnosis | None:
+    """For a world of several implementations, of which no single one is at fault."""
+    return ADAPTER.first(e.violation) or diagnose_content(e)
+
+
+def diagnose_content(e: Evidence) -> Diagnosis | None:
+    """From the wrong bytes or values alone, with no experiment."""
+    arrays = e.violation.arrays
+    return wrong_encoding(e) or (compare(Comparison.of(e, arrays)) if arrays else None)
+
+
+@np.errstate(all="ignore")
+def compare(c: Comparison) -> Diagnosis | None:
+    if len(c.seen) != len(c.expected):
+        return values.LENGTHS.first(c)
+    if special := _special(c):
+        return special
+    if sums.is_misrounded(c):
+        return sums.ROUNDINGS.only(c) or sums.SOME_ROUNDING.first(c)
+    if c.is_telling:
+        return (_OF_SUMS if c.arrays.addends else values.VALUES).only(c)
+    return None
+
+
+def is_among_processes(e: Evidence) -> bool:
+    return not e.all(Connected) and {it.verb for it in e.all(Request)} >= set(BOTH)
+
+
+def replay(e: Evidence) -> Violation | None:
+    """The failure's scenario, played again in whichever role then fails."""
+    failures = (e.experiments.play(replace(e.scenario, role=role)) for role in BOTH)
+    return next(filter(None, failures), None)
+
+
+@np.errstate(all="ignore")
+def is_misrounded(e: Evidence) -> bool:
+    if e.violation.arrays is None:
+        return False
+    c = Comparison.of(e, e.violation.arrays)
+    return sums.is_misrounded(c) and not _special(c)
+
+
+def telling_rounds(world: World) -> None:
+    """Enough ranks and elements, and orders different enough, to tell ways of summing apart."""
+    scripted = ScriptedWorld.join(world, TELLING_SIZE, order=(2, 4, 1, 3))
+    for arrival in ((3, 1, 4, 2), (1, 2, 3, 4)):
+        scripted.check_allreduce(scripted.inputs(200), arrival)
+
+
+def _special(c: Comparison) -> Diagnosis | None:
+    is_sum = bool(c.arrays.addends)
+    if is_sum and (diagnosis := sums.SPECIAL_SUMS.first(c)):
+        return diagnosis
+    # A wider accumulator, or another order, also keeps a sum finite that should overflow.
+    return None if sums.is_misrounded(c) else values.SPECIAL.first(c)
+
+
+def _diagnose_here(e: Evidence) -> Diagnosis | None:
+    if is_misrounded(e):
+        telling = e.experiments.run("coordinator", telling_rounds)
+        return diagnose_content(e.of(telling) if telling else e)
+    return (
+        wrong_encoding(e)
+        or _BEHAVIOUR.first(e)
+        or diagnose_content(e)
+        or _diagnose_with_fresh_values(e)
+        or LATE.first(e)
+    )
+
+
+def _diagnose_with_fresh_values(e: Evidence) -> Diagnosis | None:
+    """In a small world, on special values or at a round length, several mistakes look alike."""
+    scenario = replace(e.scenario.control(), exact_sums=True)
+    if e.violation.arrays:
+        failure = e.experiments.play(replace(scenario, size=max(scenario.size, TELLING_SIZE)))
+    elif e.check is Check.FRAME and e.history and not e.is_cut_short:
+        failure = e.experiments.play(scenario.alone(length=e.length | 0x101))
+    else:
+        return None
+    return diagnose_content(e.of(failure)) if failure else None

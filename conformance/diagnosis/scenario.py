@@ -1,0 +1,105 @@
+"""A failure reduced to a few numbers, so that it can be played again with one of them changed."""
+
+from dataclasses import dataclass, replace
+
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.spec.oracle import frame, u32
+
+# Long enough for a vector loop to have a body and a tail, and for mistakes to look different.
+TELLING_LENGTH = 67
+TELLING_SIZE = 5
+
+
+@dataclass(frozen=True)
+class Step:
+    verb: str
+    length: int
+    # For an all-reduce, the peer whose frame the scenario cuts or spoils.
+    peer: int = 0
+
+
+@dataclass(frozen=True)
+class Scenario:
+    role: str
+    steps: tuple[Step, ...] = ()
+    size: int = 2
+    # The rank of a worker.
+    number: int = 1
+    # The workers that connect first; the others follow in rank order.
+    order: tuple[int, ...] = ()
+    exact_sums: bool = True
+    # How many transports the process makes, one after the other.
+    lives: int = 1
+    rank_cuts: tuple[int, ...] = ()
+    # What the peer does to the last step's frame: cuts it, lengthens it, or ends it early.
+    cuts: tuple[int, ...] = ()
+    surplus: int = 0
+    ends_at: int | None = None
+
+    @classmethod
+    def plain(cls, role: str, verb: str | None) -> "Scenario":
+        """The join and, twice, one kind of call, with nothing unusual about them."""
+        steps = (Step(verb, TELLING_LENGTH),) * 2 if verb else ()
+        return cls(role, steps, TELLING_SIZE, number=2)
+
+    def control(self) -> "Scenario":
+        """The same calls, with peers that behave in the simplest way."""
+        return replace(self, order=(), rank_cuts=(), cuts=(), surplus=0, ends_at=None)
+
+    def alone(self, **changes: int) -> "Scenario":
+        """The last step, with these changes and no step before it."""
+        last = self.steps[-1]
+        length, peer = changes.get("length", last.length), changes.get("peer", last.peer)
+        return replace(self, steps=(Step(last.verb, length, peer),))
+
+
+def play(world: World, scenario: Scenario) -> None:
+    for _ in range(scenario.lives):
+        scripted = _join(world.again(), scenario)
+        for step in scenario.steps[:-1]:
+            _call(scripted, step, scenario.control())
+        for step in scenario.steps[-1:]:
+            _call(scripted, step, scenario)
+
+
+def _join(world: World, scenario: Scenario) -> ScriptedWorld:
+    size = scenario.size
+    if not scenario.rank_cuts:
+        order = [rank for rank in dict.fromkeys([*scenario.order, *range(1, size)]) if rank < size]
+        size = max(size, scenario.number + 1) if scenario.role == "worker" else size
+        return ScriptedWorld.join(world, size, order=order, number=scenario.number)
+    joining, workers = world.start_coordinator(size), []
+    for rank in range(1, size):
+        workers.append(world.connect(f"scripted {rank}"))
+        workers[-1].write_in_pieces(u32(rank), scenario.rank_cuts)
+    joining.expect_ok()
+    return ScriptedWorld(world, joining.rank, workers)
+
+
+def _call(scripted: ScriptedWorld, step: Step, scenario: Scenario) -> None:
+    peer, reduction = scripted.peers[step.peer] if scripted.peers else None, None
+    if step.verb == "send":
+        scripted.check_send(scripted.fresh(step.length), step.peer)
+        return
+    if step.verb == "recv":
+        call, due = scripted.rank.recv(step.peer), scripted.fresh(step.length)
+    else:
+        inputs = scripted.inputs(step.length, exact=scenario.exact_sums)
+        reduction = scripted.start_allreduce(inputs, step.verb)
+        reduction.deliver_except(step.peer)
+        call, due = reduction.call, reduction.due[step.peer] if peer else inputs[0]
+    if peer:
+        data = frame(scripted.fresh(step.length + scenario.surplus) if scenario.surplus else due)
+        cuts = [cut for cut in scenario.cuts if cut < len(data)]
+        peer.write_in_pieces(data[: scenario.ends_at], cuts)
+        if scenario.ends_at is not None:
+            peer.half_close()
+    if scenario.surplus or scenario.ends_at is not None:
+        call.expect_error()
+        if reduction:
+            scripted.rank.expect_buffer_unchanged(reduction.inputs[0])
+    elif reduction:
+        reduction.expect_sum()
+    else:
+        call.expect_values(due)

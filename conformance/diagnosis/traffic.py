@@ -1,0 +1,70 @@
+"""What each scripted peer wrote, as messages: read back from the events with the decoder."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from conformance.model.events import Ended, Event, Reply, Wrote
+from conformance.spec.arrays import Bits, patterns
+from conformance.spec.decoder import Decoder, Frame
+
+
+@dataclass(eq=False)
+class Sent:
+    """An announcement or a frame, which may be incomplete."""
+
+    time: float
+    # Whether it was written before the port could have been done with the message before it.
+    is_queued: bool
+    header: int | None = None
+    size: int = 0
+    is_complete: bool = False
+    cuts: tuple[int, ...] = ()
+    values: Bits = field(default_factory=lambda: patterns([]))
+
+
+class Traffic:
+    def __init__(self, lane: str, events: Iterable[Event], *, from_worker: bool) -> None:
+        self.lane = lane
+        self.messages: list[Sent] = []
+        self.ending: Ended | None = None
+        self._from_worker = from_worker
+        self._decoder = Decoder(from_worker=from_worker)
+        self._is_unanswered = False
+        for event in events:
+            if isinstance(event, Reply):
+                self._is_unanswered = False
+            elif event.lane == lane and isinstance(event, Wrote):
+                self._add(event)
+            elif event.lane == lane and isinstance(event, Ended):
+                self.ending = self.ending or event
+
+    @property
+    def rank(self) -> int | None:
+        """What a worker announced."""
+        return self.messages[0].header if self._from_worker and self.messages else None
+
+    @property
+    def frames(self) -> list[Sent]:
+        return self.messages[self._from_worker :]
+
+    @property
+    def hung_up(self) -> bool:
+        return self.ending is not None and self.ending.how != "by the other side"
+
+    def _add(self, wrote: Wrote) -> None:
+        decoder = self._decoder
+        if decoder.pending:
+            self.messages[-1].cuts += (len(decoder.pending),)
+        # An event has only the start of a long write.
+        decoder.feed(wrote.data.ljust(wrote.size, b"\0"))
+        while decoder.pending:
+            if not self.messages or self.messages[-1].is_complete:
+                self.messages.append(Sent(wrote.time, self._is_unanswered))
+            sent, message = self.messages[-1], decoder.peek()
+            sent.header, sent.size, self._is_unanswered = decoder.header, len(decoder.pending), True
+            if message is None:
+                return
+            sent.size, sent.is_complete = len(message.raw), True
+            if isinstance(message, Frame):
+                sent.values = message.values[: len(wrote.data) // 4]
+            decoder.advance(message)

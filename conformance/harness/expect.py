@@ -1,0 +1,132 @@
+"""Checks of what a scripted peer receives, and the mark of a set-up step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from conformance.harness.rank import Call
+from conformance.model.events import KEPT_BYTES, Read, WrongByte
+from conformance.model.violation import Arrays, Check, Kind, ViolationError, fail
+from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import Bits, differences, show_element
+from conformance.spec.decoder import HEADER_BYTES, Frame, Message
+from conformance.spec.oracle import frame, u32
+
+# What follows the first wrong byte tells one mistake from another.
+_EVIDENCE_SECONDS = 0.03
+_WINDOW_BYTES = 24
+
+
+@contextmanager
+def setup() -> Iterator[None]:
+    """Marks steps that a case relies on, and that another rule covers."""
+    try:
+        yield
+    except ViolationError as error:
+        raise ViolationError(replace(error.violation, in_setup=True)) from None
+
+
+def expect_announcement(peer: ScriptedPeer, rank: int) -> None:
+    _take(peer, _expect_message(peer, rank, None, None), f"rank {rank}")
+    expect_silence(peer)
+
+
+def expect_frame(
+    peer: ScriptedPeer,
+    values: Bits,
+    *,
+    during: Call | None = None,
+    any_nan: bool = False,
+    addends: Sequence[Bits] = (),
+) -> None:
+    """Expect this frame next. If the call `during` ends first, it must have succeeded."""
+    message = _expect_message(peer, len(values), values, during)
+    seen = Frame(message.raw).values
+    if (wrong := differences(values, seen, any_nan=any_nan)).size:
+        index = int(wrong[0])
+        _mark(peer, frame(values), HEADER_BYTES + 4 * index, f"element {index}")
+        fail(
+            Check.FRAME,
+            "wrong",
+            f"{show_element(values, index)} as element {index} of the frame to {peer.name}",
+            f"it is {show_element(seen, index)}; {wrong.size} of {len(seen)} differ",
+            arrays=Arrays(values, seen, tuple(addends)),
+            stream=peer.stream(frame(values)),
+        )
+    _take(peer, message, None)
+
+
+def expect_silence(peer: ScriptedPeer) -> None:
+    """Nothing unaccounted for has arrived so far."""
+    peer.receive()
+    if extra := bytes(peer.inbox[:_WINDOW_BYTES]):
+        peer.recorder.add(WrongByte(peer.name, extra, 0, 0, "nothing was due"))
+        seen = f"{len(peer.inbox)} arrived: {extra[:16].hex(' ', -4)}"
+        fail(Check.SILENCE, "wrong", f"no more bytes for {peer.name}", seen, stream=peer.stream())
+
+
+def expect_no_whole_frame(peer: ScriptedPeer) -> None:
+    """A coordinator that pipelines may have begun its frame before the round failed."""
+    peer.receive()
+    if message := peer.decoder.peek():
+        stream = peer.stream()
+        _take(peer, message, None)
+        expected = f"no whole frame at {peer.name} from a failed round"
+        seen = f"it got {len(stream.received)} bytes"
+        fail(Check.NO_FRAME, "wrong", expected, seen, stream=stream)
+
+
+def expect_end(peer: ScriptedPeer) -> None:
+    if not peer.loop.wait(lambda: peer.ended):
+        expected = f"the connection to {peer.name} to be closed"
+        seen = f"it is still open after {peer.loop.last_wait}"
+        fail(Check.END, "hang", expected, seen, stream=peer.stream())
+
+
+def _expect_message(
+    peer: ScriptedPeer, header: int, values: Bits | None, during: Call | None
+) -> Message:
+    """Wait for a frame with this count or, with no values, an announcement of this rank."""
+    start = u32(header)
+    size = HEADER_BYTES if values is None else HEADER_BYTES + 4 * header
+
+    def starts_right() -> bool:
+        return start.startswith(peer.inbox[:HEADER_BYTES])
+
+    def decided() -> bool:
+        refused = during is not None and during.reply and during.reply.status != "ok"
+        return bool(len(peer.inbox) >= size or not starts_right() or peer.ended or refused)
+
+    in_time = peer.loop.wait(decided)
+    if starts_right() and (message := peer.decoder.peek()):
+        return message
+    check, due = (Check.ANNOUNCEMENT, start) if values is None else (Check.FRAME, frame(values))
+    meaning = f"{'rank' if values is None else 'count'} {header}"
+    if not starts_right():
+        _mark(peer, start, 0, meaning)
+        expected = f"{start.hex()} ({meaning}) at {peer.name}"
+        seen = f"it got {peer.inbox[:HEADER_BYTES].hex()}"
+        fail(check, "wrong", expected, seen, stream=peer.stream(due))
+    if during is not None and in_time:
+        during.expect_ok()
+    if received := bytes(peer.inbox[:_WINDOW_BYTES]):
+        peer.recorder.add(Read(peer.name, received, len(peer.inbox), "and no more"))
+    then = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
+    expected, seen = f"{size} bytes ({meaning}) at {peer.name}", f"it got {len(peer.inbox)}"
+    kind: Kind = "wrong" if in_time else "hang"
+    fail(check, kind, expected, f"{seen}, then {then}", stream=peer.stream(due))
+
+
+def _take(peer: ScriptedPeer, message: Message, meaning: str | None) -> None:
+    peer.recorder.add(Read(peer.name, message.raw[:KEPT_BYTES], len(message.raw), meaning))
+    peer.decoder.advance(message)
+
+
+def _mark(peer: ScriptedPeer, expected: bytes, word: int, meaning: str) -> None:
+    """Record the first wrong byte of the word at this offset, with the bytes around it."""
+    peer.loop.pause(_EVIDENCE_SECONDS, until=lambda: peer.ended)
+    offset = next(i for i in range(word, word + 4) if peer.inbox[i] != expected[i])
+    start = max(0, word - 8)
+    window = bytes(peer.inbox[start : start + _WINDOW_BYTES])
+    remark = f"byte {offset} should be {expected[offset]:02x} ({meaning})"
+    peer.recorder.add(WrongByte(peer.name, window, start, offset, remark))

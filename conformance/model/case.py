@@ -1,0 +1,27 @@
+"""A case: one way of checking a rule, with an id that never changes."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from conformance.spec.rules import Rule
+
+COORDINATOR = ("coordinator",)
+WORKER = ("worker",)
+BOTH = COORDINATOR + WORKER
+# Several real processes, in both roles at once.
+WORLD = ("world",)
+
+
+@dataclass(frozen=True)
+class Case:
+    rule: Rule
+    role: str
+    variant: str
+
+    @property
+    def id(self) -> str:
+        return f"{self.rule.id}/{self.role}/{self.variant}"
+
+    def matches(self, glob: str) -> bool:
+        """A glob may name cases, or whole rules."""
+        return fnmatchcase(self.id, glob) or fnmatchcase(self.rule.id, glob)

@@ -1,0 +1,150 @@
+"""What happened during a case. Transcripts, pictures and diagnoses are all drawn from these."""
+
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from signal import Signals
+from time import monotonic
+from typing import Literal
+
+from conformance.spec.arrays import SHOWN, Bits, from_word, show
+
+# An event keeps only the start of a long array, so that a case's memory stays small.
+KEPT_ELEMENTS = 2**15
+KEPT_BYTES = 4 + 4 * KEPT_ELEMENTS
+KEPT_REPLY_BYTES = 160
+_KEPT_EVENTS = 50_000
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    start: Bits
+    length: int
+
+    @classmethod
+    def of(cls, values: Bits) -> "Excerpt":
+        is_long = len(values) > KEPT_ELEMENTS
+        return cls(values[:KEPT_ELEMENTS].copy() if is_long else values, len(values))
+
+    def __str__(self) -> str:
+        return show(self.start, self.length)
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    # The adapter or scripted peer, such as "rank 0" or "scripted 1".
+    lane: str
+    time: float = field(default_factory=monotonic, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Request(Event):
+    verb: str
+    arguments: tuple[int | str | Excerpt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Reply(Event):
+    verb: str
+    status: str
+    # The start of what follows the status, and its whole size.
+    data: bytes
+    size: int
+
+    def __str__(self) -> str:
+        if self.status == "ok" and self.verb in ("recv", "allreduce", "aggregate", "buffer"):
+            with suppress(ValueError):
+                return f"@ok {show(from_word(self.data[: 8 * SHOWN]), self.size // 8)}"
+        text = self.data.decode(errors="backslashreplace") + "..." * (self.size > len(self.data))
+        return f"@{self.status} {text}".rstrip()
+
+
+@dataclass(frozen=True, eq=False)
+class Exited(Event):
+    # None if it only closed its standard output.
+    status: int | None
+
+    @property
+    def signal(self) -> Signals | None:
+        """The signal that killed it. A wrapping shell reports one as 128 + its number."""
+        status = self.status or 0
+        with suppress(ValueError):
+            return Signals(-status if status < 0 else status - 128)
+        return None
+
+    def __str__(self) -> str:
+        if self.status is None:
+            return "closed its standard output"
+        if self.signal:
+            return f"was killed by {self.signal.name}"
+        return f"exited with status {self.status}"
+
+
+class Reused(Event):
+    """The process has served before, up to a `close`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Connected(Event):
+    port: int
+
+
+@dataclass(frozen=True, eq=False)
+class Bytes(Event):
+    data: bytes
+    size: int
+    # None for one whole frame, which speaks for itself.
+    meaning: str | None
+
+
+class Wrote(Bytes):
+    pass
+
+
+class Read(Bytes):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class WrongByte(Event):
+    """A scripted peer has read `data`, which starts at byte `start` of a message."""
+
+    data: bytes
+    start: int
+    offset: int
+    remark: str
+
+
+@dataclass(frozen=True, eq=False)
+class WrongElement(Event):
+    """In the array of this lane's last reply."""
+
+    remark: str
+
+
+@dataclass(frozen=True, eq=False)
+class Stalled(Event):
+    """A scripted peer stops reading, or starts again."""
+
+    is_stalled: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Ended(Event):
+    how: Literal["half-close", "close", "reset", "by the other side"]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self.add = self.events.append
+        self._names: Counter[str] = Counter()
+
+    def new_lane(self, name: str) -> str:
+        """The name, with a number if the case has used it already."""
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
+
+    def clear(self) -> None:
+        self.events.clear()
+        self._names.clear()

@@ -1,0 +1,29 @@
+"""The listener of a scripted coordinator."""
+
+import socket
+from collections.abc import Callable
+
+from conformance.system.leases import family_of
+from conformance.system.loop import Loop
+
+
+class Listener:
+    def __init__(
+        self, loop: Loop, host: str, port: int, on_connection: Callable[[socket.socket], None]
+    ) -> None:
+        self._loop = loop
+        self._on_connection = on_connection
+        self._socket = socket.create_server((host, port), family=family_of(host))
+        self._socket.setblocking(False)
+        loop.watch(self._socket.fileno(), read=self._accept)
+
+    def close(self) -> None:
+        self._loop.watch(self._socket.fileno())
+        self._socket.close()
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._socket.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        self._on_connection(connection)

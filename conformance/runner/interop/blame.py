@@ -1,0 +1,30 @@
+"""Which side of a failed interop case is at fault."""
+
+from functools import partial
+
+from conformance.harness.world import World
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.model.case import Case
+from conformance.runner.interop.scenarios import SCENARIOS, members_of
+from conformance.runner.settings import Settings
+
+
+class Blame:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._fails_alone: dict[tuple[str, str, int, int], bool] = {}
+
+    def sides_at_fault(self, case: Case) -> list[tuple[str, str]]:
+        """The name and role of each member that fails among ports that are known to be right."""
+        members, sides = members_of(case, self._settings), []
+        stand_in = all_mutants()["plain"].implementation
+        for number, member in enumerate(members):
+            key = (case.rule.id, member.name, number, len(members))
+            if key not in self._fails_alone:
+                cast = [member if place == number else stand_in for place in range(len(members))]
+                with World(member, "world", self._settings.timeout) as world:
+                    violation = world.attempt(partial(SCENARIOS[case.rule.id], world, cast))
+                self._fails_alone[key] = violation is not None
+            if self._fails_alone[key]:
+                sides.append((member.name, "worker" if number else "coordinator"))
+        return list(dict.fromkeys(sides))

@@ -1,0 +1,55 @@
+"""The options that the command and the pytest plugin share, declared once."""
+
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from conformance.runner.settings import DEFAULT_TIMEOUT
+
+_LONGEST_TIMEOUT = 86_400
+
+
+def positive_seconds(text: str) -> float:
+    try:
+        if 0 < float(text) <= _LONGEST_TIMEOUT:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds from above 0 to a day")
+
+
+def _option(metavar: str, help: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help, **more}
+
+
+CHOOSING = {
+    "config": _option("FILE", "default: the nearest tcpreduce.toml", type=Path),
+    "rust-source": _option(
+        "PATH",
+        "a yscv checkout or its tcp_transport.rs, instead of the published crate",
+        type=lambda path: str(Path(path).absolute()),
+    ),
+    "timeout": _option(
+        "SECONDS",
+        f"how long a reply may take before it is a hang (default: {DEFAULT_TIMEOUT:g})",
+        type=positive_seconds,
+    ),
+}
+JUDGING = {
+    "strict": {"action": "store_true", "help": "should rules gate too"},
+    "known-failures": _option("FILE", "cases that are expected to fail, a glob a line"),
+    "case": _option("GLOB", "only these cases or rules", action="append", default=[]),
+    "seed": _option("N", "for generated cases (default: 0)", type=int, default=0),
+    "thorough": {"action": "store_true", "help": "generate 25 times as many examples"},
+}
+
+
+def declare(add: Callable[..., object], options: dict[str, Any], prefix: str = "") -> None:
+    for name, keywords in options.items():
+        add(f"--{prefix}{name}", **keywords)
+
+
+def without_prefix(parsed: Namespace, names: Iterable[str], prefix: str) -> Namespace:
+    keys = {name.replace("-", "_"): f"{prefix}{name}".replace("-", "_") for name in names}
+    return Namespace(**{key: getattr(parsed, prefixed) for key, prefixed in keys.items()})

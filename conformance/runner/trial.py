@@ -1,0 +1,72 @@
+"""Running one case. Its outcome is settled here; the judge only explains it."""
+
+import base64
+import pickle
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from conformance.harness.world import World
+from conformance.model.case import Case
+from conformance.model.results import CaseResult
+from conformance.model.violation import CannotRunHere, Violation
+from conformance.runner.settings import Settings
+
+_SHOWN_EVENTS = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    result: CaseResult
+    violation: Violation | None = None
+
+    def to_text(self) -> str:
+        """For the trip from an xdist worker, inside pytest's report."""
+        return base64.b64encode(pickle.dumps(self)).decode()
+
+    @staticmethod
+    def from_text(text: str) -> "Trial":
+        trial: Trial = pickle.loads(base64.b64decode(text))
+        return trial
+
+
+def run_trial(case: Case, world: World, body: Callable[[], object], settings: Settings) -> Trial:
+    def whole_case() -> None:
+        body()
+        world.finish()
+
+    start, violation = time.monotonic(), None
+    try:
+        violation = world.attempt(whole_case)
+        result = _failure(case, violation) if violation else CaseResult(case, "pass")
+    except CannotRunHere as reason:
+        result = CaseResult(case, "skipped", message=str(reason))
+    except Exception as error:
+        message = f"the suite itself failed: {error!r}"
+        result = CaseResult(case, "error", message=message, log=traceback.format_exc())
+    result = replace(result, seconds=time.monotonic() - start)
+    if settings.lists(case) and result.outcome == "pass":
+        message = "it is listed as a known failure, but passed: take it off the list"
+        result = replace(result, outcome="unexpected-pass", message=message)
+    elif settings.lists(case) and violation:
+        result = replace(result, outcome="known-failure")
+    if result.outcome != "pass":
+        result = replace(result, rerun=settings.rerun_command(case))
+    return Trial(result, violation)
+
+
+def _failure(case: Case, violation: Violation) -> CaseResult:
+    return CaseResult(
+        case,
+        "unsupported" if violation.kind == "unsupported" else "fail",
+        message=str(violation),
+        kind=violation.kind,
+        expected=violation.expected,
+        seen=violation.seen,
+        in_setup=violation.in_setup,
+        example=violation.example,
+        events=violation.events[-_SHOWN_EVENTS:],
+        earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
+        log=violation.log,
+    )

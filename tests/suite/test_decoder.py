@@ -1,0 +1,43 @@
+from itertools import pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conformance.spec.arrays import noise
+from conformance.spec.decoder import Announcement, Decoder, Frame
+from conformance.spec.oracle import frame, u32
+
+
+def decode(decoder, pieces):
+    messages = []
+    for piece in pieces:
+        decoder.feed(piece)
+        while message := decoder.peek():
+            messages.append(message)
+            decoder.advance(message)
+    return messages
+
+
+def test_golden_bytes():
+    stream = bytes.fromhex("02010000 00000000 03000000 0000803f 00002040 000040c0")
+    rank, empty, three = decode(Decoder(from_worker=True), [stream])
+    assert (type(rank), rank.header) == (Announcement, 258)
+    assert (type(empty), empty.values.tolist()) == (Frame, [])
+    assert three.values.view("f4").tolist() == [1, 2.5, -3]
+
+
+@settings(database=None, deadline=None, derandomize=True)
+@given(st.booleans(), st.lists(st.integers(0, 9)), st.sets(st.integers(0, 200)))
+def test_the_messages_do_not_depend_on_the_pieces(from_worker, lengths, cuts):
+    sent = [u32(7)] * from_worker + [frame(noise(length, length)) for length in lengths]
+    stream, decoder = b"".join(sent), Decoder(from_worker=from_worker)
+    pieces = [stream[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+    assert [message.raw for message in decode(decoder, pieces)] == sent
+    assert not decoder.pending
+
+
+def test_an_incomplete_frame_waits_and_a_huge_count_is_only_a_number():
+    decoder = Decoder(from_worker=False)
+    assert (decode(decoder, [b"\xff\xff\xff"]), decoder.header) == ([], None)
+    assert (decode(decoder, [b"\xffabcd"]), decoder.header) == ([], 2**32 - 1)
+    assert len(decoder.pending) == 8
