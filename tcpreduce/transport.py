@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tcpreduce import launchers
+from tcpreduce.accept import WorkerAcceptor, accept_workers, listen
 from tcpreduce.address import Endpoint, format_address
 from tcpreduce.allreduce import CoordinatorReducer, WorkerReducer
 from tcpreduce.arrays import readable_floats, sendable_floats, writable_floats
@@ -20,7 +21,6 @@ from tcpreduce.deadline import Deadline, check_timeout
 from tcpreduce.dial import reach_coordinator
 from tcpreduce.errors import PeerIndexError, RankError, TransportError
 from tcpreduce.lifecycle import Lifecycle
-from tcpreduce.lobby import Lobby, gather_workers, listen
 from tcpreduce.wire import (
     ELEMENT,
     MAX_COUNT,
@@ -80,7 +80,7 @@ class TcpTransport:
         _check_limits(join_timeout, timeout, max_elements)
         world_size = _integer("world_size", world_size)
         check_world_size(world_size)
-        workers = gather_workers(address, world_size, Deadline(join_timeout))
+        workers = accept_workers(address, world_size, Deadline(join_timeout))
         return cls(workers, 0, world_size, timeout, max_elements)
 
     @classmethod
@@ -214,7 +214,7 @@ def loopback_pair(
         # The kernel completes the handshake before any accept, so one thread is enough.
         coordinator = reach_coordinator(format_address(*listener.getsockname()), 1, deadline)
         try:
-            workers = Lobby([listener], 2).fill(deadline)
+            workers = WorkerAcceptor([listener], 2).accept_all(deadline)
         except BaseException:
             coordinator.close()
             raise

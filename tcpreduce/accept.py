@@ -1,4 +1,4 @@
-"""The coordinator's side of joining: listen, and admit one worker for each rank."""
+"""The coordinator's side of joining: listen, and accept one worker for each rank."""
 
 import contextlib
 import errno
@@ -18,11 +18,11 @@ from tcpreduce.wire import MAX_WORLD_SIZE, WORD_SIZE, check_worker_rank, decode_
 
 _OUT_OF_DESCRIPTORS = {errno.EMFILE, errno.ENFILE}
 _NO_SUCH_ADDRESS_HERE = {errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT}
-_NAMED_IN_A_MESSAGE = 16
-_PATIENCE_WHEN_FULL_MS = 1000
+_MAX_LISTED_IN_MESSAGE = 16
+_WAIT_WHEN_OUT_OF_DESCRIPTORS_MS = 1000
 
 
-def gather_workers(address: str, world_size: int, deadline: Deadline) -> list[Connection]:
+def accept_workers(address: str, world_size: int, deadline: Deadline) -> list[Connection]:
     """Listen until every worker has joined, and return their connections in rank order."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit != resource.RLIM_INFINITY and world_size > limit:
@@ -38,7 +38,7 @@ def gather_workers(address: str, world_size: int, deadline: Deadline) -> list[Co
             listeners = _listen_on_all(resolve(address), stack)
         except (OSError, ValueError) as error:
             raise TransportError(f"coordinator failed to bind {address}: {error}") from error
-        return Lobby(listeners, world_size).fill(deadline)
+        return WorkerAcceptor(listeners, world_size).accept_all(deadline)
 
 
 def _listen_on_all(endpoints: list[Endpoint], stack: contextlib.ExitStack) -> list[socket.socket]:
@@ -71,7 +71,7 @@ def listen(endpoint: Endpoint) -> socket.socket:
 
 
 @dataclass
-class _Caller:
+class _PendingConnection:
     """A connection that has not yet said which rank it is."""
 
     sock: socket.socket
@@ -79,108 +79,109 @@ class _Caller:
     announcement: bytes = b""
 
 
-class Lobby:
-    """Hears all callers at once, so that a silent one holds up nobody."""
+class WorkerAcceptor:
+    """Reads all announcements at once, so that a silent connection holds up nobody."""
 
     def __init__(self, listeners: list[socket.socket], world_size: int) -> None:
         self._listeners = {listener.fileno(): listener for listener in listeners}
         self._world_size = world_size
-        self._callers: dict[int, _Caller] = {}
+        self._pending: dict[int, _PendingConnection] = {}
         self._workers: dict[int, Connection] = {}
-        self._strays: deque[str] = deque(maxlen=_NAMED_IN_A_MESSAGE)
+        self._dropped: deque[str] = deque(maxlen=_MAX_LISTED_IN_MESSAGE)
 
     def __str__(self) -> str:
-        """What the lobby is waiting for."""
+        """The ranks still awaited, as a deadline names them."""
         missing = (rank for rank in range(1, self._world_size) if rank not in self._workers)
-        named = [f"rank {rank}" for rank in itertools.islice(missing, _NAMED_IN_A_MESSAGE)]
-        more = self._vacancies() - len(named)
+        named = [f"rank {rank}" for rank in itertools.islice(missing, _MAX_LISTED_IN_MESSAGE)]
+        more = self._missing_count() - len(named)
         return ", ".join(named) + (f" and {more} more" if more else "") + " to join"
 
-    def fill(self, deadline: Deadline) -> list[Connection]:
+    def accept_all(self, deadline: Deadline) -> list[Connection]:
         try:
-            while self._vacancies():
+            while self._missing_count():
                 deadline.check(self)
-                self._serve([*self._callers, *self._listeners], TICK_MS)
+                self._handle_ready([*self._pending, *self._listeners], TICK_MS)
             self._drop_silent()
         except BaseException as error:
             for worker in self._workers.values():
                 worker.close()
             self._drop_silent()
-            if isinstance(error, TransportTimeoutError) and self._strays:
-                raise TransportTimeoutError(f"{error}; dropped {'; '.join(self._strays)}") from None
+            if isinstance(error, TransportTimeoutError) and self._dropped:
+                dropped = "; ".join(self._dropped)
+                raise TransportTimeoutError(f"{error}; dropped {dropped}") from None
             raise
         return [self._workers[rank] for rank in range(1, self._world_size)]
 
-    def _vacancies(self) -> int:
+    def _missing_count(self) -> int:
         return self._world_size - 1 - len(self._workers)
 
-    def _serve(self, descriptors: list[int], timeout_ms: int) -> bool:
+    def _handle_ready(self, descriptors: list[int], timeout_ms: int) -> bool:
         poller = select.poll()
         for descriptor in descriptors:
             poller.register(descriptor, select.POLLIN)
         ready = poller.poll(timeout_ms)
         for descriptor, _ in ready:
-            if descriptor in self._callers:
-                self._hear(self._callers[descriptor])
-            elif descriptor in self._listeners and self._vacancies():
-                self._accept(self._listeners[descriptor])
+            if descriptor in self._pending:
+                self._read_announcement(self._pending[descriptor])
+            elif descriptor in self._listeners and self._missing_count():
+                self._accept_one(self._listeners[descriptor])
         return bool(ready)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept_one(self, listener: socket.socket) -> None:
         try:
             sock, origin = listener.accept()
         except (BlockingIOError, ConnectionError):
-            return  # the caller gave up first
+            return  # the other side gave up first
         except OSError as error:
-            if error.errno not in _OUT_OF_DESCRIPTORS or not self._callers:
+            if error.errno not in _OUT_OF_DESCRIPTORS or not self._pending:
                 raise TransportError(
                     f"coordinator accept failed while waiting for {self}: {error}"
                 ) from error
-            if not self._serve(list(self._callers), _PATIENCE_WHEN_FULL_MS):
+            if not self._handle_ready(list(self._pending), _WAIT_WHEN_OUT_OF_DESCRIPTORS_MS):
                 self._drop_silent()
             return
-        caller = _Caller(sockets.keep_from_children(sock), format_address(*origin[:2]))
-        self._callers[sock.fileno()] = caller
-        self._hear(caller)
+        pending = _PendingConnection(sockets.keep_from_children(sock), format_address(*origin[:2]))
+        self._pending[sock.fileno()] = pending
+        self._read_announcement(pending)
 
-    def _hear(self, caller: _Caller) -> None:
+    def _read_announcement(self, pending: _PendingConnection) -> None:
         try:
-            if not caller.announcement:
-                sockets.configure_stream(caller.sock)
+            if not pending.announcement:
+                sockets.configure_stream(pending.sock)
             # Not a byte more: frames may follow at once.
-            piece = caller.sock.recv(WORD_SIZE - len(caller.announcement))
+            piece = pending.sock.recv(WORD_SIZE - len(pending.announcement))
         except BlockingIOError:
             return
         except OSError as error:
-            self._drop(caller, f"failed ({error})")
+            self._drop(pending, f"failed ({error})")
             return
-        caller.announcement += piece
+        pending.announcement += piece
         if not piece:
-            self._drop(caller, "closed without announcing a rank")
-        elif len(caller.announcement) == WORD_SIZE:
-            self._admit(caller)
+            self._drop(pending, "closed without announcing a rank")
+        elif len(pending.announcement) == WORD_SIZE:
+            self._add_worker(pending)
 
-    def _admit(self, caller: _Caller) -> None:
-        rank = decode_word(caller.announcement)
+    def _add_worker(self, pending: _PendingConnection) -> None:
+        rank = decode_word(pending.announcement)
         if rank >= MAX_WORLD_SIZE:
-            self._drop(caller, f"sent {caller.announcement!r}, an invalid worker rank {rank}")
+            self._drop(pending, f"sent {pending.announcement!r}, an invalid worker rank {rank}")
             return
-        del self._callers[caller.sock.fileno()]
+        del self._pending[pending.sock.fileno()]
         try:
             check_worker_rank(rank, self._world_size)
             if rank in self._workers:
                 raise RankError(f"duplicate worker rank {rank}: it has already joined")
         except RankError as error:
-            caller.sock.close()
-            raise RankError(f"{error} (announced from {caller.origin})") from None
-        self._workers[rank] = Connection(caller.sock, rank)
+            pending.sock.close()
+            raise RankError(f"{error} (announced from {pending.origin})") from None
+        self._workers[rank] = Connection(pending.sock, rank)
 
-    def _drop(self, caller: _Caller, reason: str) -> None:
-        del self._callers[caller.sock.fileno()]
-        caller.sock.close()
-        self._strays.append(f"a connection from {caller.origin} that {reason}")
-        log.warning("dropped %s", self._strays[-1])
+    def _drop(self, pending: _PendingConnection, reason: str) -> None:
+        del self._pending[pending.sock.fileno()]
+        pending.sock.close()
+        self._dropped.append(f"a connection from {pending.origin} that {reason}")
+        log.warning("dropped %s", self._dropped[-1])
 
     def _drop_silent(self) -> None:
-        for caller in list(self._callers.values()):
-            self._drop(caller, "stayed silent")
+        for pending in list(self._pending.values()):
+            self._drop(pending, "stayed silent")
