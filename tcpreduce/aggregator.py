@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from tcpreduce.arithmetic import ieee_arithmetic
 from tcpreduce.arrays import writable_floats
 from tcpreduce.buffers import allocate
-from tcpreduce.transport import TcpTransport
-from tcpreduce.wire import Floats, check_count
+from tcpreduce.transport import TcpTransport, check_fits_frame
+from tcpreduce.wire import Floats
 
 Gradients: TypeAlias = Iterable[ArrayLike] | Mapping[Any, ArrayLike]
 
@@ -43,7 +43,8 @@ class TcpAllReduceAggregator:
     def _reduce(self, gradients: Gradients, divisor: int) -> None:
         arrays = _writable_arrays(gradients)
         count = sum(array.size for array in arrays)
-        check_count(count, self._transport._max_elements, "the set of gradients")
+        # The all-reduce checks too, but only after the packed copy has been paid for.
+        check_fits_frame(self._transport, count, "the set of gradients")
         packed = allocate(count).view(np.float32)
         slots = []
         start = 0

@@ -154,7 +154,7 @@ class TcpTransport:
         """
         connection = self._peer(peer)
         values = sendable_floats(data)
-        check_count(values.size, self._max_elements, "the array")
+        check_fits_frame(self, values.size, "the array")
         self._lifecycle.run(connection.send_frame, np.ascontiguousarray(values, ELEMENT).ravel())
 
     def recv(self, peer: int) -> Floats:
@@ -173,7 +173,7 @@ class TcpTransport:
             source, target = readable_floats(data), writable_floats(out)
             if source.shape != target.shape:
                 raise ValueError(f"out has shape {target.shape}, but data has {source.shape}")
-        check_count(source.size, self._max_elements, "the array")
+        check_fits_frame(self, source.size, "the array")
         self._lifecycle.run(self._reducer.reduce, source, target, out is not None, exclusive=True)
 
     def close(self) -> None:
@@ -222,6 +222,11 @@ def loopback_pair(
         TcpTransport(workers, 0, 2, timeout, max_elements),
         TcpTransport([coordinator], 1, 2, timeout, max_elements),
     )
+
+
+def check_fits_frame(transport: TcpTransport, count: int, subject: str) -> None:
+    """Raise if `count` is over the transport's limit. A method would add to the public API."""
+    check_count(count, transport._max_elements, subject)
 
 
 def _integer(name: str, value: int) -> int:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tcpreduce import FrameTooLargeError, PeerClosedError, TcpAllReduceAggregator
+from tcpreduce import FrameTooLargeError, PeerClosedError, TcpAllReduceAggregator, aggregator
 from tests.transport.helpers import (
     STREAMED,
     Background,
@@ -77,3 +77,14 @@ def test_an_average_needs_the_world_size(lab):
 def test_a_bad_gradient_is_named(lab, gradients, error, message):
     with pytest.raises(error, match=message):
         TcpAllReduceAggregator(lab.pair(max_elements=3)[0]).sum(gradients)
+
+
+def test_too_many_gradients_are_refused_before_they_are_copied(lab, monkeypatch):
+    coordinator, worker = lab.scripted_workers(2, max_elements=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(aggregator, "allocate", lambda count: pytest.fail("a copy was made"))
+        with pytest.raises(FrameTooLargeError, match=r"^the set of gradients has 4 .* limit of 3"):
+            TcpAllReduceAggregator(coordinator).sum([floats(1, 2), floats(3, 4)])
+    worker.sendall(frame([10, 20, 30]))
+    TcpAllReduceAggregator(coordinator).sum([floats(1, 2), floats(3)])
+    expect_frame(worker, [11, 22, 33])
