@@ -111,6 +111,12 @@ def expect_frame(sock, values):
     assert matches, "the frame differs from the one expected"
 
 
+def reset(sock):
+    """Close with a reset, and not with an orderly end of the stream."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
 def dribble(sock, data, pause=0.001):
     """Write a byte at a time, until done or cut off."""
     with contextlib.suppress(OSError):

@@ -25,6 +25,7 @@ from tests.transport.helpers import (
     frame,
     read_exactly,
     read_to_end,
+    reset,
     sample,
     wait_until,
     word,
@@ -109,6 +110,13 @@ def test_a_death_is_noticed_while_a_lower_rank_is_silent(lab, count, cut):
     culprit.sendall(frame(sample(count))[:cut])
     culprit.close()
     expect_failure(coordinator, count, PeerClosedError, "rank 2").result()
+
+
+@both_lengths
+def test_a_reset_is_noticed_while_a_lower_rank_is_silent(lab, count):
+    coordinator, _silent, culprit = lab.scripted_workers(3)
+    reset(culprit)
+    expect_failure(coordinator, count, PeerClosedError, "lost the connection to rank 2").result()
 
 
 def test_a_death_behind_a_full_socket_buffer_is_noticed(lab):

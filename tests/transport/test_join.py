@@ -1,6 +1,9 @@
 """Forming a world."""
 
+import errno
 import math
+import os
+import select
 import socket
 
 import pytest
@@ -15,6 +18,7 @@ from tcpreduce import (
     sockets,
 )
 from tests.transport.helpers import (
+    PATIENCE,
     Background,
     dribble,
     expect_frame,
@@ -22,6 +26,7 @@ from tests.transport.helpers import (
     frame,
     read_exactly,
     read_to_end,
+    reset,
     wait_until,
     word,
 )
@@ -112,6 +117,35 @@ def test_a_stray_is_dropped_with_a_warning(lab, caplog, first_bytes, closes, war
     assert warning in caplog.text
 
 
+def test_a_stray_that_resets_is_dropped_with_a_warning(lab, caplog):
+    joining = lab.start_coordinator(2)
+    stray = lab.caller()
+    # Connections are accepted in order, so once this one is dropped the stray is in.
+    read_to_end(lab.caller(b"GET "))
+    reset(stray)
+    wait_until(lambda: "that failed (" in caplog.text)
+    lab.caller(word(1) + frame([5]))
+    assert joining.result().recv(0).tolist() == [5]
+
+
+@pytest.mark.parametrize("error", [BlockingIOError, ConnectionAbortedError])
+def test_a_connection_that_is_gone_before_its_accept_does_not_fail_the_join(
+    lab, monkeypatch, error
+):
+    accept = socket.socket.accept
+
+    def lose_one(listener):
+        monkeypatch.undo()
+        accept(listener)[0].close()
+        raise error
+
+    monkeypatch.setattr(socket.socket, "accept", lose_one)
+    joining = lab.start_coordinator(2)
+    assert read_to_end(lab.caller()) == b""
+    lab.caller(word(1) + frame([5]))
+    assert joining.result().recv(0).tolist() == [5]
+
+
 def test_a_join_that_times_out_names_the_missing_and_the_strays(lab):
     joining = lab.start_coordinator(4, join_timeout=1.5)
     lab.caller(word(2)), lab.caller(b"GET "), lab.caller()
@@ -177,6 +211,13 @@ def test_a_bad_address_fails_without_retrying(address):
         TcpTransport.coordinator(address, 2, join_timeout=None)
     with pytest.raises(TransportError, match=f"worker rank 1 failed to connect to {address}: "):
         TcpTransport.worker(address, 1, join_timeout=None)
+
+
+def test_an_address_that_is_no_string_is_refused(lab):
+    with pytest.raises(TypeError, match="an address is a string"):
+        TcpTransport.coordinator(("127.0.0.1", lab.port), 2)
+    with pytest.raises(TypeError, match="an address is a string"):
+        TcpTransport.worker(("127.0.0.1", lab.port), 1)
 
 
 def test_an_unknown_host_fails_without_retrying(monkeypatch):
@@ -257,6 +298,50 @@ def test_localhost_means_both_families(lab, listens, dials):
     assert worker.recv(0).tolist() == [6]
 
 
+def remove_families(monkeypatch, *families):
+    """Act as a host whose kernel lacks these address families."""
+    open_socket = sockets.open_socket
+
+    def open_if_supported(family):
+        if family in families:
+            raise OSError(errno.EAFNOSUPPORT, os.strerror(errno.EAFNOSUPPORT))
+        return open_socket(family)
+
+    monkeypatch.setattr(sockets, "open_socket", open_if_supported)
+
+
+def test_localhost_works_on_a_host_without_ipv6(lab, monkeypatch):
+    remove_families(monkeypatch, socket.AF_INET6)
+    coordinator, worker = lab.world(2, address=f"localhost:{lab.port}")
+    coordinator.send(0, [6])
+    assert worker.recv(0).tolist() == [6]
+
+
+def test_a_name_with_no_usable_family_fails_without_retrying(lab, monkeypatch):
+    remove_families(monkeypatch, socket.AF_INET, socket.AF_INET6)
+    address = f"localhost:{lab.port}"
+    with pytest.raises(TransportError, match=r"failed to bind .*not supported"):
+        lab.start_coordinator(2, address, join_timeout=None).result()
+    with pytest.raises(TransportError, match=r"failed to connect .*not supported"):
+        Background(lab.worker, 1, address=address, join_timeout=None).result()
+
+
+def test_a_worker_that_is_reset_before_it_announces_tries_again(lab, monkeypatch):
+    listener = lab.keep(socket.create_server(("127.0.0.1", lab.port)))
+    listener.settimeout(PATIENCE)
+    connect = socket.socket.connect
+
+    def connect_and_be_reset(sock, address):
+        monkeypatch.undo()
+        connect(sock, address)
+        reset(listener.accept()[0])
+        assert select.select([sock], [], [], PATIENCE)[0]
+
+    monkeypatch.setattr(socket.socket, "connect", connect_and_be_reset)
+    lab.worker(1).close()
+    assert read_to_end(lab.keep(listener.accept()[0])) == word(1)
+
+
 def test_the_coordinator_listens_only_where_asked_and_only_while_joining(lab, opened):
     joining = lab.start_coordinator(2)
     worker = lab.caller()
@@ -270,3 +355,26 @@ def test_the_coordinator_listens_only_where_asked_and_only_while_joining(lab, op
 def test_nagles_algorithm_is_off(lab):
     for transport in lab.pair():
         assert transport._peers[0].sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_pair_that_cannot_be_joined_leaves_no_socket_open(opened, monkeypatch):
+    def out_of_descriptors(listener):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(socket.socket, "accept", out_of_descriptors)
+    with pytest.raises(TransportError, match="accept failed while waiting for rank 1"):
+        loopback_pair()
+    assert [sock.fileno() for sock in opened] == [-1, -1]
+
+
+def test_a_pair_that_cannot_listen_is_a_transport_error(monkeypatch):
+    remove_families(monkeypatch, socket.AF_INET)
+    with pytest.raises(TransportError, match=r"failed to bind 127\.0\.0\.1:0: .*not supported"):
+        loopback_pair()
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_CONGESTION"), reason="the option is Linux's")
+def test_connections_within_one_host_use_reno(lab):
+    for transport in lab.pair():
+        name = transport._peers[0].sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+        assert name.rstrip(b"\0") == b"reno"
