@@ -186,6 +186,18 @@ def test_a_long_wait_is_logged(lab, caplog, monkeypatch):
     assert read_exactly(worker, 8) == frame([3])
 
 
+def test_workers_that_are_only_late_are_not_taken_for_dead(lab, caplog, monkeypatch):
+    coordinator, *workers = lab.scripted_workers(3)
+    monkeypatch.setattr(deadline, "REPORT_INTERVAL", 0.01)
+    call = Background(coordinator.allreduce_sum, floats(1))
+    # The warning follows an inspection of the other workers.
+    wait_until(lambda: "still waiting for rank 1 after" in caplog.text)
+    for worker in workers:
+        worker.sendall(frame([2]))
+    call.result()
+    assert [read_exactly(worker, 8) for worker in workers] == [frame([5])] * 2
+
+
 @pytest.mark.parametrize("name", [name for name in tcpreduce.__all__ if name.endswith("Error")])
 def test_errors_pickle(name):
     kind = getattr(tcpreduce, name)
