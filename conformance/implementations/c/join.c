@@ -25,7 +25,7 @@ typedef struct {
     struct pollfd *watched; // the listeners come first
     Announcement *announcements;
     size_t count, capacity, vacancies;
-} Lobby;
+} Acceptor;
 
 static Transport *new_transport(uint64_t rank, uint64_t world_size, int timeout_ms, Error *error) {
     if (world_size == 0) {
@@ -58,45 +58,45 @@ static Transport *new_transport(uint64_t rank, uint64_t world_size, int timeout_
     return transport;
 }
 
-static bool watch(Lobby *lobby, int fd, Error *error) {
-    if (lobby->count == lobby->capacity) {
-        size_t capacity = 2 * lobby->capacity + 8;
-        struct pollfd *watched = realloc(lobby->watched, capacity * sizeof *watched);
+static bool watch(Acceptor *acceptor, int fd, Error *error) {
+    if (acceptor->count == acceptor->capacity) {
+        size_t capacity = 2 * acceptor->capacity + 8;
+        struct pollfd *watched = realloc(acceptor->watched, capacity * sizeof *watched);
         if (!watched)
             return fail(error, "out of memory");
-        lobby->watched = watched;
+        acceptor->watched = watched;
         Announcement *announcements =
-            realloc(lobby->announcements, capacity * sizeof(Announcement));
+            realloc(acceptor->announcements, capacity * sizeof(Announcement));
         if (!announcements)
             return fail(error, "out of memory");
-        lobby->announcements = announcements;
-        lobby->capacity = capacity;
+        acceptor->announcements = announcements;
+        acceptor->capacity = capacity;
     }
-    lobby->watched[lobby->count] = (struct pollfd){.fd = fd, .events = POLLIN};
-    lobby->announcements[lobby->count++].filled = 0;
+    acceptor->watched[acceptor->count] = (struct pollfd){.fd = fd, .events = POLLIN};
+    acceptor->announcements[acceptor->count++].filled = 0;
     return true;
 }
 
-static void unwatch(Lobby *lobby, size_t index) {
-    lobby->count--;
-    lobby->watched[index] = lobby->watched[lobby->count];
-    lobby->announcements[index] = lobby->announcements[lobby->count];
+static void unwatch(Acceptor *acceptor, size_t index) {
+    acceptor->count--;
+    acceptor->watched[index] = acceptor->watched[acceptor->count];
+    acceptor->announcements[index] = acceptor->announcements[acceptor->count];
 }
 
-static bool let_in(Lobby *lobby, int listener, Error *error) {
+static bool accept_one(Acceptor *acceptor, int listener, Error *error) {
     int fd = accept_from(listener);
     if (fd < 0)
         return should_retry() || errno == ECONNABORTED ||
                fail(error, "coordinator failed to accept: %s", strerror(errno));
-    if (watch(lobby, fd, error))
+    if (watch(acceptor, fd, error))
         return true;
     close(fd);
     return false;
 }
 
-static bool hear(Lobby *lobby, size_t index, Transport *transport, Error *error) {
-    int fd = lobby->watched[index].fd;
-    Announcement *heard = &lobby->announcements[index];
+static bool read_rank(Acceptor *acceptor, size_t index, Transport *transport, Error *error) {
+    int fd = acceptor->watched[index].fd;
+    Announcement *heard = &acceptor->announcements[index];
     ssize_t size = read(fd, heard->bytes + heard->filled, WORD_SIZE - heard->filled);
     if (size < 0 && should_retry())
         return true;
@@ -104,7 +104,7 @@ static bool hear(Lobby *lobby, size_t index, Transport *transport, Error *error)
         return true;
     if (size <= 0 || load_word(heard->bytes) >= FIRST_STRAY_RANK) {
         close(fd);
-        unwatch(lobby, index);
+        unwatch(acceptor, index);
         return true;
     }
     uint32_t rank = load_word(heard->bytes);
@@ -113,8 +113,8 @@ static bool hear(Lobby *lobby, size_t index, Transport *transport, Error *error)
     if (transport->peers[rank - 1].fd >= 0)
         return fail(error, "two workers announced rank %" PRIu32, rank);
     transport->peers[rank - 1].fd = fd;
-    lobby->vacancies--;
-    unwatch(lobby, index);
+    acceptor->vacancies--;
+    unwatch(acceptor, index);
     return true;
 }
 
@@ -127,24 +127,24 @@ static uint32_t first_missing_rank(const Transport *transport) {
 
 static bool admit(Transport *transport, const Listeners *listeners, Error *error) {
     Deadline deadline = deadline_after(transport->timeout_ms);
-    Lobby lobby = {.vacancies = transport->peer_count};
+    Acceptor acceptor = {.vacancies = transport->peer_count};
     bool ok = true;
     for (size_t i = 0; ok && i < listeners->count; i++)
-        ok = watch(&lobby, listeners->fds[i], error);
-    while (ok && lobby.vacancies > 0) {
-        if (!wait_for(lobby.watched, lobby.count, deadline))
+        ok = watch(&acceptor, listeners->fds[i], error);
+    while (ok && acceptor.vacancies > 0) {
+        if (!wait_for(acceptor.watched, acceptor.count, deadline))
             ok = fail(error, "rank %" PRIu32 " did not join: %s", first_missing_rank(transport),
                       strerror(errno));
         // Backwards, because `unwatch` fills a gap from the end.
-        for (size_t i = lobby.count; ok && i-- > 0;)
-            if (lobby.watched[i].revents)
-                ok = i < listeners->count ? let_in(&lobby, lobby.watched[i].fd, error)
-                                          : hear(&lobby, i, transport, error);
+        for (size_t i = acceptor.count; ok && i-- > 0;)
+            if (acceptor.watched[i].revents)
+                ok = i < listeners->count ? accept_one(&acceptor, acceptor.watched[i].fd, error)
+                                          : read_rank(&acceptor, i, transport, error);
     }
-    for (size_t i = listeners->count; i < lobby.count; i++)
-        close(lobby.watched[i].fd);
-    free(lobby.watched);
-    free(lobby.announcements);
+    for (size_t i = listeners->count; i < acceptor.count; i++)
+        close(acceptor.watched[i].fd);
+    free(acceptor.watched);
+    free(acceptor.announcements);
     return ok;
 }
 

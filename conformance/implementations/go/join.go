@@ -119,18 +119,18 @@ func closeAll(listeners []net.Listener) {
 	}
 }
 
-// lobby reads every newcomer's announcement at once, so that a silent one blocks nobody.
-type lobby struct {
+// acceptor reads every newcomer's announcement at once, so that a silent one blocks nobody.
+type acceptor struct {
 	arrivals chan *peer
 	failures chan error
 	over     chan struct{}
 }
 
 func admit(listeners []net.Listener, worldSize int64, timeout time.Duration) (*Transport, error) {
-	l := lobby{make(chan *peer), make(chan error, len(listeners)), make(chan struct{})}
-	defer close(l.over)
+	a := acceptor{make(chan *peer), make(chan error, len(listeners)), make(chan struct{})}
+	defer close(a.over)
 	for _, listener := range listeners {
-		go l.accept(listener)
+		go a.accept(listener)
 	}
 	var expired <-chan time.Time
 	if timeout != 0 {
@@ -142,11 +142,11 @@ func admit(listeners []net.Listener, worldSize int64, timeout time.Duration) (*T
 	for range t.peers {
 		var err error
 		select {
-		case p := <-l.arrivals:
+		case p := <-a.arrivals:
 			if err = t.seat(p); err != nil {
 				p.conn.Close()
 			}
-		case err = <-l.failures:
+		case err = <-a.failures:
 		case <-expired:
 			err = fmt.Errorf("timed out waiting for ranks %v to join", t.missingRanks())
 		}
@@ -158,18 +158,18 @@ func admit(listeners []net.Listener, worldSize int64, timeout time.Duration) (*T
 	return t, nil
 }
 
-func (l lobby) accept(listener net.Listener) {
+func (a acceptor) accept(listener net.Listener) {
 	for {
 		conn, err := listener.Accept()
 		if err != nil {
-			l.failures <- err
+			a.failures <- err
 			return
 		}
-		go l.greet(conn)
+		go a.greet(conn)
 	}
 }
 
-func (l lobby) greet(conn net.Conn) {
+func (a acceptor) greet(conn net.Conn) {
 	var announcement [4]byte
 	announced := make(chan error, 1)
 	go func() {
@@ -180,12 +180,12 @@ func (l lobby) greet(conn net.Conn) {
 	case err := <-announced:
 		if rank := binary.LittleEndian.Uint32(announcement[:]); err == nil && rank < firstStrayRank {
 			select {
-			case l.arrivals <- &peer{rank: int64(rank), conn: conn}:
+			case a.arrivals <- &peer{rank: int64(rank), conn: conn}:
 				return
-			case <-l.over:
+			case <-a.over:
 			}
 		}
-	case <-l.over:
+	case <-a.over:
 	}
 	conn.Close()
 }

@@ -54,7 +54,7 @@ export async function dial(address, rank, timeout) {
 }
 
 /** Reads every newcomer's announcement at once, so that a silent one blocks nobody. */
-export class Lobby {
+export class Acceptor {
   #servers = [];
   #connections = new Set();
   #workers;

@@ -4,7 +4,7 @@
 import { endianness } from "node:os";
 
 import { TransportError, withDeadline } from "./connection.mjs";
-import { Lobby, dial } from "./join.mjs";
+import { Acceptor, dial } from "./join.mjs";
 
 export { TransportError };
 
@@ -25,9 +25,9 @@ export class Transport {
   /** Resolves once every worker has announced itself. */
   static async coordinator(address, worldSize, { timeout } = {}) {
     checkWorldSize(worldSize);
-    const lobby = new Lobby(worldSize);
-    await lobby.listen(address);
-    return new Transport(0, worldSize, await lobby.admit(timeout), timeout);
+    const acceptor = new Acceptor(worldSize);
+    await acceptor.listen(address);
+    return new Transport(0, worldSize, await acceptor.admit(timeout), timeout);
   }
 
   /** Connects to a coordinator that is already listening. */
@@ -49,15 +49,18 @@ export class Transport {
 
   /** Both ends of a world of 2, the coordinator first. */
   static async loopbackPair({ timeout } = {}) {
-    const lobby = new Lobby(2);
-    await lobby.listen("127.0.0.1:0");
+    const acceptor = new Acceptor(2);
+    await acceptor.listen("127.0.0.1:0");
     let worker;
     try {
-      const address = `127.0.0.1:${lobby.port}`;
+      const address = `127.0.0.1:${acceptor.port}`;
       worker = await Transport.worker(address, 1, 2, { timeout });
-      return [new Transport(0, 2, await lobby.admit(timeout), timeout), worker];
+      return [
+        new Transport(0, 2, await acceptor.admit(timeout), timeout),
+        worker,
+      ];
     } catch (error) {
-      lobby.close();
+      acceptor.close();
       worker?.close();
       throw error;
     }
