@@ -29,6 +29,7 @@ jobs:
           - { environment: py314, python: "3.14" }
           - { environment: lint, python: "3.13" }
           - { environment: type, python: "3.13" }
+          - { environment: coverage, python: "3.14" }
           - { environment: rust, python: "3.13" }
           - { environment: ports, python: "3.13" }
           - { environment: interop, python: "3.13" }
@@ -49,7 +50,7 @@ jobs:
         with:
           node-version: 22
       - name: Install what the tests start
-        if: startsWith(matrix.environment, 'py')
+        if: startsWith(matrix.environment, 'py') || matrix.environment == 'coverage'
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends iproute2 openmpi-bin

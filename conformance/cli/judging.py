@@ -119,6 +119,8 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     plan = make_plan(wanted, listing, terminal.say)
     run.greetings, run.selected = plan.greetings, sum(map(wanted.selects, cases))
     terminal.header(run, wanted.timeout)
+    if "rust" in plan.greetings:
+        terminal.say("note: rust is the crate's tcp_transport.rs only, and not its distributed.rs")
     scheduling = Scheduling(options.exitfirst, options.workers, options.tx)
     with terminal.showing_progress(run):
         execute(plan, scheduling, run, partial(terminal.case_ended, run))

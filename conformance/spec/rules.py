@@ -29,10 +29,12 @@ _MUST = {
     ),
     "frame.any-length": "Frames of any length, and any content, travel whole and in order.",
     "frame.no-extra-bytes": (
-        "Nothing but the rank and frames is ever written, not after an error and not at close."
+        "Only the rank and frames are ever written, even after an error or at close."
     ),
     "join.rank-little-endian": "A worker connects once and writes its rank, a little-endian u32.",
-    "join.no-answer": "Nothing is sent in answer to a rank, and a worker waits for nothing.",
+    "join.no-answer": (
+        "The coordinator does not acknowledge a rank, and a worker does not wait for it to."
+    ),
     "join.waits-for-all": "The coordinator's join returns once every worker has announced itself.",
     "join.world-size-positive": "A world size of 0 is an error.",
     "join.worker-rank-positive": "A worker rank of 0 is an error, before any connect.",
@@ -40,21 +42,21 @@ _MUST = {
         "An announced rank of 0, the world size or one more ends the join with an error."
     ),
     "join.bad-announcement": (
-        "A rank far out of range, or of fewer than four bytes, never takes a slot."
+        "A connection that sends a rank far out of range, or fewer than four bytes, is never "
+        "counted as a worker."
     ),
     "join.nobody-listening": "A worker never reports success while nobody listens.",
-    "join.starts-afresh": "A new transport owes nothing to an earlier one in the same process.",
+    "join.starts-afresh": "A new transport keeps no state from an earlier one in the same process.",
     "peer.index-follows-rank": (
         "At the coordinator, peer index i is rank i+1, whatever the order of connecting."
     ),
     "peer.index-in-range": (
-        "An index that names no peer is an error that writes nothing and leaves the transport "
-        "usable."
+        "A peer index out of range is an error; nothing is written and the transport stays usable."
     ),
     "peer.independent": "A call on one peer neither waits for another peer nor touches its frames.",
     "info.rank": "Every rank knows its rank.",
     "info.world-size": (
-        "The coordinator knows the world size; a worker gives the true size, none, or 2."
+        "The coordinator reports the world size; a worker reports the true size, unknown, or 2."
     ),
     "allreduce.star": (
         "Each worker sends one frame and reads one, and every rank ends with the same sum."
@@ -65,20 +67,26 @@ _MUST = {
     "allreduce.any-sequence": (
         "All-reduces of changing lengths, sends and receives may follow in any order."
     ),
-    "allreduce.real-processes": "A world of real processes gives every rank the exact sum.",
+    "allreduce.real-processes": "When every rank is a real process, each gets the exact sum.",
     "sum.rank-order": "The sum is in rank order, ((r0 + r1) + r2) + ..., however frames arrive.",
     "sum.float32": "Each addition is IEEE 754 float32, rounded to nearest, ties to even.",
     "sum.signed-zero": "Zeros keep the sign that IEEE 754 gives them: -0 + -0 is -0.",
     "sum.subnormals": "Subnormal inputs and results are kept.",
-    "sum.non-finite": "Overflow gives infinity; infinities and NaNs propagate; any NaN will do.",
+    "sum.non-finite": (
+        "Overflow gives infinity; infinities and NaNs propagate; a NaN result may be any NaN."
+    ),
     "mismatch.is-an-error": (
         "In an all-reduce, a frame of another length is an error on the side that receives it."
     ),
-    "mismatch.no-result": "No worker gets a result from a round that lacks a worker's values.",
+    "mismatch.no-result": (
+        "If a worker's values are missing from a round, no worker receives a result."
+    ),
     "failure.buffer-unchanged": "A failed all-reduce leaves the caller's buffer unchanged.",
     "failure.end-of-stream": "A stream that ends before or inside a frame is an error.",
     "failure.dead-peer": "Writing to a dead peer never kills the process.",
-    "failure.huge-count": "A huge count with no body is never a success; an abort is tolerated.",
+    "failure.huge-count": (
+        "A call that reads a huge count without its values never succeeds; the process may abort."
+    ),
     "stream.split": "A rank or a frame may arrive in any pieces, with pauses between them.",
     "stream.coalesced": "A rank and several frames may arrive in one piece.",
     "stream.queued-before-close": "Frames written before a close are still delivered.",
@@ -92,32 +100,40 @@ _MUST = {
 
 _SHOULD = {
     "frame.signalling-nan": "send and recv keep every bit of signalling NaNs.",
-    "join.duplicate-rank": "Two workers with one rank never make a world.",
+    "join.duplicate-rank": (
+        "Two workers that announce the same rank are never both counted towards the world size."
+    ),
     "join.strays-ignored": (
         "A health probe, another protocol or a silent connection neither ends nor blocks the join."
     ),
     "join.failure-releases-workers": "A failed join closes the connections that it had accepted.",
-    "info.worker-world-size": "A worker gives the true world size or none.",
+    "info.worker-world-size": "A worker reports the true world size, or that it is unknown.",
     "allreduce.aggregator": "The aggregator wrapper all-reduces as the transport does.",
     "allreduce.loopback-pair": "The loopback pair is a working world of 2.",
     "mismatch.no-stale-round": "After a mismatch, the next all-reduce fails or is right.",
     "failure.others-told": "When a round fails at the coordinator, the other workers learn of it.",
-    "failure.noticed-promptly": "A dead worker is noticed while another is still silent.",
+    "failure.noticed-promptly": (
+        "The coordinator notices a dead worker even while it waits for another."
+    ),
     "failure.write-reported": "Sends to a dead peer end in an error.",
-    "stream.half-close": "A peer that has closed its writing side is still answered.",
+    "stream.half-close": "A peer that has shut down its sending side still receives frames.",
     "stream.close-ends-it": "Closing the transport closes every connection.",
     "address.ipv6": "A bracketed IPv6 address works.",
     "address.localhost": (
         "A worker tries each address of `localhost`, and a coordinator binds at least one."
     ),
     "address.rebind": "A port can be bound again straight after a close.",
-    "address.bind-as-asked": "The coordinator listens on the address that it was given alone.",
+    "address.bind-as-asked": "The coordinator listens only on the address that it was given.",
     "deadline.join": "A join that cannot finish ends in an error at the deadline.",
-    "deadline.call": "A deadline covers the whole call, however the bytes arrive.",
-    "limit.huge-count": "A huge count without its body is an error, not an allocation.",
+    "deadline.call": "The deadline applies to the whole call, even if bytes keep arriving.",
+    "limit.huge-count": (
+        "A huge count without its values is an error, and no memory is allocated for it."
+    ),
     "limit.rank": "A rank that does not fit in a u32 is an error.",
-    "limit.world-size": "An absurd world size is an error.",
-    "message.original-wording": "An error's message contains the original's.",
+    "limit.world-size": "A world size far too large to support, such as 2^40, is an error.",
+    "message.original-wording": (
+        "Each error message contains the original's message for that error."
+    ),
     "message.names-the-rank": "The coordinator's error names the rank that is at fault.",
 }
 

@@ -17,6 +17,7 @@ def test_the_original_passes_every_must_case_and_fails_only_as_listed(tmp_path):
     finished = run_command(tmp_path, *arguments)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
     assert {case["level"] for case in finished.problems} == {"should"}
+    assert "not its distributed.rs" in finished.output
 
 
 def test_a_strict_run_shows_its_wrong_sums(tmp_path):
