@@ -29,6 +29,8 @@ class Comparison:
     # Worker ranks, where the case controlled their order.
     arrival: tuple[int, ...] = ()
     connect_order: tuple[int, ...] = ()
+    # Shrinking seeks the simplest values, on which many mistakes look alike.
+    is_shrunk: bool = False
 
     @classmethod
     def of(cls, e: Evidence, arrays: Arrays) -> "Comparison":
@@ -47,7 +49,9 @@ class Comparison:
         gaps = np.diff([time for time, _ in times])
         arrival = [rank for _, rank in times] if all(gaps > ARRIVAL_GAP_SECONDS * 0.9) else []
         order = [index + 1 for index in e.peers]
-        return cls(arrays, e.size, earlier, later, tuple(arrival), tuple(order))
+        return cls(
+            arrays, e.size, earlier, later, tuple(arrival), tuple(order), bool(e.violation.example)
+        )
 
     @property
     def expected(self) -> Bits:
@@ -81,8 +85,10 @@ class Comparison:
     def is_telling(self) -> bool:
         """Whether a match is no accident: several elements, or one that is full of random bits."""
         inputs = self.arrays.addends or (self.expected,)
-        if self.distinct >= _LEAST_DISTINCT or not self.distinct:
-            return bool(self.distinct)
+        if self.is_shrunk or not self.distinct:
+            return False
+        if self.distinct >= _LEAST_DISTINCT:
+            return True
         mantissas = [int(values[self.sample[0]]) & 0x7FFFFF for values in inputs]
         return all(3 <= mantissa.bit_count() <= 20 for mantissa in mantissas)
 

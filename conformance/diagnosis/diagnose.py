@@ -9,7 +9,7 @@ from conformance.diagnosis.causes import sums, values
 from conformance.diagnosis.causes.adapter import ADAPTER
 from conformance.diagnosis.causes.calls import CALLING, LATE
 from conformance.diagnosis.causes.encodings import ACCEPTED, wrong_encoding
-from conformance.diagnosis.causes.failures import FAILURES
+from conformance.diagnosis.causes.failures import DEATHS, FAILURES
 from conformance.diagnosis.causes.joining import JOINING
 from conformance.diagnosis.causes.stream import STREAM
 from conformance.diagnosis.comparison import Comparison
@@ -21,7 +21,7 @@ from conformance.model.case import BOTH
 from conformance.model.events import Connected, Request
 from conformance.model.violation import Check, Violation
 
-_BEHAVIOUR = Causes[Evidence]([*ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
+_BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
 _OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
 
 
@@ -71,8 +71,12 @@ def is_among_processes(e: Evidence) -> bool:
 
 def replay(e: Evidence) -> Violation | None:
     """The failure's scenario, played again in whichever role then fails."""
-    failures = (e.experiments.play(replace(e.scenario, role=role)) for role in BOTH)
-    return next(filter(None, failures), None)
+    as_worker = replace(
+        e.scenario, role="worker", steps=tuple(replace(it, peer=0) for it in e.scenario.steps)
+    )
+    return e.experiments.play(replace(e.scenario, role="coordinator")) or e.experiments.play(
+        as_worker
+    )
 
 
 @np.errstate(all="ignore")

@@ -137,7 +137,8 @@ def frame_written_twice(e: Evidence) -> object:
 @CALLING.add("other bytes are written after a frame", "frame.no-extra-bytes")
 def bytes_after_frame(e: Evidence) -> object:
     # After an empty frame, they may as well be the rest of a count that is too wide.
-    return e.check is Check.SILENCE and e.status == "ok" and e.length and e.last_verb in CALLS
+    is_extra = e.check is Check.SILENCE and e.status == "ok" and e.last_verb in CALLS
+    return is_extra and (e.length or e.passes(Scenario.plain(e.role, e.verb)))
 
 
 @CALLING.add("an array of zeros is not sent or read like any other", "frame.any-length")

@@ -156,5 +156,10 @@ def wrong_encoding(e: Evidence) -> Diagnosis | None:
     """The wrong encoding that a scripted peer has received, if it is a known one."""
     if e.stream is None or e.check not in (Check.ANNOUNCEMENT, Check.FRAME):
         return None
+    # A frame of the right size has only wrong values, and simple ones fit many encodings.
+    if e.violation.example or (
+        e.violation.arrays and len(e.stream.received) == len(e.stream.expected)
+    ):
+        return None
     with np.errstate(all="ignore"):
         return (ANNOUNCED if e.check is Check.ANNOUNCEMENT else WRITTEN).only(e.stream)

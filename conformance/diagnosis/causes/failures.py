@@ -10,6 +10,8 @@ from conformance.harness.world import World
 from conformance.model.events import Exited, Request, Wrote
 from conformance.model.violation import Check
 
+# A death that any case can meet as it ends, whatever the case is about.
+DEATHS = Causes[Evidence]()
 FAILURES = Causes[Evidence]()
 
 
@@ -17,6 +19,13 @@ def _close(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     scripted.shut_down()
     scripted.expect_silence()
+
+
+def _close_after_reset(world: World) -> None:
+    scripted = ScriptedWorld.join(world)
+    scripted.peers[0].reset()
+    scripted.rank.request("info").wait()
+    scripted.rank.close().wait()
 
 
 def _has_dead_peer(e: Evidence) -> bool:
@@ -32,6 +41,11 @@ def _is_before_close(e: Evidence) -> bool:
 @FAILURES.add("a write to a closed connection kills the process with SIGPIPE", "failure.dead-peer")
 def sigpipe(e: Evidence) -> object:
     return _has_dead_peer(e) and any(it.signal is Signals.SIGPIPE for it in e.all(Exited))
+
+
+@DEATHS.add("a peer's reset makes the process exit, even between calls", "failure.dead-peer")
+def reset_kills(e: Evidence) -> object:
+    return e.kind == "crash" and e.survives(_close) and not e.survives(_close_after_reset)
 
 
 @FAILURES.add("a failed all-reduce changes the caller's buffer", "failure.buffer-unchanged")

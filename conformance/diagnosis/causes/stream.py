@@ -24,6 +24,15 @@ _SHORTEST_TIMEOUT_SECONDS = 0.05
 _AT_ONCE_SECONDS = 0.2
 
 
+def _leave_out(world: World, verb: str, cut: int) -> None:
+    """Passes if a call succeeds without the rest of its count, or of its values."""
+    scripted = ScriptedWorld.join(world)
+    data = frame(scripted.fresh(3))
+    call = scripted.rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))
+    scripted.peers[0].write_in_pieces(data[:cut] + data[4:] * (cut < 4), [cut])
+    call.expect_ok()
+
+
 def _read_ahead(world: World, verb: str, with_rank: bool) -> None:
     """A frame that is written together with the rank, or else with the frame before it."""
     if with_rank:
@@ -112,8 +121,8 @@ def _first_wrong_byte(violation: Violation) -> int:
     return marks[0] if marks else len(violation.stream.received)
 
 
-@STREAM.add("a short read of the rank is taken as complete", "stream.split")
-def short_read_of_rank(e: Evidence) -> object:
+@STREAM.add("a rank that arrives in pieces is not read correctly", "stream.split")
+def split_rank(e: Evidence) -> object:
     if not any(it.messages and (it.messages[0].cuts or not it.rank) for it in e.connections):
         return False
     whole = Scenario(e.role, (Step("recv", 3),))
@@ -121,8 +130,7 @@ def short_read_of_rank(e: Evidence) -> object:
     return is_split and e.passes(whole) and not e.passes(replace(whole, rank_cuts=(1, 2, 3)))
 
 
-@STREAM.add("a short read is taken as complete", "stream.split")
-def short_read(e: Evidence) -> object:
+def _fails_in_pieces(e: Evidence) -> object:
     sent = [it for _, due in e.history for it in due.values() if it]
     is_split = any(it.cuts or not it.is_complete for it in sent)
     if not (e.verb in READS and (is_split or e.length >= _LONG)) or e.check is Check.ERROR:
@@ -131,6 +139,16 @@ def short_read(e: Evidence) -> object:
     if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
         return True
     return e.scenario.cuts and e.control_passes and e.resembles(e.experiments.play(e.scenario))
+
+
+@STREAM.add("a short read is taken as complete", "stream.split")
+def short_read(e: Evidence) -> object:
+    return _fails_in_pieces(e) and any(e.survives(_leave_out, e.verb, cut) for cut in (2, 8))
+
+
+@STREAM.add("a frame that arrives in pieces is not read correctly", "stream.split")
+def split_frame(e: Evidence) -> object:
+    return _fails_in_pieces(e)
 
 
 def _queued(e: Evidence) -> list[int]:

@@ -86,9 +86,11 @@ def flushing_sum(c: Comparison) -> object:
     inputs_only = [
         rank_order_sum([*addends[:kept], *map(flush, addends[kept:])]) for kept in (0, 1)
     ]
-    return any(
-        np.array_equal(floats(it), floats(c.seen[c.wrong])) for it in [total, *inputs_only]
-    ) and any(is_subnormal(values).any() for values in [*addends, c.expected[c.wrong]])
+    seen = floats(c.seen[c.wrong])
+    is_only_a_sign = np.array_equal(seen, floats(c.expected[c.wrong]))
+    return not is_only_a_sign and any(
+        np.array_equal(floats(it), seen) for it in [total, *inputs_only]
+    )
 
 
 @SPECIAL_SUMS.add("infinities or NaNs are left out of the sum", "sum.non-finite")

@@ -1,6 +1,7 @@
 """Faults that show only when something else has gone wrong."""
 
 import signal
+import socket
 from contextlib import suppress
 
 import numpy as np
@@ -137,3 +138,14 @@ class LeavesPayloadUnread(Plain):
     def read_share(self, connection: Socket, length: int) -> Floats:
         self.check_length(connection, length, self.read_count(connection))
         return self.read_values(connection, length)
+
+
+@fault("failure.dead-peer", "a peer's reset makes the process exit, even between calls")
+class UnhandledSocketError(Plain):
+    def close(self) -> None:
+        if any(
+            it.fileno() >= 0 and it.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            for it in self.peers
+        ):
+            raise SystemExit(1)
+        super().close()

@@ -161,7 +161,7 @@ class ShortReadOfCount(Plain):
 
 @fault(
     "stream.split",
-    "a short read of the rank is taken as complete",
+    "a rank that arrives in pieces is not read correctly",
     trigger="only when the rank is cut in two",
 )
 class ShortReadOfRank(Plain):
@@ -171,7 +171,9 @@ class ShortReadOfRank(Plain):
 
 
 @fault(
-    "stream.split", "a short read is taken as complete", trigger="only when a value is cut in two"
+    "stream.split",
+    "a frame that arrives in pieces is not read correctly",
+    trigger="only when a value is cut in two",
 )
 class DropsPartialFloat(Plain):
     def read_values(self, connection: Socket, count: int) -> Floats:
