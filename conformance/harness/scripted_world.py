@@ -37,24 +37,8 @@ class ScriptedWorld:
         self.is_coordinator = (role or world.role) == "coordinator"
         self.fresh = world.fresh
 
-    @classmethod
-    def join(
-        cls,
-        world: World,
-        size: int = 2,
-        *,
-        order: Sequence[int] | None = None,
-        number: int | None = None,
-        rank: Rank | None = None,
-        role: str | None = None,
-    ) -> "ScriptedWorld":
-        """`check_join` as a set-up step, for a case that tests something else."""
-        with setup():
-            return cls.check_join(world, size, order=order, number=number, rank=rank, role=role)
-
-    @classmethod
+    @staticmethod
     def check_join(
-        cls,
         world: World,
         size: int = 2,
         *,
@@ -71,16 +55,21 @@ class ScriptedWorld:
             joining.expect_ok()
             coordinator = world.accepted()
             expect_announcement(coordinator, number)
-            return cls(world, joining.rank, [coordinator], "worker")
+            return ScriptedWorld(world, joining.rank, [coordinator], "worker")
         joining = world.start_coordinator(size, rank)
         workers = {}
         for worker in order or range(1, size):
             workers[worker] = world.scripted_worker(worker)
             workers[worker].settle(_JOIN_PACE_SECONDS)
         joining.expect_ok()
-        joined = cls(world, joining.rank, [workers[key] for key in sorted(workers)], "coordinator")
+        joined = ScriptedWorld(
+            world, joining.rank, [workers[key] for key in sorted(workers)], "coordinator"
+        )
         joined.expect_silence()
         return joined
+
+    # For a case that tests something else.
+    join = staticmethod(setup()(check_join))
 
     def inputs(self, length: int, *, exact: bool = False) -> list[Bits]:
         """Fresh values for the implementation, and then for each peer.

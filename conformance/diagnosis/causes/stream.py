@@ -98,6 +98,14 @@ def _send_behind(world: World, unread_frames: int) -> None:
         expect_frame(reader, values)
 
 
+def _recv_after_close(world: World) -> None:
+    scripted = ScriptedWorld.join(world)
+    values = scripted.fresh(3)
+    scripted.peers[0].send_frame(values)
+    scripted.peers[0].close()
+    scripted.rank.recv(0).expect_values(values)
+
+
 def _send_and_close(world: World, length: int) -> None:
     scripted = ScriptedWorld.join(world)
     values = scripted.fresh(length)
@@ -238,14 +246,10 @@ def write_deadlock(e: Evidence) -> object:
 @STREAM.add("a peer's close discards the frames that it had sent", "stream.queued-before-close")
 def peer_close_discards(e: Evidence) -> object:
     is_due = any(it and it.is_complete for it in e.due.values()) or e.verb == "coordinator"
-    closed = any(it.ending and it.ending.how == "close" for it in e.peers.values())
-    return (
-        closed
-        and is_due
-        and e.kind in ("error", "hang")
-        and not e.is_not_refused
-        and e.control_passes
-    )
+    endings = {it.ending.how for it in e.peers.values() if it.ending and it.hung_up}
+    if not (endings and is_due and e.kind in ("error", "hang") and not e.is_not_refused):
+        return False
+    return e.control_passes and ("close" in endings or not e.survives(_recv_after_close))
 
 
 @STREAM.add("a half-close is taken for the end of both directions", "stream.half-close")
