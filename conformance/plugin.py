@@ -1,5 +1,6 @@
 """The pytest plugin, loaded with `-p conformance.plugin`. It leaves other tests alone."""
 
+import gc
 import inspect
 import os
 import shlex
@@ -52,7 +53,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config, stash = session.config, session.config.stash
     if orders := getattr(config, "workerinput", None):
         stash[SETTINGS] = Settings.from_json(orders["tcpreduce_settings"])
-        stash[_BUDGET] = HangBudget(stash[SETTINGS], orders["tcpreduce_controller"])
+        stash[_BUDGET] = HangBudget(stash[SETTINGS])
+        stash[_BUDGET].share_over(orders["tcpreduce_hangs"])
         if orders["tcpreduce_parent"] == os.getppid():
             # It would go on for seconds after its controller is killed.
             exit_with_parent()
@@ -78,11 +80,11 @@ class _Controller:
     def pytest_configure_node(self, node: Any) -> None:
         """A local worker shares our builds; one on another host makes its own."""
         is_local, channel = bool(node.gateway.spec.popen), node.gateway.newchannel()
-        self._judge.hang_budget.serve(channel)
+        self._judge.hang_budget.share_over(channel)
         node.workerinput.update(
             tcpreduce_settings=(self._plan.settings if is_local else self._plan.unbuilt).to_json(),
             tcpreduce_parent=os.getpid() if is_local else None,
-            tcpreduce_controller=channel,
+            tcpreduce_hangs=channel,
         )
 
     @pytest.hookimpl(tryfirst=True)
@@ -112,6 +114,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if deselected:
         config.hook.pytest_deselected(items=deselected)
     items[:] = others + [item for _, item in sorted(selected, key=lambda entry: entry[0])]
+    if hasattr(config, "workerinput") and not others:
+        # What is loaded lives as long as this worker, so no collection need visit it again.
+        gc.freeze()
 
 
 @pytest.fixture

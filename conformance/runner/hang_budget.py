@@ -1,5 +1,6 @@
 """The time that a run may spend on hangs once one of them has made it fail."""
 
+from contextlib import suppress
 from typing import Any
 
 from conformance.model.case import Case
@@ -12,36 +13,36 @@ _ALL_LEFT_OUT_AFTER = 12
 
 
 class HangBudget:
-    """A run has one. An xdist worker's passes its questions to the controller's."""
+    """A run has one. With xdist, the controller passes each hang on to every worker's copy."""
 
-    def __init__(self, settings: Settings, controller: Any = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._controller = controller
+        self._channels: list[Any] = []
         self._hangs: list[tuple[str, float]] = []
 
+    def share_over(self, channel: Any) -> None:
+        """An execnet channel has its own thread, so hangs get through while a diagnosis runs."""
+        self._channels.append(channel)
+        channel.setcallback(lambda hang: self._add(hang, source=channel))
+
     def allows(self, case: Case) -> bool:
-        return self._settings.every_hang or self._ask(self._group(case), 0.0)
-
-    def charge(self, result: CaseResult) -> None:
-        if result.kind == "hang" and result.exit_status(strict=self._settings.strict):
-            self._ask(self._group(result.case), result.seconds / self._settings.timeout)
-
-    def serve(self, worker: Any) -> None:
-        """Answer on this execnet channel, from its own thread, even while a diagnosis runs."""
-        worker.setcallback(lambda question: worker.send(self._ask(*question)))
-
-    def _ask(self, group: str, timeouts_hung: float) -> bool:
-        """Add a hang, if there was one, and say whether this group's cases may still run."""
-        if self._controller:
-            self._controller.send((group, timeouts_hung))
-            return bool(self._controller.receive())
-        if timeouts_hung:
-            self._hangs.append((group, timeouts_hung))
-        spent = sum(timeouts for _, timeouts in self._hangs)
-        if spent >= _SIMILAR_LEFT_OUT_AFTER and group in dict(self._hangs):
+        spent = 0 if self._settings.every_hang else sum(timeouts for _, timeouts in self._hangs)
+        if spent >= _SIMILAR_LEFT_OUT_AFTER and self._group(case) in dict(self._hangs):
             return False
         # Every cell of a matrix needs its verdict, whatever hangs in the others.
         return spent < _ALL_LEFT_OUT_AFTER or self._settings.interop
+
+    def charge(self, result: CaseResult) -> None:
+        if result.kind == "hang" and result.exit_status(strict=self._settings.strict):
+            self._add((self._group(result.case), result.seconds / self._settings.timeout))
+
+    def _add(self, hang: tuple[str, float], source: Any = None) -> None:
+        self._hangs.append(hang)
+        for channel in self._channels:
+            # A worker that has finished has closed its end.
+            with suppress(OSError):
+                if channel is not source:
+                    channel.send(hang)
 
     def _group(self, case: Case) -> str:
         """What the cases that would hang for the same reason have in common."""

@@ -42,12 +42,12 @@ class ForkedChild:
 
 
 class ForkServer:
-    def __init__(self, reaper: Reaper, modules: list[str]) -> None:
-        """Adapters from these modules start at once; others import theirs first."""
+    def __init__(self, reaper: Reaper, module: str) -> None:
+        """Adapters from this module start at once; others import theirs first."""
         self._has_server = "forkserver" in multiprocessing.get_all_start_methods()
         if not self._has_server:
             return
-        multiprocessing.set_forkserver_preload([*_PRELOADED, *modules])
+        multiprocessing.set_forkserver_preload([*_PRELOADED, module])
         folder = tempfile.gettempdir()
         short_folder = folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_PATH else "/tmp"
         environment = {

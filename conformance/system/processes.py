@@ -26,6 +26,9 @@ from conformance.system.reaper import (
 
 _WANTED_DESCRIPTORS = 4096
 _BUSY_SAMPLE = 0.2
+# Just under the limit of M_MMAP_THRESHOLD in mallopt(3).
+_LARGEST_REUSED_BLOCK = 2**25 - 2**13
+_fork_servers: list[ForkServer] = []
 _serial = itertools.count()
 
 
@@ -36,12 +39,17 @@ def reaper() -> Reaper:
     return started
 
 
+def _fork_server(module: str) -> ForkServer:
+    """It preloads only the first adapter that is asked for, since each module slows every fork."""
+    if not _fork_servers:
+        _fork_servers.append(ForkServer(reaper(), module))
+    return _fork_servers[0]
+
+
 @functools.cache
-def _fork_server() -> ForkServer:
-    return ForkServer(
-        reaper(),
-        ["conformance.implementations.reference", "conformance.implementations.mutants.adapter"],
-    )
+def _keep_freed_memory() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones instead of unmapping them."""
+    bytes(_LARGEST_REUSED_BLOCK)
 
 
 @functools.cache
@@ -58,6 +66,7 @@ class AdapterProcess:
 
     def __init__(self, implementation: Implementation) -> None:
         _allow_large_worlds()
+        _keep_freed_memory()
         self._mark = f"{reaper().mark}-{next(_serial)}-"
         self._is_command = implementation.module is None
         self._older_pids = set(psutil.pids()) if self._is_command else set()
@@ -82,7 +91,9 @@ class AdapterProcess:
         self, implementation: Implementation, streams: list[int]
     ) -> ForkedChild | subprocess.Popen[bytes]:
         if implementation.module is not None:
-            return _fork_server().start(implementation.module, implementation.command, streams)
+            return _fork_server(implementation.module).start(
+                implementation.module, implementation.command, streams
+            )
         return subprocess.Popen(
             implementation.command,
             cwd=implementation.folder,

@@ -6,6 +6,21 @@ from tests.command import A_MUST, run_command
 from tests.support import require_program
 
 
+CAUSES = {
+    ("join.duplicate-rank", "a duplicate rank is accepted"),
+    ("join.strays-ignored", "a stray connection ends the join"),
+    ("join.strays-ignored", "a stray connection blocks the join"),
+    ("info.worker-world-size", "the transport reports a wrong world size"),
+    ("mismatch.no-stale-round", "bytes of a failed round are used in the next one"),
+    ("failure.others-told", "a failed round leaves the other workers waiting"),
+    ("failure.noticed-promptly", "the coordinator watches only the worker that it is reading"),
+    ("limit.huge-count", "memory is allocated from an unchecked count"),
+    ("limit.rank", "a rank beyond 32 bits is not refused"),
+    ("limit.world-size", "a world size beyond 32 bits is not refused"),
+    ("message.names-the-rank", "errors do not name the rank at fault"),
+}
+
+
 @pytest.fixture(autouse=True)
 def toolchain():
     require_program("cargo")
@@ -17,6 +32,9 @@ def test_the_original_passes_every_must_case_and_fails_only_as_listed(tmp_path):
     finished = run_command(tmp_path, *arguments)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
     assert {case["level"] for case in finished.problems} == {"should"}
+    # With many faults at once, each rule must still get its own cause.
+    failures = [case for case in finished.problems if case["kind"] not in (None, "unsupported")]
+    assert {(case["rule"], case["diagnosis"]) for case in failures} == CAUSES
     assert "not its distributed.rs" in finished.output
 
 

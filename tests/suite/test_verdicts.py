@@ -91,7 +91,7 @@ def test_a_port_that_always_hangs_uses_up_one_budget_for_all_workers(tmp_path, w
     adapter = greeting_then(tmp_path, "sleep 60")
     finished = run_command(tmp_path, "run", f"-n{workers}", "--timeout=0.3", "--", adapter)
     assert (finished.status, finished.report["complete"]) == (1, False)
-    assert 1 < len(finished.outcomes) < 12 + workers
+    assert 1 < len(finished.outcomes) < 12 + 2 * workers
     assert "not run" in finished.output
 
 

@@ -245,9 +245,12 @@ def write_deadlock(e: Evidence) -> object:
 
 @STREAM.add("a peer's close discards the frames that it had sent", "stream.queued-before-close")
 def peer_close_discards(e: Evidence) -> object:
-    is_due = any(it and it.is_complete for it in e.due.values()) or e.verb == "coordinator"
-    endings = {it.ending.how for it in e.peers.values() if it.ending and it.hung_up}
-    if not (endings and is_due and e.kind in ("error", "hang") and not e.is_not_refused):
+    # The peers that have hung up, though not before they had written all that the call needs.
+    done = [index for index, sent in e.due.items() if sent and sent.is_complete]
+    peers = e.peers.values() if e.verb == "coordinator" else [e.peers[index] for index in done]
+    endings = {it.ending.how for it in peers if it.ending and it.hung_up}
+    is_open = e.check in (Check.SUCCESS, Check.WAITING) and e.kind in ("error", "hang")
+    if not (endings and is_open):
         return False
     return e.control_passes and ("close" in endings or not e.survives(_recv_after_close))
 
