@@ -75,10 +75,15 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
         [scripted.fresh(BEYOND_BUFFERS), scripted.fresh(BEYOND_BUFFERS)],
     )
     reader.stop_reading()
+    has_blocked = False
     for values in frames:
         sending = scripted.rank.send(0, values)
         reader.stall(sending.has_replied)
+        if values is frames[1] and not has_blocked:
+            # The buffers were full already, so only an idle port shows that this send blocks.
+            world.loop.wait(sending.has_replied, 0.05)
         if not sending.reply:
+            has_blocked = True
             reader.resume_reading()
         sending.expect_ok()
     reader.resume_reading()

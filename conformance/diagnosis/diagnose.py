@@ -15,13 +15,15 @@ from conformance.diagnosis.causes.stream import STREAM
 from conformance.diagnosis.comparison import Comparison
 from conformance.diagnosis.evidence import CALLS, Evidence
 from conformance.diagnosis.scenario import TELLING_SIZE, Scenario
-from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.scripted_world import ARRIVAL_GAP_SECONDS, ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.events import Connected, Request
 from conformance.model.violation import Check, Violation
 
 _BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
+# For a port that reads frames as they come to take one, on a busy machine too.
+_READ_SECONDS = 0.3
 _OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
 
 
@@ -91,7 +93,12 @@ def telling_rounds(world: World) -> None:
     """Enough ranks and elements, and orders different enough, to tell ways of summing apart."""
     scripted = ScriptedWorld.join(world, TELLING_SIZE, order=(2, 4, 1, 3))
     for arrival in ((3, 1, 4, 2), (1, 2, 3, 4)):
-        scripted.check_allreduce(scripted.inputs(200), arrival)
+        reduction = scripted.start_allreduce(scripted.inputs(200))
+        for number in arrival:
+            scripted.peers[number - 1].send_frame(reduction.due[number - 1])
+            scripted.peers[number - 1].settle(_READ_SECONDS)
+            world.loop.pause(ARRIVAL_GAP_SECONDS)
+        reduction.expect_sum()
 
 
 def _special(c: Comparison) -> Diagnosis | None:

@@ -47,11 +47,10 @@ class Scenario:
         """The same calls, with peers that behave in the simplest way."""
         return replace(self, order=(), rank_cuts=(), cuts=(), surplus=0, ends_at=None)
 
-    def alone(self, **changes: int) -> "Scenario":
-        """The last step, with these changes and no step before it."""
+    def alone(self, length: int | None = None) -> "Scenario":
+        """The last step with no step before it, and with this length if one is given."""
         last = self.steps[-1]
-        length, peer = changes.get("length", last.length), changes.get("peer", last.peer)
-        return replace(self, steps=(Step(last.verb, length, peer),))
+        return replace(self, steps=(last if length is None else replace(last, length=length),))
 
 
 def play(world: World, scenario: Scenario) -> None:

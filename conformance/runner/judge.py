@@ -60,7 +60,8 @@ class Judge:
                 result, broken = replace(result, trigger=trigger.text), broken or trigger.rule
             self._seconds_searched[cause] += time.monotonic() - start
         # A `must` case relies on no `should` rule, and interop has cases of only a few rules.
-        if broken is None or self._settings.interop or broken.level > case.rule.level:
+        is_weaker = broken and (broken.level, case.rule.level) == ("should", "must")
+        if broken is None or is_weaker or self._settings.interop:
             return result
         if broken == case.rule:
             return replace(result, in_setup=False)

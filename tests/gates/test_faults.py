@@ -3,13 +3,12 @@
 import pytest
 
 from conformance.implementations.mutants.registry import all_mutants
-from tests.command import run_command
+from conformance.runner.scoring import score
+
+FAULTS = [mutant for mutant in all_mutants().values() if mutant.rule]
 
 
-@pytest.mark.parametrize(
-    "mutant", [it for it in all_mutants().values() if it.rule], ids=lambda it: it.name
-)
-def test_the_fault_gets_its_cause(tmp_path, mutant):
-    flags = ["--strict", "-x", "--timeout=3", "--case", mutant.rule]
-    finished = run_command(tmp_path, "run", mutant.implementation.name, *flags)
-    assert finished.problems[0]["diagnosis"] == mutant.cause
+@pytest.mark.parametrize("mutant", FAULTS, ids=lambda mutant: mutant.name)
+def test_the_fault_gets_its_cause(mutant):
+    scored = score(mutant, whole_run=False)
+    assert scored.is_right, (scored.cause, scored.trigger)

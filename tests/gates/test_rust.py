@@ -5,7 +5,6 @@ import pytest
 from tests.command import A_MUST, run_command
 from tests.support import require_program
 
-
 CAUSES = {
     ("join.duplicate-rank", "a duplicate rank is accepted"),
     ("join.strays-ignored", "a stray connection ends the join"),

@@ -146,9 +146,11 @@ def deadline_per_read(e: Evidence) -> object:
 
 def _silence(world: World, verb: str) -> None:
     rank = world.spawn("the adapter")
-    rank.request("timeout", 200).expect_ok()
+    rank.request("timeout", 500).expect_ok()
     scripted = ScriptedWorld.join(world, rank=rank)
-    rank.request(verb, 0 if verb == "recv" else scripted.fresh(3)).expect_error()
+    call = rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))
+    world.loop.pause(2, until=call.has_replied)
+    call.expect_error()
 
 
 @FAILURES.add("the deadline is not applied to {wait}")
