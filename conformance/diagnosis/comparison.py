@@ -61,6 +61,11 @@ class Comparison:
     def seen(self) -> Bits:
         return self.arrays.seen
 
+    @property
+    def inputs(self) -> tuple[Bits, ...]:
+        """What the port was given: the terms of a sum, or the array to pass on."""
+        return self.arrays.addends or (self.expected,)
+
     @cached_property
     def wrong(self) -> Indices:
         """Where the arrays differ, as far as both go. In a sum, any NaN is right."""
@@ -71,25 +76,22 @@ class Comparison:
     @cached_property
     def sample(self) -> Indices:
         """Wrong elements that tell mistakes apart. Zeros and infinities absorb, so they do not."""
-        inputs = self.arrays.addends or (self.expected,)
         spread = self.wrong[:: max(1, len(self.wrong) // _SAMPLE)]
-        return spread[np.all([is_ordinary(values[spread]) for values in inputs], axis=0)]
+        return spread[np.all([is_ordinary(values[spread]) for values in self.inputs], axis=0)]
 
     @cached_property
     def distinct(self) -> int:
         """How many different elements are in the sample. A repeat tells nothing new."""
-        inputs = self.arrays.addends or (self.expected,)
-        return len(set(zip(*(values[self.sample].tolist() for values in inputs), strict=True)))
+        return len(set(zip(*(values[self.sample].tolist() for values in self.inputs), strict=True)))
 
     @property
     def is_telling(self) -> bool:
         """Whether a match is no accident: several elements, or one that is full of random bits."""
-        inputs = self.arrays.addends or (self.expected,)
         if self.is_shrunk or not self.distinct:
             return False
         if self.distinct >= _LEAST_DISTINCT:
             return True
-        mantissas = [int(values[self.sample[0]]) & 0x7FFFFF for values in inputs]
+        mantissas = [int(values[self.sample[0]]) & 0x7FFFFF for values in self.inputs]
         return all(3 <= mantissa.bit_count() <= 20 for mantissa in mantissas)
 
     def matches(self, candidate: Bits) -> bool:
@@ -104,7 +106,7 @@ class Comparison:
     @cached_property
     def which(self) -> str:
         """The wrong elements, in words that stay the same from one length to the next."""
-        sizes = (self.arrays.addends or (self.expected,))[-1] & np.uint32(MAGNITUDE)
+        sizes = self.inputs[-1] & np.uint32(MAGNITUDE)
         if self.distinct > 8 and len(right := np.delete(sizes, self.wrong)) > 8:
             low, high = np.percentile(sizes[self.wrong], [10, 90])
             if high < np.percentile(right, 10) or low > np.percentile(right, 90):

@@ -73,12 +73,10 @@ def is_among_processes(e: Evidence) -> bool:
 
 def replay(e: Evidence) -> Violation | None:
     """The failure's scenario, played again in whichever role then fails."""
-    as_worker = replace(
-        e.scenario, role="worker", steps=tuple(replace(it, peer=0) for it in e.scenario.steps)
-    )
-    return e.experiments.play(replace(e.scenario, role="coordinator")) or e.experiments.play(
-        as_worker
-    )
+    steps = tuple(replace(step, peer=0) for step in e.scenario.steps)
+    as_coordinator = replace(e.scenario, role="coordinator")
+    as_worker = replace(e.scenario, role="worker", steps=steps)
+    return e.experiments.play(as_coordinator) or e.experiments.play(as_worker)
 
 
 @np.errstate(all="ignore")

@@ -69,10 +69,9 @@ def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[C
 
     def position(result: CaseResult) -> tuple[int, bool]:
         own = places[result.case]
-        is_source = result.kind and result.is_of_own_rule
-        return min(
-            own, first_blamed.get(result.case.rule, own)
-        ) if is_source else own, not is_source
+        if result.kind and result.is_of_own_rule:
+            return min(own, first_blamed.get(result.case.rule, own)), False
+        return own, True
 
     return sorted(results, key=position)
 

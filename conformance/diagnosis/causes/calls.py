@@ -52,7 +52,7 @@ def _fails_on_these_values(e: Evidence) -> bool:
     if e.verb not in CALLS or e.violation.arrays or e.check is Check.ERROR or not e.length:
         return False
     is_simple = not (e.has_failed_before or any(it.hung_up for it in e.connections))
-    return is_simple and e.check is not Check.REPLY_FORM and e.passes(e.scenario)
+    return is_simple and e.passes(e.scenario)
 
 
 @CALLING.add("a peer index out of range is not refused", "peer.index-in-range")

@@ -34,6 +34,7 @@ def _wrong_pairs(c: Comparison) -> tuple[Bits, Bits]:
     return c.expected[c.wrong], c.seen[c.wrong]
 
 
+@VALUES.add("a frame is skipped", "stream.coalesced")
 @LENGTHS.add("a frame is skipped", "stream.coalesced")
 def frame_skipped(c: Comparison) -> object:
     return len(c.seen) and any(same(values, c.seen) for values in c.later)
@@ -91,18 +92,16 @@ def big_endian(c: Comparison) -> object:
 
 @VALUES.add("the bytes of each value are in another order", "frame.values-little-endian")
 def bytes_shuffled(c: Comparison) -> object:
-    expected, seen = (values[c.sample].view(np.uint8).reshape(-1, 4) for values in _both(c))
+    expected, seen = (
+        values[c.sample].view(np.uint8).reshape(-1, 4) for values in (c.expected, c.seen)
+    )
     orders = list(permutations(range(4)))[1:-1]
     return c.distinct > 1 and any(np.array_equal(expected[:, order], seen) for order in orders)
 
 
-def _both(c: Comparison) -> tuple[Bits, Bits]:
-    return c.expected, c.seen
-
-
 @VALUES.add("the values lose precision", "frame.values-little-endian")
 def imprecise(c: Comparison) -> object:
-    expected, seen = map(c.numbers, _both(c))
+    expected, seen = c.numbers(c.expected), c.numbers(c.seen)
     is_close = (np.abs(seen - expected) <= 2**-7 * np.abs(expected)).all()
     is_rounded = not (c.seen[c.sample] & 0xFF).any()
     is_decimal = all(len(f"{abs(value)!s}".strip("0.")) <= 8 for value in floats(c.seen[c.sample]))
@@ -126,7 +125,7 @@ def divided(c: Comparison) -> object:
 
 @VALUES.add("large values are clipped")
 def clipped(c: Comparison) -> object:
-    expected, seen = map(c.numbers, _both(c))
+    expected, seen = c.numbers(c.expected), c.numbers(c.seen)
     is_smaller = ((seen / expected > 0) & (seen / expected < 1)).all()
     return c.distinct > 2 and is_smaller and len(set(np.abs(seen))) == 1
 
@@ -157,11 +156,6 @@ def misplaced(c: Comparison) -> object:
 def stale(c: Comparison) -> object:
     is_own = c.arrays.own is not None and c.matches(c.arrays.own)
     return not is_own and any(map(c.matches, c.earlier)) and {"which": c.which}
-
-
-@VALUES.add("a frame is skipped", "stream.coalesced")
-def later_frame(c: Comparison) -> object:
-    return frame_skipped(c)
 
 
 @VALUES.add("{which} of the sum are not stored in the caller's array")
