@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from conformance.cases.order import running_order
+from conformance.cases.registry import is_hold
 from conformance.harness.generation import Search
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE, prepare
@@ -22,6 +23,7 @@ from conformance.reports.text import describe
 from conformance.runner import options
 from conformance.runner.config import from_command, load_config
 from conformance.runner.hang_budget import HangBudget
+from conformance.runner.holds import Holder, HoldTrials
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, make_plan, settings_from
 from conformance.runner.session import JUDGE, PLAN, TRIAL_ATTRIBUTE
@@ -37,6 +39,7 @@ _OPTIONS = {
     **options.JUDGING,
 }
 _BUDGET = pytest.StashKey[HangBudget]()
+_HOLDS = pytest.StashKey[HoldTrials]()
 _TRIAL = pytest.StashKey[Trial]()
 # Every wait has its own deadline, so this only catches a fault of the harness.
 _BACKSTOP_TIMEOUTS = 400
@@ -51,10 +54,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, stash = session.config, session.config.stash
+    stash[_HOLDS] = HoldTrials()
     if orders := getattr(config, "workerinput", None):
         stash[SETTINGS] = Settings.from_json(orders["tcpreduce_settings"])
         stash[_BUDGET] = HangBudget(stash[SETTINGS])
         stash[_BUDGET].share_over(orders["tcpreduce_hangs"])
+        orders["tcpreduce_holds"].setcallback(lambda message: stash[_HOLDS].add(*message))
         if orders["tcpreduce_parent"] == os.getppid():
             # It would go on for seconds after its controller is killed.
             exit_with_parent()
@@ -66,15 +71,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             pytest.exit(str(error), returncode=2)
         stash[JUDGE] = Judge(stash[PLAN].settings)
     stash[SETTINGS], stash[_BUDGET] = stash[PLAN].settings, stash[JUDGE].hang_budget
-    config.pluginmanager.register(_Controller(stash[PLAN], stash[JUDGE]))
+    config.pluginmanager.register(_Controller(stash[PLAN], stash[JUDGE], stash[_HOLDS]))
 
 
 class _Controller:
     """The hooks of the one process that sees every report, with or without xdist."""
 
-    def __init__(self, plan: Plan, judge: Judge) -> None:
+    def __init__(self, plan: Plan, judge: Judge, holds: HoldTrials) -> None:
         self._plan = plan
         self._judge = judge
+        self._holds = holds
+        self._holder = Holder(plan.settings, holds)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -85,7 +92,19 @@ class _Controller:
             tcpreduce_settings=(self._plan.settings if is_local else self._plan.unbuilt).to_json(),
             tcpreduce_parent=os.getpid() if is_local else None,
             tcpreduce_hangs=channel,
+            tcpreduce_holds=self._holds.pass_on_over(node.gateway.newchannel()),
         )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._holder.start(ids)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if not session.config.option.collectonly:
+            self._holder.start([item.nodeid for item in session.items])
+
+    def pytest_unconfigure(self) -> None:
+        self._holder.stop()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -103,12 +122,13 @@ class _Controller:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     settings = config.stash[SETTINGS]
     others, selected, deselected = [], [], []
+    backstop = _BACKSTOP_TIMEOUTS * max(settings.timeout, 5) * (10 if settings.thorough else 1)
     for item in items:
         if (case := _case_of(item)) is None:
             others.append(item)
         elif settings.selects(case):
-            item.add_marker(pytest.mark.timeout(_BACKSTOP_TIMEOUTS * max(settings.timeout, 5)))
-            selected.append((() if settings.interop else running_order(case), item))
+            item.add_marker(pytest.mark.timeout(backstop))
+            selected.append((() if settings.interop else running_order(case, is_hold(case)), item))
         else:
             deselected.append(item)
     if deselected:
@@ -132,7 +152,7 @@ def world(pytestconfig: pytest.Config, tcpreduce_case: Case | None) -> Iterator[
     built = [prepare(it, settings.rust_source, print) for it in settings.implementations]
     pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
     role = tcpreduce_case.role if tcpreduce_case else "coordinator"
-    with World(built[0], role, settings.timeout) as started:
+    with World(built[0], role, settings.timeout, thorough=settings.thorough) as started:
         yield started
 
 
@@ -153,11 +173,14 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     settings, budget = pyfuncitem.config.stash[SETTINGS], pyfuncitem.config.stash[_BUDGET]
     if not budget.allows(case):
         pytest.skip("not run: too many cases have hung")
-    fixtures: dict[str, Any] = pyfuncitem.funcargs
-    arguments = {name: fixtures[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    trial = run_trial(case, fixtures["world"], lambda: pyfuncitem.obj(**arguments), settings)
+    if is_hold(case):
+        trial = pyfuncitem.config.stash[_HOLDS].wait_for(case)
+    else:
+        fixtures: dict[str, Any] = pyfuncitem.funcargs
+        arguments = {name: fixtures[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+        trial = run_trial(case, fixtures["world"], lambda: pyfuncitem.obj(**arguments), settings)
+        budget.charge(trial.result)
     pyfuncitem.stash[_TRIAL], result = trial, trial.result
-    budget.charge(result)
     if result.exit_status(strict=settings.strict):
         pytest.fail(result.full_message, pytrace=False)
     if result.outcome == "skipped":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -39,7 +40,7 @@ def run_command(folder, *arguments, environment=None, command=COMMAND):
     finished = subprocess.run(
         [*command, *words],
         cwd=folder,
-        env={**os.environ, **(environment or {})},
+        env={**os.environ, "PYTHONWARNINGS": "error", **(environment or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -47,7 +48,7 @@ def run_command(folder, *arguments, environment=None, command=COMMAND):
     )
     report = json.loads(report_path.read_text()) if report_path.exists() else None
     report_path.unlink(missing_ok=True)
-    assert "Traceback" not in finished.stdout, finished.stdout
+    assert not re.search(r"Traceback|\wWarning: ", finished.stdout), finished.stdout
     return Finished(finished.returncode, finished.stdout, report)
 
 

@@ -7,6 +7,10 @@ from conformance.spec.rules import RULES
 
 # A case belongs to the first glob that matches it. The rest follow in the order of the rules.
 _STAGES = (
+    # Among the holds, those in which no call waits come first.
+    "time.old-connection",
+    "time.idle",
+    "time.long-wait",
     # One join, and one short frame.
     "join.rank-little-endian/coordinator/*",
     "join.rank-little-endian/worker/beyond-range-*",
@@ -16,6 +20,7 @@ _STAGES = (
     "join.rank-little-endian",
     "frame.any-length/*/1-to-70",
     "frame.empty",
+    "frame.count-little-endian/*-129",
     "frame.count-little-endian/*-258",
     # Small worlds, and short rounds.
     "join.waits-for-all",
@@ -67,14 +72,17 @@ _STAGES = (
     "stream.slow-reader",
     "range.frame-size",
 )
+# These rely on nearly everything else.
+_LATE_RULES = ("stream.combined", "history.long-life", "history.backlog")
 
 
 @functools.cache
-def running_order(case: Case) -> tuple[bool, bool, int, int]:
-    """Generated cases mix many steps, so they come last among the `must` cases."""
+def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, bool, int, int]:
+    """In each level, cases that mix many steps come late, and holds end last."""
     return (
         case.rule.level != "must",
-        case.variant == "generated",
+        is_hold,
+        case.variant == "generated" or case.rule.id in _LATE_RULES,
         next((index for index, glob in enumerate(_STAGES) if case.matches(glob)), len(_STAGES)),
         list(RULES).index(case.rule.id),
     )

@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 import pytest
 
 from conformance.cases.order import running_order
+from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.spec.rules import RULES
 
 Test = TypeVar("Test", bound=Callable[..., None])
 
 _registered: dict[str, Case] = {}
+_holds: dict[str, Callable[[World], None]] = {}
 
 
 def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
@@ -26,6 +28,12 @@ def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
         return test
 
     return decorate
+
+
+def holds(test: Test) -> Test:
+    """For a test that mostly waits. All such cases run at once, beside the others."""
+    vars(test)["holds"] = True
+    return test
 
 
 def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
@@ -40,6 +48,8 @@ def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test
             assert case.id not in _registered, f"{case.id} is defined twice"
             _registered[case.id] = case
             values = [axis[label] for axis, label in zip(axes.values(), labels, strict=True)]
+            if "holds" in vars(test):
+                _holds[case.id] = functools.partial(test, **dict(zip(axes, values, strict=True)))
             parameters.append(pytest.param(case, *values, id=case.id))
         pytest.mark.parametrize(("tcpreduce_case", *axes), parameters)(test)
         return test
@@ -60,4 +70,12 @@ def all_cases() -> list[Case]:
     package = importlib.import_module("conformance.cases")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return sorted(_registered.values(), key=running_order)
+    return sorted(_registered.values(), key=lambda case: running_order(case, is_hold(case)))
+
+
+def is_hold(case: Case) -> bool:
+    return case.id in _holds
+
+
+def body_of_hold(case: Case) -> Callable[[World], None]:
+    return _holds[case.id]

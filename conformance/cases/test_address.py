@@ -1,7 +1,9 @@
 """Addresses beyond 127.0.0.1, and binding."""
 
 import socket
+from collections.abc import Callable
 
+from conformance.cases.pasts import failed_a_join, met_a_mismatch
 from conformance.cases.registry import rule, variants
 from conformance.harness.expect import (
     expect_end,
@@ -49,6 +51,31 @@ def test_the_port_is_free_after_a_close(world: World) -> None:
         expect_end(scripted.peers[0])
     scripted = ScriptedWorld.check_join(world, rank=scripted.rank)
     scripted.check_usable()
+
+
+@rule("address.rebind", COORDINATOR, "after")
+@variants(past={"failed-join": failed_a_join, "mismatch": met_a_mismatch})
+def test_the_port_is_free_after_a_failure(world: World, past: Callable[[World], None]) -> None:
+    rank = world.spawn("rank 0")
+    world.finish()
+    with setup():
+        past(world)
+        rank.close().wait()
+    world.loop.await_idle()
+    ScriptedWorld.check_join(world, 3, rank=rank).check_usable()
+
+
+@rule("address.bind-as-asked", COORDINATOR, "told")
+@variants(host={"another-loopback": "127.0.0.2", "ipv6": "::1"})
+def test_the_coordinator_keeps_to_any_address(world: World, host: str) -> None:
+    _require_local(host)
+    world.told_host, world.scripted_hosts = f"[{host}]" if ":" in host else host, [host]
+    joining = world.start_coordinator(3)
+    world.scripted_worker(1)
+    if is_listened_on("127.0.0.1", world.port):
+        fail(Check.ONE_ADDRESS, "wrong", f"a listener on {host} alone", "it covers 127.0.0.1")
+    world.scripted_worker(2)
+    joining.expect_ok()
 
 
 @rule("address.bind-as-asked", COORDINATOR, "other-loopback")

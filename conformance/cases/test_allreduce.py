@@ -5,9 +5,9 @@ from itertools import permutations
 
 from hypothesis import strategies as st
 
-from conformance.cases.machine import Conversation
+from conformance.cases.machine import converse
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import LENGTHS, start_reading
+from conformance.cases.samples import BEYOND_BUFFERS, LENGTHS, spread, start_reading
 from conformance.harness.expect import (
     expect_frame,
 )
@@ -17,7 +17,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.model.violation import Arrays
-from conformance.spec.arrays import bits, noise, patterns
+from conformance.spec.arrays import SIGN, bits, noise, patterns
 from conformance.spec.oracle import rank_order_sum
 
 WORLD_SIZES = labelled(1, 2, 3, 4, 8)
@@ -109,7 +109,7 @@ def test_a_repeated_input_is_reduced_again(world: World) -> None:
 
 @rule("allreduce.any-sequence", BOTH, "generated")
 def test_any_conversation(search: Search) -> None:
-    search.run_machine(lambda: Conversation(search), examples=8)
+    search.run(lambda data: converse(search, data), examples=8)
 
 
 @rule("allreduce.real-processes", WORLD, "size")
@@ -150,10 +150,24 @@ def test_the_aggregator(world: World) -> None:
         scripted.check_allreduce(scripted.inputs(length), verb="aggregate")
 
 
-@rule("allreduce.loopback-pair", WORLD, "sum")
-def test_the_loopback_pair(world: World) -> None:
+@rule("allreduce.aggregator", BOTH, "like-the-transport")
+def test_the_aggregator_hides_nothing(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 5)
+    zeros = [spread([SIGN, 1], 67)] * (len(scripted.peers) + 1)
+    for inputs in (scripted.inputs(70_001), zeros):
+        scripted.check_allreduce(inputs, verb="aggregate")
+    reduction = scripted.start_allreduce(scripted.inputs(5), "aggregate")
+    reduction.deliver_except(0)
+    scripted.peers[0].send_frame(scripted.fresh(4))
+    reduction.call.expect_error()
+    scripted.rank.expect_buffer_unchanged(reduction.inputs[0])
+
+
+@rule("allreduce.loopback-pair", WORLD)
+@variants(lengths={"sum": (67, 0, 5000), "beyond-buffers": (BEYOND_BUFFERS,)})
+def test_the_loopback_pair(world: World, lengths: Sequence[int]) -> None:
     rank = world.spawn("the pair")
-    for length in (67, 0, 5000):
+    for length in lengths:
         inputs = [noise(length, 1), noise(length, 2)]
         pairing = rank.request("pair", *inputs)
         for result in pairing.arrays(2):

@@ -1,16 +1,24 @@
 """Deadlines, for adapters that take the optional `timeout` request."""
 
 import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline, with_deadline
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
-from conformance.harness.rank import Call
+from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import Check, fail
 from conformance.spec.oracle import frame
+
+# Long enough for a peer to be just in time, and nudges for ten times as long.
+_ROOMY_MILLISECONDS = 240
+_NUDGES = 16
+# A writer is woken only when a good part of its send buffer is free.
+_SIP_BYTES = 400_000
 
 
 @rule("deadline.join", COORDINATOR)
@@ -65,6 +73,85 @@ def test_a_peer_that_never_reads(world: World) -> None:
         if not scripted.rank.send(0, values).succeeds():
             return
     fail(Check.ERROR, "wrong", "a send that nobody reads to time out", "over 64 MiB were taken")
+
+
+@rule("deadline.call", BOTH, "drip-reader")
+@variants(verb=labelled("send", "allreduce"))
+def test_a_peer_that_reads_a_little_now_and_then(world: World, verb: str) -> None:
+    world.keep_buffers_small()
+    scripted, seconds = _joined_under_a_deadline(world, 2)
+    reader = scripted.peers[0]
+    reader.stop_reading()
+    values = scripted.fresh(2 * BEYOND_BUFFERS)
+    if scripted.is_coordinator and verb == "allreduce":
+        reader.send_frame(values)
+    call = scripted.rank.send(0, values) if verb == "send" else scripted.rank.allreduce(values)
+    reader.stall(call.has_replied)
+
+    def sip() -> None:
+        enough = len(reader.inbox) + _SIP_BYTES
+        world.loop.await_idle(0.002, lambda: reader.receive() and len(reader.inbox) >= enough)
+
+    # A port that queues its writes may succeed at once.
+    _expect_reply_despite(call, seconds, [sip] * _NUDGES, seconds * 0.6)
+
+
+@rule("deadline.call", COORDINATOR, "one-worker-after-another")
+def test_workers_that_are_each_just_in_time(world: World) -> None:
+    scripted, seconds = _joined_under_a_deadline(world, _NUDGES + 2)
+    reduction = scripted.start_allreduce(scripted.inputs(3))
+    frames = zip(scripted.peers[:-1], reduction.due, strict=False)
+    nudges = [partial(peer.send_frame, values) for peer, values in frames]
+    _expect_reply_despite(reduction.call, seconds, nudges, seconds * 0.6)
+    reduction.call.expect_error()
+    scripted.rank.expect_buffer_unchanged(reduction.inputs[0])
+
+
+@rule("deadline.join", COORDINATOR, "one-after-another")
+@variants(are_workers={"workers": True, "strays": False})
+def test_connections_that_are_each_just_in_time(world: World, are_workers: bool) -> None:
+    seconds = _ROOMY_MILLISECONDS / 1000
+    joining = world.start_coordinator(_NUDGES + 2, with_deadline(world, _ROOMY_MILLISECONDS))
+    nudges = [
+        partial(world.late_worker, number)
+        if are_workers
+        else partial(world.try_to_connect, "scripted stray")
+        for number in range(1, _NUDGES + 1)
+    ]
+    _expect_reply_despite(joining, seconds, nudges, seconds * 0.6)
+    joining.expect_error()
+
+
+@rule("deadline.call", BOTH, "each-call-afresh")
+def test_time_between_calls_does_not_count(world: World) -> None:
+    def use_after_the_first_deadline(rank: Rank) -> None:
+        scripted = ScriptedWorld.join(world, 3, rank=rank)
+        for _ in range(2):
+            scripted.check_usable()
+            world.loop.pause(0.6 * rank.deadline)
+        scripted.check_usable()
+
+    under_a_deadline(world, use_after_the_first_deadline)
+
+
+def _joined_under_a_deadline(world: World, size: int) -> tuple[ScriptedWorld, float]:
+    return under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, size, rank=rank), _ROOMY_MILLISECONDS
+    )
+
+
+def _expect_reply_despite(
+    call: Call, seconds: float, nudges: Sequence[Callable[[], object]], gap: float
+) -> None:
+    """Each nudge is some progress, which would restart a timeout that is not a deadline."""
+    loop = call.rank.loop
+    for nudge in nudges:
+        if loop.pause(gap, until=call.has_replied):
+            return
+        nudge()
+    if not loop.await_idle(until=call.has_replied):
+        seen = f"it was still going after {len(nudges) * gap:.1f} s"
+        call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {seconds} s", seen)
 
 
 def _expect_timeout(call: Call, start: float, seconds: float) -> None:

@@ -173,6 +173,7 @@ def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) ->
     except ViolationError as error:
         if error.violation.kind != "crash":
             raise
+        world.note = "the adapter died on a huge count, which only limit.huge-count forbids"
 
 
 @rule("failure.others-told", COORDINATOR)
@@ -189,6 +190,63 @@ def test_the_innocent_are_not_left_waiting(world: World, cause: str) -> None:
     expect_end(scripted.peers[0])
 
 
+@rule("failure.others-told", COORDINATOR, "many")
+@variants(
+    cause=labelled("mismatch", "reset"),
+    place={"first-of-70": (70, 0, 4), "inside-long-frames": (6, 2, 140_001)},
+)
+def test_every_innocent_is_told(world: World, cause: str, place: tuple[int, int, int]) -> None:
+    size, index, length = place
+    scripted = ScriptedWorld.join(world, size)
+    with setup():
+        scripted.check_round(2)
+    reducing, due = start_reading(scripted, "allreduce", length, index)
+    culprit = scripted.peers[index]
+    if cause == "mismatch":
+        culprit.send_frame(due[:-1])
+    else:
+        culprit.write(frame(due)[: 2 * length], "half of a frame")
+        culprit.reset()
+    with setup():
+        reducing.expect_error()
+    for peer in scripted.peers:
+        if peer is not culprit:
+            expect_end(peer)
+
+
+@rule("failure.noticed-promptly", COORDINATOR, "rank")
+@variants(place=FAR_WORKERS, end=ENDINGS)
+def test_a_death_behind_many_silent_workers(
+    world: World, place: tuple[int, int], end: Ending
+) -> None:
+    size, number = place
+    scripted = ScriptedWorld.join(world, size)
+    reducing = scripted.rank.allreduce(scripted.fresh(4))
+    reducing.expect_waiting("for the workers' frames")
+    end(scripted.peers[number - 1])
+    reducing.expect_error()
+
+
+@rule("failure.noticed-promptly", COORDINATOR)
+@variants(
+    # How many bytes of their frames the slow worker and the dying one have written.
+    written={"behind-half-a-frame": (10, 0), "inside-a-frame": (0, 10)},
+    length={"short": 5, "long": 140_001},
+)
+def test_a_death_among_unfinished_frames(
+    world: World, written: tuple[int, int], length: int
+) -> None:
+    scripted = ScriptedWorld.join(world, 4)
+    with setup():
+        scripted.check_round(2)
+    reduction = scripted.start_allreduce(scripted.inputs(length))
+    for index, size in zip((0, 2), written, strict=True):
+        scripted.peers[index].write(frame(reduction.due[index])[:size], "the start of a frame")
+        reduction.call.expect_waiting("for the workers' frames")
+    scripted.peers[2].close()
+    reduction.call.expect_error()
+
+
 @rule("failure.noticed-promptly", COORDINATOR, "behind-a-silent-worker")
 def test_a_death_is_noticed_out_of_turn(world: World) -> None:
     scripted = ScriptedWorld.join(world, 4)
@@ -199,15 +257,25 @@ def test_a_death_is_noticed_out_of_turn(world: World) -> None:
 
 
 @rule("failure.write-reported", BOTH, "send")
-def test_a_failed_write_is_an_error(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
+@variants(
+    # The world size, the frames' length, and how the last peer ends.
+    shape={
+        "": (2, 50_000, ScriptedPeer.reset),
+        "short-after-close": (2, 3, ScriptedPeer.close),
+        "empty-to-last-of-10": (10, 0, ScriptedPeer.reset),
+    }
+)
+def test_a_failed_write_is_an_error(world: World, shape: tuple[int, int, Ending]) -> None:
+    size, length, end = shape
+    scripted = ScriptedWorld.join(world, size)
+    index = len(scripted.peers) - 1
     with setup():
-        scripted.check_send(scripted.fresh(2))
-    scripted.peers[0].reset()
+        scripted.check_send(scripted.fresh(2), index)
+    end(scripted.peers[index])
     for _ in range(ENOUGH_SENDS):
-        if not scripted.rank.send(0, scripted.fresh(50_000)).succeeds():
+        if not scripted.rank.send(index, scripted.fresh(length)).succeeds():
             return
-        world.loop.pause(0.002)
+        world.loop.await_idle(0.002)
     seen = f"{ENOUGH_SENDS} sends succeeded"
     fail(Check.ERROR, "wrong", "an error from a send to a dead peer", seen)
 

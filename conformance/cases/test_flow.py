@@ -1,7 +1,7 @@
 """Full buffers and closes: what was written must arrive all the same."""
 
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import BEYOND_BUFFERS
+from conformance.cases.samples import BEYOND_BUFFERS, start_reading
 from conformance.harness.expect import expect_end, expect_frame, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -22,7 +22,7 @@ def test_frames_queued_before_a_peers_close(world: World, length: int) -> None:
         for values in frames:
             peer.send_frame(values)
         peer.close()
-    world.loop.pause(0.005)
+    world.loop.await_idle(0.005)
     for index in range(len(scripted.peers)):
         for values in frames:
             scripted.rank.recv(index).expect_values(values)
@@ -61,10 +61,41 @@ def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
     if sending.reply:
         sending.expect_ok()
         closing = scripted.rank.close()
-        world.loop.pause(0.05, until=closing.has_replied)
+        world.loop.await_idle(0.05, until=closing.has_replied)
     reader.resume_reading()
     expect_frame(reader, values)
     world.loop.wait(lambda: scripted.rank.pending is None)
+
+
+@rule("stream.close-over-unread", BOTH)
+@variants(
+    lengths={"one-frame": [1], "long-frames": [5000, 3, 9000]}, reads={"": 0, "and-one-read": 1}
+)
+def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) -> None:
+    """The kernel answers such a close with a reset, and drops what it has not yet sent."""
+    scripted = ScriptedWorld.join(world, 3)
+    index, values = len(scripted.peers) - 1, scripted.fresh(200_001)
+    reader, frames = (
+        scripted.peers[index],
+        [scripted.fresh(length) for length in [2] * reads + lengths],
+    )
+    reader.stop_reading()
+    for it in frames:
+        reader.send_frame(it)
+    reader.flush()
+    with setup():
+        for it in frames[:reads]:
+            scripted.rank.recv(index).expect_values(it)
+        sending = scripted.rank.send(index, values)
+        reader.sip_until(sending.has_replied)
+        sending.expect_ok()
+    closing = scripted.rank.close()
+    world.loop.await_idle(0.05, until=closing.has_replied)
+    reader.resume_reading()
+    expect_frame(reader, values)
+    for peer in scripted.peers:
+        peer.close()
+    closing.wait()
 
 
 @rule("stream.slow-reader", BOTH, "send")
@@ -131,12 +162,39 @@ def test_a_half_closed_peer_is_answered(world: World, verb: str) -> None:
     inputs = scripted.inputs(3)
     scripted.peers[0].send_frame(scripted.due(inputs)[0])
     scripted.peers[0].half_close()
-    world.loop.pause(0.01)
+    world.loop.await_idle(0.01)
     if verb == "send":
         scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
         scripted.check_send(scripted.fresh(2))
     else:
         scripted.start_allreduce(inputs).expect_sum()
+
+
+@rule("stream.half-close", COORDINATOR, "before-the-others")
+@variants(length=labelled(3, 9001), index={"first": 0, "last": 3})
+def test_a_half_closed_worker_while_others_are_due(world: World, length: int, index: int) -> None:
+    scripted = ScriptedWorld.join(world, 5)
+    reduction = scripted.start_allreduce(scripted.inputs(length))
+    leaver = scripted.peers[index]
+    leaver.send_frame(reduction.due[index])
+    leaver.half_close()
+    reduction.call.expect_waiting("for the other workers' frames", seconds=0.01)
+    reduction.deliver_except(index)
+    reduction.expect_sum()
+
+
+@rule("stream.close-ends-it", COORDINATOR, "close-of")
+@variants(size=labelled(2, 70), has_failed={"unused": False, "failed": True})
+def test_close_reaches_every_worker(world: World, size: int, has_failed: bool) -> None:
+    scripted = ScriptedWorld.join(world, size)
+    if has_failed:
+        with setup():
+            reducing, _ = start_reading(scripted, "allreduce", 3, index=0)
+            scripted.peers[0].send_frame(scripted.fresh(4))
+            reducing.expect_error()
+    scripted.rank.close().wait()
+    for peer in scripted.peers:
+        expect_end(peer)
 
 
 @rule("stream.close-ends-it", BOTH, "close")

@@ -30,7 +30,7 @@ from conformance.spec.special_values import SIGNALLING_NANS, SPECIAL_BITS
 
 
 @rule("frame.count-little-endian", BOTH)
-@variants(transfer=DIRECTIONS, count=labelled(3, 258, 66051))
+@variants(transfer=DIRECTIONS, count=labelled(3, 258, 66051, 0x81, 0x8102))
 def test_each_byte_of_the_count(world: World, transfer: Transfer, count: int) -> None:
     scripted = ScriptedWorld.join(world)
     transfer(scripted, scripted.fresh(count))

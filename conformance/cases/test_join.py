@@ -23,6 +23,8 @@ STRAYS = {
     "silent": (b"", False),
     "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
     "tls": (bytes.fromhex("160301020001"), False),
+    "short-then-silent": (b"\x01\x00", False),
+    "ssh": (b"SSH-2.0-OpenSSH_9.2\r\n", True),
 }
 
 
@@ -55,7 +57,7 @@ def test_coordinator_reads_a_rank(world: World) -> None:
 def test_coordinator_says_nothing(world: World) -> None:
     scripted = ScriptedWorld.check_join(world, 3)
     scripted.check_recv(scripted.fresh(1))
-    world.loop.pause(0.02)
+    world.loop.await_idle(0.02)
     scripted.expect_silence()
 
 
@@ -146,7 +148,7 @@ def test_part_of_a_rank_takes_no_slot(world: World, end: Ending, length: int) ->
 def test_worker_without_a_coordinator(world: World) -> None:
     joining = world.start_worker(1, 2)
     # Still retrying is legal, so silence ends the case too.
-    if world.loop.pause(0.3, until=joining.has_replied):
+    if world.loop.await_idle(0.3, until=joining.has_replied):
         joining.expect_error()
     ScriptedWorld.join(world.again())
 
@@ -154,9 +156,9 @@ def test_worker_without_a_coordinator(world: World) -> None:
 @rule("join.nobody-listening", WORKER, "late-coordinator")
 def test_worker_that_retries_joins_properly(world: World) -> None:
     joining = world.start_worker(2, 3)
-    world.loop.pause(0.03, until=joining.has_replied)
+    world.loop.await_idle(0.03, until=joining.has_replied)
     world.listen()
-    if world.loop.pause(0.5, until=joining.has_replied) and joining.succeeds():
+    if world.loop.await_idle(0.5, until=joining.has_replied) and joining.succeeds():
         coordinator = world.accepted()
         expect_announcement(coordinator, 2)
         ScriptedWorld(world, joining.rank, [coordinator]).check_usable()
@@ -173,7 +175,7 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
     joining.expect_waiting("for a second rank")
     second.announce(rank)
     second.settle()
-    world.loop.pause(0.02, until=joining.has_replied)
+    world.loop.await_idle(0.02, until=joining.has_replied)
     missing = world.late_worker(3 - rank)
     if not joining.succeeds():
         return
@@ -187,6 +189,56 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
         expected = f"an error when rank {rank} joins twice"
         seen = f"the join succeeded, and inputs 1, 10 and 100 summed to {show(result)}"
         reducing.fail(Check.VALUES, "wrong", expected, seen)
+
+
+@rule("join.duplicate-rank", COORDINATOR)
+@variants(
+    place={
+        "9-of-10": (10, 9),
+        "33-of-70": (70, 33),
+        "65-of-70": (70, 65),
+        "257-of-260": (260, 257),
+    },
+    is_last={"at-once": False, "last": True},
+)
+def test_a_duplicate_in_a_large_world(world: World, place: tuple[int, int], is_last: bool) -> None:
+    """With one rank missing, the duplicate makes up the number."""
+    size, rank = place
+    others = [number for number in range(2, size) if number != rank]
+    joining = world.start_coordinator(size)
+    workers = []
+    for number in [rank, *others, rank] if is_last else [rank, rank, *others]:
+        if worker := world.late_worker(number):
+            worker.settle(0.005)
+            workers.append(worker)
+    if world.loop.await_idle(0.02, until=joining.has_replied):
+        joining.expect_error()
+        return
+    # Dropping one of the two and waiting for the missing rank is legal.
+    workers += filter(None, [world.late_worker(1)])
+    if joining.succeeds():
+        reducing = joining.rank.allreduce(bits([1]))
+        for worker in workers:
+            worker.send_frame(bits([1]))
+        reducing.expect_values(bits([size]))
+
+
+@rule("join.strays-ignored", COORDINATOR, "many")
+@variants(behaviour={name: STRAYS[name] for name in ("silent", "probe", "http")})
+def test_many_strays_among_the_workers(world: World, behaviour: tuple[bytes, bool]) -> None:
+    words, closes = behaviour
+    joining, workers = world.start_coordinator(4), []
+    for number, strays in enumerate((1, 9, 130), 1):
+        for _ in range(strays):
+            stray = world.connect("scripted stray")
+            stray.write(words, "no rank")
+            if closes:
+                stray.close()
+            world.loop.await_idle(until=joining.has_replied)
+        workers.append(world.scripted_worker(number))
+        workers[-1].settle()
+    joining.expect_ok()
+    ScriptedWorld(world, joining.rank, workers).check_usable()
 
 
 @rule("join.strays-ignored", COORDINATOR)
@@ -215,6 +267,21 @@ def test_a_failed_join_hangs_up(world: World) -> None:
     expect_end(innocent)
 
 
+@rule("join.failure-releases-workers", COORDINATOR)
+@variants(offence={"rank-zero": 0, "beyond-many": 70})
+def test_a_failed_join_hangs_up_on_everyone(world: World, offence: int) -> None:
+    joining = world.start_coordinator(70)
+    innocents = []
+    for number in range(68, 0, -1):
+        innocents.append(world.scripted_worker(number))
+        innocents[-1].settle(0.005)
+    offender = world.scripted_worker(offence)
+    with setup():
+        joining.expect_error()
+    for peer in [*innocents, offender]:
+        expect_end(peer)
+
+
 def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
     joining = world.start_coordinator(2)
     stray = world.connect("scripted stray")
@@ -225,7 +292,7 @@ def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
 def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer) -> None:
     """The join fails, or goes on and gives the slot to the real rank 1."""
     stray.settle()
-    world.loop.pause(0.005, until=joining.has_replied)
+    world.loop.await_idle(0.005, until=joining.has_replied)
     worker = world.late_worker(1)
     if not joining.succeeds():
         return

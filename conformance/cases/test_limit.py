@@ -2,15 +2,19 @@
 
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import MEMORY_ALLOWANCE, start_reading
+from conformance.harness.expect import setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import CannotRunHere
 from conformance.spec.oracle import u32
 
+# Their sizes in bytes are huge, negative or small, as 32 or 64 bits, signed or not, have it.
+_COUNTS = (0x10000000, 0x1FFFFFF0, 0x3FFFFFF0, 0x50000000, 0x7FFFFFFF, 0x90000000, 0xFFFFFFFF)
+
 
 @rule("limit.huge-count", BOTH)
-@variants(verb=labelled("recv", "allreduce"), count={"7fffffff": 2**31 - 1, "ffffffff": 2**32 - 1})
+@variants(verb=labelled("recv", "allreduce"), count={f"{count:08x}": count for count in _COUNTS})
 def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
     if not scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE):
@@ -22,8 +26,23 @@ def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> 
     call.expect_error()
 
 
+@rule("limit.huge-count", BOTH, "later")
+@variants(verb=labelled("recv", "allreduce"))
+def test_a_huge_count_with_some_values_after_use(world: World, verb: str) -> None:
+    """A port may put the allocation off until the first values have come."""
+    scripted = ScriptedWorld.join(world, 4)
+    with setup():
+        scripted.check_usable()
+    if not scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE):
+        raise CannotRunHere("this system cannot limit another process's memory")
+    call, _ = start_reading(scripted, verb, 3)
+    scripted.peers[-1].write(u32(_COUNTS[1]) + bytes(2**21), f"count {_COUNTS[1]}, and 2 MiB")
+    scripted.peers[-1].half_close()
+    call.expect_error()
+
+
 @rule("limit.rank", WORKER)
-@variants(number=labelled(2**32, 2**32 + 1))
+@variants(number=labelled(2**32, 2**32 + 1, 2**33 + 7, 2**39 + 2**31))
 def test_a_rank_beyond_u32(world: World, number: int) -> None:
     world.listen()
     world.start_worker(number, number + 1).expect_error()
@@ -31,7 +50,7 @@ def test_a_rank_beyond_u32(world: World, number: int) -> None:
 
 
 @rule("limit.world-size", COORDINATOR)
-@variants(size=labelled(2**32 + 2, 2**40))
+@variants(size=labelled(2**32 + 2, 2**33 + 1, 2**36 + 2**31, 2**40))
 def test_a_world_beyond_u32(world: World, size: int) -> None:
     rank = world.spawn("rank 0")
     rank.process.limit_memory_growth(MEMORY_ALLOWANCE)

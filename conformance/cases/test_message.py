@@ -12,7 +12,8 @@ from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
-from conformance.model.violation import Check, ViolationError
+from conformance.model.violation import Check
+from conformance.spec.oracle import frame
 
 WORDING = "message.original-wording"
 
@@ -46,9 +47,7 @@ def test_busy_address(world: World) -> None:
 def test_nobody_listening(world: World) -> None:
     rank = world.spawn("rank 2")
     # A worker that retries needs a deadline; one that does not may not know the request.
-    setting = rank.request("timeout", SHORT_MILLISECONDS)
-    if not world.loop.wait(setting.has_replied):
-        raise ViolationError(setting.hang())
+    rank.offer_deadline(SHORT_MILLISECONDS)
     wording = f"worker rank 2 failed to connect to {world.address}: "
     _expect_wording(world.start_worker(2, 3, rank), wording)
 
@@ -67,6 +66,44 @@ def test_length_mismatch(world: World) -> None:
     reducing, _ = start_reading(scripted, "allreduce", 4)
     scripted.peers[0].send_frame(scripted.fresh(3))
     _expect_wording(reducing, "allreduce length mismatch: expected 4, got 3")
+
+
+@rule(WORDING, COORDINATOR, "invalid-rank")
+@variants(place={"zero": (2, 0), "of-300": (300, 300)})
+def test_other_invalid_ranks(world: World, place: tuple[int, int]) -> None:
+    size, number = place
+    joining = world.start_coordinator(size)
+    # A coordinator may accept every connection before it reads any rank.
+    for announced in (number, *range(2, size)):
+        if not world.loop.await_idle(until=joining.has_replied):
+            world.late_worker(announced)
+    _expect_wording(joining, f"invalid worker rank {number}")
+
+
+@rule(WORDING, BOTH, "length-mismatch")
+@variants(lengths={"longer": (3, 70_001), "long": (140_001, 140_000), "empty": (0, 2)})
+def test_other_length_mismatches(world: World, lengths: tuple[int, int]) -> None:
+    own, other = lengths
+    scripted = ScriptedWorld.join(world, 4)
+    reducing, _ = start_reading(scripted, "allreduce", own)
+    scripted.peers[-1].send_frame(scripted.fresh(other))
+    _expect_wording(reducing, f"allreduce length mismatch: expected {own}, got {other}")
+
+
+@rule("message.names-the-rank", COORDINATOR, "rank-37")
+@variants(cause=labelled("mismatch", "cut-short", "reset"), length={"short": 20, "long": 20_001})
+def test_a_far_worker_is_named(world: World, cause: str, length: int) -> None:
+    """It connects first, so that its rank is not its place in the order of connecting."""
+    scripted = ScriptedWorld.join(world, 40, order=[37, *range(1, 37), 38, 39])
+    reducing, due = start_reading(scripted, "allreduce", length, index=36)
+    culprit = scripted.peers[36]
+    if cause == "mismatch":
+        culprit.send_frame(due[:-2])
+    else:
+        culprit.write(frame(due)[:10], "the start of a frame")
+        culprit.settle(0.005)
+        (culprit.reset if cause == "reset" else culprit.close)()
+    _expect_rank_named(reducing, 37)
 
 
 @rule("message.names-the-rank", COORDINATOR)

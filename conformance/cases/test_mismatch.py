@@ -10,7 +10,7 @@ from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.model.violation import Check
 from conformance.spec.arrays import Bits, bits, patterns, same, show
-from conformance.spec.oracle import frame
+from conformance.spec.oracle import frame, rank_order_sum
 
 _TIME_TO_FAIL_SECONDS = 0.5
 # Own length, then the peer's. Some are equal in 8 or 16 bits, in bytes, in vectors or by
@@ -93,7 +93,7 @@ def test_an_unread_frame_is_not_summed_later(world: World) -> None:
     reducing.expect_waiting("for the workers' frames")
     scripted.peers[0].write(frame(bits([10, 20])) + frame(bits([2000])), "[10, 20], then [2000]")
     # A port that reads in the order of arrival must meet the bad frame first too.
-    world.loop.pause(_TIME_TO_FAIL_SECONDS, until=reducing.has_replied)
+    world.loop.await_idle(_TIME_TO_FAIL_SECONDS, until=reducing.has_replied)
     scripted.peers[1].write(frame(bits([100])) + frame(bits([30_000])), "[100], then [30000]")
     with setup():
         reducing.expect_error()
@@ -110,6 +110,22 @@ def test_an_unread_payload_is_not_taken_for_a_frame(world: World) -> None:
         reducing.expect_error()
     right = bits([2005 if scripted.is_coordinator else 2000])
     _expect_error_or(scripted.rank.allreduce(bits([5])), right)
+
+
+@rule("mismatch.no-stale-round", BOTH, "after")
+@variants(lengths={"shorter": (5, 4), "empty": (5, 0), "long": (20_001, 20_002)})
+def test_any_mismatch_leaves_nothing_stale(world: World, lengths: tuple[int, int]) -> None:
+    """The culprit is in the middle, and the workers behind it have sent their frames."""
+    own, other = lengths
+    scripted = ScriptedWorld.join(world, 6)
+    with setup():
+        scripted.check_round(own)
+        _expect_mismatch(scripted, own, other, len(scripted.peers) // 2)
+    inputs = scripted.inputs(own)
+    reducing = scripted.rank.allreduce(inputs[0])
+    for peer, values in zip(scripted.peers, scripted.due(inputs), strict=True):
+        peer.send_frame(values)
+    _expect_error_or(reducing, rank_order_sum(inputs))
 
 
 def _expect_mismatch(scripted: ScriptedWorld, own: int, other: int, index: int = -1) -> None:

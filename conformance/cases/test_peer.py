@@ -128,10 +128,12 @@ def test_worker_gives_a_legal_world_size(world: World, size: int) -> None:
     expect_info(scripted.rank, Check.WORLD_SIZE, {str(size), "?", "2"})
 
 
-@rule("info.worker-world-size", WORKER, "5")
-def test_worker_does_not_guess_the_world_size(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 5, number=3)
-    expect_info(scripted.rank, Check.WORLD_SIZE, {"5", "?"})
+@rule("info.worker-world-size", WORKER)
+@variants(place={"5": (5, 3), "3": (3, 1), "300": (300, 258)})
+def test_worker_does_not_guess_the_world_size(world: World, place: tuple[int, int]) -> None:
+    size, number = place
+    scripted = ScriptedWorld.join(world, size, number=number)
+    expect_info(scripted.rank, Check.WORLD_SIZE, {str(size), "?"})
 
 
 def _check_every_index(scripted: ScriptedWorld) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
 from conformance.cases.registry import rule, variants
-from conformance.cases.samples import expect_info, start_reading
+from conformance.cases.samples import expect_info
 from conformance.harness.expect import (
     setup,
 )
@@ -28,28 +29,6 @@ def left_a_frame_unread(world: World) -> None:
         values = scripted.fresh(2)
         peer.write(frame(values) + frame(scripted.fresh(3)), "two frames")
         scripted.rank.recv(index).expect_values(values)
-
-
-def failed_a_join(world: World) -> None:
-    joining = world.start_coordinator(3)
-    world.scripted_worker(1).settle(0.02)
-    world.scripted_worker(0)
-    joining.expect_error()
-
-
-def met_a_mismatch(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
-    reducing, _ = start_reading(scripted, "allreduce", 5)
-    scripted.peers[-1].send_frame(scripted.fresh(6))
-    reducing.expect_error()
-
-
-def lost_a_peer_inside_a_frame(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
-    reducing, due = start_reading(scripted, "allreduce", 5)
-    scripted.peers[-1].write(frame(due)[:10], "the start of a frame")
-    scripted.peers[-1].close()
-    reducing.expect_error()
 
 
 PASTS = {

@@ -105,6 +105,7 @@ def test_a_pause_is_no_failure(world: World) -> None:
     for sending, reader in stalled:
         reader.stall(sending.has_replied)
     joining = world.start_coordinator(2)
+    world.loop.await_idle()
     world.loop.pause(LONG_PAUSE_SECONDS)
     world.scripted_worker(1)
     joining.expect_ok()

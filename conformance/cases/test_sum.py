@@ -69,7 +69,7 @@ def test_any_values_in_any_order(world: World, search: Search) -> None:
         reduction = scripted.start_allreduce(inputs)
         for number in arrival:
             scripted.peers[number - 1].send_frame(inputs[number])
-            world.loop.pause(0.001)
+            scripted.peers[number - 1].await_effect(0.001)
         reduction.expect_sum()
 
     search.run(check, examples=16)

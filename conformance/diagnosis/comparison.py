@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from conformance.diagnosis.evidence import Evidence, array_of
-from conformance.harness.scripted_world import ARRIVAL_GAP_SECONDS
-from conformance.model.events import Read
+from conformance.model.events import Read, Settled
 from conformance.model.violation import Arrays
 from conformance.spec.arrays import INFINITY, MAGNITUDE, SMALLEST_NORMAL, Bits, differences, floats
 from conformance.spec.decoder import Frame
@@ -46,8 +46,9 @@ class Comparison:
             for it in e.peers[index].frames[e.peers[index].frames.index(due) + 1 :]
         ]
         times = sorted((sent.time, index + 1) for index, sent in e.due.items() if sent)
-        gaps = np.diff([time for time, _ in times])
-        arrival = [rank for _, rank in times] if all(gaps > ARRIVAL_GAP_SECONDS * 0.9) else []
+        waits = [it.time for it in e.all(Settled)]
+        is_in_turn = all(any(a < wait < b for wait in waits) for (a, _), (b, _) in pairwise(times))
+        arrival = [rank for _, rank in times] if is_in_turn else []
         order = [index + 1 for index in e.peers]
         return cls(
             arrays, e.size, earlier, later, tuple(arrival), tuple(order), bool(e.violation.example)

@@ -8,22 +8,22 @@ from conformance.diagnosis.cause import Causes, Diagnosis
 from conformance.diagnosis.causes import sums, values
 from conformance.diagnosis.causes.adapter import ADAPTER
 from conformance.diagnosis.causes.calls import CALLING, LATE
+from conformance.diagnosis.causes.circumstances import CIRCUMSTANCES
 from conformance.diagnosis.causes.encodings import ACCEPTED, wrong_encoding
 from conformance.diagnosis.causes.failures import DEATHS, FAILURES
 from conformance.diagnosis.causes.joining import JOINING
 from conformance.diagnosis.causes.stream import STREAM
+from conformance.diagnosis.causes.timers import TIMERS
 from conformance.diagnosis.comparison import Comparison
 from conformance.diagnosis.evidence import CALLS, Evidence
 from conformance.diagnosis.scenario import TELLING_SIZE, Scenario
-from conformance.harness.scripted_world import ARRIVAL_GAP_SECONDS, ScriptedWorld
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.events import Connected, Request
 from conformance.model.violation import Check, Violation
 
 _BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
-# For a port that reads frames as they come to take one, on a busy machine too.
-_READ_SECONDS = 0.3
 _OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
 
 
@@ -32,8 +32,15 @@ def diagnose(e: Evidence) -> Diagnosis | None:
         return diagnosis
     if e.kind in ("unsupported", "malformed") or e.check is Check.ASSERTION:
         return None
+    if diagnosis := CIRCUMSTANCES.first(e):
+        return diagnosis
     if not e.calls:
         return diagnose_content(e)
+    if e.rule_id == "stream.combined" and e.control_passes:
+        # So much is going on that any one cause would be a guess. The trigger has the combination.
+        return None
+    if e.needs_time_or_history:
+        return TIMERS.first(e)
     if is_among_processes(e) and e.check is not Check.UNCHANGED_BUFFER:
         # The rank that shows a fault need not have it, so each role is tried on scripted peers.
         replayed = replay(e)
@@ -91,12 +98,7 @@ def telling_rounds(world: World) -> None:
     """Enough ranks and elements, and orders different enough, to tell ways of summing apart."""
     scripted = ScriptedWorld.join(world, TELLING_SIZE, order=(2, 4, 1, 3))
     for arrival in ((3, 1, 4, 2), (1, 2, 3, 4)):
-        reduction = scripted.start_allreduce(scripted.inputs(200))
-        for number in arrival:
-            scripted.peers[number - 1].send_frame(reduction.due[number - 1])
-            scripted.peers[number - 1].settle(_READ_SECONDS)
-            world.loop.pause(ARRIVAL_GAP_SECONDS)
-        reduction.expect_sum()
+        scripted.check_allreduce(scripted.inputs(200), arrival)
 
 
 def _special(c: Comparison) -> Diagnosis | None:

@@ -10,7 +10,7 @@ from conformance.diagnosis.experiments import Experiments
 from conformance.diagnosis.scenario import Scenario, Step
 from conformance.diagnosis.traffic import Sent, Traffic
 from conformance.model.case import BOTH
-from conformance.model.events import Connected, Event, Excerpt, Reply, Request
+from conformance.model.events import Connected, Elided, Event, Excerpt, Held, Reply, Request
 from conformance.model.violation import Check, Violation
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
@@ -47,6 +47,16 @@ class Evidence:
 
     def all(self, kind: type[AnyEvent]) -> list[AnyEvent]:
         return [event for event in self.violation.events if isinstance(event, kind)]
+
+    @property
+    def hold(self) -> Held | None:
+        return next(reversed(self.all(Held)), None)
+
+    @cached_property
+    def needs_time_or_history(self) -> bool:
+        """Whether the failure came after a hold or a long life, and its calls pass without."""
+        has_long_past = self.hold or self.all(Elided)
+        return bool(has_long_past and self.calls) and self.passes(self.scenario)
 
     @cached_property
     def replies(self) -> list[Reply]:

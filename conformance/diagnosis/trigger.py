@@ -11,10 +11,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from conformance.diagnosis.cause import Diagnosis
+from conformance.diagnosis.causes.circumstances import LEAKS
 from conformance.diagnosis.diagnose import is_among_processes, is_misrounded, replay, telling_rounds
 from conformance.diagnosis.evidence import READS, ROUNDS, Evidence
 from conformance.diagnosis.experiments import OutOfTimeError
 from conformance.diagnosis.scenario import Scenario, Step
+from conformance.model.events import Elided
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE, RULES, Rule
 
 # Limits are mostly round numbers, so these are tried first.
@@ -31,6 +33,8 @@ _CUTS = {
     8: "the frame is cut between two values",
 }
 _ENDS = {0: "before a frame", 2: "inside the count", 4: "after the count", 10: "inside the values"}
+# Their cases say for themselves what it takes to fail.
+_OF_THE_EXAMPLE = ("stream.combined", "history.long-life")
 _SHORT, _ALIGNED = 3, 64
 _SMALL_WORLD = 8
 _NOTABLE_PAUSE_SECONDS = 0.05
@@ -70,7 +74,13 @@ class _Search:
 
     def run(self, broken: Rule | None) -> None:
         e = self.evidence
-        if not e.calls or e.kind in ("unsupported", "malformed"):
+        if not e.calls or e.kind in ("unsupported", "malformed") or e.check in LEAKS:
+            return
+        if e.needs_time_or_history:
+            self._note(_long_past(e))
+            return
+        if e.rule_id in _OF_THE_EXAMPLE and e.violation.example and e.control_passes:
+            self._note(f"only in {e.violation.example}")
             return
         if self._short == _ALIGNED and e.experiments.run("coordinator", telling_rounds):
             return
@@ -163,7 +173,8 @@ class _Search:
         fewest = 1 + max((step.peer for step in scenario.steps), default=0)
         if scenario.size == 1 or scenario.order or self._adopt(sized(fewest)):
             return
-        rule = "range.world-size" if scenario.size > _SMALL_WORLD + 1 else ""
+        is_large = scenario.size > _SMALL_WORLD + 1
+        rule = "range.world-size" if is_large and self._short != _ALIGNED else ""
         words = partial(_boundary, "worker")
         self._bisect(sized, fewest, scenario.size - 1, words, rule, MAX_WORLD_SIZE - 1)
 
@@ -273,6 +284,13 @@ class _Search:
 
     def _note(self, text: str, rule: str = "") -> None:
         self.found.append(Trigger(text, RULES.get(rule)))
+
+
+def _long_past(e: Evidence) -> str:
+    if e.hold:
+        return f"only after {e.hold.seconds:g} s {e.hold.place.value}"
+    past = e.all(Elided)[-1]
+    return f"only after {_count(past.calls, 'call')} that moved {_count(past.size, 'byte')}"
 
 
 def _count(number: int, unit: str) -> str:

@@ -26,6 +26,15 @@ def setup() -> Iterator[None]:
         raise ViolationError(replace(error.violation, in_setup=True)) from None
 
 
+@contextmanager
+def example(text: str) -> Iterator[None]:
+    """Names the one of a case's inputs that these steps try."""
+    try:
+        yield
+    except ViolationError as error:
+        raise ViolationError(replace(error.violation, example=text)) from None
+
+
 def expect_announcement(peer: ScriptedPeer, rank: int) -> None:
     _take(peer, _expect_message(peer, rank, None, None), f"rank {rank}")
     expect_silence(peer)
@@ -63,6 +72,15 @@ def expect_silence(peer: ScriptedPeer) -> None:
         peer.recorder.add(WrongByte(peer.name, extra, 0, 0, "nothing was due"))
         seen = f"{len(peer.inbox)} arrived: {extra[:16].hex(' ', -4)}"
         fail(Check.SILENCE, "wrong", f"no more bytes for {peer.name}", seen, stream=peer.stream())
+
+
+def expect_at_most(peer: ScriptedPeer, due: bytes) -> None:
+    """After a failure: whatever has arrived is the start of these bytes."""
+    peer.receive()
+    if not due.startswith(peer.inbox):
+        pairs = zip(due, peer.inbox, strict=False)
+        del peer.inbox[: next((at for at, (a, b) in enumerate(pairs) if a != b), len(due))]
+        expect_silence(peer)
 
 
 def expect_no_whole_frame(peer: ScriptedPeer) -> None:

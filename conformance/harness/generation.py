@@ -3,22 +3,23 @@
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TypeVar
 
 import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
-from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from conformance.harness.world import World
 from conformance.model.violation import Violation, ViolationError
 from conformance.spec.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
 from conformance.system.processes import reaper
+
+Row = TypeVar("Row")
 
 _THOROUGH_FACTOR = 25
 _SHRINK_SECONDS = 5
@@ -87,28 +88,47 @@ class Search:
         @self._settings(examples)
         @hypothesis.given(st.data())
         def example(data: st.DataObject) -> None:
-            self.begin_example()
-            with self.step():
+            self._begin_example()
+            with self._step():
                 check(data)
                 self.world.finish()
 
         self._drive(example)
 
-    def run_machine(self, machine: Callable[[], RuleBasedStateMachine], examples: int) -> None:
-        """The machine calls `begin_example` first, and does its work inside `step`."""
-        seeded: Any = hypothesis.seed(self._seed)(machine)
-        self._drive(lambda: run_state_machine_as_test(seeded, settings=self._settings(examples)))
+    def run_table(
+        self,
+        rows: Iterable[Row],
+        check: Callable[[Row], None],
+        simplifications: Callable[[Row], Iterable[Row]],
+    ) -> None:
+        """For examples that are given. The first that fails is simplified while it still does."""
 
-    def begin_example(self) -> None:
+        def fails(row: Row) -> bool:
+            self._begin_example()
+            self.note(str(row))
+            with suppress(ViolationError), self._step():
+                check(row)
+                self.world.finish()
+                return False
+            return True
+
+        def search() -> None:
+            candidates = rows
+            while (failing := next(filter(fails, candidates), None)) is not None:
+                candidates = simplifications(failing)
+
+        self._drive(search)
+
+    def _begin_example(self) -> None:
         if time.monotonic() > self._shrink_until:
             raise _OutOfTime
         self._notes = []
         # Hypothesis may abandon an example between two draws.
-        with self.step():
+        with self._step():
             self.world.finish()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
+    def _step(self) -> Iterator[None]:
         try:
             yield
         except (ViolationError, AssertionError) as error:
@@ -130,7 +150,6 @@ class Search:
         # Each is spelled out, since a profile of the user's or Hypothesis's own may be loaded.
         return hypothesis.settings(
             max_examples=examples * self._factor,
-            stateful_step_count=25,
             deadline=None,
             database=None,
             derandomize=False,

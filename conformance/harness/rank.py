@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
-from conformance.model.events import Excerpt, Exited, Recorder, Request, WrongElement
+from conformance.model.events import Excerpt, Exited, Interrupted, Recorder, Request, WrongElement
 from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
 from conformance.spec.arrays import Bits, differences, from_word, show, show_element, to_word
 from conformance.system.loop import Loop
@@ -26,6 +26,8 @@ class Rank:
         self.output = Output()
         self.pending: Call | None = None
         self.is_attached = True
+        # In seconds, once a case has set one.
+        self.deadline = 0.0
         self._last_request: Request | None = None
         self._unsent = memoryview(b"")
         self._output_ended = False
@@ -71,12 +73,30 @@ class Rank:
     def allreduce(self, values: Bits) -> "Call":
         return self.request("allreduce", values)
 
+    def offer_deadline(self, milliseconds: int) -> bool:
+        """Whether it was taken, for a case that also serves an adapter with no such request."""
+        setting = self.request("timeout", milliseconds)
+        if not self.loop.wait(setting.has_replied):
+            raise ViolationError(setting.hang())
+        return setting.reply is not None and setting.reply.status == "ok"
+
     def close(self) -> "Call":
         return self.request("close")
 
     def expect_buffer_unchanged(self, values: Bits) -> None:
         call = self.request("buffer")
         call.compare(Arrays(values, call.values()), any_nan=False, check=Check.UNCHANGED_BUFFER)
+
+    def stop_and_continue(self) -> None:
+        self.recorder.add(Interrupted(self.name))
+        self.process.stop_and_continue()
+
+    def check_for_hidden_exit(self) -> None:
+        """After a hang. A wrapper such as `tee | adapter` lives on until its input ends."""
+        if self.is_attached and self.process.activity.is_only_a_wrapper():
+            self.loop.watch(self.process.input)
+            self.process.close_input()
+            self._report_exit()
 
     def check_health(self) -> None:
         """Raise if the adapter has died or broken the adapter protocol."""
@@ -105,7 +125,7 @@ class Rank:
     def abandon(self) -> None:
         """Stop watching a process that is about to be discarded."""
         self.detach()
-        for fd in (self.process.input, self.process.output, self.process.errors):
+        for fd in self.process.pipes:
             self.loop.watch(fd)
 
     def _report_exit(self) -> None:
@@ -178,6 +198,7 @@ class Call:
     def wait(self, factor: float = 1, check: Check = Check.REPLY) -> ReplyLine:
         self.rank.loop.wait(self.has_replied, factor)
         if self.reply is None:
+            self.rank.check_for_hidden_exit()
             raise ViolationError(self.hang(check))
         if self.reply.status == "unsupported":
             self.fail(check, "unsupported", f"`{self.verb}` to be carried out")
@@ -202,7 +223,7 @@ class Call:
 
     def expect_waiting(self, why: str, seconds: float = 0.002) -> None:
         """No reply may come yet, so that a later one is for the right reason."""
-        if self.rank.loop.pause(seconds, until=self.has_replied):
+        if self.rank.loop.await_idle(seconds, until=self.has_replied):
             kind: Kind = "wrong" if self.succeeds() else "error"
             self.fail(Check.WAITING, kind, f"`{self.verb}` to wait {why}")
 

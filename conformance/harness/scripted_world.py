@@ -21,8 +21,8 @@ from conformance.spec.oracle import rank_order_sum
 
 # Paces a large join, so that a small backlog does not overflow.
 _JOIN_PACE_SECONDS = 0.005
-# Time for a coordinator that takes frames as they come to have added one.
-ARRIVAL_GAP_SECONDS = 0.01
+# How long an idle coordinator gets to take a frame that comes out of turn.
+_ARRIVAL_SECONDS = 0.01
 
 
 class ScriptedWorld:
@@ -36,6 +36,7 @@ class ScriptedWorld:
         self.peers = list(peers)
         self.is_coordinator = (role or world.role) == "coordinator"
         self.fresh = world.fresh
+        self._events_of_join = len(world.recorder.events)
 
     @staticmethod
     def check_join(
@@ -106,7 +107,7 @@ class ScriptedWorld:
         for number in arrival or range(1, len(self.peers) + 1):
             self.peers[number - 1].send_frame(reduction.due[number - 1])
             if arrival and number != arrival[-1]:
-                self.world.loop.pause(ARRIVAL_GAP_SECONDS)
+                self.peers[number - 1].await_effect(_ARRIVAL_SECONDS)
         reduction.expect_sum()
 
     def start_allreduce(self, inputs: Sequence[Bits], verb: str = "allreduce") -> "Reduction":
@@ -129,6 +130,10 @@ class ScriptedWorld:
             self.check_send(self.fresh(3), index)
             self.check_recv(self.fresh(2), index)
         self.check_allreduce(self.inputs(5, exact=True))
+
+    def forget_calls(self) -> None:
+        """When every frame so far has been taken, keep only the number of the calls."""
+        self.world.recorder.elide(self.rank.name, self._events_of_join)
 
     def expect_silence(self) -> None:
         for peer in self.peers:

@@ -1,5 +1,6 @@
 """What a case is given: it starts adapters and scripted peers, and ends them all afterwards."""
 
+import errno
 import itertools
 import socket
 import traceback
@@ -17,24 +18,31 @@ from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits, noise
 from conformance.spec.decoder import Decoder
 from conformance.system.leases import Ports
+from conformance.system.limits import require_descriptors
 from conformance.system.loop import Loop
 from conformance.system.pool import Pool
 from conformance.system.processes import AdapterProcess
 
 LOOPBACK = "127.0.0.1"
-_PORT_ATTEMPTS = 4
+_ATTEMPTS = 4
 
 
 class World:
     """A case may have several scenes, which share processes and nothing else."""
 
-    def __init__(self, implementation: Implementation, role: str, timeout: float) -> None:
+    def __init__(
+        self, implementation: Implementation, role: str, timeout: float, *, thorough: bool = False
+    ) -> None:
         self.implementation = implementation
         self.role = role
+        self.thorough = thorough
+        # Something that the case tolerated, for the report.
+        self.note: str | None = None
         # The host that adapters are told, and the addresses that it may stand for.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
         self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
-        self.loop = Loop(timeout, self.pool.is_busy)
+        self.loop = Loop(timeout, self.pool)
+        self.loop.own_delay = self._own_delay
         self.dialler = Dialler(self.loop)
         self._ranks: dict[AdapterProcess, Rank] = {}
         self._peers: list[ScriptedPeer] = []
@@ -62,6 +70,10 @@ class World:
         """Values that this case has not used, so that no stale ones can pass for them."""
         return noise(length, next(self._seeds))
 
+    def keep_buffers_small(self, small: bool = True) -> None:
+        """On the connections that are made from now on."""
+        self.dialler.small_buffers = small
+
     def move_to_new_port(self) -> None:
         self._stop_listening()
         self.ports.lease_another()
@@ -76,6 +88,7 @@ class World:
         greetings = [rank.hello() for rank in ranks if rank not in greeted]
         for greeting in greetings:
             greeting.expect_ok(START_FACTOR * len(greetings))
+            greeting.rank.process.meet_family()
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
@@ -120,6 +133,7 @@ class World:
     def try_to_connect(self, name: str) -> ScriptedPeer | None:
         """As `connect`, but None if the join ends first."""
         assert self._joining is not None, "start the coordinator first"
+        require_descriptors(len(self._peers))
         connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining.has_replied)
         return self._add_peer(name, connection, Decoder(from_worker=False)) if connection else None
 
@@ -131,6 +145,8 @@ class World:
             self._unclaimed.append(peer)
 
         self._listener = Listener(self.loop, self.scripted_hosts[0], self.port, admit)
+        if self.dialler.small_buffers:
+            self._listener.keep_buffers_small()
 
     def accepted(self) -> ScriptedPeer:
         """The connection of a worker that has reported success."""
@@ -140,29 +156,35 @@ class World:
         return self._unclaimed.pop(0)
 
     def expect_no_connection(self, expected: str) -> None:
-        self.loop.pause(0)
-        if self._unclaimed:
+        if self.loop.await_idle(until=lambda: self._unclaimed):
             fail(Check.NO_CONNECTION, "wrong", expected, "one came")
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
-        """Run the body and end all that it started; again if another program took our port."""
-        for _ in range(_PORT_ATTEMPTS):
-            self.ports.was_stolen, self._seeds = False, itertools.count(1)
+        """Run the body and end all that it started; again if the host may have spoilt it."""
+        for _ in range(_ATTEMPTS):
+            self.ports.was_stolen = self.ports.may_have_clashed = False
+            self.loop.clock.now()
+            self.loop.clock.was_suspended = False
+            self.note, self._seeds, violation = None, itertools.count(1), None
             try:
                 body()
                 return None
             except (ViolationError, AssertionError) as error:
                 violation = self.violation_of(error)
-            except OSError:
+            except OSError as error:
                 self.clear()
-                if self.ports.was_stolen:
+                if self.ports.was_stolen or error.errno == errno.EADDRINUSE:
                     continue
                 raise
             finally:
                 self.clear()
-            if not self.ports.was_stolen:
+            # While the suite was suspended, a deadline of the port's may have passed.
+            was_late = self.loop.clock.was_suspended and violation.kind in ("error", "hang")
+            if not (self.ports.was_stolen or self.ports.may_have_clashed or was_late):
                 return violation
-        raise OSError(f"another program took the port {_PORT_ATTEMPTS} times in a row")
+        if violation and not self.ports.was_stolen:
+            return violation
+        raise OSError(f"another program took the port {_ATTEMPTS} times in a row")
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
         """The violation with the events and logs so far, unless it has its own already."""
@@ -197,10 +219,17 @@ class World:
 
     def clear(self) -> None:
         """End everything now."""
+        reply = self._joining.reply if self._joining and not self._peers else None
         self._hang_up()
         self._discard(list(self._ranks.values()))
-        self.ports.check_for_strangers()
+        self.ports.check_for_strangers(join_failed=bool(reply and reply.status == "error"))
         self._next_scene()
+
+    def _own_delay(self) -> float:
+        delays = self.implementation.delays
+        pending = [rank.pending.verb for rank in self._ranks.values() if rank.pending]
+        # Between calls, only a reader in the background is at work.
+        return max(delays.get(verb, 0.0) for verb in pending or ["recv"])
 
     def _next_scene(self) -> None:
         self.ports.release()

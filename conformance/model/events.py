@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from signal import Signals
 from time import monotonic
 from typing import Literal
@@ -134,6 +135,55 @@ class Ended(Event):
     how: Literal["half-close", "close", "reset", "by the other side"]
 
 
+class Place(Enum):
+    """Where a port can wait."""
+
+    IDLE = "between calls"
+    UNREAD = "with frames unread"
+    IN_USE = "in steady use"
+    NO_LISTENER = "with nobody listening"
+    NO_WORKER = "for a worker"
+    BEFORE_RANK = "before a rank"
+    IN_RANK = "inside a rank"
+    BEFORE_FRAME = "before a frame"
+    IN_COUNT = "inside the count"
+    IN_VALUES = "inside the values"
+    READER = "behind a stalled reader"
+    CLOSE = "in `close`, behind a stalled reader"
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Event):
+    """The suite has kept an adapter waiting, or in use, for a long time."""
+
+    seconds: float
+    place: Place
+
+    def __str__(self) -> str:
+        return f"is held for {self.seconds:g} s {self.place.value}"
+
+
+class Settled(Event):
+    def __str__(self) -> str:
+        return "waits until the port has acted on that"
+
+
+class Interrupted(Event):
+    def __str__(self) -> str:
+        return "is stopped and continued"
+
+
+@dataclass(frozen=True, eq=False)
+class Elided(Event):
+    """Stands for the calls of a long life that went well, and the bytes that they moved."""
+
+    calls: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"makes {self.calls:,} calls, which move {self.size:,} bytes"
+
+
 class Recorder:
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
@@ -144,6 +194,19 @@ class Recorder:
         """The name, with a number if the case has used it already."""
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
+
+    def elide(self, lane: str, kept: int) -> None:
+        """Replace all but the first events by their sum, to keep a long case's memory small."""
+        calls = size = 0
+        while len(self.events) > kept:
+            match self.events.pop():
+                case Request():
+                    calls += 1
+                case Bytes(size=moved):
+                    size += moved
+                case Elided(calls=earlier, size=moved):
+                    calls, size = calls + earlier, size + moved
+        self.add(Elided(lane, calls, size))
 
     def clear(self) -> None:
         self.events.clear()

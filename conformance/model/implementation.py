@@ -19,3 +19,7 @@ class Implementation:
     build: list[str] = field(default_factory=list)
     known_failures: str | None = None
     timeout: float | None = None
+    # How many descriptors its processes find open when they start.
+    open_descriptors: int = 0
+    # By request, how long it was seen to take with nothing to wait for.
+    delays: dict[str, float] = field(default_factory=dict)

@@ -44,6 +44,8 @@ class CaseResult:
     earlier_events: int = 0
     log: str = ""
     rerun: str | None = None
+    # Something that a pass tolerated, and that the user would want to know.
+    note: str | None = None
 
     def exit_status(self, *, strict: bool) -> int:
         if self.outcome == "error":
@@ -140,6 +142,14 @@ class Run:
     @property
     def counts(self) -> Counter[Outcome]:
         return Counter(result.outcome for result in self.results)
+
+    @property
+    def notes(self) -> dict[str, list[CaseResult]]:
+        noted: dict[str, list[CaseResult]] = {}
+        for result in self.results:
+            if result.note:
+                noted.setdefault(result.note, []).append(result)
+        return noted
 
     def gates(self, result: CaseResult) -> bool:
         return result.exit_status(strict=self.strict) > 0

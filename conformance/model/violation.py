@@ -29,6 +29,8 @@ class Check(Enum):
     WORLD_SIZE = auto()
     WORDING = auto()
     RANK_IN_MESSAGE = auto()
+    PATIENCE = auto()
+    DEADLINE = auto()
     # On the network.
     LISTENER = auto()
     ONE_ADDRESS = auto()
@@ -40,6 +42,10 @@ class Check(Enum):
     SILENCE = auto()
     READING = auto()
     END = auto()
+    # From an adapter's processes.
+    DESCRIPTORS = auto()
+    THREADS = auto()
+    MEMORY = auto()
     # A case's own `assert`.
     ASSERTION = auto()
 

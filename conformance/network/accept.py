@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable
 
+from conformance.network.buffers import keep_buffers_small
 from conformance.system.leases import family_of
 from conformance.system.loop import Loop
 
@@ -16,6 +17,9 @@ class Listener:
         self._socket = socket.create_server((host, port), family=family_of(host))
         self._socket.setblocking(False)
         loop.watch(self._socket.fileno(), read=self._accept)
+
+    def keep_buffers_small(self) -> None:
+        keep_buffers_small(self._socket)
 
     def close(self) -> None:
         self._loop.watch(self._socket.fileno())

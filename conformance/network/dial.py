@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from conformance.model.violation import Check, fail
+from conformance.network.buffers import keep_buffers_small
 from conformance.system.leases import family_of
 from conformance.system.loop import Condition, Loop
 
@@ -18,6 +19,7 @@ class Dialler:
 
     def __init__(self, loop: Loop) -> None:
         self.backlog_overflowed = False
+        self.small_buffers = False
         self._loop = loop
 
     def dial(
@@ -50,6 +52,8 @@ class Dialler:
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(socket.socket(family_of(host)))
             connection.setblocking(False)
+            if self.small_buffers:
+                keep_buffers_small(connection)
             code = connection.connect_ex((host, port))
             if code == errno.EINPROGRESS:
                 if not self._handshake_ends(connection, join_has_ended):

@@ -2,26 +2,28 @@
 
 import socket
 import struct
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
-from conformance.model.events import KEPT_BYTES, Ended, Recorder, Stalled, Wrote
+from conformance.model.events import KEPT_BYTES, Ended, Recorder, Settled, Stalled, Wrote
 from conformance.model.violation import Check, Stream, fail
 from conformance.spec.arrays import Bits
-from conformance.spec.decoder import Decoder
+from conformance.spec.decoder import HEADER_BYTES, Decoder
 from conformance.spec.oracle import frame, u32
 from conformance.system import sock_diag
 from conformance.system.loop import Condition, Loop
 
 _INBOX_LIMIT = 2**26
 _READ_SIZE = 2**18
-# How long a reader gets to take our bytes. Running out only makes a case gentler.
-_SETTLE_SECONDS = 0.1
-_BLIND_SETTLE_SECONDS = 0.003
+# How long an idle reader gets to take our bytes, and one that left the last ones unread.
+_SETTLE_SECONDS = 0.05
+_SHORT_SETTLE_SECONDS = 0.003
 _FILLING_BYTES = 2**14
-_STALL_SECONDS = 0.08
+_STALL_SECONDS = 0.03
+_READS_IN_A_SIP = 3
 
 
 class ScriptedPeer:
@@ -76,14 +78,20 @@ class ScriptedPeer:
             fail(Check.READING, "hang", expected, seen, stream=self.stream())
 
     def settle(self, seconds: float = _SETTLE_SECONDS) -> None:
-        """Give the other side the chance to read what was written. It need not take it."""
+        """Wait until the other side has read what was written, or shows that it is not going to."""
         if self.ended:
             return
-        if self._was_ignored or sock_diag.unread_bytes(self._socket) is None:
-            self.loop.pause(min(seconds, _BLIND_SETTLE_SECONDS))
-        else:
-            self.loop.poll(seconds, self._is_all_read)
-        self._was_ignored = not self._is_all_read()
+        can_see = sock_diag.unread_bytes(self._socket) is not None
+        if self._was_ignored or not can_see:
+            seconds = min(seconds, _SHORT_SETTLE_SECONDS)
+        self._was_ignored = not self.loop.await_idle(seconds, lambda: can_see and self._is_read())
+
+    def await_effect(self, seconds: float = _SETTLE_SECONDS) -> None:
+        """As `settle`, and then wait until the other side has acted on what it has read."""
+        self.settle(seconds)
+        if not self._was_ignored:
+            self.loop.await_idle()
+        self.recorder.add(Settled(self.name))
 
     def stop_reading(self) -> None:
         self._set_reading(False)
@@ -92,7 +100,7 @@ class ScriptedPeer:
         self._set_reading(True)
 
     def stall(self, until: Condition) -> None:
-        """Having stopped reading, wait until the writer has had time to fill every buffer."""
+        """Having stopped reading, wait until the writer has filled every buffer."""
 
         def is_filling() -> bool:
             with suppress(BlockingIOError):
@@ -101,7 +109,17 @@ class ScriptedPeer:
 
         with suppress(OSError):
             self.loop.wait(lambda: until() or self._reading or is_filling())
-        self.loop.pause(_STALL_SECONDS, until)
+        self.loop.await_idle(_STALL_SECONDS, until)
+
+    def sip_until(self, done: Condition) -> None:
+        """If it has stopped reading, read only as much as it takes for the condition to hold."""
+        while not (self._reading or self.loop.await_idle(until=done)):
+            has_read = sum(self.receive() for _ in range(_READS_IN_A_SIP))
+            if not (
+                has_read or self.loop.await_idle(_SETTLE_SECONDS, lambda: done() or self.receive())
+            ):
+                # The port waits for something else, which may be a reader that keeps up.
+                self.resume_reading()
 
     def shrink_send_buffer(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_SIZE)
@@ -132,26 +150,31 @@ class ScriptedPeer:
         """What has arrived and has not been taken, as evidence."""
         return Stream(self.name, expected, bytes(self.inbox), self._first_arrival)
 
-    def receive(self) -> None:
-        """Take in what has arrived, without waiting."""
+    def receive(self) -> int:
+        """Take in what has arrived, without waiting, and return its size."""
         if self.ended:
-            return
+            return 0
         try:
             chunk = self._socket.recv(_READ_SIZE)
         except BlockingIOError:
-            return
+            return 0
         except OSError:
             chunk = b""
         if not chunk:
             self.recorder.add(Ended(self.name, "by the other side"))
             # A graceful close may be waiting for ours.
             self._end()
-            return
+            return 0
         self.loop.note_progress(len(chunk))
         if not self.inbox:
             self._first_arrival = time.monotonic()
         self.decoder.feed(chunk)
+        # With Nagle's algorithm on, the values are held back until the count is acknowledged.
+        if len(chunk) == HEADER_BYTES and sys.platform == "linux":
+            with suppress(OSError):
+                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self._update_watch()
+        return len(chunk)
 
     def _set_reading(self, reading: bool) -> None:
         if reading != self._reading:
@@ -159,7 +182,7 @@ class ScriptedPeer:
         self._reading = reading
         self._update_watch()
 
-    def _is_all_read(self) -> bool:
+    def _is_read(self) -> bool:
         return self.ended or not (self._outbox or sock_diag.unread_bytes(self._socket))
 
     def _send(self) -> None:

@@ -42,6 +42,8 @@ def _case(run: Run, result: CaseResult) -> dict[str, Any]:
         "gates": run.gates(result),
         "seconds": round(result.seconds, 3),
     }
+    if result.note:
+        entry["note"] = result.note
     if result.outcome != "pass":
         details = ("diagnosis", "trigger", "kind", "expected", "seen", "example", "at_fault")
         entry["message"] = result.full_message or None

@@ -50,6 +50,8 @@ def _case(run: Run, result: CaseResult) -> Element:
             detail.set("type", result.kind or result.outcome)
         # Not in system-out, where Jenkins and GitLab act on [[ATTACHMENT|path]].
         detail.text = "\n".join(describe(result))
+    elif result.note:
+        SubElement(case, "system-out").text = f"note: {result.note}"
     return case
 
 

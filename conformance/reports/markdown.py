@@ -44,6 +44,7 @@ def _blocks(run: Run) -> Iterator[str]:
     yield "\n".join(
         [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
         + [f"- {_code(name)} is left out: {_code(why)}" for name, why in run.left_out.items()]
+        + [f"- Note: {_code(note)}" for note in summary.notes(run)]
     )
     if run.results:
         yield _matrix(run) if run.members else _groups(run)

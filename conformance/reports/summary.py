@@ -53,6 +53,14 @@ def extent(cause: ProblemGroup) -> str:
     return count if is_named_in_title else f"{count} of {named}{more}"
 
 
+def notes(run: Run) -> list[str]:
+    """What passing cases tolerated."""
+    return [
+        f"{note} ({extent(ProblemGroup(note, results, gates=False))})"
+        for note, results in run.notes.items()
+    ]
+
+
 def worst_outcome(results: Iterable[CaseResult]) -> Outcome | None:
     return min((result.outcome for result in results), key=_WORST_FIRST.index, default=None)
 

@@ -107,6 +107,8 @@ class Terminal:
             self.say(f"left out {name}: {reason}", "yellow")
         for message in dict.fromkeys(r.message for r in run.results if r.outcome == "skipped"):
             self.say(f"skipped: {message}", "dim")
+        for note in summary.notes(run):
+            self.say(f"note: {note}", "yellow")
         warnings = sum(r.is_problem and not run.gates(r) for r in run.results)
         if warnings:
             count = summary.count_of_cases(warnings)

@@ -41,7 +41,7 @@ JUDGING = {
     "known-failures": _option("FILE", "cases that are expected to fail, a glob a line"),
     "case": _option("GLOB", "only these cases or rules", action="append", default=[]),
     "seed": _option("N", "for generated cases (default: 0)", type=int, default=0),
-    "thorough": {"action": "store_true", "help": "generate 25 times as many examples"},
+    "thorough": {"action": "store_true", "help": "hold for 65 s, and go deeper: takes minutes"},
 }
 
 

@@ -8,11 +8,14 @@ from conformance.cases.registry import all_cases
 from conformance.implementations.builtin import prepare
 from conformance.implementations.cache import Announce
 from conformance.model.case import Case
+from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
+from conformance.runner.delays import measure_delays
 from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
 from conformance.runner.preflight import preflight
 from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
+from conformance.system.limits import task_shortage
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,15 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     if known_failures is None and not wanted.interop:
         known_failures = wanted.implementations[0].known_failures
     globs = read_globs(known_failures, cases) if known_failures else []
-    unbuilt = replace(wanted, known_failures=globs)
+    if limit := task_shortage():
+        raise NoVerdictError(limit, "raise it: a run needs a few hundred")
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
-    greetings = {it.name: preflight(it, unbuilt.timeout) for it in built}
+    greetings = {it.name: preflight(it, wanted.timeout) for it in built}
+    unbuilt = replace(wanted, known_failures=globs)
+    if not wanted.interop:
+        delays = measure_delays(built[0], wanted.timeout)
+        built = [replace(built[0], delays=delays)]
+        unbuilt = replace(
+            unbuilt, implementations=[replace(wanted.implementations[0], delays=delays)]
+        )
     return Plan(replace(unbuilt, implementations=built), unbuilt, greetings)

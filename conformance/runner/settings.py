@@ -9,6 +9,7 @@ import pytest
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.case import Case
 from conformance.model.implementation import Implementation
+from conformance.runner.known_failures import excuses_unsupported, predicts_failure
 
 DEFAULT_TIMEOUT = 5.0
 
@@ -39,6 +40,13 @@ class Settings:
     def lists(self, case: Case) -> bool:
         """Whether the case is a known failure."""
         return any(map(case.matches, self.known_failures))
+
+    def excuses(self, case: Case, kind: str) -> bool:
+        globs = self.known_failures if kind == "unsupported" else []
+        return self.lists(case) or any(excuses_unsupported(glob, case) for glob in globs)
+
+    def expects_failure(self, case: Case) -> bool:
+        return any(predicts_failure(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case) -> str:
         words = ["tcpreduce-conformance", "interop" if self.interop else "run", *self.typed_choice]

@@ -12,8 +12,11 @@ from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.model.violation import CannotRunHere, Violation
 from conformance.runner.settings import Settings
+from conformance.system.limits import HostLimitError, limit_behind, task_shortage
 
 _SHOWN_EVENTS = 16
+# How a port fails if it cannot start a thread.
+_OF_A_SHORTAGE = ("error", "crash", "hang")
 
 
 @dataclass(frozen=True)
@@ -39,21 +42,31 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     start, violation = time.monotonic(), None
     try:
         violation = world.attempt(whole_case)
-        result = _failure(case, violation) if violation else CaseResult(case, "pass")
+        result = (
+            _failure(case, violation) if violation else CaseResult(case, "pass", note=world.note)
+        )
+        if violation and violation.kind in _OF_A_SHORTAGE and (limit := task_shortage()):
+            raise HostLimitError(limit)
     except CannotRunHere as reason:
         result = CaseResult(case, "skipped", message=str(reason))
     except Exception as error:
-        message = f"the suite itself failed: {error!r}"
-        result = CaseResult(case, "error", message=message, log=traceback.format_exc())
+        violation, result = None, _no_verdict(case, error)
     result = replace(result, seconds=time.monotonic() - start)
-    if settings.lists(case) and result.outcome == "pass":
+    if result.outcome == "pass" and settings.expects_failure(case):
         message = "it is listed as a known failure, but passed: take it off the list"
         result = replace(result, outcome="unexpected-pass", message=message)
-    elif settings.lists(case) and violation:
+    elif violation and settings.excuses(case, violation.kind):
         result = replace(result, outcome="known-failure")
     if result.outcome != "pass":
         result = replace(result, rerun=settings.rerun_command(case))
     return Trial(result, violation)
+
+
+def _no_verdict(case: Case, error: Exception) -> CaseResult:
+    if limit := limit_behind(error):
+        return CaseResult(case, "error", message=f"{limit} for this case", diagnosis=limit)
+    message = f"the suite itself failed: {error!r}"
+    return CaseResult(case, "error", message=message, log=traceback.format_exc())
 
 
 def _failure(case: Case, violation: Violation) -> CaseResult:

@@ -51,7 +51,7 @@ def is_subnormal(values: Bits) -> NDArray[np.bool_]:
 def differences(expected: Bits, seen: Bits, *, any_nan: bool) -> NDArray[np.intp]:
     """The indices at which two arrays of one length differ."""
     where = np.flatnonzero(expected != seen)
-    if any_nan:
+    if any_nan and where.size:
         return where[~(is_nan(expected[where]) & is_nan(seen[where]))]
     return where
 

@@ -96,6 +96,16 @@ _MUST = {
     ),
     "range.world-size": f"Worlds of up to {MAX_WORLD_SIZE} ranks work.",
     "range.frame-size": "Frames of up to 2^22 elements work.",
+    "stream.combined": (
+        "Any call works when splits, coalesced writes, a slow reader and an earlier error coincide."
+    ),
+    "time.idle": "An idle transport writes nothing, loses nothing, and works afterwards.",
+    "time.long-wait": (
+        "A call that waits long ends in the right result, or in a clean error at its deadline."
+    ),
+    "time.old-connection": "A call that does not itself wait works on a connection of any age.",
+    "history.long-life": "Any number of calls, bytes and joins may follow one another.",
+    "history.backlog": "Any number of unread frames, on one peer or many, are delivered in order.",
 }
 
 _SHOULD = {
@@ -118,6 +128,9 @@ _SHOULD = {
     "failure.write-reported": "Sends to a dead peer end in an error.",
     "stream.half-close": "A peer that has shut down its sending side still receives frames.",
     "stream.close-ends-it": "Closing the transport closes every connection.",
+    "stream.close-over-unread": (
+        "Frames sent before a close are delivered, even if frames that have arrived were not read."
+    ),
     "address.ipv6": "A bracketed IPv6 address works.",
     "address.localhost": (
         "A worker tries each address of `localhost`, and a coordinator binds at least one."
@@ -126,6 +139,7 @@ _SHOULD = {
     "address.bind-as-asked": "The coordinator listens only on the address that it was given.",
     "deadline.join": "A join that cannot finish ends in an error at the deadline.",
     "deadline.call": "The deadline applies to the whole call, even if bytes keep arriving.",
+    "deadline.default": "Unless a deadline is set, a join or a call waits for at least 10 seconds.",
     "limit.huge-count": (
         "A huge count without its values is an error, and no memory is allocated for it."
     ),
@@ -135,6 +149,10 @@ _SHOULD = {
         "Each error message contains the original's message for that error."
     ),
     "message.names-the-rank": "The coordinator's error names the rank that is at fault.",
+    "process.stop-and-continue": "A rank that is stopped and continued while it waits carries on.",
+    "process.many-descriptors": "A process that already has 1,100 descriptors open works.",
+    "growth.over-calls": "Descriptors, threads and memory do not grow with the number of calls.",
+    "growth.over-joins": "A closed or failed transport leaves no descriptors, threads or memory.",
 }
 
 _LEVELS: dict[Level, dict[str, str]] = {"must": _MUST, "should": _SHOULD}

@@ -6,12 +6,14 @@ import multiprocessing.util
 import os
 import sys
 import tempfile
+import threading
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
+from conformance.model.implementation import Implementation
 from conformance.system import child_main
 from conformance.system.environment import changed_environment
 from conformance.system.reaper import Reaper
@@ -20,6 +22,8 @@ from conformance.system.reaper import Reaper
 _PRELOADED = [child_main.__name__, "multiprocessing.popen_forkserver", "encodings.idna"]
 # The server's socket lives in the temporary folder, and a socket's path holds about 100 bytes.
 _LONGEST_TEMPORARY_PATH = 60
+# Starting one child polls all the others, which another thread may be waiting for.
+_children = threading.Lock()
 
 
 class ForkedChild:
@@ -31,14 +35,16 @@ class ForkedChild:
         self._process = process
 
     def poll(self) -> int | None:
-        return self._process.exitcode
+        with _children:
+            return self._process.exitcode
 
     def kill(self) -> None:
         self._process.kill()
 
     def wait(self) -> None:
-        self._process.join()
-        self._process.close()
+        with _children:
+            self._process.join()
+            self._process.close()
 
 
 class ForkServer:
@@ -65,17 +71,18 @@ class ForkServer:
         finally:
             tempfile.tempdir = folder
 
-    def start(self, module: str, arguments: list[str], streams: list[int]) -> ForkedChild:
-        """Run `module.main(arguments)` in a new session, on these standard streams."""
+    def start(self, it: Implementation, streams: list[int]) -> ForkedChild:
+        """Run `module.main(command)` in a new session, on these standard streams."""
         carriers = [Connection(os.dup(fd)) for fd in streams]
         context = (
             multiprocessing.get_context("forkserver")
             if self._has_server
             else multiprocessing.get_context("spawn")
         )
-        process = context.Process(target=child_main.run, args=(module, arguments, carriers))
+        arguments = it.module, it.command, carriers, it.open_descriptors
+        process = context.Process(target=child_main.run, args=arguments)
         try:
-            with _main_module_hidden():
+            with _children, _main_module_hidden():
                 process.start()
         finally:
             for carrier in carriers:

@@ -1,16 +1,39 @@
 """Ports that no other test, worker or run is using."""
 
 import errno
+import functools
 import random
 import socket
+from collections.abc import Sequence
+from pathlib import Path
 
 from conformance.system import sock_diag
 
-# Below the ephemeral ranges of Linux and macOS, so that no outgoing connection can take one.
-_RANGE = range(10_000, 32_768)
+_RANGE = range(10_000, 65_536)
+_EPHEMERAL_SETTING = Path("/proc/sys/net/ipv4/ip_local_port_range")
+# It covers the defaults of Linux and macOS.
+_USUAL_EPHEMERAL = range(32_768, 65_536)
+_FEWEST_PORTS = 1_000
 _ATTEMPTS = 2_000
 # Hypothesis reseeds the global generator, which would give every process the same ports.
 _RANDOM = random.SystemRandom()
+
+
+@functools.cache
+def _ephemeral() -> range:
+    """The ports that the kernel gives to outgoing connections."""
+    try:
+        first, last = map(int, _EPHEMERAL_SETTING.read_text().split())
+    except (OSError, ValueError):
+        return _USUAL_EPHEMERAL
+    return range(first, last + 1)
+
+
+@functools.cache
+def _candidates() -> Sequence[int]:
+    """Ports that no outgoing connection can take, if there are enough of those."""
+    safe = [port for port in _RANGE if port not in _ephemeral()]
+    return safe if len(safe) >= _FEWEST_PORTS else _RANGE
 
 
 class Lease:
@@ -22,7 +45,7 @@ class Lease:
     def __init__(self) -> None:
         self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         for _ in range(_ATTEMPTS):
-            self.port = _RANDOM.choice(_RANGE)
+            self.port = _RANDOM.choice(_candidates())
             try:
                 self._token.bind(("127.0.0.1", self.port))
             except OSError as error:
@@ -45,6 +68,10 @@ class Lease:
             return sock_diag.is_listening(self.port)
         return self._in_use(reuse=True)
 
+    def may_have_clashed(self) -> bool:
+        """Whether a socket that does not listen can have kept a coordinator from binding."""
+        return self.port in _ephemeral() or self._in_use(reuse=False)
+
     def release(self) -> None:
         self._token.close()
 
@@ -59,7 +86,7 @@ class Ports:
     """The ports that one world has leased."""
 
     def __init__(self) -> None:
-        self.was_stolen = False
+        self.was_stolen = self.may_have_clashed = False
         self._leases: list[Lease] = []
 
     @property
@@ -71,8 +98,10 @@ class Ports:
     def lease_another(self) -> None:
         self._leases.append(Lease())
 
-    def check_for_strangers(self) -> None:
+    def check_for_strangers(self, *, join_failed: bool) -> None:
         self.was_stolen |= any(lease.taken_by_a_stranger() for lease in self._leases)
+        if join_failed and self._leases:
+            self.may_have_clashed |= self._leases[-1].may_have_clashed()
 
     def release(self) -> None:
         while self._leases:

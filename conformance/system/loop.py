@@ -4,7 +4,10 @@ import selectors
 import time
 from collections.abc import Callable
 
-Handler = Callable[[], None]
+from conformance.system.clock import Clock
+from conformance.system.pool import Pool
+
+Handler = Callable[[], object]
 Condition = Callable[[], object]
 
 # An exit status has no descriptor to wait on, so alarms are also checked this often.
@@ -16,11 +19,18 @@ _PROGRESS_FACTOR = 12
 _BYTES_PER_TIMEOUT = 2**16
 # Even a shortened wait allows this long for an adapter that is only waiting for a core.
 _LEAST_BUSY_SECONDS = 2
+_SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.002
+# An adapter that polls without sleeping is never idle. Once it has used this much processor time,
+# and more for each element in play, it has had its chance too.
+_SPIN_SECONDS, _SPIN_SECONDS_PER_ELEMENT = 0.03, 1e-6
 
 
 class Loop:
-    def __init__(self, timeout: float, is_busy: Callable[[], bool]) -> None:
+    def __init__(self, timeout: float, adapters: Pool) -> None:
         self.timeout = timeout
+        self.clock = Clock()
+        # How long the adapters' pending calls are known to take with nothing to wait for.
+        self.own_delay: Callable[[], float] = lambda: 0.0
         # Each raises if something has gone wrong that makes waiting pointless.
         self.alarms: list[Handler] = []
         self.waited = 0.0
@@ -28,7 +38,7 @@ class Loop:
         self.is_quiet = False
         # Below 1, this shortens the wait for an adapter that does nothing at all.
         self.wait_scale = 1.0
-        self._is_busy = is_busy
+        self._adapters = adapters
         self._selector = selectors.DefaultSelector()
         self._handlers: dict[int, tuple[Handler | None, Handler | None]] = {}
         self._elements = 0
@@ -57,7 +67,7 @@ class Loop:
 
     def note_progress(self, moved_bytes: int) -> None:
         self._moved_bytes += moved_bytes
-        self._last_progress = time.monotonic()
+        self._last_progress = self.clock.now()
 
     def wait(self, done: Condition, factor: float = 1) -> bool:
         """Wait for an event that is due. False means a hang, after `waited` seconds.
@@ -65,7 +75,7 @@ class Loop:
         Slowness is no hang: the timeout starts again while a frame, request or reply is moving,
         and is stretched while an adapter computes. Both have a limit.
         """
-        start = self._last_progress = time.monotonic()
+        start = self._last_progress = self.clock.now()
         self._moved_bytes = 0
         patience = self.timeout * factor * (1 + self._elements / 2**21)
         if factor <= 1:
@@ -74,14 +84,14 @@ class Loop:
         busy_patience = max(busy_patience, min(self.timeout * factor, _LEAST_BUSY_SECONDS))
         step = patience
         while not self.pause(step, until=done):
-            now = time.monotonic()
+            now = self.clock.now()
             self.waited = now - start
             quiet = now - self._last_progress
             if self.waited > (_PROGRESS_FACTOR + self._moved_bytes / _BYTES_PER_TIMEOUT) * patience:
                 return False
             if quiet < patience:
                 step = patience - quiet
-            elif quiet < busy_patience and self._is_busy():
+            elif quiet < busy_patience and self._adapters.is_busy():
                 step = min(patience, busy_patience - quiet)
             else:
                 return self.pause(0, until=done)
@@ -89,9 +99,9 @@ class Loop:
 
     def pause(self, seconds: float, until: Condition = lambda: False) -> bool:
         """Move bytes for this long, or until the condition holds; say whether it does."""
-        deadline = time.monotonic() + seconds
+        deadline = self.clock.now() + seconds
         while not until():
-            remaining = deadline - time.monotonic()
+            remaining = deadline - self.clock.now()
             self._step(min(max(remaining, 0), _TICK))
             if until():
                 break
@@ -103,16 +113,40 @@ class Loop:
 
     def poll(self, seconds: float, until: Condition) -> bool:
         """As `pause`, for a condition that changes without waking the loop."""
-        deadline = time.monotonic() + seconds
-        nap = 0.00005
+        deadline = self.clock.now() + seconds
+        nap = _SHORTEST_NAP
         while not until():
-            if time.monotonic() > deadline:
+            if self.clock.now() > deadline:
                 return False
             # The selector cannot wait for less than a millisecond.
             time.sleep(nap)
-            nap = min(2 * nap, 0.002)
+            nap = min(2 * nap, _LONGEST_NAP)
             self.pause(0)
         return True
+
+    def await_idle(self, seconds: float = 0, until: Condition = lambda: False) -> bool:
+        """Wait until the adapters have done all that they can, or the condition holds.
+
+        They have once no byte has moved while they slept for `seconds`, and for twice their own
+        delay. So a slow port, or a busy machine, makes this longer and never weaker.
+        """
+        needed = seconds + 2 * self.own_delay()
+        spin = _SPIN_SECONDS + needed + _SPIN_SECONDS_PER_ELEMENT * self._elements
+        idleness = self._adapters.idleness()
+        progress, is_met = self._last_progress, False
+
+        def is_over() -> bool:
+            nonlocal progress, is_met
+            if is_met := bool(until()):
+                return True
+            if progress != self._last_progress:
+                progress = self._last_progress
+                idleness.restart()
+            idleness.sample()
+            return idleness.slept > needed or idleness.has_computed(spin)
+
+        self.poll(max(self.timeout, 2 * needed), is_over)
+        return is_met or self.pause(0, until)
 
     def close(self) -> None:
         self._selector.close()

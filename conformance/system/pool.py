@@ -1,10 +1,14 @@
 """Where adapter processes come from, and where they end."""
 
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 
 from conformance.model.implementation import Implementation
-from conformance.system.processes import AdapterProcess, any_busy
+from conformance.system.activity import Activity, Idleness
+from conformance.system.processes import AdapterProcess
+
+_BUSY_SAMPLE = 0.2
 
 
 class Pool:
@@ -30,7 +34,15 @@ class Pool:
         return process in self._idle
 
     def is_busy(self) -> bool:
-        return any_busy(list(self._running))
+        """Whether one of the adapters is computing, or waiting only for a core."""
+        activity = Activity(member for process in self._running for member in process.family())
+        before = activity.processor_seconds()
+        time.sleep(_BUSY_SAMPLE)
+        has_computed = activity.processor_seconds() - before > _BUSY_SAMPLE / 8
+        return has_computed or activity.is_running()
+
+    def idleness(self) -> Idleness:
+        return Idleness([process.activity for process in self._running])
 
     def discard(self, processes: Iterable[AdapterProcess]) -> None:
         # All are killed before the first is waited for, and even if one of the steps fails.

@@ -5,7 +5,7 @@ import fcntl
 import functools
 import itertools
 import os
-import resource
+import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +15,10 @@ from contextlib import suppress
 import psutil
 
 from conformance.model.implementation import Implementation
+from conformance.system.activity import Activity
+from conformance.system.descriptors import command_behind
 from conformance.system.fork_server import ForkedChild, ForkServer
+from conformance.system.limits import descriptor_limit
 from conformance.system.reaper import (
     MARK_VARIABLE,
     Reaper,
@@ -24,12 +27,13 @@ from conformance.system.reaper import (
     marked_processes,
 )
 
-_WANTED_DESCRIPTORS = 4096
-_BUSY_SAMPLE = 0.2
+_STOP_SECONDS = 0.5
 # Just under the limit of M_MMAP_THRESHOLD in mallopt(3).
 _LARGEST_REUSED_BLOCK = 2**25 - 2**13
 _fork_servers: list[ForkServer] = []
 _serial = itertools.count()
+# Holds run in threads, and the reaper and the fork server are made on first use.
+_starting = threading.Lock()
 
 
 @functools.cache
@@ -52,30 +56,23 @@ def _keep_freed_memory() -> None:
     bytes(_LARGEST_REUSED_BLOCK)
 
 
-@functools.cache
-def _allow_large_worlds() -> None:
-    """macOS starts with 256 descriptors, too few for 300 ranks. Adapters inherit the change."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED_DESCRIPTORS if hard < 0 else min(_WANTED_DESCRIPTORS, hard)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 class AdapterProcess:
     """One adapter, as the leader of a new session, with non-blocking pipes to it."""
 
     def __init__(self, implementation: Implementation) -> None:
-        _allow_large_worlds()
+        descriptor_limit()
         _keep_freed_memory()
-        self._mark = f"{reaper().mark}-{next(_serial)}-"
+        with _starting:
+            self._mark = f"{reaper().mark}-{next(_serial)}-"
         self._is_command = implementation.module is None
         self._older_pids = set(psutil.pids()) if self._is_command else set()
         its_input, self.input = os.pipe()
         self.output, its_output = os.pipe()
         self.errors, its_errors = os.pipe()
-        self._open = [self.input, self.output, self.errors]
+        self.pipes = [self.input, self.output, self.errors]
         try:
-            self._leader = self._start(implementation, [its_input, its_output, its_errors])
+            with _starting:
+                self._leader = self._start(implementation, [its_input, its_output, its_errors])
         except BaseException:
             self._close_pipes()
             raise
@@ -84,18 +81,17 @@ class AdapterProcess:
                 os.close(fd)
         self.pid = self._leader.pid
         reaper().watch_group(self.pid)
-        for fd in self._open:
+        self.activity = Activity([])
+        for fd in self.pipes:
             os.set_blocking(fd, False)
 
     def _start(
         self, implementation: Implementation, streams: list[int]
     ) -> ForkedChild | subprocess.Popen[bytes]:
         if implementation.module is not None:
-            return _fork_server(implementation.module).start(
-                implementation.module, implementation.command, streams
-            )
+            return _fork_server(implementation.module).start(implementation, streams)
         return subprocess.Popen(
-            implementation.command,
+            command_behind(implementation.open_descriptors, implementation.command),
             cwd=implementation.folder,
             env={**os.environ, **implementation.environment, MARK_VARIABLE: self._mark},
             stdin=streams[0],
@@ -115,7 +111,7 @@ class AdapterProcess:
                 fcntl.fcntl(self.output, fcntl.F_SETPIPE_SZ, size)
 
     def close_input(self) -> None:
-        self._open.remove(self.input)
+        self.pipes.remove(self.input)
         os.close(self.input)
 
     def family(self) -> list[psutil.Process]:
@@ -125,6 +121,31 @@ class AdapterProcess:
             leader = psutil.Process(self.pid)
             members += [leader, *leader.children(recursive=True)]
         return list(set(members))
+
+    def meet_family(self) -> None:
+        """Once it has started, find the processes to watch. `family` is too slow to repeat."""
+        members = []
+        for pid in set(psutil.pids()) - self._older_pids if self._is_command else [self.pid]:
+            with suppress(psutil.Error, OSError):
+                if os.getsid(pid) == self.pid:
+                    members.append(psutil.Process(pid))
+        self.activity = Activity(members)
+
+    def holdings(self) -> dict[str, int]:
+        return Activity(self.family()).holdings()
+
+    def stop_and_continue(self) -> None:
+        """As Ctrl-Z and `fg`, a debugger or a batch scheduler do."""
+        for member in self.family():
+            with suppress(psutil.Error):
+                member.send_signal(signal.SIGSTOP)
+                # A continue cancels a stop that has not taken effect.
+                deadline = time.monotonic() + _STOP_SECONDS
+                while time.monotonic() < deadline and (
+                    member.status() != psutil.STATUS_STOPPED or self.activity.is_running()
+                ):
+                    time.sleep(0.001)
+                member.send_signal(signal.SIGCONT)
 
     def limit_memory_growth(self, extra_bytes: int) -> bool:
         """Refuse allocations past this many more bytes; False where the system cannot."""
@@ -152,8 +173,8 @@ class AdapterProcess:
         self._close_pipes()
 
     def _close_pipes(self) -> None:
-        while self._open:
-            os.close(self._open.pop())
+        while self.pipes:
+            os.close(self.pipes.pop())
 
 
 def exit_with_parent() -> None:
@@ -165,26 +186,3 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
-
-
-def any_busy(processes: list[AdapterProcess]) -> bool:
-    """Whether one of these adapters is computing, or waiting only for a core."""
-    members = [member for process in processes for member in process.family()]
-    before = _processor_seconds(members)
-    time.sleep(_BUSY_SAMPLE)
-    if _processor_seconds(members) - before > _BUSY_SAMPLE / 8:
-        return True
-    for member in members:
-        with suppress(psutil.Error):
-            if member.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
-                return True
-    return False
-
-
-def _processor_seconds(members: list[psutil.Process]) -> float:
-    total = 0.0
-    for member in members:
-        with suppress(psutil.Error):
-            times = member.cpu_times()
-            total += times.user + times.system
-    return total

@@ -65,7 +65,8 @@ def marked_processes(mark: str, ignored: Collection[int] = ()) -> list[psutil.Pr
     found = []
     for pid in psutil.pids():
         if pid not in ignored:
-            with suppress(psutil.Error, OSError):
+            # On macOS, `environ` raises SystemError for some processes.
+            with suppress(psutil.Error, OSError, SystemError):
                 process = psutil.Process(pid)
                 if process.environ().get(MARK_VARIABLE, "").startswith(mark):
                     found.append(process)

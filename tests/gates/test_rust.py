@@ -11,6 +11,7 @@ CAUSES = {
     ("join.strays-ignored", "a stray connection blocks the join"),
     ("info.worker-world-size", "the transport reports a wrong world size"),
     ("mismatch.no-stale-round", "bytes of a failed round are used in the next one"),
+    ("stream.close-over-unread", "a close over unread input resets the connection"),
     ("failure.others-told", "a failed round leaves the other workers waiting"),
     ("failure.noticed-promptly", "the coordinator watches only the worker that it is reading"),
     ("limit.huge-count", "memory is allocated from an unchecked count"),
@@ -27,7 +28,7 @@ def toolchain():
 
 
 def test_the_original_passes_every_must_case_and_fails_only_as_listed(tmp_path):
-    arguments = ["run", "rust", "--strict", "-n4", "--known-failures=builtin:rust"]
+    arguments = ["run", "rust", "--strict", "-n8", "--known-failures=builtin:rust"]
     finished = run_command(tmp_path, *arguments)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
     assert {case["level"] for case in finished.problems} == {"should"}

@@ -11,11 +11,13 @@ from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.causes import (
     adapter,
     calls,
+    circumstances,
     encodings,
     failures,
     joining,
     stream,
     sums,
+    timers,
     values,
 )
 from conformance.diagnosis.comparison import Comparison
@@ -170,7 +172,18 @@ def test_the_evidence_of_a_cause_gives_that_cause(cause):
 def test_each_cause_has_a_mutant_or_a_test():
     shown = [*SHOWN, *(it.cause or "" for it in all_mutants().values())]
     shown += [cause for _, cause in MISTAKES.values()]
-    modules = (adapter, calls, encodings, failures, joining, stream, sums, values)
+    modules = (
+        adapter,
+        calls,
+        circumstances,
+        encodings,
+        failures,
+        joining,
+        stream,
+        sums,
+        timers,
+        values,
+    )
     lists = [it for module in modules for it in vars(module).values() if isinstance(it, Causes)]
 
     def is_shown(text):

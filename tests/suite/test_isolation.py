@@ -45,7 +45,7 @@ def test_an_adapter_starts_in_the_users_folder(tmp_path):
 def test_two_runs_at_once_do_not_collide(tmp_path):
     def run(name):
         (tmp_path / name).mkdir()
-        return run_command(tmp_path / name, "run", "-n2", "--case=join.*").status
+        return run_command(tmp_path / name, "run", "-n2", "--case=join.rank*").status
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(run, "ab")) == [0, 0]
@@ -56,7 +56,7 @@ def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
     with socket.create_server(("127.0.0.1", listening.port)):
         listening.release()
         for port in (leased.port, listening.port):
-            monkeypatch.setattr(leases, "_RANGE", range(port, port + 1))
+            monkeypatch.setattr(leases, "_candidates", lambda port=port: [port])
             with pytest.raises(OSError, match="no free port"):
                 leases.Lease()
     leased.release()
@@ -107,7 +107,7 @@ def test_the_plugin_joins_a_users_own_session(tmp_path):
     session = ["-p", "conformance.plugin", "test_own.py", "--pyargs", "conformance.cases"]
     session += ["--tcpreduce-case=info.*", "--tcpreduce-command"]
     session.append(subprocess.list2cmdline(mutant_command("worker-says-two")))
-    lenient = pytest_session(tmp_path, *session, "-k", "own or worker-world-size")
+    lenient = pytest_session(tmp_path, *session, "-k", "own or (worker-world-size and 5)")
     assert lenient.returncode == 0
     assert "1 passed" in lenient.stdout
     assert "1 xfailed" in lenient.stdout

@@ -3,8 +3,8 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.runner.known_failures import read_globs, updated_text
-from tests.command import A_MUST, A_SHOULD, run_command
+from conformance.runner.known_failures import predicts_failure, read_globs, updated_text
+from tests.command import A_MUST, A_SHOULD, greeting_then, run_command
 
 CASES = {case.id: case for case in all_cases()}
 
@@ -68,3 +68,42 @@ def test_a_written_list_makes_the_same_run_green(tmp_path):
     gated = run_command(tmp_path, *interop, "--known-failures=known.txt")
     assert gated.status == 0
     assert set(gated.outcomes.values()) == {"pass", "known-failure"}
+
+
+LATER = "info.worker-world-size/worker/300"
+
+
+@pytest.mark.parametrize(
+    ("line", "outcome"),
+    [("info.worker-world-size", "pass"), ("info.*/worker/*", "pass"), (LATER, "unexpected-pass")],
+)
+def test_a_later_case_that_passes_is_exempt_unless_listed_by_its_id(tmp_path, line, outcome):
+    (tmp_path / "known.txt").write_text(f"{line}\n")
+    flags = ["--known-failures=known.txt", "--case", LATER, "--case", A_SHOULD]
+    first = "pass" if line == LATER else "unexpected-pass"
+    assert run_command(tmp_path, "run", *flags).outcomes == {LATER: outcome, A_SHOULD: first}
+
+
+def test_a_later_case_may_lack_the_request_that_a_listed_case_of_its_rule_lacks(tmp_path):
+    (tmp_path / "known.txt").write_text("allreduce.loopback-pair/world/sum\n")
+    cases = [
+        "allreduce.loopback-pair/world/beyond-buffers",
+        "deadline.call/worker/drip-reader-send",
+    ]
+    flags = ["--known-failures=known.txt", *(f"--case={it}" for it in cases)]
+
+    def outcomes(reply):
+        return run_command(tmp_path, "run", *flags, "--", greeting_then(tmp_path, reply)).outcomes
+
+    assert outcomes("echo @unsupported") == {cases[0]: "known-failure", cases[1]: "unsupported"}
+    assert outcomes("echo @error")[cases[0]] == "fail"
+
+
+def test_rewriting_keeps_a_pattern_that_only_a_later_case_passes():
+    failing, passing = CaseResult(CASES[A_SHOULD], "fail"), CaseResult(CASES[LATER], "pass")
+    assert updated_text(f"info.*\n{LATER}\n", [failing, passing]) == "info.*\n"
+    assert updated_text("info.*\n", [passing]) == ""
+
+
+def test_the_first_releases_cases_are_all_known():
+    assert sum(predicts_failure("*", case) for case in all_cases()) == 730

@@ -45,7 +45,7 @@ def test_a_filtered_run_passes_but_is_incomplete(tmp_path):
 
 
 def test_a_should_failure_warns_and_does_not_stop_the_run(tmp_path):
-    cases = ["--case", A_SHOULD, "--case", "address.rebind"]
+    cases = ["--case", A_SHOULD, "--case", "address.rebind/*/after-close"]
     lenient = run_command(tmp_path, "run", "mutant:worker-says-two", "-x", *cases)
     assert (lenient.status, list(lenient.outcomes.values())) == (0, ["fail", "pass"])
     assert "warning" in lenient.output

@@ -9,6 +9,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.events import Exited, Request, Wrote
 from conformance.model.violation import Check
+from conformance.spec.rules import MAX_ELEMENTS
 
 # A death that any case can meet as it ends, whatever the case is about.
 DEATHS = Causes[Evidence]()
@@ -147,16 +148,32 @@ def deadline_per_read(e: Evidence) -> object:
 def _silence(world: World, verb: str) -> None:
     rank = world.spawn("the adapter")
     rank.request("timeout", 500).expect_ok()
-    scripted = ScriptedWorld.join(world, rank=rank)
-    call = rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))
+    if verb == "coordinator":
+        call = world.start_coordinator(2, rank)
+    else:
+        scripted = ScriptedWorld.join(world, rank=rank)
+        scripted.peers[0].stop_reading()
+        if verb == "send":
+            call = rank.send(0, world.fresh(MAX_ELEMENTS // 2))
+        else:
+            call = rank.request(verb, 0 if verb == "recv" else world.fresh(3))
     world.loop.pause(2, until=call.has_replied)
     call.expect_error()
+
+
+@FAILURES.add("the deadline starts again at each step of a call or join")
+def deadline_per_step(e: Evidence) -> object:
+    return e.check is Check.DEADLINE and e.survives(_silence, e.verb)
 
 
 @FAILURES.add("the deadline is not applied to {wait}")
 def deadline_ignored(e: Evidence) -> object:
     waits = {"coordinator": "the join", "worker": "the join", "send": "a write"}
-    is_stuck = e.has_deadline and e.kind == "hang" and e.check in (Check.ERROR, Check.REPLY)
+    is_stuck = (
+        e.has_deadline
+        and e.kind == "hang"
+        and e.check in (Check.ERROR, Check.REPLY, Check.DEADLINE)
+    )
     return is_stuck and e.control_passes and {"wait": waits.get(e.verb, "a read")}
 
 

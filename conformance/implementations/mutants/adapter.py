@@ -1,6 +1,9 @@
-"""The adapter of a mutant: `python -m conformance.implementations.mutants.adapter NAME`."""
+"""The adapter of a mutant: `python -m conformance.implementations.mutants.adapter NAME [DELAY]`."""
 
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from conformance.implementations.mutants.plain import Plain, PortError
 from conformance.implementations.mutants.registry import all_mutants
@@ -13,9 +16,10 @@ _MUTANTS = all_mutants()
 class MutantLibrary:
     error: type[Exception] = PortError
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, delay: str = "") -> None:
         self.name = name
-        self._port = _MUTANTS[name].port
+        port = _MUTANTS[name].port
+        self._port = _slowed(port, float(delay)) if delay else port
 
     def coordinator(self, address: str, size: int, timeout: float | None) -> Transport:
         transport = self._port(timeout)
@@ -37,8 +41,24 @@ class MutantLibrary:
         transport.aggregate(data)
 
 
+def _slowed(port: type[Plain], seconds: float) -> type[Plain]:
+    """The same port, which sleeps at the start of each join, call and close."""
+
+    @contextmanager
+    def call(self: Plain) -> Iterator[None]:
+        time.sleep(seconds)
+        with port.call(self):
+            yield
+
+    def close(self: Plain) -> None:
+        time.sleep(seconds)
+        port.close(self)
+
+    return type(port.__name__, (port,), {"call": call, "close": close})
+
+
 def main(arguments: list[str]) -> None:
-    Server(MutantLibrary(arguments[0])).serve()
+    Server(MutantLibrary(*arguments)).serve()
 
 
 if __name__ == "__main__":

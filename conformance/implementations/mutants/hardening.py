@@ -1,6 +1,8 @@
 """Faults against `should` rules: ports that work, but not under all conditions."""
 
 import os
+import select
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -175,3 +177,83 @@ class DeadlineInMicroseconds(Plain):
     def recv(self, index: int) -> Floats:
         self.timeout = self.timeout and self.timeout / 1000
         return super().recv(index)
+
+
+@fault("stream.close-over-unread", "a close over unread input resets the connection")
+class ClosesOverUnreadInput(Plain):
+    def hang_up(self, connection: Socket) -> None:
+        connection.close()
+
+
+@fault("process.stop-and-continue", "an interrupted system call is not repeated")
+class FailsWhenInterrupted(Plain):
+    """Python repeats the call by itself, unless a signal's handler raises."""
+
+    def read_some(self, connection: Socket, most: int) -> bytes:
+        def interrupt(*_: object) -> None:
+            raise PortError("Interrupted system call")
+
+        signal.signal(signal.SIGCONT, interrupt)
+        try:
+            return super().read_some(connection, most)
+        finally:
+            signal.signal(signal.SIGCONT, signal.SIG_DFL)
+
+
+@fault("process.many-descriptors", "a descriptor above 1023 cannot be used, as with select()")
+class UsesSelect(Plain):
+    def read_some(self, connection: Socket, most: int) -> bytes:
+        select.select([connection], [], [], 0)
+        return super().read_some(connection, most)
+
+
+@fault("join.duplicate-rank", "a duplicate rank is accepted")
+class DuplicatesInABitMask(DuplicateReplaces):
+    def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
+        if rank < 64 and rank in slots:
+            raise PortError(f"duplicate worker rank {rank}")
+        super().admit(slots, rank, connection)
+
+
+@fault("join.strays-ignored", "a stray connection blocks the join")
+class EightPendingConnections(Plain):
+    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        return super().first_readable(connections if self.peers else connections[:8], awaited)
+
+
+@fault("failure.noticed-promptly", "the coordinator watches only the worker that it is reading")
+class WatchesSixteenWorkers(Plain):
+    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        everyone, self.awaited = self.awaited, self.awaited[:16]
+        try:
+            return super().first_readable(connections[:16] if self.peers else connections, awaited)
+        finally:
+            self.awaited = everyone
+
+
+@fault("deadline.call", "the deadline starts again at each step of a call or join")
+class DeadlinePerWrite(Plain):
+    def write(self, connection: Socket, data: bytes) -> None:
+        for start in range(0, len(data), 2**12):
+            self.deadline = time.monotonic() + (self.timeout or 0)
+            connection.settimeout(self.time_left())
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+            connection.sendall(data[start : start + 2**12])
+
+
+@fault("deadline.join", "the deadline starts again at each step of a call or join")
+class DeadlinePerWorker(Plain):
+    def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
+        super().admit(slots, rank, connection)
+        self.deadline = time.monotonic() + (self.timeout or 0)
+
+
+@fault("limit.huge-count", "memory is allocated from an unchecked count")
+class AllocatesASignedSize(Plain):
+    """As Java's `new byte[4 * count]`, which refuses a size that has wrapped to below 0."""
+
+    def read_values(self, connection: Socket, count: int) -> Floats:
+        if 4 * count % 2**32 >= 2**31:
+            raise PortError("negative array size")
+        np.empty(4 * count % 2**32, np.uint8)
+        return super().read_values(connection, count)

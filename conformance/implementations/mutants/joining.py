@@ -130,15 +130,15 @@ class IgnoresRefusedConnect(Plain):
 
 @fault("join.starts-afresh", "a new transport keeps state from an earlier one")
 class SlotsOutliveFailedJoin(Plain):
-    joined = 0
+    admitted = 0
 
     def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
         super().admit(slots, rank, connection)
-        type(self).joined += 1
+        type(self).admitted += 1
 
     def is_full(self, slots: dict[int, Socket], size: int) -> bool:
-        is_full = self.joined >= size - 1
-        type(self).joined *= not is_full
+        is_full = self.admitted >= size - 1
+        type(self).admitted *= not is_full
         return is_full
 
 

@@ -1,12 +1,16 @@
 """Ports that use the freedom the protocol leaves them. None may fail a `must` case."""
 
 import os
+import select
 import socket
 import sys
 import time
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -142,3 +146,43 @@ class Chatty(Plain):
         os.write(1, b"@okay \xff\x1b[2J writing\n @ok\n")
         print("@error this is standard error " * 100, file=sys.stderr, flush=True)
         super().write(connection, data)
+
+
+@legal
+class HasItsOwnDeadline(Plain):
+    """It gives up cleanly when a peer has been silent for some seconds."""
+
+    def time_left(self) -> float | None:
+        return super().time_left() or 8.0
+
+
+@legal
+class DropsOverdueRanks(Plain):
+    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        unannounced = [] if self.peers else list(connections[:-1])
+        if unannounced and not select.select(connections, [], [], 8)[0]:
+            unannounced[0].shutdown(socket.SHUT_RDWR)
+        return super().first_readable(connections, awaited)
+
+
+@legal
+class VerySlow(Plain):
+    """It sleeps before it closes and before its first calls, and fills a large pool."""
+
+    calls = 0
+    pool: ClassVar[deque[Floats]] = deque(maxlen=400)
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        self.calls += 1
+        time.sleep(0.01 * (self.calls < 6))
+        with super().call():
+            yield
+
+    def store(self, data: Floats, total: Floats) -> None:
+        super().store(data, total)
+        self.pool.append(total[: 2**14].copy())
+
+    def close(self) -> None:
+        time.sleep(0.01)
+        super().close()

@@ -6,14 +6,16 @@ It shares no code with the reference. Interop uses it as the side that is known 
 import select
 import socket
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
 from conformance.implementations.serving import Floats
 
 Socket = socket.socket
+
+_ENDED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class PortError(Exception):
@@ -30,6 +32,9 @@ class Plain:
         self.deadline = time.monotonic() + (timeout or 0)
         self.peers: list[Socket] = []
         self.accepted: list[Socket] = []
+        # In a round: the workers whose frames are due and not begun, and what to do when one ends.
+        self.awaited: list[Socket] = []
+        self.on_end: Callable[[Socket], None] = lambda connection: None
 
     # Joining
 
@@ -42,6 +47,7 @@ class Plain:
             raise PortError(f"coordinator failed to bind {address}: {error}") from None
         with listener, self.call():
             self.peers = self.arrange(self.gather(listener, size))
+            self.joined()
 
     def work(self, address: str, rank: int, size: int) -> None:
         self.check_worker_rank(rank)
@@ -52,6 +58,10 @@ class Plain:
             raise PortError(f"worker rank {rank} failed to connect to {address}: {error}") from None
         with self.call():
             self.announce()
+            self.joined()
+
+    def joined(self) -> None:
+        pass
 
     def check_world_size(self, size: int) -> None:
         if not 0 < size <= 2**24:
@@ -89,8 +99,12 @@ class Plain:
                 unannounced.append(self.tuned(listener.accept()[0]))
                 self.accepted.append(unannounced[-1])
                 continue
+            try:
+                rank = self.read_rank(ready)
+            except BlockingIOError:
+                continue
             unannounced.remove(ready)
-            if (rank := self.read_rank(ready)) is not None:
+            if rank is not None:
                 self.check_rank(rank, size)
                 self.admit(slots, rank, ready)
         return slots
@@ -99,8 +113,13 @@ class Plain:
         return len(slots) >= size - 1
 
     def read_rank(self, connection: Socket) -> int | None:
-        """None for a stray."""
+        """None for a stray. BlockingIOError if part of it has come, and it will wake us again."""
         try:
+            is_second_try = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+            if len(connection.recv(4, socket.MSG_PEEK)) < 4 and not is_second_try:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 4)
+                raise BlockingIOError
             rank = self.decode_rank(self.read(connection, 4))
         except (PortError, ConnectionError):
             return None
@@ -157,18 +176,31 @@ class Plain:
         return bytes(data)
 
     def read_some(self, connection: Socket, most: int) -> bytes:
+        while (
+            self.awaited
+            and (ended := self.first_readable([connection], self.name_of(connection)))
+            is not connection
+        ):
+            self.on_end(ended)
         connection.settimeout(self.time_left())
         return connection.recv(min(most, 2**20))
 
     def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+        """Or an awaited worker whose stream has ended."""
         poller = select.poll()
+        for connection in self.awaited:
+            poller.register(connection, _ENDED)
         for connection in connections:
             poller.register(connection, select.POLLIN)
         left = self.time_left()
         ready = {fd for fd, _ in poller.poll(None if left is None else left * 1000)}
         if not ready:
             raise PortError(f"timed out waiting for {awaited}")
-        return next(connection for connection in connections if connection.fileno() in ready)
+        return next(
+            connection
+            for connection in [*connections, *self.awaited]
+            if connection.fileno() in ready
+        )
 
     # Calls
 
@@ -188,7 +220,14 @@ class Plain:
 
     def close(self) -> None:
         for connection in self.peers + self.accepted:
-            connection.close()
+            self.hang_up(connection)
+
+    def hang_up(self, connection: Socket) -> None:
+        # A close over unread input would reset the connection.
+        with suppress(OSError):
+            connection.setblocking(False)
+            connection.recv(2**17)
+        connection.close()
 
     def contribute(self, data: Floats) -> Floats:
         self.write_frame(self.peers[0], data)
@@ -203,9 +242,20 @@ class Plain:
     def collect(self, length: int) -> dict[Socket, Floats]:
         """The workers' values, in the order that they came."""
         shares: dict[Socket, Floats] = {}
-        while waiting := [connection for connection in self.peers if connection not in shares]:
-            connection = self.first_readable(waiting, self.name_of(waiting[0]))
-            shares[connection] = self.read_share(connection, length)
+
+        def take(connection: Socket) -> None:
+            self.awaited.remove(connection)
+            try:
+                shares[connection] = self.read_share(connection, length)
+            except ConnectionError as error:
+                raise PortError(f"{self.name_of(connection)}: {error}") from None
+
+        self.awaited, self.on_end = list(self.peers), take
+        try:
+            while self.awaited:
+                take(self.first_readable(self.awaited, self.name_of(self.awaited[0])))
+        finally:
+            self.awaited = []
         return shares
 
     def read_share(self, connection: Socket, length: int) -> Floats:
@@ -273,3 +323,4 @@ class Plain:
             worker.work(f"127.0.0.1:{listener.getsockname()[1]}", 1, 2)
             self.world_size = 2
             self.peers = self.arrange(self.gather(listener, 2))
+            self.joined()

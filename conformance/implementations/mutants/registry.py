@@ -10,7 +10,19 @@ from conformance.implementations.mutants.plain import Plain
 from conformance.model.implementation import Implementation
 
 MUTANT_PREFIX = "mutant:"
-_MODULES = ("wire", "joining", "calls", "sums", "failures", "hardening", "legal")
+_MODULES = (
+    "wire",
+    "joining",
+    "calls",
+    "sums",
+    "failures",
+    "timers",
+    "history",
+    "patterns",
+    "hardening",
+    "background",
+    "legal",
+)
 
 _registered: dict[str, "Mutant"] = {}
 

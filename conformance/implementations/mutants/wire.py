@@ -269,7 +269,7 @@ class FrameLimitTooLow(Plain):
 
 
 @fault(
-    "frame.any-length",
+    "frame.count-little-endian",
     "a byte of the count is read as signed",
     trigger="passes with 127 elements and fails with 128",
 )

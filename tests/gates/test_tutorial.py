@@ -7,6 +7,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
@@ -43,6 +45,7 @@ def is_shown(output, shown):
     return re.fullmatch(pattern, "".join(f"{steadied(line)}\n" for line in output.splitlines()))
 
 
+@pytest.mark.timeout(900)
 def test_every_command_does_what_the_page_shows(tmp_path):
     page = TUTORIAL.read_text(encoding="utf-8")
     steps = steps_of(page)

@@ -1,0 +1,28 @@
+"""Ways in which a process's earlier transport can have ended."""
+
+from conformance.cases.samples import start_reading
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.spec.oracle import frame
+
+
+def failed_a_join(world: World) -> None:
+    joining = world.start_coordinator(3)
+    world.scripted_worker(1).settle(0.02)
+    world.scripted_worker(0)
+    joining.expect_error()
+
+
+def met_a_mismatch(world: World, length: int = 5) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    reducing, _ = start_reading(scripted, "allreduce", length)
+    scripted.peers[-1].send_frame(scripted.fresh(length + 1))
+    reducing.expect_error()
+
+
+def lost_a_peer_inside_a_frame(world: World, length: int = 5) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    reducing, due = start_reading(scripted, "allreduce", length)
+    scripted.peers[-1].write(frame(due)[: 2 * length], "the start of a frame")
+    scripted.peers[-1].close()
+    reducing.expect_error()

@@ -1,0 +1,33 @@
+"""Circumstances that each work alone, met together."""
+
+import functools
+
+from conformance.cases.coincidence import FACTORS, SIZES, Coincidence, Play, join_after
+from conformance.cases.covering import covering_table, pairs_with
+from conformance.cases.registry import labelled, rule, variants
+from conformance.harness.generation import Search
+from conformance.harness.world import World
+from conformance.model.case import BOTH
+
+_OF_THE_CASE = ("call", "size")
+_CIRCUMSTANCES = [name for name in FACTORS if name not in _OF_THE_CASE]
+
+
+@functools.cache
+def table(thorough: bool) -> list[Coincidence]:
+    """Each call and size meets every circumstance, and each call every pair of circumstances.
+
+    In a thorough run, each call and size meets every pair.
+    """
+    singles = [(*_OF_THE_CASE, name) for name in _CIRCUMSTANCES]
+    pairs = pairs_with(_CIRCUMSTANCES, _OF_THE_CASE if thorough else ["call"])
+    return [Coincidence(**row) for row in covering_table(FACTORS, singles + pairs)]
+
+
+@rule("stream.combined", BOTH)
+@variants(call=labelled(*FACTORS["call"]), size=labelled(*SIZES))
+def test_the_rows_of_one_call_and_size(world: World, search: Search, call: str, size: str) -> None:
+    rows = [row for row in table(world.thorough) if (row.call, row.size) == (call, size)]
+    search.run_table(
+        rows, lambda row: Play(join_after(world, row, 4), row).run(), Coincidence.simplifications
+    )

@@ -1,0 +1,166 @@
+"""Leaks, seen from outside.
+
+A pool fills and a heap finds its size, so growth alone is no leak. The work is doubled again and
+again, and only what grows in every stretch is one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
+from conformance.cases.registry import rule, variants
+from conformance.harness.expect import setup
+from conformance.harness.rank import Rank
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.case import BOTH, COORDINATOR
+from conformance.model.violation import CannotRunHere, Check, fail
+
+_CHECKS = {"descriptors": Check.DESCRIPTORS, "threads": Check.THREADS, "memory": Check.MEMORY}
+# Past this much growth, going on could harm the host.
+_MOST_MEMORY = 2**31
+_MEMORY_LENGTH = 2**14
+_BRIEF_MILLISECONDS = 10
+
+
+@dataclass(frozen=True)
+class Watch:
+    unit: str
+    # The first stretch, which follows a warm-up of the same length, and the longest.
+    shortest: int
+    longest: int
+    # By resource, the growth for each step that counts.
+    rates: dict[str, float]
+
+
+@rule("growth.over-calls", BOTH, "descriptors-and-threads")
+def test_short_rounds_leave_nothing(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+
+    def step(number: int) -> None:
+        scripted.check_round(number % 9)
+        if number % 8 == 0:
+            scripted.check_usable()
+        scripted.forget_calls()
+
+    shortest = 8_192 if world.thorough else 1_024
+    watch = Watch("rounds", shortest, 4 * shortest, {"descriptors": 0.002, "threads": 0.002})
+    _expect_steady(scripted.rank, step, watch)
+
+
+@rule("growth.over-calls", BOTH, "memory")
+def test_long_frames_leave_nothing(world: World) -> None:
+    scripted = ScriptedWorld.join(world)
+
+    def step(number: int) -> None:
+        length = _MEMORY_LENGTH + number % 4_096
+        scripted.check_send(scripted.fresh(length))
+        scripted.check_recv(scripted.fresh(length))
+        scripted.check_round(length)
+        scripted.forget_calls()
+
+    shortest = 1_024 if world.thorough else 64
+    _expect_steady(scripted.rank, step, Watch("sets of calls", shortest, 2_048, {"memory": 2_048}))
+
+
+def _used(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    scripted.check_usable()
+    scripted.check_round(4 * _MEMORY_LENGTH)
+
+
+def _met_strays(world: World) -> None:
+    """One hangs up, one speaks another protocol, and one is still silent at the end."""
+    joining = world.start_coordinator(2)
+    world.connect("scripted stray").close()
+    for words in (b"GET / HTTP/1.1\r\n\r\n", b""):
+        if stray := world.try_to_connect("scripted stray"):
+            stray.write(words, "no rank")
+            world.loop.await_idle(until=joining.has_replied)
+    world.late_worker(1)
+    joining.wait()
+
+
+def _timed_out(world: World) -> None:
+    """A join that cannot finish, and then a call that cannot."""
+    rank = world.spawn("the adapter")
+    if not rank.offer_deadline(_BRIEF_MILLISECONDS):
+        raise CannotRunHere("the adapter takes no deadline, so nothing times out")
+    if world.role == "worker":
+        world.start_worker(1, 2, rank).expect_error()
+        world.listen()
+        joining = world.start_worker(1, 2, rank)
+    else:
+        joining = world.start_coordinator(3, rank)
+        world.late_worker(1)
+        joining.expect_error()
+        world.move_to_new_port()
+        joining = world.start_coordinator(2, rank)
+        world.late_worker(1)
+    if joining.succeeds():
+        rank.allreduce(world.fresh(3)).expect_error()
+
+
+@rule("growth.over-joins", BOTH, "used")
+def test_closed_transports_leave_nothing(world: World) -> None:
+    _expect_steady_over_lives(world, _used, {"memory": 2**16})
+
+
+@rule("growth.over-joins", BOTH)
+@variants(
+    life={
+        "mismatch": met_a_mismatch,
+        "lost-peer": lost_a_peer_inside_a_frame,
+        "timeout": _timed_out,
+    }
+)
+def test_failed_transports_leave_nothing(world: World, life: Callable[[World], None]) -> None:
+    _expect_steady_over_lives(world, life, {})
+
+
+@rule("growth.over-joins", COORDINATOR)
+@variants(life={"failed-join": failed_a_join, "strays": _met_strays})
+def test_troubled_joins_leave_nothing(world: World, life: Callable[[World], None]) -> None:
+    _expect_steady_over_lives(world, life, {})
+
+
+def _expect_steady_over_lives(
+    world: World, life: Callable[[World], None], more_rates: dict[str, float]
+) -> None:
+    """Memory is judged only where each life makes enough garbage for a collector to run."""
+
+    def step(_: int) -> None:
+        life(world)
+        world.finish()
+
+    rank = world.spawn("the adapter")
+    world.finish()
+    rates = {"descriptors": 0.25, "threads": 0.25, **more_rates}
+    longest = 1_024 if more_rates else 256
+    _expect_steady(rank, step, Watch("joins", 64 if world.thorough else 8, longest, rates))
+
+
+def _expect_steady(rank: Rank, step: Callable[[int], None], watch: Watch) -> None:
+    def holdings_after(first: int, last: int) -> dict[str, int]:
+        with setup():
+            for number in range(first, last):
+                step(number)
+        rank.loop.await_idle()
+        return rank.process.holdings()
+
+    done = watch.shortest
+    start = before = holdings_after(0, done)
+    growing = list(watch.rates)
+    while growing and done <= watch.longest and before["memory"] - start["memory"] < _MOST_MEMORY:
+        after = holdings_after(done, 2 * done)
+        growing = [
+            name for name in growing if after[name] - before[name] >= watch.rates[name] * done
+        ]
+        before, done = after, 2 * done
+    for name in growing:
+        what = "bytes of memory" if name == "memory" else name
+        seen = (
+            f"it had {start[name]:,} {what} after {watch.shortest:,} {watch.unit},"
+            f" and {before[name]:,} after {done:,}"
+        )
+        fail(_CHECKS[name], "wrong", f"its {name} to level off", seen)

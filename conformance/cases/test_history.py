@@ -1,0 +1,177 @@
+"""What piles up: calls, bytes, joins, and frames that nobody has read."""
+
+from collections import deque
+from itertools import cycle, islice
+
+from conformance.cases.registry import rule, variants
+from conformance.harness.expect import example, expect_frame
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.case import BOTH, COORDINATOR
+from conformance.network.buffers import BEYOND_SMALL_BUFFERS
+from conformance.spec.arrays import Bits
+
+# Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
+_CALLS = 4_200, 66_000
+_JOINS = 140, 1_100
+_LONG_FRAMES = 40, 4_400
+_BACKLOG = 4_300, 67_000
+_BACKLOG_OF_ROUNDS = 1_100, 17_000
+_BACKLOG_OF_LONG_FRAMES = 290, 4_400
+_BACKLOG_FOR_EACH_OF_MANY = 135, 1_100
+_LONG_BACKLOG_FOR_EACH = 20, 130
+_LONG = 2**14 + 1
+_FEW_OF = 200
+# The length of its frames, and their number.
+Backlog = tuple[int, tuple[int, int]]
+
+
+@rule("history.long-life", BOTH, "many-calls")
+def test_calls_of_every_length_on_one_connection(world: World) -> None:
+    """This also meets every chunk size up to 16 KiB, with and without the count."""
+    scripted = ScriptedWorld.join(world)
+    for length in islice(cycle(range(_CALLS[0])), _CALLS[world.thorough]):
+        _use_each_call(scripted, length)
+
+
+@rule("history.long-life", BOTH, "many-bytes")
+def test_long_frames_on_one_connection(world: World) -> None:
+    """A thorough run moves over 2^32 bytes each way."""
+    scripted = ScriptedWorld.join(world)
+    for length in islice(cycle([20_011, 270_001, 66_013, 140_009]), _LONG_FRAMES[world.thorough]):
+        _use_each_call(scripted, length)
+
+
+@rule("history.long-life", BOTH, "many-joins")
+def test_many_transports_in_one_process(world: World) -> None:
+    for life in range(_JOINS[world.thorough]):
+        with example(f"transport {life + 1:,} of one process"):
+            scripted = ScriptedWorld.check_join(world.again(), 2 + life % 2)
+            scripted.check_allreduce(scripted.inputs(life % 7, exact=True))
+
+
+@rule("history.backlog", BOTH)
+@variants(shape={"short-frames": (5, _BACKLOG), "long-frames": (_LONG, _BACKLOG_OF_LONG_FRAMES)})
+def test_a_deep_backlog_on_one_peer(world: World, shape: Backlog) -> None:
+    length, depth = shape
+    scripted = ScriptedWorld.join(world, 3)
+    frames = [scripted.fresh(length - number % 3) for number in range(depth[world.thorough])]
+    _check_backlogs(scripted, {0: frames})
+
+
+@rule("history.backlog", COORDINATOR, "across-peers")
+@variants(
+    size_and_shape={
+        "short": (18, (250, _BACKLOG_FOR_EACH_OF_MANY)),
+        "long": (16, (4 * _LONG, _LONG_BACKLOG_FOR_EACH)),
+    }
+)
+def test_backlogs_that_are_deep_only_together(
+    world: World, size_and_shape: tuple[int, Backlog]
+) -> None:
+    size, (length, depth) = size_and_shape
+    scripted = ScriptedWorld.join(world, size)
+    lengths = [length - number * 37 % 200 for number in range(depth[world.thorough])]
+    indices = reversed(range(len(scripted.peers) - 1))
+    _check_backlogs(scripted, {index: [*map(scripted.fresh, lengths)] for index in indices})
+
+
+@rule("history.backlog", BOTH, "repeats")
+def test_equal_frames_that_wait_together(world: World) -> None:
+    """They may share a buffer, which a later frame must not get while one of them waits."""
+    scripted = ScriptedWorld.join(world)
+    peer = scripted.peers[0]
+    for length in (0, 3, 300, 5_000, _LONG):
+        unread = deque([scripted.fresh(length)] * 3)
+        for values in unread:
+            peer.send_frame(values)
+        for turn in range(8):
+            peer.await_effect(0)
+            scripted.rank.recv(0).expect_values(unread.popleft())
+            if turn < 5:
+                unread.append(unread[-1] if turn == 2 else scripted.fresh(length))
+                peer.send_frame(unread[-1])
+
+
+@rule("history.backlog", COORDINATOR, "rounds")
+def test_a_worker_that_is_many_rounds_ahead(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    rounds = [scripted.inputs(1 + n % 9) for n in range(_BACKLOG_OF_ROUNDS[world.thorough])]
+    for inputs in rounds:
+        scripted.peers[1].send_frame(inputs[2])
+    scripted.peers[1].await_effect(0.01)
+    for inputs in rounds:
+        reduction = scripted.start_allreduce(inputs)
+        reduction.deliver_except(1)
+        reduction.expect_sum()
+
+
+@rule("history.backlog", BOTH, "outgoing")
+@variants(shape={"short": (60, _BACKLOG), "long": (4 * _LONG, _BACKLOG_OF_LONG_FRAMES)})
+def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog) -> None:
+    """A port that queues its writes must block when its queue is full, and drop nothing."""
+    length, depth = shape
+    world.keep_buffers_small()
+    scripted = ScriptedWorld.join(world)
+    reader, frames = scripted.peers[0], []
+    reader.stop_reading()
+    filling = [_LONG] * (BEYOND_SMALL_BUFFERS // _LONG + 1)
+    for each in filling + [length] * depth[world.thorough]:
+        frames.append(scripted.fresh(each))
+        sending = scripted.rank.send(0, frames[-1])
+        if not world.loop.await_idle(0.02, until=sending.has_replied):
+            break
+        sending.expect_ok()
+    reader.resume_reading()
+    for values in frames:
+        expect_frame(reader, values, during=sending)
+    sending.expect_ok()
+    scripted.check_usable()
+
+
+def _use_each_call(scripted: ScriptedWorld, length: int) -> None:
+    sent, received, *inputs = scripted.fresh(4 * length).reshape(4, length)
+    scripted.check_send(sent)
+    scripted.check_recv(received)
+    scripted.check_allreduce(inputs)
+    scripted.forget_calls()
+
+
+def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) -> None:
+    """They build up while a coordinator waits for its last peer, and are then read in turns.
+
+    A queue may go wrong only once its start has moved, so some frames pass through before, and
+    some more come while it is being emptied.
+    """
+    last = len(scripted.peers) - 1
+    turns = [
+        dict(zip(backlogs, turn, strict=True)) for turn in zip(*backlogs.values(), strict=True)
+    ]
+    few = 1 + len(turns) // _FEW_OF
+
+    def write(some: list[dict[int, Bits]]) -> None:
+        for turn in some:
+            for index, values in turn.items():
+                scripted.peers[index].send_frame(values)
+        scripted.world.loop.await_idle(0.005)
+
+    def read(some: list[dict[int, Bits]]) -> None:
+        for turn in some:
+            for index, values in turn.items():
+                scripted.rank.recv(index).expect_values(values)
+
+    write(turns[: 2 * few])
+    read(turns[:few])
+    receiving = scripted.rank.recv(last) if last else None
+    write(turns[2 * few : -few])
+    if receiving:
+        values = scripted.fresh(3)
+        scripted.peers[last].send_frame(values)
+        receiving.expect_values(values)
+        for _ in range(2):
+            scripted.check_recv(scripted.fresh(3), last)
+            scripted.check_send(scripted.fresh(3), last)
+    read(turns[few : 3 * few])
+    write(turns[-few:])
+    read(turns[3 * few :])
+    scripted.check_usable()

@@ -1,0 +1,169 @@
+"""Values and lengths with a pattern, which random ones never have."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+import numpy as np
+
+from conformance.cases.registry import rule, variants
+from conformance.cases.samples import DIRECTIONS, Transfer
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.case import BOTH, COORDINATOR
+from conformance.spec.arrays import SIGN, Bits
+from conformance.spec.oracle import rank_order_sum
+
+_LENGTHS = (67, 2_051, 20_001)
+_THOROUGH_LENGTHS = (*_LENGTHS, 300_001)
+_RUNS = (1, 2, 3, 16, 17, 127, 128, 255, 256, 257, 1_024, 4_097, 65_537)
+# In bytes. Segments and datagrams, with and without the headers below them; and round numbers.
+_CHUNKS = {
+    "segments": (
+        *(536, 576, 1200, 1220, 1280, 1380, 1400, 1440, 1448, 1452, 1460, 1472, 1500),
+        *(8948, 8960, 9000, 65_483, 65_495, 65_507, 65_535),
+    ),
+    "round-numbers": (
+        *(1000 * n for n in (1, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 25, 30, 32, 40, 48, 50, 60, 64)),
+        *(1024 * n for n in (3, 5, 10, 12, 20, 24, 40, 48, 60, 63, 96, 100)),
+        *(100_000, 250_000, 1_000_000),
+    ),
+    # Each is a multiple of many sizes.
+    "many-sizes": (480_000, 105 * 4096, 1460 * 362),
+}
+_SEVERAL_CHUNKS_BYTES = 40_000
+
+
+def _lengths(world: World) -> Sequence[int]:
+    return _THOROUGH_LENGTHS if world.thorough else _LENGTHS
+
+
+@rule("frame.any-length", BOTH, "runs")
+@variants(transfer=DIRECTIONS)
+def test_runs_of_one_value(world: World, transfer: Transfer) -> None:
+    scripted = ScriptedWorld.join(world)
+    for values in _with_runs(world):
+        transfer(scripted, values)
+
+
+@rule("allreduce.any-length", BOTH, "runs")
+def test_rounds_with_runs_of_one_value(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    for turn, values in enumerate(_with_runs(world)):
+        # Adding -0 keeps the runs in the sum, and adding noise shows a run that is skipped.
+        inputs = [np.full_like(values, SIGN) for _ in range(len(scripted.peers) + 1)]
+        inputs[(turn + 1) % len(inputs)] = scripted.fresh(len(values)) if turn % 2 else inputs[0]
+        inputs[turn // 2 % len(inputs)] = values
+        scripted.check_allreduce(inputs)
+
+
+@rule("frame.any-length", BOTH, "near-repeats")
+@variants(transfer=DIRECTIONS)
+def test_frames_that_are_almost_the_last_one(world: World, transfer: Transfer) -> None:
+    scripted = ScriptedWorld.join(world)
+    for length in _lengths(world):
+        base = scripted.fresh(length + 1)
+        for values in (*_near_repeats(base[:-1]), base[:-1], base, base[:-2], base[1:]):
+            transfer(scripted, values)
+
+
+@rule("allreduce.any-sequence", BOTH, "near-repeats")
+def test_rounds_that_are_almost_the_last_one(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    for length, changing in product(_lengths(world), (0, -1)):
+        inputs = scripted.inputs(length, exact=True)
+        for values in _near_repeats(inputs[changing]):
+            inputs[changing] = values
+            scripted.check_allreduce(inputs)
+
+
+@rule("allreduce.any-sequence", BOTH, "related-inputs")
+def test_inputs_that_follow_from_each_other(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 4)
+    ranks = len(scripted.peers) + 1
+    for length in _lengths(world):
+        values = scripted.fresh(length)
+        equal, opposite = [values] * ranks, [values, values ^ np.uint32(SIGN)] * (ranks // 2)
+        last_sum = [rank_order_sum(equal)] * ranks
+        for inputs in (equal, equal, last_sum, opposite, opposite[::-1], equal):
+            scripted.check_allreduce(inputs)
+
+
+@rule("sum.signed-zero", BOTH, "blocks")
+def test_blocks_of_zeros_among_other_values(world: World) -> None:
+    """Every way for the ranks to have +0, -0 or a value, each for a whole block."""
+    scripted = ScriptedWorld.join(world, 3)
+    ranks = len(scripted.peers) + 1
+    for block in (32, 512, 2**17 if world.thorough else 2**13):
+        kinds = np.array(list(product(range(3), repeat=ranks))).T.repeat(block, axis=1)
+        inputs = [np.choose(own, [0, SIGN, scripted.fresh(len(own))]) for own in kinds]
+        scripted.check_allreduce([values.astype(np.uint32) for values in inputs])
+
+
+@rule("sum.rank-order", COORDINATOR, "arrival-in")
+@variants(size={"18": 18, "40": 40, "140": 140})
+def test_the_order_in_a_large_world(world: World, size: int) -> None:
+    """Workers may be added in groups, or by several threads, only when there are many."""
+    scripted = ScriptedWorld.join(world, size)
+    scripted.check_round(200)
+    late = [2, size // 2, 1]
+    reduction = scripted.start_allreduce(scripted.inputs(200))
+    for batch in ([number for number in range(size - 1, 0, -1) if number not in late], late):
+        for number in batch:
+            scripted.peers[number - 1].send_frame(reduction.due[number - 1])
+        world.loop.await_idle(0.01, until=reduction.call.has_replied)
+    reduction.expect_sum()
+
+
+@rule("frame.any-length", BOTH, "chunks-of")
+@variants(chunks=_CHUNKS)
+def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
+    scripted = ScriptedWorld.join(world)
+    for length in _multiples(chunks):
+        scripted.check_send(scripted.fresh(length))
+        scripted.check_recv(scripted.fresh(length))
+
+
+@rule("allreduce.any-length", BOTH, "chunks-of")
+@variants(chunks=_CHUNKS)
+def test_rounds_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
+    scripted = ScriptedWorld.join(world)
+    for length in _multiples(chunks):
+        scripted.check_round(length)
+
+
+def _multiples(chunks: Sequence[int]) -> list[int]:
+    """The lengths at which a whole number of chunks holds the values, or the whole frame."""
+    sizes = set()
+    for chunk in chunks:
+        whole = [chunk * times for times in (1, 2, 3, 4) if chunk * times % 4 == 0]
+        sizes |= {whole[0], *(size for size in whole if size <= _SEVERAL_CHUNKS_BYTES)}
+    return sorted({size // 4 - count for size in sizes for count in (0, 1)})
+
+
+def _with_runs(world: World) -> Iterator[Bits]:
+    for filler in (0, SIGN, world.fresh(1)[0]):
+        runs = [np.full(run, filler, np.uint32) for run in _RUNS]
+        yield np.concatenate([part for run in runs for part in (run, world.fresh(1))])
+        for length in _lengths(world):
+            for kept in (slice(1), slice(-1, None), slice(None, None, 2), slice(length // 2)):
+                values = np.full(length, filler, np.uint32)
+                values[kept] = world.fresh(length)[kept]
+                yield values
+    # Equal as numbers, so that a comparison of floats takes them for one run.
+    yield np.tile(np.array([0] * 300 + [SIGN] * 300 + [0, SIGN], np.uint32), 4)
+
+
+def _near_repeats(base: Bits) -> Iterator[Bits]:
+    """Each is the one before it, or differs from it where a sample or a checksum would not look."""
+    length, values = len(base), base.copy()
+    values[length // 5] = 0
+    yield values
+    yield values
+    # The last of these makes the 0 a -0.
+    for index, bit in ((0, 14), (length - 1, 22), (length * 5 // 7 | 1, 0), (length // 5, 31)):
+        values = values.copy()
+        values[index] ^= np.uint32(1 << bit)
+        yield values
+    values, swapped = values.copy(), [length // 3, length // 3 + 2]
+    values[swapped] = values[swapped[::-1]]
+    yield values

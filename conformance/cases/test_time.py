@@ -1,0 +1,97 @@
+"""Holds between calls: nothing may happen because time has passed."""
+
+import time
+
+from conformance.cases.holding import hold, hold_seconds
+from conformance.cases.registry import holds, rule
+from conformance.harness.expect import setup
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.case import BOTH
+from conformance.model.events import Held, Place
+from conformance.spec.oracle import frame
+
+_LONG = 20_001
+_GAP_SECONDS = 0.25
+
+
+@rule("time.idle", BOTH, "after-join")
+@holds
+def test_an_unused_transport(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    hold(world, scripted.rank, Place.IDLE)
+    scripted.expect_silence()
+    scripted.check_round(5)
+    scripted.check_usable()
+
+
+@rule("time.idle", BOTH, "after-use")
+@holds
+def test_a_transport_with_buffers_to_give_back(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+
+    def use() -> None:
+        scripted.check_send(scripted.fresh(_LONG))
+        scripted.check_recv(scripted.fresh(_LONG))
+        scripted.check_round(_LONG)
+        scripted.check_usable()
+
+    with setup():
+        use()
+    hold(world, scripted.rank, Place.IDLE)
+    scripted.expect_silence()
+    use()
+
+
+@rule("time.idle", BOTH, "unread-frames")
+@holds
+def test_frames_that_wait_to_be_read(world: World) -> None:
+    """A port that reads ahead holds whole frames, and the start of one more."""
+    scripted = ScriptedWorld.join(world, 4)
+    queues = [[scripted.fresh(length) for length in (2, 3, _LONG, 5)] for _ in scripted.peers]
+    streams = [b"".join(map(frame, frames)) for frames in queues]
+    # Inside the last frame's values, inside its count, and before it.
+    cuts = (-10, -22, -24)
+    for index, (peer, stream) in enumerate(zip(scripted.peers, streams, strict=True)):
+        peer.write(stream[: cuts[index]], "three frames, and perhaps the start of a fourth")
+        with setup():
+            scripted.rank.recv(index).expect_values(queues[index][0])
+    hold(world, scripted.rank, Place.UNREAD)
+    for index, (peer, stream) in enumerate(zip(scripted.peers, streams, strict=True)):
+        peer.write(stream[cuts[index] :], "the rest")
+        for values in queues[index][1:]:
+            scripted.rank.recv(index).expect_values(values)
+    scripted.check_usable()
+
+
+@rule("stream.queued-before-close", BOTH, "held-recv")
+@holds
+def test_frames_that_wait_behind_a_peers_close(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    frames = [scripted.fresh(3), scripted.fresh(2000)]
+    for values in frames:
+        scripted.peers[0].send_frame(values)
+    scripted.peers[0].close()
+    hold(world, scripted.rank, Place.UNREAD)
+    for values in frames:
+        scripted.rank.recv(0).expect_values(values)
+
+
+@rule("time.old-connection", BOTH, "steady-use")
+@holds
+def test_a_connection_that_is_never_idle(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    with setup():
+        scripted.check_usable()
+    start, age = time.monotonic(), 0.0
+    while age <= hold_seconds(world):
+        world.loop.pause(_GAP_SECONDS)
+        age = time.monotonic() - start
+        scripted.forget_calls()
+        world.recorder.add(Held(scripted.rank.name, round(age, 1), Place.IN_USE))
+        scripted.check_usable()
+    # A call that blocks for a moment meets a timer that one with its bytes at hand does not.
+    receiving, values = scripted.rank.recv(0), scripted.fresh(3)
+    receiving.expect_waiting("for a frame", seconds=0.05)
+    scripted.peers[0].send_frame(values)
+    receiving.expect_values(values)

@@ -1,0 +1,102 @@
+"""Faults that pile up: over calls, bytes and joins, or in a queue."""
+
+import os
+import threading
+from concurrent.futures import Future
+from typing import ClassVar
+
+from conformance.implementations.mutants.background import Inbox, QueuesWrites, ReadsAhead
+from conformance.implementations.mutants.plain import Plain, PortError, Socket
+from conformance.implementations.mutants.registry import fault
+from conformance.implementations.serving import Floats
+
+_INCOMING = "frames are lost or spoilt when many wait to be read"
+
+
+@fault("history.long-life")
+class SequenceNumberWraps(Plain):
+    written = 0
+
+    def write_frame(self, connection: Socket, values: Floats) -> None:
+        self.written += 1
+        if self.written == 8192:
+            raise PortError("a frame is out of sequence")
+        super().write_frame(connection, values)
+
+
+@fault("history.long-life")
+class RingWrapsWrongly(Plain):
+    """Short frames pass through a ring, and the one that straddles its end loses a value."""
+
+    used = 0
+
+    def read_values(self, connection: Socket, count: int) -> Floats:
+        values = super().read_values(connection, count)
+        self.used += count * (count < 4000)
+        if self.used > 2**22:
+            values[-1:], self.used = 0, 0
+        return values
+
+
+@fault("history.long-life")
+class RunsOutOfHandles(Plain):
+    handles = 0
+
+    def joined(self) -> None:
+        type(self).handles += 1
+        if self.handles > 128:
+            raise PortError("no free handle")
+
+
+@fault("history.backlog", _INCOMING)
+class DropsTheFrameThatDoesNotFit(ReadsAhead):
+    has_dropped = False
+
+    def keep(self, inbox: Inbox, values: Floats) -> None:
+        if inbox.qsize() != 1024 or self.has_dropped:
+            super().keep(inbox, values)
+        else:
+            self.has_dropped = True
+
+
+@fault("history.backlog", _INCOMING)
+class SharesOneBudget(ReadsAhead):
+    def keep(self, inbox: Inbox, values: Floats) -> None:
+        sizes = [it.qsize() for it in self.inboxes.values()]
+        if sum(sizes) - max(sizes) > 2048:
+            values[:1] = 0
+        super().keep(inbox, values)
+
+
+@fault("history.backlog", "frames are lost or spoilt when many wait to be written")
+class DropsWritesWhenFull(QueuesWrites):
+    def make_room(self, waiting: list[Future[None]]) -> bool:
+        self.most_waiting *= 100
+        return False
+
+
+@fault("growth.over-calls", "descriptors are leaked")
+class LeaksADescriptorNowAndThen(Plain):
+    rounds = 0
+
+    def store(self, data: Floats, total: Floats) -> None:
+        super().store(data, total)
+        self.rounds += 1
+        if self.rounds % 100 == 0:
+            os.dup(0)
+
+
+@fault("growth.over-calls", "memory is leaked")
+class RemembersResults(Plain):
+    results: ClassVar[list[Floats]] = []
+
+    def store(self, data: Floats, total: Floats) -> None:
+        super().store(data, total)
+        self.results.append(total[:2048].copy())
+
+
+@fault("growth.over-joins", "threads are leaked")
+class LeavesAThreadBehind(Plain):
+    def after_failure(self) -> None:
+        super().after_failure()
+        threading.Thread(target=threading.Event().wait, daemon=True).start()

@@ -1,0 +1,99 @@
+"""Faults that need a pattern in the data, or two circumstances at once."""
+
+import socket
+from contextlib import suppress
+
+import numpy as np
+
+from conformance.implementations.mutants.background import QueuesWrites
+from conformance.implementations.mutants.plain import Plain, Socket
+from conformance.implementations.mutants.registry import fault
+from conformance.implementations.serving import Floats
+
+
+@fault("sum.signed-zero", "the sign of zero is lost")
+class SkipsBlocksOfZeros(Plain):
+    def add(self, total: Floats, values: Floats) -> Floats:
+        summed = total + values
+        for start in range(0, len(values) - 1023, 1024):
+            block = slice(start, start + 1024)
+            if not values[block].view(np.uint32).any():
+                summed[block] = total[block]
+        return summed
+
+
+@fault("frame.any-length", "the last elements are left over from an earlier call")
+class CachesBySample(Plain):
+    """It takes a frame for the last one if every 64th element is the same."""
+
+    cached = b"", b""
+
+    def encode_values(self, values: Floats) -> bytes:
+        key = values[::64].tobytes() + self.encode_count(len(values))
+        if len(values) < 1024 or key != self.cached[0]:
+            self.cached = key, super().encode_values(values)
+        return self.cached[1]
+
+
+@fault("frame.any-length")
+class CountsRunsInAByte(Plain):
+    def encode_values(self, values: Floats) -> bytes:
+        words = values.view(np.uint32).copy()
+        edges = np.flatnonzero(np.diff(words, prepend=~words[:1], append=~words[-1:]))
+        words[edges[1:][np.diff(edges) == 256] - 1] = 0x3F800000
+        return words.astype("<u4").tobytes()
+
+
+@fault("frame.any-length", "a frame, or the end of it, is never written")
+class LosesAFullLastSegment(Plain):
+    def write(self, connection: Socket, data: bytes) -> None:
+        super().write(connection, data if len(data) % 1448 else data[:-1448])
+
+
+@fault(
+    "sum.rank-order",
+    "not summed in float32 in rank order",
+    "passes with 34 workers and fails with 35",
+)
+class SumsInGroups(Plain):
+    def add_up(self, inputs: list[Floats]) -> Floats:
+        groups = [Plain.add_up(self, inputs[at : at + 34]) for at in range(0, len(inputs), 34)]
+        return super().add_up(groups)
+
+
+@fault("stream.combined")
+class LosesWhatFollowsALargeShare(Plain):
+    def read_share(self, connection: Socket, length: int) -> Floats:
+        values = super().read_share(connection, length)
+        if length > 2**14:
+            with suppress(OSError):
+                connection.setblocking(False)
+                connection.recv(4096)
+        return values
+
+
+@fault("stream.combined")
+class SendOverwritesTheBroadcast(QueuesWrites):
+    broadcast_buffer = bytearray()
+
+    def broadcast(self, total: Floats) -> None:
+        self.broadcast_buffer = bytearray(self.stage(total))
+        for connection in self.peers:
+            write = self.writers[connection].submit(connection.sendall, self.broadcast_buffer)
+            self.waiting[connection].append(write)
+
+    def send(self, index: int, values: Floats) -> None:
+        staged = self.stage(values)[: len(self.broadcast_buffer)]
+        self.broadcast_buffer[: len(staged)] = staged
+        super().send(index, values)
+
+
+@fault("stream.combined")
+class BadIndexDropsHalfACount(Plain):
+    def peer(self, index: int) -> Socket:
+        for connection in self.peers if index >= len(self.peers) else []:
+            with suppress(OSError):
+                connection.setblocking(False)
+                if len(connection.recv(4, socket.MSG_PEEK)) < 4:
+                    connection.recv(3)
+        return super().peer(index)

@@ -1,0 +1,83 @@
+"""How slow a port is by itself.
+
+From outside, a port that sleeps before it acts looks like one that waits for its peer. So a run
+first times a few plain calls, and cases then wait that much longer before they conclude anything
+from silence.
+"""
+
+from collections.abc import Callable
+
+from conformance.harness.rank import Call
+from conformance.harness.world import World
+from conformance.model.case import BOTH
+from conformance.model.implementation import Implementation
+from conformance.model.violation import ViolationError
+from conformance.system.activity import Idleness
+
+_SIZE, _LENGTH = 4, 67
+# A port that is broken, and not slow, must not hold the run up.
+_LONGEST_DELAY = 1.0
+# Less than this is covered by every wait anyway.
+_SHORTEST_DELAY = 0.001
+# Processor time comes in ticks, and a runtime that warms up uses some too.
+_COMPUTING_SECONDS = 0.025
+
+
+def measure_delays(implementation: Implementation, timeout: float) -> dict[str, float]:
+    """Seconds by request. Failures are ignored here, and left for the cases to find."""
+    delays: dict[str, float] = {}
+    for role in BOTH:
+        with World(implementation, role, timeout) as world:
+            world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
+            world.attempt(lambda: _make_plain_calls(world, delays))
+    delays["aggregate"] = delays.get("allreduce", 0)
+    return {verb: seconds for verb, seconds in delays.items() if seconds >= _SHORTEST_DELAY}
+
+
+def _make_plain_calls(world: World, delays: dict[str, float]) -> None:
+    def time_call(call: Call, deliver: Callable[[], object] = lambda: None) -> None:
+        delays[call.verb] = max(delays.get(call.verb, 0), _delay_of(call, deliver))
+
+    if world.role == "worker":
+        world.listen()
+        joining = world.start_worker(1, _SIZE)
+        time_call(joining)
+        peers = [world.accepted()]
+    else:
+        joining, peers = world.start_coordinator(_SIZE), []
+        time_call(joining, lambda: peers.extend(map(world.scripted_worker, range(1, _SIZE))))
+    rank, values = joining.rank, world.fresh(_LENGTH)
+
+    def all_send() -> None:
+        for peer in peers:
+            peer.send_frame(values)
+
+    for _ in range(2):
+        time_call(rank.send(0, values))
+        time_call(rank.recv(0), lambda: peers[0].send_frame(values))
+        time_call(rank.allreduce(values), all_send)
+    for peer in peers:
+        peer.close()
+    time_call(rank.close())
+
+
+def _delay_of(call: Call, deliver: Callable[[], object]) -> float:
+    """The time that the adapter sleeps or computes, which a busy machine does not lengthen."""
+    loop, activity = call.rank.loop, call.rank.process.activity
+    before = activity.processor_seconds()
+    # A port that polls is now at the start of its sleep.
+    loop.await_idle(until=call.has_replied)
+    deliver()
+    idleness = Idleness([activity])
+
+    def has_replied() -> bool:
+        if not call.has_replied():
+            idleness.sample()
+        return call.has_replied() or idleness.slept > _LONGEST_DELAY
+
+    loop.poll(loop.timeout, has_replied)
+    if not call.reply:
+        raise ViolationError(call.hang())
+    call.expect_ok()
+    computed = activity.processor_seconds() - before
+    return idleness.slept + computed * (computed > _COMPUTING_SECONDS)
