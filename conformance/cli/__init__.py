@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from conformance.cli import bench, init, judging, mutants, rules, vectors
+from conformance.cli import bench, init, judging, mutants, rules, soak, vectors
 from conformance.model.errors import NoVerdictError
 from conformance.reports.text import printable
 
@@ -28,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif unparsed:
         parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
     if adapter is not None and not (adapter and hasattr(options, "names")):
-        parser.error("only run, interop and bench take `--`, and an adapter's command follows it")
+        parser.error(
+            "only run, interop, soak and bench take `--`, and an adapter's command follows it"
+        )
     options.adapter = adapter
     # A CI system cancels a job with SIGTERM, and the reports should still be written.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -68,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
 
     judging.configure_run(add_command("run", "judge one implementation"))
     judging.configure_interop(add_command("interop", "run implementations against each other"))
+    soak.configure(add_command("soak", "run implementations together under random faults"))
     init.configure(add_command("init", "start a port: an adapter, a transport and a configuration"))
     rules.configure(add_command("rules", "list the rules"))
     vectors.configure(add_command("vectors", "write golden frames and sums as JSON"))

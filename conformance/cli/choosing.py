@@ -1,4 +1,4 @@
-"""The options that choose implementations, shared by `run`, `interop` and `bench`."""
+"""The options that choose implementations, shared by `run`, `interop`, `soak` and `bench`."""
 
 import argparse
 
@@ -51,10 +51,21 @@ def choose_many(
                 chosen.append(implementation)
         # The user's own are never left out: a gate must not pass because their build broke.
         chosen += config.implementations.values()
-    if options.adapter:
-        if any(implementation.name == COMMAND_NAME for implementation in chosen):
-            raise NoVerdictError(
-                f"the adapter after -- is called {COMMAND_NAME}, and so is another"
-            )
-        chosen.append(from_command(options.adapter, COMMAND_NAME))
-    return chosen, left_out
+    return _with_command(chosen, options.adapter), left_out
+
+
+def choose_named(options: argparse.Namespace, announce: Announce) -> list[Implementation]:
+    """Those that are named or given after `--`, or else the reference."""
+    if not options.names and not options.adapter:
+        return [choose_one(options, announce)]
+    config = load_config(options.config)
+    chosen = [config.find(name) for name in dict.fromkeys(options.names)]
+    return _with_command(chosen, options.adapter)
+
+
+def _with_command(chosen: list[Implementation], command: list[str] | None) -> list[Implementation]:
+    if not command:
+        return chosen
+    if any(implementation.name == COMMAND_NAME for implementation in chosen):
+        raise NoVerdictError(f"the adapter after -- is called {COMMAND_NAME}, and so is another")
+    return [*chosen, from_command(command, COMMAND_NAME)]

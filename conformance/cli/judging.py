@@ -1,18 +1,16 @@
 """The `run` and `interop` commands."""
 
 import argparse
-import shlex
 import sys
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from conformance.cli.choosing import add_choice_options, choose_many, choose_one
 from conformance.cli.outputs import require_writable, write_output
+from conformance.cli.reporting import add_report_options, check_report_paths, reported
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
-from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
 from conformance.runner import known_failures
 from conformance.runner.execution import Scheduling, execute
@@ -48,33 +46,18 @@ def _add_judging_options(parser: argparse.ArgumentParser) -> None:
         "-n", metavar="N", dest="workers", type=worker_count, help="default: by the number of cores"
     )
     add("--tx", metavar="SPEC", action="append", default=[], help="add an xdist worker elsewhere")
-    add = parser.add_argument_group("reports").add_argument
+    add = add_report_options(parser).add_argument
     add("-v", "--verbose", action="store_true", help="show the evidence for every cause")
-    for name in RENDERERS:
-        add(f"--{name}", metavar="FILE", type=Path, help=f"write the {name} report")
     add("--write-known-failures", metavar="FILE", type=Path, help="list this run's failures")
 
 
 def _execute(options: argparse.Namespace) -> int:
-    reports = {name: path for name in RENDERERS if (path := getattr(options, name))}
-    _check_outputs(options, list(reports.values()))
-    subject = ", ".join(options.names) or shlex.join(options.adapter or ["reference"])
-    run = Run(subject, strict=options.strict, seed=options.seed)
+    _check_outputs(options)
     terminal = Terminal(sys.stdout)
-    start = time.monotonic()
-    try:
+    with reported(
+        options, terminal, verbose=options.verbose, stopped_early=options.exitfirst
+    ) as run:
         _judge(options, run, terminal)
-    except BaseException as error:
-        run.error = (
-            "interrupted" if isinstance(error, KeyboardInterrupt) else str(error) or "failed"
-        )
-        raise
-    finally:
-        run.seconds = time.monotonic() - start
-        for name, path in reports.items():
-            write_output(path, RENDERERS[name](run))
-        if run.results:
-            terminal.report(run, verbose=options.verbose, stopped_early=options.exitfirst)
     if (path := options.write_known_failures) and run.verdict != "error":
         old_text = read_text(path) if path.exists() else ""
         write_output(path, known_failures.updated_text(old_text, run.results))
@@ -82,7 +65,7 @@ def _execute(options: argparse.Namespace) -> int:
     return run.exit_status
 
 
-def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
+def _check_outputs(options: argparse.Namespace) -> None:
     if listing := options.write_known_failures:
         if options.case or options.exitfirst:
             hint = "leave out --case and -x"
@@ -91,13 +74,9 @@ def _check_outputs(options: argparse.Namespace, paths: list[Path]) -> None:
             read_text(listing)
     if options.workers and options.tx:
         raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
-    kept = [listing or options.known_failures, options.config]
-    places = [Path(path).resolve() for path in paths + kept if path]
-    for path in paths:
-        if places.count(path.resolve()) > 1 and not path.is_char_device():
-            raise NoVerdictError(f"{path} is given twice", "each report needs a file of its own")
-    for path in filter(None, [*paths, listing]):
-        require_writable(path)
+    check_report_paths(options, listing or options.known_failures)
+    if listing:
+        require_writable(listing)
 
 
 def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:

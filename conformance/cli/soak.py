@@ -1,0 +1,102 @@
+"""The `soak` command."""
+
+import argparse
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from conformance.cli.choosing import add_choice_options, choose_named
+from conformance.cli.reporting import add_report_options, check_report_paths, reported
+from conformance.model.errors import NoVerdictError
+from conformance.reports.summary import gating_words
+from conformance.reports.terminal import Terminal
+from conformance.runner.options import JUDGING, declare
+from conformance.runner.planning import make_plan, settings_from
+from conformance.runner.soak.session import Soak
+
+_DEFAULT_SECONDS = 60
+_LINES_OF_PROGRESS = 6
+_SECONDS_BETWEEN_LINES = (1, 30)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_choice_options(parser, "default: reference")
+    add = parser.add_argument_group("soaking").add_argument
+    add("--seconds", metavar="N", help=f"how long to play (default: {_DEFAULT_SECONDS})")
+    add("--seed", metavar="N", default="0", help="picks the schedules (default: 0)")
+    add("--episode", metavar="N", help="play only this one: once, or for --seconds if given")
+    declare(add, {"strict": JUDGING["strict"]})
+    add_report_options(parser)
+    parser.set_defaults(execute=_execute, case=[], thorough=False)
+
+
+def _execute(options: argparse.Namespace) -> int:
+    options.seed = _whole_number("--seed", options.seed)
+    only = None if options.episode is None else _whole_number("--episode", options.episode, 0)
+    seconds: float = _DEFAULT_SECONDS if only is None else 0
+    if options.seconds is not None:
+        seconds = _seconds(options.seconds)
+    check_report_paths(options)
+    terminal = Terminal(sys.stdout)
+    with reported(options, terminal, verbose=True) as run:
+        implementations = choose_named(options, terminal.say)
+        run.implementation = ", ".join(it.name for it in implementations)
+        wanted = settings_from(options, implementations, options.names, options.adapter or [])
+        plan = make_plan(wanted, "", terminal.say)
+        run.greetings = plan.greetings
+        terminal.say(", ".join(f"{name} ({it[:60]})" for name, it in run.greetings.items()), "bold")
+        extent = f"soaking for {seconds:g} s" if seconds else f"episode {only}"
+        terminal.say(
+            f"{extent}; {gating_words(run)}; timeout {wanted.timeout:g} s; seed {run.seed}"
+        )
+        soak = Soak(plan.settings, run, terminal.say)
+        try:
+            with _showing_progress(terminal, soak, seconds) as on_progress:
+                soak.play(seconds, only, on_progress)
+        finally:
+            terminal.say(f"played {soak.counts}: {soak.faults_by_kind}")
+    return run.exit_status
+
+
+def _whole_number(flag: str, text: str, least: float = -math.inf) -> int:
+    with suppress(ValueError):
+        if int(text) >= least:
+            return int(text)
+    limit = f" from {least} up" if math.isfinite(least) else ""
+    raise NoVerdictError(f"{flag} takes a whole number{limit}, not {text!r}")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise NoVerdictError(f"--seconds takes a number above 0, not {text!r}")
+
+
+@contextmanager
+def _showing_progress(
+    terminal: Terminal, soak: Soak, seconds: float
+) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    start = last_line = time.monotonic()
+    least, most = _SECONDS_BETWEEN_LINES
+    interval = min(max(seconds / _LINES_OF_PROGRESS, least), most)
+
+    def print_line() -> None:
+        nonlocal last_line
+        if time.monotonic() - last_line >= interval and seconds:
+            last_line = time.monotonic()
+            terminal.say(f"{last_line - start:.0f} of {seconds:g} s: {soak.counts}")
+
+    if not terminal.console.is_interactive or os.environ.get("CI"):
+        yield print_line
+        return
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    with Progress(*columns, console=terminal.console, transient=True) as bar:
+        task = bar.add_task("", total=seconds or None)
+        yield lambda: bar.update(task, completed=time.monotonic() - start, description=soak.counts)

@@ -1,0 +1,135 @@
+"""A whole soak: episode after episode, with results that do not grow in number."""
+
+import itertools
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from conformance.harness.world import World
+from conformance.model.case import Case
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult, Run
+from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
+from conformance.runner.soak.findings import Finding, examine
+from conformance.runner.soak.history import STOP_RULE
+from conformance.runner.soak.schedule import FAULTS, Episode, generate
+from conformance.runner.soak.shrink import shrink
+from conformance.spec.rules import RULES, Rule
+
+# What is checked: the rule, the case's variant, and what must have been counted for a pass.
+_PROPERTIES = [
+    ("allreduce.real-processes", "exact-sums", "sums"),
+    ("frame.no-extra-bytes", "right-bytes", "sums"),
+    ("failure.buffer-unchanged", "unchanged-buffers", "buffers"),
+    ("stream.combined", "explained-errors", "calls"),
+    ("failure.end-of-stream", "calls-end", "errors"),
+    (STOP_RULE, "carries-on", "stop"),
+]
+_SHRINK_SECONDS = 10
+# Of a timeout, for a hang during the search.
+_SHORTENED_WAIT = 0.04
+_SHOWN_EVENTS = 24
+
+
+class Soak:
+    def __init__(self, settings: Settings, run: Run, say: Callable[[str], None]) -> None:
+        self._settings, self._run, self._say = settings, run, say
+        self._implementations = {it.name: it for it in settings.implementations}
+        self._tally: Counter[str] = Counter()
+        self._problems: dict[Rule, CaseResult] = {}
+
+    @property
+    def counts(self) -> str:
+        tally = self._tally
+        faults = sum(tally[kind] for kind in FAULTS)
+        calls = f"{tally['calls']:,} calls ({tally['errors']:,} ended in an error)"
+        return f"{tally['worlds']:,} worlds, {calls}, {faults:,} faults"
+
+    @property
+    def faults_by_kind(self) -> str:
+        return ", ".join(f"{self._tally[kind]:,} {kind}" for kind in FAULTS)
+
+    def play(self, seconds: float, only: int | None, on_progress: Callable[[], None]) -> None:
+        """At least one episode, and more until the time is up or a failure gates."""
+        names, deadline = list(self._implementations), time.monotonic() + seconds
+        try:
+            with self._new_world() as world:
+                for number in itertools.count() if only is None else itertools.repeat(only):
+                    episode = generate(self._settings.seed, number, names)
+                    found = examine(world, episode, self._implementations, self._tally)
+                    self._tally["worlds"] += 1
+                    if found and found.rule not in self._problems:
+                        self._report(found, number)
+                    on_progress()
+                    if self._has_failed() or time.monotonic() >= deadline:
+                        break
+        finally:
+            self._conclude()
+        untried = [name for name in names if not self._tally[f"sums of {name}"]]
+        if untried and only is None and not self._has_failed():
+            cause = f"{', '.join(untried)} finished no all-reduce with another rank"
+            raise NoVerdictError(cause, "give the soak more --seconds")
+
+    def _new_world(self) -> World:
+        return World(self._settings.implementations[0], "world", self._settings.timeout)
+
+    def _has_failed(self) -> bool:
+        return any(map(self._run.gates, self._problems.values()))
+
+    def _report(self, found: Finding, number: int) -> None:
+        # Stored at once, so that an interrupt of the search does not lose it.
+        self._problems[found.rule] = self._result(found, number, "as it was played")
+        self._say(f"episode {number}: {found.violation}; searching for a shorter history")
+        shortest = shrink(found, partial(self._replay, wait_scale=_SHORTENED_WAIT), _SHRINK_SECONDS)
+        if shortest is found:
+            return
+        # Only a whole timeout shows a hang.
+        sure = self._replay(shortest.episode) if shortest.violation.kind == "hang" else shortest
+        if sure and sure.is_like(found):
+            self._problems[found.rule] = self._result(sure, number, "shortened")
+
+    def _replay(self, episode: Episode, wait_scale: float = 1) -> Finding | None:
+        """In new processes, so that the history alone is enough to show the failure."""
+        with self._new_world() as world:
+            world.loop.wait_scale = wait_scale
+            return examine(world, episode, self._implementations, Counter())
+
+    def _result(self, found: Finding, number: int, state: str) -> CaseResult:
+        violation = found.violation
+        return CaseResult(
+            Case(found.rule, "soak", "history"),
+            "unsupported" if violation.kind == "unsupported" else "fail",
+            message=str(violation),
+            kind=violation.kind,
+            expected=violation.expected,
+            seen=violation.seen,
+            example=f"episode {number}, {state}; {found.episode}",
+            events=violation.events[-_SHOWN_EVENTS:],
+            earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
+            log=violation.log,
+            rerun=self._rerun_command(found.rule, number),
+        )
+
+    def _rerun_command(self, rule: Rule, number: int) -> str:
+        it = self._settings
+        words = ["tcpreduce-conformance", "soak", *it.typed_choice]
+        words += [f"--seed={it.seed}", f"--episode={number}"]
+        words += ["--strict"] * (rule.level == "should")
+        words += [f"--timeout={it.timeout:g}"] * (it.timeout != DEFAULT_TIMEOUT)
+        words += ["--rust-source", it.rust_source] if it.rust_source else []
+        return shlex.join(words + (["--", *it.typed_command] if it.typed_command else []))
+
+    def _conclude(self) -> None:
+        results = sorted(self._problems.values(), key=lambda it: not self._run.gates(it))
+        # A soak that has stopped at a failure vouches for nothing else.
+        for rule, variant, evidence in [] if self._has_failed() else _PROPERTIES:
+            if RULES[rule] not in self._problems:
+                result = CaseResult(Case(RULES[rule], "soak", variant), "pass")
+                if not self._tally[evidence]:
+                    result = replace(result, outcome="skipped", message=f"no episode tested {rule}")
+                results.append(result)
+        self._run.results = results
+        self._run.total = self._run.selected = len(results)
