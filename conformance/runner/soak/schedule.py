@@ -1,6 +1,8 @@
 """An episode's schedule: plain data that follows from a seed and a number, never from timing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from random import Random
 
 # A worker's rank, and whether the bytes go up to the coordinator.
@@ -16,7 +18,10 @@ _LONG_PAUSES = (1.1, 1.1, 2.0)
 
 @dataclass(frozen=True)
 class Fault:
-    """It strikes when this byte of the step's message on this route reaches the relay."""
+    """It strikes when this byte of the step's message on this route reaches the relay.
+
+    If the offset is the message's size, it strikes once the last byte has passed.
+    """
 
     kind: str
     route: Route
@@ -75,7 +80,7 @@ class Step:
         return 4 + 4 * self.length_at(ends(route)[0])
 
     def __str__(self) -> str:
-        what = f"{self.length:,} {'edge values' if self.has_edge_values else 'values'}"
+        what = f"of length {self.length:,}" + " with edge values" * self.has_edge_values
         return {
             "join": "join",
             "allreduce": f"allreduce {what}",
@@ -97,6 +102,10 @@ class Episode:
         workers = range(1, len(self.members))
         return Random(self.steps[0].seed).sample(workers, len(workers))
 
+    def without(self, is_unwanted: Callable[[Fault], bool]) -> "Episode":
+        kept = (replace(it, faults=tuple(filterfalse(is_unwanted, it.faults))) for it in self.steps)
+        return replace(self, steps=tuple(kept))
+
     def __str__(self) -> str:
         lines = [f"a world of {len(self.members)}: {', '.join(self.members)}"]
         for number, step in enumerate(self.steps):
@@ -112,7 +121,7 @@ def ends(route: Route) -> tuple[int, int]:
 
 def generate(seed: int, number: int, names: list[str]) -> Episode:
     random = Random(f"{seed}/{number}")
-    size = random.choices([1, 2, 3, 4, 5, 10], [1, 10, 12, 6, 2, 1])[0]
+    size = random.choices([1, 2, 3, 4, 5, 12], [1, 10, 12, 6, 2, 1])[0]
     # Each implementation coordinates in turn.
     members = (names[number % len(names)], *random.choices(names, k=size - 1))
     is_long = random.random() < 0.03
@@ -124,8 +133,10 @@ def generate(seed: int, number: int, names: list[str]) -> Episode:
         step = Step("send" if is_send else "allreduce", 0, length, route)
         # Repeats meet stale buffers, and put frames back to back.
         for _ in range(1 if is_long or length > 2**16 else random.choice([1, 1, 1, 2, 3])):
-            edges = random.random() < 0.15
-            steps.append(replace(step, seed=random.getrandbits(32), has_edge_values=edges))
+            if not step.seed or random.random() < 0.8:
+                edges = random.random() < 0.15
+                step = replace(step, seed=random.getrandbits(32), has_edge_values=edges)
+            steps.append(step)
     if size > 1:
         _add_trouble(random, steps, size)
     return Episode(members, tuple(steps))
@@ -133,11 +144,9 @@ def generate(seed: int, number: int, names: list[str]) -> Episode:
 
 def _length(random: Random, size: int) -> int:
     chance = random.random()
-    if chance < 0.012 and size <= 3:
+    if chance < 0.015 and size <= 3:
         # More than the kernel's buffers hold.
         return random.randrange(2**20, 2**20 + 2**18)
-    if chance < 0.05 and size <= 5:
-        return random.randrange(2**16, 2**18)
     if chance < 0.3:
         # With its count or without, the frame ends near a power of two.
         return (1 << random.randint(2, 16)) + random.randint(-2, 1)
@@ -150,11 +159,14 @@ def _add_trouble(random: Random, steps: list[Step], size: int) -> None:
         fault = _fault(random, kind, step, random.choice(step.routes(size)), seconds)
         steps[index] = replace(step, faults=(*step.faults, fault))
 
-    chance = random.random()
+    chance, route = random.random(), (random.randrange(1, size), random.random() < 0.6)
+    if size <= 5 and random.random() < 0.25:
+        # A large last step is still on its way when its sender closes, or when a fault strikes.
+        last = Step("allreduce", random.getrandbits(32), random.randrange(2**16, 2**18))
+        steps.append(replace(last, verb="send", route=route) if chance > 0.55 else last)
     if chance < 0.15:
         length = min(_length(random, size), 2**18)
         odd = random.choice([it for it in (0, 1, length // 2, length + 1) if it != length])
-        route = (random.randrange(1, size), True)
         steps.append(Step("mismatch", random.getrandbits(32), length, route, odd))
     elif chance < 0.6:
         # Mostly at the end, since the steps after it are never reached.
@@ -177,7 +189,12 @@ def _fault(random: Random, kind: str, step: Step, route: Route, seconds: float) 
     total = step.message_bytes(route)
     # Before the message, in its count, in its first values, at its last byte, or anywhere.
     offsets = [0, random.randrange(4), random.randrange(12), total - 1, random.randrange(total)]
-    fault = Fault(kind, route, random.choice(offsets) % total, hits_sender=random.random() < 0.4)
+    offset = random.choice(offsets) % total
+    if kind in FATAL and random.random() < 0.25:
+        offset = total
+    elif seconds:
+        offset = min(offset, total // 4)
+    fault = Fault(kind, route, offset, hits_sender=random.random() < 0.4)
     if kind == "chop":
         return replace(fault, seconds=0.001, size=random.choice([1, 1, 2, 3, 5, 7]))
     if kind == "throttle":

@@ -61,6 +61,8 @@ class Soak:
                     episode = generate(self._settings.seed, number, names)
                     found = examine(world, episode, self._implementations, self._tally)
                     self._tally["worlds"] += 1
+                    if found and found.rule.level == "should":
+                        found = self._without_excuses(found)
                     if found and found.rule not in self._problems:
                         self._report(found, number)
                     on_progress()
@@ -79,9 +81,14 @@ class Soak:
     def _has_failed(self) -> bool:
         return any(map(self._run.gates, self._problems.values()))
 
+    def _without_excuses(self, found: Finding) -> Finding:
+        """An error that comes without any stop or long pause too is no `should` matter."""
+        calm = self._replay(found.episode.without(lambda it: it.kind == "stop" or it.seconds > 1))
+        return calm if calm and calm.rule.level == "must" else found
+
     def _report(self, found: Finding, number: int) -> None:
         # Stored at once, so that an interrupt of the search does not lose it.
-        self._problems[found.rule] = self._result(found, number, "as it was played")
+        self._problems[found.rule] = self._result(found, number, "not shortened")
         self._say(f"episode {number}: {found.violation}; searching for a shorter history")
         shortest = shrink(found, partial(self._replay, wait_scale=_SHORTENED_WAIT), _SHRINK_SECONDS)
         if shortest is found:

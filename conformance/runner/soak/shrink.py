@@ -30,7 +30,7 @@ def _simpler(episode: Episode) -> Iterator[Episode]:
         return replace(episode, steps=(*steps[:index], step, *steps[index + 1 :]))
 
     if any(step.faults for step in steps):
-        yield replace(episode, steps=tuple(replace(step, faults=()) for step in steps))
+        yield episode.without(lambda fault: True)
     count = len(steps) - 1
     while count:
         for start in reversed(range(1, len(steps), count)):
@@ -49,11 +49,13 @@ def _simpler(episode: Episode) -> Iterator[Episode]:
 
 def _with_length(step: Step, length: int) -> Step:
     odd_length = length + 1 if step.odd_length > step.length else min(step.odd_length, length - 1)
-    step = replace(step, length=length, odd_length=odd_length)
-    faults = [
-        replace(it, offset=min(it.offset, step.message_bytes(it.route) - 1)) for it in step.faults
-    ]
-    return replace(step, faults=tuple(faults))
+    shorter = replace(step, length=length, odd_length=odd_length)
+    faults = []
+    for fault in step.faults:
+        is_inside = fault.offset < step.message_bytes(fault.route)
+        last = shorter.message_bytes(fault.route) - is_inside
+        faults.append(replace(fault, offset=min(fault.offset, last)))
+    return replace(shorter, faults=tuple(faults))
 
 
 def _without_worker(episode: Episode, worker: int) -> Episode:

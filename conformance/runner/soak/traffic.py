@@ -72,4 +72,6 @@ class Traffic:
 def _values(step: Step, rank: int) -> Bits:
     values = noise(step.length_at(rank), step.seed + rank)
     choices = _SENT if step.verb == "send" else _ADDENDS
+    if step.seed % 4 == 0:
+        choices = patterns([0])
     return choices[values % len(choices)] if step.has_edge_values else values

@@ -57,7 +57,7 @@ class Trouble:
             for start, step in zip(self.traffic.starts[route], self._episode.steps, strict=True):
                 for fault in step.faults:
                     if fault.route == route and fault.kind != "late":
-                        flow.at(start + fault.offset, partial(self._strike, fault))
+                        self._arm(flow, start, step.message_bytes(route), fault)
 
     def note(self, fault: Fault) -> None:
         self.struck[fault.kind] += 1
@@ -81,6 +81,13 @@ class Trouble:
             self._signal(number, signal.SIGCONT)
         for relay in self.relays.values():
             relay.reset()
+
+    def _arm(self, flow: Flow, start: int, size: int, fault: Fault) -> None:
+        strike = partial(self._strike, fault)
+        if fault.offset < size:
+            flow.at(start + fault.offset, strike)
+        else:
+            flow.at(start + size - 1, partial(self.timers.after, 0, strike))
 
     def _strike(self, fault: Fault) -> None:
         self.note(fault)

@@ -1,0 +1,12 @@
+from conformance.implementations.builtin import BUILT_IN, RECIPES
+from tests.command import run_command
+from tests.support import require_program
+
+
+def test_every_language_survives_a_short_mixed_soak(tmp_path):
+    for recipe in RECIPES.values():
+        require_program(recipe.tool)
+    finished = run_command(tmp_path, "soak", *BUILT_IN, "--seconds=20", "--json=the-report.json")
+    assert (finished.status, finished.report["complete"]) == (0, True), finished.output
+    assert set(finished.outcomes.values()) == {"pass"}, finished.output
+    assert " of 20 s: " in finished.output
