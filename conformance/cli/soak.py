@@ -59,7 +59,7 @@ def _execute(options: argparse.Namespace) -> int:
             with _showing_progress(terminal, soak, seconds) as on_progress:
                 soak.play(seconds, only, on_progress)
         finally:
-            terminal.say(f"played {soak.counts}: {soak.faults_by_kind}")
+            terminal.say(f"{soak.counts} ({soak.faults_by_kind})")
     return run.exit_status
 
 

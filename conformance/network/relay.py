@@ -10,8 +10,6 @@ from conformance.network.timers import Timers
 from conformance.system.loop import Handler, Loop
 
 BUFFER_BYTES = 2**17
-# Ethernet's. With loopback's own 64 KiB, a writer's buffer takes megabytes before it is full.
-_SEGMENT_BYTES = 1460
 
 
 class Relay:
@@ -23,8 +21,6 @@ class Relay:
         self.was_broken = False
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.setblocking(False)
-        with suppress(OSError):
-            self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
         self.port: int = self._listener.getsockname()[1]
         self._open = [self._listener]
         self.up.sink = self.down.source = self._adopt(server)

@@ -93,9 +93,8 @@ def test_a_faulty_port_breaks_its_rule(name, step, rule):
 
 
 def test_a_call_that_never_ends_is_a_hang():
-    step = Step("send", 4, 0, UP)
     port = mutant("waits-for-world-size")
-    violation = play(port, JOIN, step, timeout=0.5).violation
+    violation = play(port, JOIN, allreduce(), timeout=0.5).violation
     assert violation.kind == "hang"
     assert f"rank 1 ({port.name}) in `worker`" in violation.seen
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from conformance.harness.world import World
+from conformance.model.events import WrongElement
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Check, Violation, ViolationError
 from conformance.runner.soak.player import Player
@@ -52,11 +53,20 @@ def examine(
             events = tuple(it for it in violation.events if it.time <= failure.end)
             violation = replace(violation, events=events)
         except ViolationError as error:
-            violation, rule = world.violation_of(error), None
+            violation, rule = _with_remark_in_place(world.violation_of(error)), None
         world.clear()
         if not world.ports.was_stolen:
             return Finding(episode, violation, RULES[rule or _broken_rule(violation, episode)])
     raise OSError(f"another program took the port {_PORT_ATTEMPTS} times in a row")
+
+
+def _with_remark_in_place(violation: Violation) -> Violation:
+    """A transcript shows a remark under the line before it, which must be its own rank's."""
+    events = list(violation.events)
+    if events and isinstance(remark := events[-1], WrongElement):
+        while events[-2].lane != remark.lane:
+            del events[-2]
+    return replace(violation, events=tuple(events))
 
 
 def _broken_rule(violation: Violation, episode: Episode) -> str:

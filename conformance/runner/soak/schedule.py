@@ -14,6 +14,10 @@ FAULTS = (*dict.fromkeys(_PASSING), *FATAL)
 PIECES = 8
 # Rare, since they cost time: one just inside the shortest legal deadline, and one beyond it.
 _LONG_PAUSES = (1.1, 1.1, 2.0)
+_FIRST_EPISODE_WITH_THEM = 30
+_LARGE = range(2**16, 2**18)
+# More than the kernel's buffers hold. Every so many episodes have such a frame.
+_HUGE, _HUGE_EVERY = range(5 * 2**18, 6 * 2**18), 11
 
 
 @dataclass(frozen=True)
@@ -127,45 +131,45 @@ def generate(seed: int, number: int, names: list[str]) -> Episode:
     is_long = random.random() < 0.03
     steps = [Step("join", random.getrandbits(32))]
     for _ in range(300 if is_long else random.randint(1, 10)):
-        length = random.randrange(9) if is_long else _length(random, size)
+        length = random.randrange(9) if is_long else _length(random)
         is_send = size > 1 and not is_long and random.random() < 0.4
         route = (random.randrange(1, size), random.random() < 0.5) if is_send else (0, True)
         step = Step("send" if is_send else "allreduce", 0, length, route)
         # Repeats meet stale buffers, and put frames back to back.
-        for _ in range(1 if is_long or length > 2**16 else random.choice([1, 1, 1, 2, 3])):
+        for _ in range(1 if is_long else random.choice([1, 1, 1, 2, 3])):
             if not step.seed or random.random() < 0.8:
                 edges = random.random() < 0.15
                 step = replace(step, seed=random.getrandbits(32), has_edge_values=edges)
             steps.append(step)
     if size > 1:
-        _add_trouble(random, steps, size)
+        _add_trouble(random, steps, size, number)
     return Episode(members, tuple(steps))
 
 
-def _length(random: Random, size: int) -> int:
-    chance = random.random()
-    if chance < 0.015 and size <= 3:
-        # More than the kernel's buffers hold.
-        return random.randrange(2**20, 2**20 + 2**18)
-    if chance < 0.3:
+def _length(random: Random) -> int:
+    if random.random() < 0.3:
         # With its count or without, the frame ends near a power of two.
         return (1 << random.randint(2, 16)) + random.randint(-2, 1)
     return random.randrange(2 ** random.randint(1, 10))
 
 
-def _add_trouble(random: Random, steps: list[Step], size: int) -> None:
+def _add_trouble(random: Random, steps: list[Step], size: int, number: int) -> None:
     def add(index: int, kind: str, seconds: float = 0) -> None:
         step = steps[index]
         fault = _fault(random, kind, step, random.choice(step.routes(size)), seconds)
         steps[index] = replace(step, faults=(*step.faults, fault))
 
     chance, route = random.random(), (random.randrange(1, size), random.random() < 0.6)
-    if size <= 5 and random.random() < 0.25:
+    is_huge = number % _HUGE_EVERY == 2
+    if is_huge or (size <= 5 and random.random() < 0.25):
         # A large last step is still on its way when its sender closes, or when a fault strikes.
-        last = Step("allreduce", random.getrandbits(32), random.randrange(2**16, 2**18))
-        steps.append(replace(last, verb="send", route=route) if chance > 0.55 else last)
+        last = Step(
+            "allreduce", random.getrandbits(32), random.choice(_HUGE if is_huge else _LARGE)
+        )
+        is_send = chance > 0.55 or (is_huge and size > 2)
+        steps.append(replace(last, verb="send", route=route) if is_send else last)
     if chance < 0.15:
-        length = min(_length(random, size), 2**18)
+        length = _length(random)
         odd = random.choice([it for it in (0, 1, length // 2, length + 1) if it != length])
         steps.append(Step("mismatch", random.getrandbits(32), length, route, odd))
     elif chance < 0.6:
@@ -178,9 +182,9 @@ def _add_trouble(random: Random, steps: list[Step], size: int) -> None:
         add(index, "stall" if (index, kind) == (0, "late") else kind)
     for index, step in enumerate(steps):
         # Only a reader that waits makes a writer's buffer fill.
-        if step.length > 2**16:
+        if step.length >= _LARGE.start:
             add(index, "stall", 0.03)
-    if random.random() < 0.015:
+    if random.random() < 0.02 and number >= _FIRST_EPISODE_WITH_THEM:
         kind = random.choice(["stall", "partition", "stop"])
         add(random.randrange(len(steps)), kind, random.choice(_LONG_PAUSES))
 
@@ -190,10 +194,11 @@ def _fault(random: Random, kind: str, step: Step, route: Route, seconds: float) 
     # Before the message, in its count, in its first values, at its last byte, or anywhere.
     offsets = [0, random.randrange(4), random.randrange(12), total - 1, random.randrange(total)]
     offset = random.choice(offsets) % total
-    if kind in FATAL and random.random() < 0.25:
-        offset = total
+    if kind in FATAL and (route[1] or step.length >= _LARGE.start) and random.random() < 0.5:
+        # The reader has all or most of the values, and may have stored some.
+        offset = total if route[1] else total - 1
     elif seconds:
-        offset = min(offset, total // 4)
+        offset = min(offset, total // 16)
     fault = Fault(kind, route, offset, hits_sender=random.random() < 0.4)
     if kind == "chop":
         return replace(fault, seconds=0.001, size=random.choice([1, 1, 2, 3, 5, 7]))

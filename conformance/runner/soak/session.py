@@ -45,12 +45,12 @@ class Soak:
     def counts(self) -> str:
         tally = self._tally
         faults = sum(tally[kind] for kind in FAULTS)
-        calls = f"{tally['calls']:,} calls ({tally['errors']:,} ended in an error)"
-        return f"{tally['worlds']:,} worlds, {calls}, {faults:,} faults"
+        calls = f"calls {tally['calls']:,}, errors {tally['errors']:,}"
+        return f"worlds {tally['worlds']:,}, {calls}, faults {faults:,}"
 
     @property
     def faults_by_kind(self) -> str:
-        return ", ".join(f"{self._tally[kind]:,} {kind}" for kind in FAULTS)
+        return ", ".join(f"{kind} {self._tally[kind]:,}" for kind in FAULTS)
 
     def play(self, seconds: float, only: int | None, on_progress: Callable[[], None]) -> None:
         """At least one episode, and more until the time is up or a failure gates."""
