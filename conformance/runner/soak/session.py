@@ -1,5 +1,6 @@
 """A whole soak: episode after episode, with results that do not grow in number."""
 
+import gc
 import itertools
 import shlex
 import time
@@ -55,6 +56,8 @@ class Soak:
     def play(self, seconds: float, only: int | None, on_progress: Callable[[], None]) -> None:
         """At least one episode, and more until the time is up or a failure gates."""
         names, deadline = list(self._implementations), time.monotonic() + seconds
+        # This spares each collection the objects that exist now.
+        gc.freeze()
         try:
             with self._new_world() as world:
                 for number in itertools.count() if only is None else itertools.repeat(only):
@@ -65,10 +68,13 @@ class Soak:
                         found = self._without_excuses(found)
                     if found and found.rule not in self._problems:
                         self._report(found, number)
+                    # An episode's arrays are in cycles, which would pile up between collections.
+                    gc.collect()
                     on_progress()
                     if self._has_failed() or time.monotonic() >= deadline:
                         break
         finally:
+            gc.unfreeze()
             self._conclude()
         untried = [name for name in names if not self._tally[f"sums of {name}"]]
         if untried and only is None and not self._has_failed():

@@ -42,12 +42,6 @@ class Traffic:
                 message = u32(worker) if step.verb == "join" else frame(values)
                 self._streams[worker, upward] += message
 
-    def release(self) -> None:
-        """Callbacks keep this object in a cycle, which the collector may not visit for long."""
-        self.inputs.clear()
-        self.results.clear()
-        self._streams.clear()
-
     def end_of(self, route: Route, index: int) -> int:
         return self.starts[route][index] + self._steps[index].message_bytes(route)
 

@@ -81,7 +81,6 @@ class Trouble:
             self._signal(number, signal.SIGCONT)
         for relay in self.relays.values():
             relay.reset()
-        self.traffic.release()
 
     def _arm(self, flow: Flow, start: int, size: int, fault: Fault) -> None:
         strike = partial(self._strike, fault)
