@@ -49,9 +49,13 @@ class Settings:
         return any(predicts_failure(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case) -> str:
-        words = ["tcpreduce-conformance", "interop" if self.interop else "run", *self.typed_choice]
-        words += ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
-        words += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
+        flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
+        flags += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
+        return self.command_line("interop" if self.interop else "run", flags)
+
+    def command_line(self, verb: str, flags: list[str]) -> str:
+        """For the same implementations, with the same timeout."""
+        words = ["tcpreduce-conformance", verb, *self.typed_choice, *flags]
         words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
         words += ["--rust-source", self.rust_source] if self.rust_source else []
         return shlex.join(words + (["--", *self.typed_command] if self.typed_command else []))

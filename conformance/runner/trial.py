@@ -43,7 +43,7 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     try:
         violation = world.attempt(whole_case)
         result = (
-            _failure(case, violation) if violation else CaseResult(case, "pass", note=world.note)
+            failure_of(case, violation) if violation else CaseResult(case, "pass", note=world.note)
         )
         if violation and violation.kind in _OF_A_SHORTAGE and (limit := task_shortage()):
             raise HostLimitError(limit)
@@ -69,7 +69,7 @@ def _no_verdict(case: Case, error: Exception) -> CaseResult:
     return CaseResult(case, "error", message=message, log=traceback.format_exc())
 
 
-def _failure(case: Case, violation: Violation) -> CaseResult:
+def failure_of(case: Case, violation: Violation) -> CaseResult:
     return CaseResult(
         case,
         "unsupported" if violation.kind == "unsupported" else "fail",

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import shlex
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,11 +12,12 @@ from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
-from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
+from conformance.runner.settings import Settings
 from conformance.runner.soak.findings import Finding, examine
 from conformance.runner.soak.history import STOP_RULE
 from conformance.runner.soak.schedule import FAULTS, Episode, generate
 from conformance.runner.soak.shrink import shrink
+from conformance.runner.trial import failure_of
 from conformance.spec.rules import RULES, Rule
 
 # What is checked: the rule, the case's variant, and what must have been counted for a pass.
@@ -32,7 +32,6 @@ _PROPERTIES = [
 _SHRINK_SECONDS = 10
 # Of a timeout, for a hang during the search.
 _SHORTENED_WAIT = 0.04
-_SHOWN_EVENTS = 24
 
 
 class Soak:
@@ -111,29 +110,13 @@ class Soak:
             return examine(world, episode, self._implementations, Counter())
 
     def _result(self, found: Finding, number: int, state: str) -> CaseResult:
-        violation = found.violation
-        return CaseResult(
-            Case(found.rule, "soak", "history"),
-            "unsupported" if violation.kind == "unsupported" else "fail",
-            message=str(violation),
-            kind=violation.kind,
-            expected=violation.expected,
-            seen=violation.seen,
+        flags = [f"--seed={self._settings.seed}", f"--episode={number}"]
+        flags += ["--strict"] * (found.rule.level == "should")
+        return replace(
+            failure_of(Case(found.rule, "soak", "history"), found.violation),
             example=f"episode {number}, {state}; {found.episode}",
-            events=violation.events[-_SHOWN_EVENTS:],
-            earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
-            log=violation.log,
-            rerun=self._rerun_command(found.rule, number),
+            rerun=self._settings.command_line("soak", flags),
         )
-
-    def _rerun_command(self, rule: Rule, number: int) -> str:
-        it = self._settings
-        words = ["tcpreduce-conformance", "soak", *it.typed_choice]
-        words += [f"--seed={it.seed}", f"--episode={number}"]
-        words += ["--strict"] * (rule.level == "should")
-        words += [f"--timeout={it.timeout:g}"] * (it.timeout != DEFAULT_TIMEOUT)
-        words += ["--rust-source", it.rust_source] if it.rust_source else []
-        return shlex.join(words + (["--", *it.typed_command] if it.typed_command else []))
 
     def _conclude(self) -> None:
         results = sorted(self._problems.values(), key=lambda it: not self._run.gates(it))
