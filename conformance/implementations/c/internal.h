@@ -51,6 +51,8 @@ bool should_retry(void);
 bool listen_on(const char *address, Listeners *listeners, Error *error);
 int connect_to(const char *address, Deadline deadline, Error *error);
 void close_listeners(Listeners *listeners);
+// As close(2), but what has been sent is still delivered if input is unread.
+void hang_up(int fd);
 // As send(2), but a dead peer raises no SIGPIPE.
 ptrdiff_t send_quietly(int fd, const void *bytes, size_t size);
 

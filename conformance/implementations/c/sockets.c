@@ -18,6 +18,9 @@
 
 #define NEVER INT64_MAX
 
+// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+enum { MAX_DRAINED_BYTES = 1 << 26 };
+
 bool fail(Error *error, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
@@ -58,6 +61,15 @@ ptrdiff_t send_quietly(int fd, const void *bytes, size_t size) {
 #else
     return send(fd, bytes, size, MSG_NOSIGNAL);
 #endif
+}
+
+// Closing over unread bytes resets the connection, which drops frames still on their way out.
+void hang_up(int fd) {
+    char unread[1 << 14];
+    for (size_t drained = 0; drained < MAX_DRAINED_BYTES; drained += sizeof unread)
+        if (read(fd, unread, sizeof unread) <= 0)
+            break;
+    close(fd);
 }
 
 static void enable(int fd, int level, int option) {

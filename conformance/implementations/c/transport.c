@@ -61,7 +61,7 @@ static void add_frame(unsigned char *sum, const unsigned char *frame, size_t siz
 static bool disconnect(Transport *transport) {
     for (Peer *peer = transport->peers; peer < transport->peers + transport->peer_count; peer++) {
         if (peer->fd >= 0)
-            close(peer->fd);
+            hang_up(peer->fd);
         peer->fd = -1;
     }
     return false;
