@@ -9,11 +9,15 @@ import (
 	"io"
 	"math"
 	"net"
+	"syscall"
 	"time"
 )
 
 // Without a limit, four bytes from a peer could make this process allocate 16 GiB.
 const maxElements = 1 << 26
+
+// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+const maxDrainedBytes = 1 << 26
 
 var errClosed = errors.New("the transport is closed")
 
@@ -43,7 +47,7 @@ func (t *Transport) Close() {
 	t.closed = true
 	for _, p := range t.peers {
 		if p != nil {
-			p.conn.Close()
+			hangUp(p.conn)
 		}
 	}
 }
@@ -185,6 +189,23 @@ func (t *Transport) withEach(peers []*peer, deadline time.Time, step func(*peer)
 		}
 	}
 	return first
+}
+
+// hangUp discards unread bytes before it closes. Closing over them resets the connection, which
+// drops frames still on their way out.
+func hangUp(conn net.Conn) {
+	// conn.Read would wait for more, but the descriptor under it never blocks.
+	if raw, err := conn.(syscall.Conn).SyscallConn(); err == nil {
+		raw.Control(func(fd uintptr) {
+			var unread [1 << 14]byte
+			for drained := 0; drained < maxDrainedBytes; drained += len(unread) {
+				if size, _ := syscall.Read(int(fd), unread[:]); size <= 0 {
+					break
+				}
+			}
+		})
+	}
+	conn.Close()
 }
 
 // deadlineAfter gives the zero time, which never comes, for a timeout of 0.
