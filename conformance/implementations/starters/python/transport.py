@@ -16,6 +16,8 @@ MAX_WORLD_SIZE = 2**16
 # The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
 FIRST_STRAY_RANK = 2**24
 CHUNK_SIZE = 2**20
+# More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+MAX_DRAINED_CHUNKS = 64
 
 # One peer's part of a call. It yields the event that it must wait for, so that all the peers can
 # be served at once, and a silent one does not hide a dead one.
@@ -98,7 +100,7 @@ class Transport:
     def close(self) -> None:
         self._closed = True
         for connection in self._sockets.values():
-            connection.close()
+            hang_up(connection)
 
     def _rank_of(self, peer: int) -> int:
         count = len(self._sockets)
@@ -213,6 +215,15 @@ def read_frame(connection: socket.socket, body: bytearray, expected: int | None)
     if expected not in (None, count):
         raise TransportError(f"allreduce length mismatch: expected {expected}, got {count}")
     yield from read(connection, body, 4 * count)
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Closing over unread bytes resets the connection, which drops frames on their way out."""
+    # The socket does not block: it raises once nothing is left.
+    with connection, suppress(OSError):
+        for _ in range(MAX_DRAINED_CHUNKS):
+            if not connection.recv(CHUNK_SIZE):
+                break
 
 
 def reordered(values: array[float]) -> array[float]:
