@@ -41,8 +41,8 @@ const requests = {
     return spell(buffer);
   },
   buffer: () => spell(buffer),
-  close() {
-    transport?.close();
+  async close() {
+    await transport?.close();
     transport = null;
   },
   async pair(...words) {
@@ -51,7 +51,7 @@ const requests = {
     try {
       await Promise.all(ends.map((end, i) => end.allreduceSum(arrays[i])));
     } finally {
-      for (const end of ends) end.close();
+      for (const end of ends) await end.close();
     }
     return arrays.map(spell).join(" ");
   },
@@ -107,4 +107,4 @@ for await (const line of createInterface({ input: process.stdin })) {
   process.stdout.write(`${await serve(...line.split(" "))}\n`);
 }
 // An open socket would keep the process alive.
-requests.close();
+await requests.close();

@@ -1,9 +1,13 @@
 // A socket with reads of an exact size, and the deadline that interrupts them.
 
+import { setImmediate } from "node:timers/promises";
+
 export class TransportError extends Error {}
 
 // Node reads whether or not anyone asks, so a fast peer is paused here.
 const MAX_QUEUED_BYTES = 1 << 20;
+// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+const MAX_DRAINED_BYTES = 1 << 26;
 // A longer timer would fire at once.
 const MAX_TIMER_MILLISECONDS = 2 ** 31 - 1;
 
@@ -81,9 +85,23 @@ export class Connection {
   }
 
   /** Reads and writes that are waiting fail with `reason`. */
-  close(reason = new Error("the connection is closed")) {
+  async close(reason = new Error("the connection is closed")) {
     this.#failure ??= reason;
-    this.#socket.destroy();
     this.#wakeReader?.();
+    await this.#drain();
+    this.#socket.destroy();
+  }
+
+  // Closing over unread bytes resets the connection, which drops frames still on their way out.
+  async #drain() {
+    const socket = this.#socket.removeAllListeners("data").resume();
+    const limit = socket.bytesRead + MAX_DRAINED_BYTES;
+    let before;
+    do {
+      before = socket.bytesRead;
+      // Only between two of these is Node sure to have polled the socket.
+      await setImmediate();
+      await setImmediate();
+    } while (before < socket.bytesRead && socket.bytesRead < limit);
   }
 }

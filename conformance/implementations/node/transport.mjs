@@ -61,7 +61,7 @@ export class Transport {
       ];
     } catch (error) {
       acceptor.close();
-      worker?.close();
+      await worker?.close();
       throw error;
     }
   }
@@ -111,9 +111,9 @@ export class Transport {
     buffer.set(result);
   }
 
-  close(reason) {
+  async close(reason) {
     this.#closed = true;
-    for (const { connection } of this.#peers) connection.close(reason);
+    await Promise.all(this.#peers.map((it) => it.connection.close(reason)));
   }
 
   #peerAt(index) {
@@ -129,7 +129,7 @@ export class Transport {
     try {
       return await withDeadline(this.#timeout, expire, work);
     } catch (error) {
-      this.close();
+      await this.close();
       throw error;
     }
   }
