@@ -1,14 +1,21 @@
-//! A sample transport, for you to replace. It blocks on one peer at a time and has no deadlines,
-//! so it passes the `must` rules but not every `should` rule.
+//! A sample transport, for you to replace. It passes every rule but those that need a deadline,
+//! since it has none.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{fmt, thread};
 
 use crate::ModelError;
 
 type Result<T> = std::result::Result<T, ModelError>;
 
 const MAX_WORLD_SIZE: usize = 1 << 16;
+/// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+const FIRST_STRAY_RANK: usize = 1 << 24;
+/// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+const MAX_DRAINED_BYTES: u64 = 1 << 26;
 
 pub struct TcpTransport {
     rank: usize,
@@ -51,14 +58,12 @@ impl TcpTransport {
     }
 
     fn admit(listener: &TcpListener, world_size: usize) -> Result<Self> {
-        let next_link = || {
-            let (stream, _) = listener.accept()?;
-            stream.set_nodelay(true)?;
-            read_word(&stream).map(|rank| Link { rank, stream })
-        };
+        let failed = |cause| error(format!("the join failed: {cause}"));
+        listener.set_nonblocking(true).map_err(failed)?;
+        let mut newcomers = Vec::new();
         let mut links: Vec<Link> = Vec::new();
         while links.len() + 1 < world_size {
-            let link = next_link().map_err(|cause| error(format!("the join failed: {cause}")))?;
+            let link = next_worker(listener, &mut newcomers).map_err(failed)?;
             if !(1..world_size).contains(&link.rank) {
                 return Err(error(format!("invalid worker rank {}", link.rank)));
             }
@@ -74,9 +79,8 @@ impl TcpTransport {
         self.rank
     }
 
-    /// A worker is never told the size, and counts only itself and the coordinator.
-    pub fn world_size(&self) -> usize {
-        self.links.len() + 1
+    pub fn world_size(&self) -> WorldSize {
+        WorldSize((self.rank == 0).then_some(self.links.len() + 1))
     }
 
     pub fn send(&self, peer: usize, values: &[f32]) -> Result<()> {
@@ -101,14 +105,38 @@ impl TcpTransport {
             return self.links[0].read(Some(own.len()));
         }
         let mut sum = own.to_vec();
-        for link in &self.links {
-            for (total, term) in sum.iter_mut().zip(link.read(Some(own.len()))?) {
+        for values in self.read_each(own.len())? {
+            for (total, term) in sum.iter_mut().zip(values) {
                 *total += term;
             }
         }
         let frame = encode(&sum)?;
         self.links.iter().try_for_each(|link| link.write(&frame))?;
         Ok(sum)
+    }
+
+    /// Reads from the workers at once, so that a silent one does not hide a dead one.
+    fn read_each(&self, count: usize) -> Result<Vec<Vec<f32>>> {
+        if let [link] = &self.links[..] {
+            // Starting a thread would cost more than a short frame does.
+            return Ok(vec![link.read(Some(count))?]);
+        }
+        thread::scope(|scope| {
+            let (sender, outcomes) = mpsc::channel();
+            for (index, link) in self.links.iter().enumerate() {
+                let sender = sender.clone();
+                let read = move || sender.send((index, link.read(Some(count))));
+                let started = thread::Builder::new().spawn_scoped(scope, read);
+                self.hang_up_after(started.map_err(error))?;
+            }
+            drop(sender);
+            let mut frames = vec![Vec::new(); self.links.len()];
+            for (index, outcome) in &outcomes {
+                // Hanging up also ends the reads that still wait.
+                frames[index] = self.hang_up_after(outcome)?;
+            }
+            Ok(frames)
+        })
     }
 
     fn link(&self, peer: usize) -> Result<&Link> {
@@ -123,12 +151,21 @@ impl TcpTransport {
     /// Hanging up at a failure tells the other ranks, and keeps stale frames out of later rounds.
     fn hang_up_after<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err() {
-            for link in &self.links {
-                // This fails only if the connection has gone already.
-                let _ = link.stream.shutdown(Shutdown::Both);
-            }
+            self.links.iter().for_each(Link::hang_up);
         }
         outcome
+    }
+}
+
+/// `None`, shown as `?`, on a worker: it is never told the size.
+pub struct WorldSize(pub Option<usize>);
+
+impl fmt::Display for WorldSize {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            Some(size) => write!(out, "{size}"),
+            None => write!(out, "?"),
+        }
     }
 }
 
@@ -183,8 +220,65 @@ impl Link {
         Ok(body.chunks_exact(4).map(value).collect())
     }
 
-    fn blame(&self, cause: impl std::fmt::Display) -> ModelError {
+    fn hang_up(&self) {
+        self.drain();
+        // This fails only if the connection has gone already.
+        let _ = self.stream.shutdown(Shutdown::Both);
+        // A later call could still read what has arrived in between.
+        self.drain();
+    }
+
+    /// Closing over unread bytes resets the connection, which drops frames still on their way out.
+    fn drain(&self) {
+        if self.stream.set_nonblocking(true).is_ok() {
+            // This fails once nothing is left.
+            let _ = io::copy(&mut (&self.stream).take(MAX_DRAINED_BYTES), &mut io::sink());
+        }
+    }
+
+    fn blame(&self, cause: impl fmt::Display) -> ModelError {
         error(format!("rank {}: {cause}", self.rank))
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.drain();
+    }
+}
+
+/// Tries each newcomer in turn, so that a silent one blocks nobody. Each has its bytes so far.
+fn next_worker(
+    listener: &TcpListener,
+    newcomers: &mut Vec<(TcpStream, Vec<u8>)>,
+) -> io::Result<Link> {
+    loop {
+        match listener.accept() {
+            Ok((stream, _)) => {
+                stream.set_nonblocking(true)?;
+                newcomers.push((stream, Vec::new()));
+            }
+            // The standard library cannot wait on several sockets at once.
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => {
+                thread::sleep(Duration::from_millis(1));
+            }
+            Err(cause) if cause.kind() == ErrorKind::ConnectionAborted => {}
+            Err(cause) => return Err(cause),
+        }
+        for index in (0..newcomers.len()).rev() {
+            let (stream, bytes) = &mut newcomers[index];
+            let read = stream.take(4 - bytes.len() as u64).read_to_end(bytes);
+            if matches!(read, Err(cause) if cause.kind() == ErrorKind::WouldBlock) {
+                continue;
+            }
+            let (stream, bytes) = newcomers.swap_remove(index);
+            let rank = read_word(&bytes[..]).unwrap_or(FIRST_STRAY_RANK);
+            if rank < FIRST_STRAY_RANK {
+                stream.set_nonblocking(false)?;
+                stream.set_nodelay(true)?;
+                return Ok(Link { rank, stream });
+            }
+        }
     }
 }
 
@@ -203,9 +297,9 @@ fn word(number: usize, meaning: &str) -> Result<[u8; 4]> {
         .map_err(|_| error(format!("{meaning} {number} does not fit in a u32")))
 }
 
-fn read_word(mut stream: &TcpStream) -> io::Result<usize> {
+fn read_word(mut source: impl Read) -> io::Result<usize> {
     let mut bytes = [0; 4];
-    stream.read_exact(&mut bytes)?;
+    source.read_exact(&mut bytes)?;
     Ok(u32::from_le_bytes(bytes) as usize)
 }
 
