@@ -19,6 +19,8 @@ from conformance.model.violation import CannotRunHere, Check, fail
 _CHECKS = {"descriptors": Check.DESCRIPTORS, "threads": Check.THREADS, "memory": Check.MEMORY}
 # Past this much growth, going on could harm the host.
 _MOST_MEMORY = 2**31
+_LARGE_GROWTH = 2**26
+_EVEN_PACE = 1.5
 _MEMORY_LENGTH = 2**14
 _BRIEF_MILLISECONDS = 10
 
@@ -149,18 +151,31 @@ def _expect_steady(rank: Rank, step: Callable[[int], None], watch: Watch) -> Non
         return rank.process.holdings()
 
     done = watch.shortest
-    start = before = holdings_after(0, done)
-    growing = list(watch.rates)
-    while growing and done <= watch.longest and before["memory"] - start["memory"] < _MOST_MEMORY:
-        after = holdings_after(done, 2 * done)
-        growing = [
-            name for name in growing if after[name] - before[name] >= watch.rates[name] * done
-        ]
-        before, done = after, 2 * done
-    for name in growing:
-        what = "bytes of memory" if name == "memory" else name
-        seen = (
-            f"it had {start[name]:,} {what} after {watch.shortest:,} {watch.unit},"
-            f" and {before[name]:,} after {done:,}"
-        )
-        fail(_CHECKS[name], "wrong", f"its {name} to level off", seen)
+    samples = [holdings_after(0, done)]
+    # By resource that has grown in every stretch, its growth for each step in each of them.
+    rates: dict[str, list[float]] = {name: [] for name in watch.rates}
+    while (
+        rates
+        and done <= watch.longest
+        and samples[-1]["memory"] - samples[0]["memory"] < _MOST_MEMORY
+    ):
+        samples.append(holdings_after(done, 2 * done))
+        for name in list(rates):
+            rates[name].append((samples[-1][name] - samples[-2][name]) / done)
+            if rates[name][-1] < watch.rates[name]:
+                del rates[name]
+        done *= 2
+    for name, its in rates.items():
+        if name != "memory" or _is_memory_leak(its, done // 2):
+            what = "bytes of memory" if name == "memory" else name
+            seen = (
+                f"it had {samples[0][name]:,} {what} after {watch.shortest:,} {watch.unit},"
+                f" and {samples[-1][name]:,} after {done:,}"
+            )
+            fail(_CHECKS[name], "wrong", f"its {name} to level off", seen)
+
+
+def _is_memory_leak(rates: list[float], last_stretch: int) -> bool:
+    """A collected heap grows in fits, and less and less. A leak keeps its pace, or is large."""
+    is_large = rates[-1] * last_stretch > _LARGE_GROWTH and 4 * rates[-1] > max(rates[-3:])
+    return is_large or max(rates[-4:]) < _EVEN_PACE * min(rates[-4:])
