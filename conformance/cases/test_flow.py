@@ -9,6 +9,9 @@ from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.spec.arrays import noise
 from conformance.spec.rules import MAX_ELEMENTS
 
+# With one more frame, this still fits in any receive buffer.
+_SURELY_ARRIVED_BYTES = 30_000
+
 
 @rule("stream.queued-before-close", BOTH, "recv")
 @variants(length=labelled(3, 5000))
@@ -69,20 +72,22 @@ def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
 
 @rule("stream.close-over-unread", BOTH)
 @variants(
-    lengths={"one-frame": [1], "long-frames": [5000, 3, 9000]}, reads={"": 0, "and-one-read": 1}
+    lengths={"one-frame": [1], "long-frames": [5000, 3, 9000], "beyond-read-ahead": [5000] * 220},
+    reads={"": 0, "and-one-read": 1},
 )
 def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) -> None:
     """The kernel answers such a close with a reset, and drops what it has not yet sent."""
     scripted = ScriptedWorld.join(world, 3)
     index, values = len(scripted.peers) - 1, scripted.fresh(200_001)
-    reader, frames = (
-        scripted.peers[index],
-        [scripted.fresh(length) for length in [2] * reads + lengths],
-    )
+    reader, frames = scripted.peers[index], []
     reader.stop_reading()
-    for it in frames:
-        reader.send_frame(it)
-    reader.flush()
+    for length in [2] * reads + lengths:
+        frames.append(scripted.fresh(length))
+        reader.send_frame(frames[-1])
+        reader.settle(0)
+        # Bytes that arrive after the close cause a reset too, and that is not the port's fault.
+        if reader.bytes_not_taken() > _SURELY_ARRIVED_BYTES:
+            break
     with setup():
         for it in frames[:reads]:
             scripted.rank.recv(index).expect_values(it)

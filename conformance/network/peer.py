@@ -43,6 +43,7 @@ class ScriptedPeer:
         self._reading = True
         self._was_ignored = False
         self._first_arrival = 0.0
+        self._written = 0
         connection.setblocking(False)
         # macOS refuses this on a connection that is already reset.
         with suppress(OSError):
@@ -53,6 +54,7 @@ class ScriptedPeer:
         if data and not self.ended:
             self.recorder.add(Wrote(self.name, data[:KEPT_BYTES], len(data), meaning))
             self.loop.allow_for(len(data) // 4)
+            self._written += len(data)
             self._outbox.append(memoryview(data))
             self._send()
 
@@ -92,6 +94,11 @@ class ScriptedPeer:
         if not self._was_ignored:
             self.loop.await_idle()
         self.recorder.add(Settled(self.name))
+
+    def bytes_not_taken(self) -> int:
+        """Of those that have reached the other side. Where that cannot be seen, all written."""
+        unread = sock_diag.unread_bytes(self._socket)
+        return self._written if unread is None else unread
 
     def stop_reading(self) -> None:
         self._set_reading(False)
