@@ -7,7 +7,7 @@ mod tcp_transport;
 
 use std::io::{self, BufRead, Write};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tcp_transport::{loopback_pair, TcpAllReduceAggregator, TcpTransport};
 
@@ -28,6 +28,17 @@ impl From<ModelError> for Failure {
     }
 }
 
+/// The transport of `yscv-model` has no deadlines. One that has them defines its own
+/// `TcpTransport::set_timeout`, which Rust prefers to this, and so leaves this unused.
+#[allow(dead_code)]
+trait WithoutDeadlines {
+    fn set_timeout(_: Duration) -> Result<(), Failure> {
+        Err(Failure::Unsupported)
+    }
+}
+
+impl WithoutDeadlines for TcpTransport {}
+
 /// The aggregator takes the transport and never gives it back.
 enum Held {
     Nothing,
@@ -44,6 +55,9 @@ impl Adapter {
     fn serve(&mut self, request: &[&str]) -> Result<String, Failure> {
         match *request {
             ["hello", _] => return Ok("1 tcp_transport.rs".into()),
+            ["timeout", milliseconds] => {
+                TcpTransport::set_timeout(Duration::from_millis(number(milliseconds)? as u64))?;
+            }
             ["coordinator", address, size] => {
                 self.held = Held::Transport(TcpTransport::coordinator(address, number(size)?)?);
             }

@@ -1,10 +1,10 @@
-//! A sample transport, for you to replace. It passes every rule but those that need a deadline,
-//! since it has none.
+//! A sample transport, for you to replace. It passes every rule.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::mpsc;
-use std::time::Duration;
+use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use crate::ModelError;
@@ -17,12 +17,22 @@ const FIRST_STRAY_RANK: usize = 1 << 24;
 /// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
 const MAX_DRAINED_BYTES: u64 = 1 << 26;
 
+/// Not an argument of the constructors, so that they keep the signatures of `yscv-model`.
+static TIMEOUT: Mutex<Option<Duration>> = Mutex::new(None);
+
 pub struct TcpTransport {
     rank: usize,
     links: Vec<Link>,
+    timeout: Option<Duration>,
 }
 
 impl TcpTransport {
+    /// Limits the join and each call of transports made from now on. By default they wait for ever.
+    pub fn set_timeout(timeout: Duration) -> Result<()> {
+        *TIMEOUT.lock().map_err(error)? = Some(timeout);
+        Ok(())
+    }
+
     /// Listens on `address`, and returns once every worker has announced itself.
     pub fn coordinator(address: &str, world_size: usize) -> Result<Self> {
         if world_size == 0 {
@@ -42,28 +52,40 @@ impl TcpTransport {
             ));
         }
         let announcement = word(rank, "rank")?;
-        let connect = || {
-            let mut stream = TcpStream::connect(address)?;
+        let timeout = *TIMEOUT.lock().map_err(error)?;
+        let announce = || {
+            let mut stream = connect(address, timeout)?;
             stream.set_nodelay(true)?;
             stream.write_all(&announcement)?;
             Ok(stream)
         };
-        let stream = connect().map_err(|cause: io::Error| {
+        let stream = announce().map_err(|cause: io::Error| {
             error(format!(
                 "worker rank {rank} failed to connect to {address}: {cause}"
             ))
         })?;
         let links = vec![Link { rank: 0, stream }];
-        Ok(Self { rank, links })
+        Ok(Self {
+            rank,
+            links,
+            timeout,
+        })
     }
 
     fn admit(listener: &TcpListener, world_size: usize) -> Result<Self> {
-        let failed = |cause| error(format!("the join failed: {cause}"));
-        listener.set_nonblocking(true).map_err(failed)?;
+        let (start, timeout) = (Instant::now(), *TIMEOUT.lock().map_err(error)?);
+        listener.set_nonblocking(true).map_err(error)?;
         let mut newcomers = Vec::new();
         let mut links: Vec<Link> = Vec::new();
         while links.len() + 1 < world_size {
-            let link = next_worker(listener, &mut newcomers).map_err(failed)?;
+            let link = next_worker(listener, &mut newcomers, start, timeout).map_err(|cause| {
+                let present = links
+                    .iter()
+                    .zip(1..)
+                    .take_while(|(it, rank)| it.rank == *rank);
+                let missing = present.count() + 1;
+                error(format!("the join failed without rank {missing}: {cause}"))
+            })?;
             if !(1..world_size).contains(&link.rank) {
                 return Err(error(format!("invalid worker rank {}", link.rank)));
             }
@@ -72,7 +94,11 @@ impl TcpTransport {
                 Err(place) => links.insert(place, link),
             }
         }
-        Ok(Self { rank: 0, links })
+        Ok(Self {
+            rank: 0,
+            links,
+            timeout,
+        })
     }
 
     pub fn rank(&self) -> usize {
@@ -85,18 +111,50 @@ impl TcpTransport {
 
     pub fn send(&self, peer: usize, values: &[f32]) -> Result<()> {
         let link = self.link(peer)?;
-        self.hang_up_after(link.write(&encode(values)?))
+        let frame = encode(values)?;
+        self.call(|| link.write(&frame))
     }
 
     pub fn recv(&self, peer: usize) -> Result<Vec<f32>> {
-        self.hang_up_after(self.link(peer)?.read(None))
+        let link = self.link(peer)?;
+        self.call(|| link.read(None))
     }
 
     /// Replaces `buffer` with the sum of every rank's. A failure leaves it unchanged.
     pub fn allreduce_sum(&self, buffer: &mut [f32]) -> Result<()> {
-        let sum = self.hang_up_after(self.round(buffer))?;
+        let sum = self.call(|| self.round(buffer))?;
         buffer.copy_from_slice(&sum);
         Ok(())
+    }
+
+    /// A socket's own timeout would restart with every byte. Instead a thread watches the whole
+    /// call, and at the deadline shuts the connections down, which ends any read or write.
+    fn call<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(timeout) = self.timeout else {
+            return self.hang_up_after(work());
+        };
+        self.hang_up_after(thread::scope(|scope| {
+            let (working, finished) = mpsc::channel::<()>();
+            let watch = move || {
+                let is_late = finished.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout);
+                if is_late {
+                    self.links.iter().for_each(Link::shut_down);
+                }
+                is_late
+            };
+            let started = thread::Builder::new().spawn_scoped(scope, watch);
+            let watcher = started.map_err(error)?;
+            let outcome = work();
+            drop(working);
+            match (watcher.join().expect("the watcher panicked"), outcome) {
+                (false, outcome) => outcome,
+                (true, Ok(_)) => Err(error("timed out")),
+                // The cause names the rank that the call was waiting for.
+                (true, Err(ModelError::TransportError(cause))) => {
+                    Err(error(format!("timed out: {cause}")))
+                }
+            }
+        }))
     }
 
     fn round(&self, own: &[f32]) -> Result<Vec<f32>> {
@@ -222,10 +280,14 @@ impl Link {
 
     fn hang_up(&self) {
         self.drain();
-        // This fails only if the connection has gone already.
-        let _ = self.stream.shutdown(Shutdown::Both);
+        self.shut_down();
         // A later call could still read what has arrived in between.
         self.drain();
+    }
+
+    fn shut_down(&self) {
+        // This fails only if the connection has gone already.
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 
     /// Closing over unread bytes resets the connection, which drops frames still on their way out.
@@ -251,8 +313,11 @@ impl Drop for Link {
 fn next_worker(
     listener: &TcpListener,
     newcomers: &mut Vec<(TcpStream, Vec<u8>)>,
+    start: Instant,
+    timeout: Option<Duration>,
 ) -> io::Result<Link> {
     loop {
+        time_left(start, timeout)?;
         match listener.accept() {
             Ok((stream, _)) => {
                 stream.set_nonblocking(true)?;
@@ -280,6 +345,24 @@ fn next_worker(
             }
         }
     }
+}
+
+/// Tries each of the host's addresses, all within the one timeout.
+fn connect(address: &str, timeout: Option<Duration>) -> io::Result<TcpStream> {
+    let start = Instant::now();
+    let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
+    for candidate in address.to_socket_addrs()? {
+        outcome =
+            outcome.or_else(|_| TcpStream::connect_timeout(&candidate, time_left(start, timeout)?));
+    }
+    outcome
+}
+
+fn time_left(start: Instant, timeout: Option<Duration>) -> io::Result<Duration> {
+    let left = timeout
+        .unwrap_or(Duration::MAX)
+        .checked_sub(start.elapsed());
+    left.ok_or(ErrorKind::TimedOut.into())
 }
 
 fn error(message: impl ToString) -> ModelError {
