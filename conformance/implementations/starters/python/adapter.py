@@ -1,7 +1,6 @@
 """A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
 
-Each public method of `Adapter` serves the request of its name. To serve the optional `aggregate`
-and `pair`, add a method for each.
+Each public method of `Adapter` serves the request of its name.
 """
 
 from __future__ import annotations
@@ -9,8 +8,15 @@ from __future__ import annotations
 import sys
 import time
 from array import array
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
-from conformance.implementations.starters.python.transport import Transport, TransportError
+from conformance.implementations.starters.python.transport import (
+    Aggregator,
+    Transport,
+    TransportError,
+    loopback_pair,
+)
 
 
 class Adapter:
@@ -47,6 +53,21 @@ class Adapter:
         self._buffer = parse(word)
         self._joined().allreduce_sum(self._buffer)
         return spell(self._buffer)
+
+    def aggregate(self, word: str) -> str:
+        self._buffer = parse(word)
+        Aggregator(self._joined()).allreduce_sum(self._buffer)
+        return spell(self._buffer)
+
+    def pair(self, first_word: str, second_word: str) -> str:
+        first, second = parse(first_word), parse(second_word)
+        coordinator, worker = loopback_pair(self._timeout)
+        # Each end waits for the other, so one needs a thread.
+        with closing(coordinator), closing(worker), ThreadPoolExecutor() as pool:
+            working = pool.submit(worker.allreduce_sum, second)
+            coordinator.allreduce_sum(first)
+            working.result()
+        return f"{spell(first)} {spell(second)}"
 
     def buffer(self) -> str:
         return spell(self._buffer)

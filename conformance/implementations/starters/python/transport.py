@@ -142,6 +142,32 @@ class Transport:
             raise TransportError(f"rank {rank}: {error}") from error
 
 
+class Aggregator:
+    """Gives training code the all-reduce alone."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    def allreduce_sum(self, gradients: array[float]) -> None:
+        self._transport.allreduce_sum(gradients)
+
+
+def loopback_pair(timeout: float | None = None) -> tuple[Transport, Transport]:
+    """Both ends of a world of 2, the coordinator first."""
+    try:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            # The kernel queues the connection, so the worker need not wait for an accept.
+            worker = Transport.worker(f"127.0.0.1:{listener.getsockname()[1]}", 1, 2, timeout)
+            try:
+                workers = admit(listener, 2, deadline_after(timeout))
+            except BaseException:
+                worker.close()
+                raise
+    except OSError as error:
+        raise TransportError(f"the join failed: {error}") from error
+    return Transport(0, 2, workers, timeout), worker
+
+
 def admit(
     listener: socket.socket, world_size: int, deadline: float | None
 ) -> dict[int, socket.socket]:
