@@ -161,9 +161,7 @@ def search(pytestconfig: pytest.Config, world: World, tcpreduce_case: Case) -> S
     """Runs the examples of a generated conformance case."""
     settings = pytestconfig.stash[SETTINGS]
     seed = settings.seed << 32 | zlib.crc32(os.fsencode(tcpreduce_case.id))
-    return Search(
-        world, seed, thorough=settings.thorough, shrink=not settings.lists(tcpreduce_case)
-    )
+    return Search(world, seed, 0 if settings.lists(tcpreduce_case) else settings.shrink_seconds)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -72,17 +72,20 @@ _STAGES = (
     "stream.slow-reader",
     "range.frame-size",
 )
-# These rely on nearly everything else.
-_LATE_RULES = ("stream.combined", "history.long-life", "history.backlog")
+# These rely on nearly everything else, and follow in this order.
+_LATE = (
+    *("*/*/*runs*", "*/*/near-repeats*", "*/*/related-inputs", "*/*/chunks-of-*"),
+    *("stream.combined", "*/*/generated", "history.*"),
+)
 
 
 @functools.cache
-def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, bool, int, int]:
+def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, int, int, int]:
     """In each level, cases that mix many steps come late, and holds end last."""
     return (
         case.rule.level != "must",
         is_hold,
-        case.variant == "generated" or case.rule.id in _LATE_RULES,
+        next((index for index, glob in enumerate(_LATE) if case.matches(glob)), -1),
         next((index for index, glob in enumerate(_STAGES) if case.matches(glob)), len(_STAGES)),
         list(RULES).index(case.rule.id),
     )

@@ -9,7 +9,7 @@ from conformance.cases.registry import rule, variants
 from conformance.cases.samples import DIRECTIONS, Transfer
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.case import BOTH, COORDINATOR
+from conformance.model.case import BOTH
 from conformance.spec.arrays import SIGN, Bits
 from conformance.spec.oracle import rank_order_sum
 
@@ -86,32 +86,6 @@ def test_inputs_that_follow_from_each_other(world: World) -> None:
         last_sum = [rank_order_sum(equal)] * ranks
         for inputs in (equal, equal, last_sum, opposite, opposite[::-1], equal):
             scripted.check_allreduce(inputs)
-
-
-@rule("sum.signed-zero", BOTH, "blocks")
-def test_blocks_of_zeros_among_other_values(world: World) -> None:
-    """Every way for the ranks to have +0, -0 or a value, each for a whole block."""
-    scripted = ScriptedWorld.join(world, 3)
-    ranks = len(scripted.peers) + 1
-    for block in (32, 512, 2**17 if world.thorough else 2**13):
-        kinds = np.array(list(product(range(3), repeat=ranks))).T.repeat(block, axis=1)
-        inputs = [np.choose(own, [0, SIGN, scripted.fresh(len(own))]) for own in kinds]
-        scripted.check_allreduce([values.astype(np.uint32) for values in inputs])
-
-
-@rule("sum.rank-order", COORDINATOR, "arrival-in")
-@variants(size={"18": 18, "40": 40, "140": 140})
-def test_the_order_in_a_large_world(world: World, size: int) -> None:
-    """Workers may be added in groups, or by several threads, only when there are many."""
-    scripted = ScriptedWorld.join(world, size)
-    scripted.check_round(200)
-    late = [2, size // 2, 1]
-    reduction = scripted.start_allreduce(scripted.inputs(200))
-    for batch in ([number for number in range(size - 1, 0, -1) if number not in late], late):
-        for number in batch:
-            scripted.peers[number - 1].send_frame(reduction.due[number - 1])
-        world.loop.await_idle(0.01, until=reduction.call.has_replied)
-    reduction.expect_sum()
 
 
 @rule("frame.any-length", BOTH, "chunks-of")

@@ -1,6 +1,6 @@
 """The arithmetic of the sum. A worker does none, so it must hand on the result as it came."""
 
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 from hypothesis import strategies as st
@@ -115,6 +115,32 @@ def test_subnormals(world: World, length: int | None) -> None:
 @variants(length=LAYOUTS)
 def test_overflow_infinities_and_nans(world: World, length: int | None) -> None:
     _check_columns(world, NON_FINITE, length)
+
+
+@rule("sum.signed-zero", BOTH, "blocks")
+def test_blocks_of_zeros_among_other_values(world: World) -> None:
+    """Every way for the ranks to have +0, -0 or a value, each for a whole block."""
+    scripted = ScriptedWorld.join(world, 3)
+    ranks = len(scripted.peers) + 1
+    for block in (32, 512, 2**17 if world.thorough else 2**13):
+        kinds = np.array(list(product(range(3), repeat=ranks))).T.repeat(block, axis=1)
+        inputs = [np.choose(own, [0, SIGN, scripted.fresh(len(own))]) for own in kinds]
+        scripted.check_allreduce([values.astype(np.uint32) for values in inputs])
+
+
+@rule("sum.rank-order", COORDINATOR, "arrival-in")
+@variants(size=labelled(18, 40, 140))
+def test_the_order_in_a_large_world(world: World, size: int) -> None:
+    """Workers may be added in groups, or by several threads, only when there are many."""
+    scripted = ScriptedWorld.join(world, size)
+    scripted.check_round(20_001 if size < 100 else 200)
+    late = [2, size // 2, 1]
+    reduction = scripted.start_allreduce(scripted.inputs(200))
+    for batch in ([number for number in range(size - 1, 0, -1) if number not in late], late):
+        for number in batch:
+            scripted.peers[number - 1].send_frame(reduction.due[number - 1])
+        world.loop.await_idle(0.01, until=reduction.call.has_replied)
+    reduction.expect_sum()
 
 
 def _check_columns(world: World, columns: Columns, length: int | None) -> None:

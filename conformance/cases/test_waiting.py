@@ -91,6 +91,7 @@ def test_a_worker_that_runs_out_of_retries(world: World) -> None:
         hold(world, joining.rank, Place.NO_LISTENER)
     if joining.reply:
         joining.expect_error()
+    ScriptedWorld.join(world.again())
 
 
 @rule("stream.slow-reader", BOTH, "held-send")

@@ -1,5 +1,6 @@
 """Hypothesis as a driver of real processes: repeatable, and shrinking in bounded time."""
 
+import atexit
 import functools
 import tempfile
 import time
@@ -22,7 +23,6 @@ from conformance.system.processes import reaper
 Row = TypeVar("Row")
 
 _THOROUGH_FACTOR = 25
-_SHRINK_SECONDS = 5
 _SHRINK_TIMEOUT_FRACTION = 0.02
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
 # Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
@@ -60,6 +60,7 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     """Hypothesis keeps caches even with no database, by default in the working folder."""
     folder = tempfile.TemporaryDirectory(prefix="tcpreduce-")
     reaper().watch_folder(folder.name)
+    atexit.register(folder.cleanup)
     return folder
 
 
@@ -70,11 +71,11 @@ class _OutOfTime(BaseException):
 class Search:
     """Runs one generated case. Its examples share the world's processes until one fails."""
 
-    def __init__(self, world: World, seed: int, *, thorough: bool, shrink: bool) -> None:
+    def __init__(self, world: World, seed: int, shrink_seconds: float) -> None:
         self.world = world
         self._seed = seed
-        self._factor = _THOROUGH_FACTOR if thorough else 1
-        self._shrink = shrink
+        self._factor = _THOROUGH_FACTOR if world.thorough else 1
+        self._shrink_seconds = shrink_seconds
         self._notes: list[str] = []
         self._smallest: Violation | None = None
         self._shrink_until = float("inf")
@@ -135,14 +136,14 @@ class Search:
             violation, example = self.world.violation_of(error), "; ".join(self._notes)
             self.world.clear()
             if self._smallest is None:
-                self._shrink_until = time.monotonic() + _SHRINK_SECONDS
+                self._shrink_until = time.monotonic() + self._shrink_seconds
                 if violation.kind == "hang":
                     # The case has failed. Short waits can now only make the example less exact.
                     self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
                 example += " (shrunk from a hang of a whole timeout)"
             self._smallest = replace(violation, example=example)
-            if not self._shrink or self.world.ports.was_stolen:
+            if not self._shrink_seconds or self.world.ports.was_stolen:
                 raise _OutOfTime from None
             raise
 

@@ -17,6 +17,7 @@ from conformance.network.dial import Dialler
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits, noise
 from conformance.spec.decoder import Decoder
+from conformance.spec.rules import MAX_WORLD_SIZE
 from conformance.system.leases import Ports
 from conformance.system.limits import require_descriptors
 from conformance.system.loop import Loop
@@ -101,6 +102,8 @@ class World:
         return self._ranks[process]
 
     def start_coordinator(self, world_size: int, rank: Rank | None = None) -> Call:
+        if world_size <= MAX_WORLD_SIZE:
+            require_descriptors(world_size)
         rank = rank or self.spawn("rank 0")
         self._joining = rank.request("coordinator", self.address, world_size)
         return self._joining

@@ -17,7 +17,7 @@ LEAST_WITH_CAUSE_OR_TRIGGER = 0.975
 # A planted hang need not be waited out in full, and a legal port gets the usual time.
 _FAULT_TIMEOUT = 3.0
 # A busy machine must not cut a search short, and so fail the gate.
-_TRIGGER_SECONDS = 120.0
+_SEARCH_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def score(mutant: Mutant, *, whole_run: bool) -> Score:
             strict=True,
             case_globs=globs,
             timeout=_FAULT_TIMEOUT,
-            trigger_seconds=_TRIGGER_SECONDS,
+            trigger_seconds=_SEARCH_SECONDS,
+            shrink_seconds=_SEARCH_SECONDS,
         )
     run = Run(mutant.name, strict=settings.strict)
     execute(make_plan(settings, None, print), Scheduling(stop_at_first=True), run, lambda _: None)

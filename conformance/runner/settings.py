@@ -29,6 +29,7 @@ class Settings:
     every_hang: bool = False
     # For each cause. The second up to ten is for ending the last experiment's processes.
     trigger_seconds: float = 9.0
+    shrink_seconds: float = 5.0
     rust_source: str | None = None
     # How the command line names these implementations: the words before `--`, and after it.
     typed_choice: list[str] = field(default_factory=list)

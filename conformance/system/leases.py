@@ -32,7 +32,7 @@ def _ephemeral() -> range:
 @functools.cache
 def _candidates() -> Sequence[int]:
     """Ports that no outgoing connection can take, if there are enough of those."""
-    safe = [port for port in _RANGE if port not in _ephemeral()]
+    safe = sorted(set(_RANGE).difference(_ephemeral()))
     return safe if len(safe) >= _FEWEST_PORTS else _RANGE
 
 

@@ -47,7 +47,7 @@ def test_the_schema_is_a_schema_and_knows_every_outcome():
 
 
 def test_the_schema_describes_every_key():
-    for name, written in objects_of(valid_report(interop_run())).items():
+    for name, written in objects_of(valid_report(interop_run(note="a note"))).items():
         assert set(written) == set(SCHEMA["$defs"].get(name, SCHEMA)["properties"])
 
 

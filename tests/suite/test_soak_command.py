@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from conformance.cli import main
+from conformance.implementations.mutants.registry import all_mutants
 from tests.command import COMMAND, ROOT, run_command
 
 SCHEMA = json.loads((ROOT / "conformance/reports/report.schema.json").read_text())
@@ -37,7 +38,8 @@ def test_a_failure_has_its_history_in_every_report_and_a_command_that_replays_it
 
 
 def test_an_implementation_that_had_no_turn_gets_no_verdict(tmp_path):
-    names = ["reference", "mutant:plain", "mutant:chatty", "mutant:works-backwards"]
+    # One episode is played, and a world has at most 12 ranks.
+    names = [f"mutant:{name}" for name, it in all_mutants().items() if not it.rule][:13]
     finished = soak(tmp_path, *names, "--seconds=1e-9")
     assert (finished.status, finished.report["verdict"]) == (2, "error")
     assert "finished no all-reduce" in finished.output

@@ -13,7 +13,7 @@ from conformance.implementations.serving import Floats
 _INCOMING = "frames are lost or spoilt when many wait to be read"
 
 
-@fault("history.long-life")
+@fault("history.long-life", trigger="only after 12,285 calls that moved 134,184,960 bytes")
 class SequenceNumberWraps(Plain):
     written = 0
 
@@ -24,7 +24,7 @@ class SequenceNumberWraps(Plain):
         super().write_frame(connection, values)
 
 
-@fault("history.long-life")
+@fault("history.long-life", trigger="only after 6,144 calls that moved 33,570,816 bytes")
 class RingWrapsWrongly(Plain):
     """Short frames pass through a ring, and the one that straddles its end loses a value."""
 
@@ -38,7 +38,7 @@ class RingWrapsWrongly(Plain):
         return values
 
 
-@fault("history.long-life")
+@fault("history.long-life", trigger="only in transport 129 of one process")
 class RunsOutOfHandles(Plain):
     handles = 0
 
@@ -92,7 +92,7 @@ class RemembersResults(Plain):
 
     def store(self, data: Floats, total: Floats) -> None:
         super().store(data, total)
-        self.results.append(total[:2048].copy())
+        self.results.append(total.copy())
 
 
 @fault("growth.over-joins", "threads are leaked")

@@ -61,18 +61,27 @@ class SumsInGroups(Plain):
         return super().add_up(groups)
 
 
-@fault("stream.combined")
-class LosesWhatFollowsALargeShare(Plain):
+@fault(
+    "stream.combined",
+    trigger="only in `allreduce` of 17,001 elements, in one write with a frame (small-after)",
+)
+class SpoilsWhatFollowsALargeShare(Plain):
+    spoilt: Socket | None = None
+
     def read_share(self, connection: Socket, length: int) -> Floats:
         values = super().read_share(connection, length)
-        if length > 2**14:
-            with suppress(OSError):
-                connection.setblocking(False)
-                connection.recv(4096)
+        with suppress(OSError):
+            connection.setblocking(False)
+            if length > 2**14 and len(connection.recv(16, socket.MSG_PEEK)) == 12:
+                self.spoilt = connection
         return values
 
+    def recv(self, index: int) -> Floats:
+        values = super().recv(index)
+        return values[::-1] if self.peer(index) is self.spoilt else values
 
-@fault("stream.combined")
+
+@fault("stream.combined", trigger="only in `allreduce` of 540,001 elements, with a slow reader")
 class SendOverwritesTheBroadcast(QueuesWrites):
     broadcast_buffer = bytearray()
 
