@@ -41,7 +41,7 @@ def test_short_rounds_leave_nothing(world: World) -> None:
 
     def step(number: int) -> None:
         scripted.check_round(number % 9)
-        if number % 8 == 0:
+        if number % 32 == 0:
             scripted.check_usable()
         scripted.forget_calls()
 

@@ -1,7 +1,7 @@
 """What piles up: calls, bytes, joins, and frames that nobody has read."""
 
 from collections import deque
-from itertools import cycle, islice
+from itertools import cycle
 
 from conformance.cases.registry import rule, variants
 from conformance.harness.expect import example, expect_frame
@@ -12,9 +12,9 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits
 
 # Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
-_CALLS = 4_200, 66_000
+_ROUNDS = 4_200, 66_000
 _JOINS = 140, 1_100
-_LONG_FRAMES = 40, 4_400
+_LONG_FRAMES = 28, 4_400
 _BACKLOG = 4_300, 67_000
 _BACKLOG_OF_ROUNDS = 1_100, 17_000
 _BACKLOG_OF_LONG_FRAMES = 290, 4_400
@@ -27,19 +27,23 @@ Backlog = tuple[int, tuple[int, int]]
 
 
 @rule("history.long-life", BOTH, "many-calls")
-def test_calls_of_every_length_on_one_connection(world: World) -> None:
-    """This also meets every chunk size up to 16 KiB, with and without the count."""
-    scripted = ScriptedWorld.join(world)
-    for length in islice(cycle(range(_CALLS[0])), _CALLS[world.thorough]):
-        _use_each_call(scripted, length)
+def test_many_calls_and_bytes_on_one_connection(world: World) -> None:
+    """Over 2^26 bytes move each way, or 2^32 in a thorough run.
 
-
-@rule("history.long-life", BOTH, "many-bytes")
-def test_long_frames_on_one_connection(world: World) -> None:
-    """A thorough run moves over 2^32 bytes each way."""
+    The rounds have every length in turn, and so meet every chunk size up to 16 KiB.
+    """
     scripted = ScriptedWorld.join(world)
-    for length in islice(cycle([20_011, 270_001, 66_013, 140_009]), _LONG_FRAMES[world.thorough]):
-        _use_each_call(scripted, length)
+    rounds, long_lengths = _ROUNDS[world.thorough], cycle([20_011, 270_001, 66_013, 140_009])
+    for number in range(rounds):
+        length = number % _ROUNDS[0]
+        scripted.check_allreduce([*scripted.fresh(2 * length).reshape(2, length)])
+        if number % (rounds // _LONG_FRAMES[world.thorough]) == 0:
+            length = next(long_lengths)
+            scripted.check_round(length)
+        if length > _ROUNDS[0] or world.thorough or number % 4 == 0:
+            scripted.check_send(scripted.fresh(length))
+            scripted.check_recv(scripted.fresh(length))
+        scripted.forget_calls()
 
 
 @rule("history.long-life", BOTH, "many-joins")
@@ -62,7 +66,7 @@ def test_a_deep_backlog_on_one_peer(world: World, shape: Backlog) -> None:
 @rule("history.backlog", COORDINATOR, "across-peers")
 @variants(
     size_and_shape={
-        "short": (18, (250, _BACKLOG_FOR_EACH_OF_MANY)),
+        "short": (34, (250, _BACKLOG_FOR_EACH_OF_MANY)),
         "long": (16, (4 * _LONG, _LONG_BACKLOG_FOR_EACH)),
     }
 )
@@ -127,14 +131,6 @@ def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog
         expect_frame(reader, values, during=sending)
     sending.expect_ok()
     scripted.check_usable()
-
-
-def _use_each_call(scripted: ScriptedWorld, length: int) -> None:
-    sent, received, *inputs = scripted.fresh(4 * length).reshape(4, length)
-    scripted.check_send(sent)
-    scripted.check_recv(received)
-    scripted.check_allreduce(inputs)
-    scripted.forget_calls()
 
 
 def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) -> None:

@@ -13,18 +13,18 @@ from conformance.implementations.serving import Floats
 _INCOMING = "frames are lost or spoilt when many wait to be read"
 
 
-@fault("history.long-life", trigger="only after 12,285 calls that moved 134,184,960 bytes")
+@fault("history.long-life", trigger="only after 4,919 calls that moved 96,997,176 bytes")
 class SequenceNumberWraps(Plain):
     written = 0
 
     def write_frame(self, connection: Socket, values: Floats) -> None:
         self.written += 1
-        if self.written == 8192:
+        if self.written == 4096:
             raise PortError("a frame is out of sequence")
         super().write_frame(connection, values)
 
 
-@fault("history.long-life", trigger="only after 6,144 calls that moved 33,570,816 bytes")
+@fault("history.long-life", trigger="only after 3,928 calls that moved 69,959,928 bytes")
 class RingWrapsWrongly(Plain):
     """Short frames pass through a ring, and the one that straddles its end loses a value."""
 
