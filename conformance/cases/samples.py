@@ -28,6 +28,17 @@ LENGTHS: dict[str, Sequence[int]] = {
     "decimal": [100, 250, 364, 365, 375, 1000, 1001, 2500, 10_000, 25_000, 100_000],
 }
 
+# What a stray connection says, and whether it then hangs up.
+STRAYS = {
+    "probe": (b"", True),
+    "short": (b"\x01\x00", True),
+    "silent": (b"", False),
+    "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
+    "tls": (bytes.fromhex("160301020001"), False),
+    "short-then-silent": (b"\x01\x00", False),
+    "ssh": (b"SSH-2.0-OpenSSH_9.2\r\n", True),
+}
+
 # Every offset within a frame of two elements.
 FRAME_PARTS = {"in-count": range(1, 4), "in-values": range(4, 12)}
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
 from conformance.cases.registry import rule, variants
+from conformance.cases.samples import STRAYS
 from conformance.harness.expect import setup
 from conformance.harness.rank import Rank
 from conformance.harness.scripted_world import ScriptedWorld
@@ -72,12 +73,13 @@ def _used(world: World) -> None:
 
 
 def _met_strays(world: World) -> None:
-    """One hangs up, one speaks another protocol, and one is still silent at the end."""
+    """Some hang up, and some are still there at the end."""
     joining = world.start_coordinator(2)
-    world.connect("scripted stray").close()
-    for words in (b"GET / HTTP/1.1\r\n\r\n", b""):
+    for words, closes in STRAYS.values():
         if stray := world.try_to_connect("scripted stray"):
             stray.write(words, "no rank")
+            if closes:
+                stray.close()
             world.loop.await_idle(until=joining.has_replied)
     world.late_worker(1)
     joining.wait()

@@ -1,7 +1,7 @@
 """What piles up: calls, bytes, joins, and frames that nobody has read."""
 
 from collections import deque
-from itertools import cycle
+from itertools import cycle, product
 
 from conformance.cases.registry import rule, variants
 from conformance.harness.expect import example, expect_frame
@@ -108,6 +108,20 @@ def test_a_worker_that_is_many_rounds_ahead(world: World) -> None:
         reduction = scripted.start_allreduce(inputs)
         reduction.deliver_except(1)
         reduction.expect_sum()
+
+
+@rule("history.backlog", COORDINATOR, "equal-rounds")
+def test_frames_of_one_length_that_wait_while_a_round_does(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 4)
+    for length, late in product((3, 300, 5_000, 2 * _LONG), (0, 2)):
+        rounds = [scripted.inputs(length) for _ in range(3)]
+        for inputs, index in product(rounds, {0, 1, 2} - {late}):
+            scripted.peers[index].send_frame(inputs[index + 1])
+        for inputs in rounds:
+            reduction = scripted.start_allreduce(inputs)
+            reduction.call.expect_waiting(f"for rank {late + 1}", seconds=0)
+            scripted.peers[late].send_frame(inputs[late + 1])
+            reduction.expect_sum()
 
 
 @rule("history.backlog", BOTH, "outgoing")

@@ -1,7 +1,7 @@
 """Joining: announcing a rank, and judging one."""
 
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import ENDINGS, Ending
+from conformance.cases.samples import ENDINGS, STRAYS, Ending
 from conformance.harness.expect import expect_announcement, expect_end, setup
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
@@ -16,15 +16,6 @@ from conformance.spec.oracle import u32
 FAR_RANKS = {
     f"{rank:08x}": rank
     for rank in (9, 0x101, 0x10001, 0x1000000, 0x1000001, 0x7FFFFFFF, 0x80000001, 2**32 - 1)
-}
-STRAYS = {
-    "probe": (b"", True),
-    "short": (b"\x01\x00", True),
-    "silent": (b"", False),
-    "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
-    "tls": (bytes.fromhex("160301020001"), False),
-    "short-then-silent": (b"\x01\x00", False),
-    "ssh": (b"SSH-2.0-OpenSSH_9.2\r\n", True),
 }
 
 

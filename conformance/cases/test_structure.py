@@ -20,7 +20,7 @@ _RUNS = (1, 2, 3, 16, 17, 127, 128, 255, 256, 257, 1_024, 4_097, 65_537)
 _CHUNKS = {
     "segments": (
         *(536, 576, 1200, 1220, 1280, 1380, 1400, 1440, 1448, 1452, 1460, 1472, 1500),
-        *(8948, 8960, 9000, 65_483, 65_495, 65_507, 65_535),
+        *(8948, 8960, 9000, 14_480, 14_600, 64_240, 65_160, 65_483, 65_495, 65_507, 65_535),
     ),
     "round-numbers": (
         *(1000 * n for n in (1, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 25, 30, 32, 40, 48, 50, 60, 64)),
@@ -30,7 +30,8 @@ _CHUNKS = {
     # Each is a multiple of many sizes.
     "many-sizes": (480_000, 105 * 4096, 1460 * 362),
 }
-_SEVERAL_CHUNKS_BYTES = 40_000
+# Up to this many bytes, frames of several chunks are tried too: by default, and if thorough.
+_SEVERAL_CHUNKS_BYTES = 131_072, 4_000_000
 
 
 def _lengths(world: World) -> Sequence[int]:
@@ -92,7 +93,7 @@ def test_inputs_that_follow_from_each_other(world: World) -> None:
 @variants(chunks=_CHUNKS)
 def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
     scripted = ScriptedWorld.join(world)
-    for length in _multiples(chunks):
+    for length in _multiples(world, chunks):
         scripted.check_send(scripted.fresh(length))
         scripted.check_recv(scripted.fresh(length))
 
@@ -101,16 +102,23 @@ def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) 
 @variants(chunks=_CHUNKS)
 def test_rounds_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
     scripted = ScriptedWorld.join(world)
-    for length in _multiples(chunks):
+    for length in _multiples(world, chunks):
         scripted.check_round(length)
 
 
-def _multiples(chunks: Sequence[int]) -> list[int]:
+def _multiples(world: World, chunks: Sequence[int]) -> list[int]:
     """The lengths at which a whole number of chunks holds the values, or the whole frame."""
     sizes = set()
     for chunk in chunks:
-        whole = [chunk * times for times in (1, 2, 3, 4) if chunk * times % 4 == 0]
-        sizes |= {whole[0], *(size for size in whole if size <= _SEVERAL_CHUNKS_BYTES)}
+        whole = [chunk * times for times in range(1, 9) if chunk * times % 4 == 0]
+        sizes |= {
+            whole[0],
+            *(
+                size
+                for size in whole[: 8 if world.thorough else 2]
+                if size <= _SEVERAL_CHUNKS_BYTES[world.thorough]
+            ),
+        }
     return sorted({size // 4 - count for size in sizes for count in (0, 1)})
 
 

@@ -29,18 +29,11 @@ def test_an_unused_transport(world: World) -> None:
 @holds
 def test_a_transport_with_buffers_to_give_back(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
-
-    def use() -> None:
-        scripted.check_send(scripted.fresh(_LONG))
-        scripted.check_recv(scripted.fresh(_LONG))
-        scripted.check_round(_LONG)
-        scripted.check_usable()
-
     with setup():
-        use()
+        _use_with_long_frames(scripted)
     hold(world, scripted.rank, Place.IDLE)
     scripted.expect_silence()
-    use()
+    _use_with_long_frames(scripted)
 
 
 @rule("time.idle", BOTH, "unread-frames")
@@ -61,6 +54,25 @@ def test_frames_that_wait_to_be_read(world: World) -> None:
         peer.write(stream[cuts[index] :], "the rest")
         for values in queues[index][1:]:
             scripted.rank.recv(index).expect_values(values)
+    scripted.check_usable()
+
+
+@rule("time.idle", BOTH, "part-of-a-frame")
+@holds
+def test_the_start_of_a_frame_that_came_with_the_last_one(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    unfinished = []
+    # Inside the count, and inside the values.
+    for index, (peer, cut) in enumerate(zip(scripted.peers, (2, 9), strict=False)):
+        first, second = scripted.fresh(3), scripted.fresh(3)
+        peer.write(frame(first) + frame(second)[:cut], "a frame, and the start of the next")
+        with setup():
+            scripted.rank.recv(index).expect_values(first)
+        unfinished.append((peer, cut, second))
+    hold(world, scripted.rank, Place.UNREAD)
+    for index, (peer, cut, values) in enumerate(unfinished):
+        peer.write(frame(values)[cut:], "the rest")
+        scripted.rank.recv(index).expect_values(values)
     scripted.check_usable()
 
 
@@ -95,3 +107,11 @@ def test_a_connection_that_is_never_idle(world: World) -> None:
     receiving.expect_waiting("for a frame", seconds=0.05)
     scripted.peers[0].send_frame(values)
     receiving.expect_values(values)
+    _use_with_long_frames(scripted)
+
+
+def _use_with_long_frames(scripted: ScriptedWorld) -> None:
+    scripted.check_send(scripted.fresh(_LONG))
+    scripted.check_recv(scripted.fresh(_LONG))
+    scripted.check_round(_LONG)
+    scripted.check_usable()
