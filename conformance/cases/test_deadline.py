@@ -12,13 +12,15 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import Check, fail
+from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame
+from conformance.spec.rules import MAX_ELEMENTS
 
 # Long enough for a peer to be just in time, and nudges for ten times as long.
 _ROOMY_MILLISECONDS = 240
 _NUDGES = 16
-# A writer is woken only when a good part of its send buffer is free.
-_SIP_BYTES = 400_000
+# Linux wakes a writer only when a third of its send buffer, of up to 4 MiB, is free.
+_SIPS, _SIP_BYTES = 8, 1_450_000
 
 
 @rule("deadline.join", COORDINATOR)
@@ -78,27 +80,35 @@ def test_a_peer_that_never_reads(world: World) -> None:
 @rule("deadline.call", BOTH, "drip-reader")
 @variants(verb=labelled("send", "allreduce"))
 def test_a_peer_that_reads_a_little_now_and_then(world: World, verb: str) -> None:
+    def block_a_write(rank: Rank) -> tuple[Call, ScriptedPeer]:
+        scripted = ScriptedWorld.join(world, rank=rank)
+        reader, values = scripted.peers[0], scripted.fresh(MAX_ELEMENTS)
+        reader.stop_reading()
+        if scripted.is_coordinator and verb == "allreduce":
+            reader.send_frame(values)
+        call = rank.send(0, values) if verb == "send" else rank.allreduce(values)
+        reader.stall(call.has_replied)
+        # A deadline that passes before the write has blocked shows nothing.
+        if call.reply:
+            call.expect_ok()
+        return call, reader
+
     world.keep_buffers_small()
-    scripted, seconds = _joined_under_a_deadline(world, 2)
-    reader = scripted.peers[0]
-    reader.stop_reading()
-    values = scripted.fresh(2 * BEYOND_BUFFERS)
-    if scripted.is_coordinator and verb == "allreduce":
-        reader.send_frame(values)
-    call = scripted.rank.send(0, values) if verb == "send" else scripted.rank.allreduce(values)
-    reader.stall(call.has_replied)
+    (call, reader), seconds = under_a_deadline(world, block_a_write, _ROOMY_MILLISECONDS)
 
     def sip() -> None:
         enough = len(reader.inbox) + _SIP_BYTES
         world.loop.await_idle(0.002, lambda: reader.receive() and len(reader.inbox) >= enough)
 
     # A port that queues its writes may succeed at once.
-    _expect_reply_despite(call, seconds, [sip] * _NUDGES, seconds * 0.6)
+    _expect_reply_despite(call, seconds, [sip] * _SIPS, seconds * 0.65)
 
 
 @rule("deadline.call", COORDINATOR, "one-worker-after-another")
 def test_workers_that_are_each_just_in_time(world: World) -> None:
-    scripted, seconds = _joined_under_a_deadline(world, _NUDGES + 2)
+    scripted, seconds = under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, _NUDGES + 2, rank=rank), _ROOMY_MILLISECONDS
+    )
     reduction = scripted.start_allreduce(scripted.inputs(3))
     frames = zip(scripted.peers[:-1], reduction.due, strict=False)
     nudges = [partial(peer.send_frame, values) for peer, values in frames]
@@ -134,21 +144,15 @@ def test_time_between_calls_does_not_count(world: World) -> None:
     under_a_deadline(world, use_after_the_first_deadline)
 
 
-def _joined_under_a_deadline(world: World, size: int) -> tuple[ScriptedWorld, float]:
-    return under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, size, rank=rank), _ROOMY_MILLISECONDS
-    )
-
-
 def _expect_reply_despite(
     call: Call, seconds: float, nudges: Sequence[Callable[[], object]], gap: float
 ) -> None:
     """Each nudge is some progress, which would restart a timeout that is not a deadline."""
     loop = call.rank.loop
     for nudge in nudges:
+        nudge()
         if loop.pause(gap, until=call.has_replied):
             return
-        nudge()
     if not loop.await_idle(until=call.has_replied):
         seen = f"it was still going after {len(nudges) * gap:.1f} s"
         call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {seconds} s", seen)
