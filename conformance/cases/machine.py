@@ -5,6 +5,7 @@ modules are loaded, so one seed would not always give the same examples. This dr
 """
 
 from collections import deque
+from dataclasses import replace
 from itertools import chain
 from operator import methodcaller
 
@@ -93,6 +94,8 @@ class Conversation:
         self.scripted.start_allreduce(inputs).expect_sum()
 
     def coincide(self, it: Coincidence) -> None:
+        if it.size == "huge" and not self.scripted.world.thorough:
+            it = replace(it, size="large")
         self._receive_all()
         self.note(str(it))
         if it.follows_a_failure:

@@ -71,6 +71,8 @@ _STAGES = (
     # Full buffers, before the cases that kill a peer while they are full.
     "stream.slow-reader",
     "range.frame-size",
+    # The longest `should` cases, so that no worker is left with them at the end.
+    "growth.over-calls",
 )
 # These rely on nearly everything else, and follow in this order.
 _LATE = (

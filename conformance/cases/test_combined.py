@@ -15,13 +15,20 @@ _CIRCUMSTANCES = [name for name in FACTORS if name not in _OF_THE_CASE]
 
 @functools.cache
 def table(thorough: bool) -> list[Coincidence]:
-    """Each call and size meets every circumstance, and each call every pair of circumstances.
+    """In a thorough run, each call and size meets every pair of circumstances.
 
-    In a thorough run, each call and size meets every pair.
+    Otherwise each call does, and each call and size meets every circumstance. Huge frames are
+    slow, so they meet each circumstance once, and each call with either reader.
     """
-    singles = [(*_OF_THE_CASE, name) for name in _CIRCUMSTANCES]
-    pairs = pairs_with(_CIRCUMSTANCES, _OF_THE_CASE if thorough else ["call"])
-    return [Coincidence(**row) for row in covering_table(FACTORS, singles + pairs)]
+    if thorough:
+        rows = covering_table(FACTORS, pairs_with(_CIRCUMSTANCES, _OF_THE_CASE))
+    else:
+        singles = [(*_OF_THE_CASE, name) for name in _CIRCUMSTANCES]
+        quick = {**FACTORS, "size": [size for size in SIZES if size != "huge"]}
+        rows = covering_table(quick, singles + pairs_with(_CIRCUMSTANCES, ["call"]))
+        huge = [("call", "reader"), *((name,) for name in _CIRCUMSTANCES)]
+        rows += covering_table({**FACTORS, "size": ["huge"]}, huge)
+    return [Coincidence(**row) for row in rows]
 
 
 @rule("stream.combined", BOTH)

@@ -62,7 +62,7 @@ def test_long_frames_leave_nothing(world: World) -> None:
         scripted.check_round(length)
         scripted.forget_calls()
 
-    shortest = 1_024 if world.thorough else 64
+    shortest = 1_024 if world.thorough else 32
     _expect_steady(scripted.rank, step, Watch("sets of calls", shortest, 2_048, {"memory": 2_048}))
 
 

@@ -36,7 +36,7 @@ def test_many_calls_and_bytes_on_one_connection(world: World) -> None:
     rounds, long_lengths = _ROUNDS[world.thorough], cycle([20_011, 270_001, 66_013, 140_009])
     for number in range(rounds):
         length = number % _ROUNDS[0]
-        scripted.check_allreduce([*scripted.fresh(2 * length).reshape(2, length)])
+        scripted.check_round(length)
         if number % (rounds // _LONG_FRAMES[world.thorough]) == 0:
             length = next(long_lengths)
             scripted.check_round(length)

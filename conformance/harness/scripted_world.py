@@ -118,7 +118,8 @@ class ScriptedWorld:
         """As `start_allreduce`, for a call that is already made."""
         if not self.is_coordinator:
             expect_frame(self.peers[0], inputs[0], during=call, any_nan=True)
-        return Reduction(self, call, inputs, rank_order_sum(inputs), self.due(inputs))
+        total = rank_order_sum(inputs)
+        return Reduction(self, call, inputs, total, inputs[1:] if self.is_coordinator else [total])
 
     def due(self, inputs: Sequence[Bits]) -> Sequence[Bits]:
         """The values that each peer owes the implementation in a round."""

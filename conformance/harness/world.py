@@ -15,7 +15,7 @@ from conformance.model.violation import Check, Violation, ViolationError, fail
 from conformance.network.accept import Listener
 from conformance.network.dial import Dialler
 from conformance.network.peer import ScriptedPeer
-from conformance.spec.arrays import Bits, noise
+from conformance.spec.arrays import Bits, noise, quick_noise
 from conformance.spec.decoder import Decoder
 from conformance.spec.rules import MAX_WORLD_SIZE
 from conformance.system.leases import Ports
@@ -26,6 +26,7 @@ from conformance.system.processes import AdapterProcess
 
 LOOPBACK = "127.0.0.1"
 _ATTEMPTS = 4
+_MANY_ARRAYS = 100
 
 
 class World:
@@ -69,7 +70,8 @@ class World:
 
     def fresh(self, length: int) -> Bits:
         """Values that this case has not used, so that no stale ones can pass for them."""
-        return noise(length, next(self._seeds))
+        seed = next(self._seeds)
+        return (noise if seed < _MANY_ARRAYS else quick_noise)(length, seed)
 
     def keep_buffers_small(self, small: bool = True) -> None:
         """On the connections that are made from now on."""

@@ -1,6 +1,7 @@
 """float32 arrays, held as bit patterns so that nothing on the way can alter a NaN or a zero."""
 
 import binascii
+import functools
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 Bits = NDArray[np.uint32]
 
 SHOWN = 4
+_STOCK_LENGTH = 2**18
 
 SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
@@ -37,6 +39,20 @@ def noise(length: int, seed: int) -> Bits:
     values &= np.uint32(0x83FFFFFF)
     values |= np.uint32(0x40000000)
     return values
+
+
+def quick_noise(length: int, seed: int) -> Bits:
+    """As `noise`, but cut from one stock and masked, since seeding a generator is slow."""
+    if length > _STOCK_LENGTH // 2:
+        return noise(length, seed)
+    mask = seed * 0x9E3779B1
+    start = mask % (_STOCK_LENGTH // 2)
+    return _stock()[start : start + length] ^ np.uint32(mask >> 5 & 0x807FFFFF)
+
+
+@functools.cache
+def _stock() -> Bits:
+    return noise(_STOCK_LENGTH, 0)
 
 
 def is_nan(values: Bits) -> NDArray[np.bool_]:

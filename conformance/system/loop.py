@@ -12,6 +12,8 @@ Condition = Callable[[], object]
 
 # An exit status has no descriptor to wait on, so alarms are also checked this often.
 _TICK = 0.05
+# Once a pause has lasted a second. Dozens of holds wait at the same time.
+_SLOW_TICK = 0.25
 _UNWATCHED = (None, None)
 _BUSY_FACTOR = 3
 _PROGRESS_FACTOR = 12
@@ -102,7 +104,7 @@ class Loop:
         deadline = self.clock.now() + seconds
         while not until():
             remaining = deadline - self.clock.now()
-            self._step(min(max(remaining, 0), _TICK))
+            self._step(min(max(remaining, 0), _SLOW_TICK if seconds - remaining > 1 else _TICK))
             if until():
                 break
             for alarm in self.alarms:

@@ -1,8 +1,6 @@
 from dataclasses import asdict
 from itertools import combinations, product
 
-import pytest
-
 from conformance.cases.coincidence import FACTORS
 from conformance.cases.test_combined import table
 
@@ -12,13 +10,14 @@ def missing(rows, names):
     return set(product(*(FACTORS[name] for name in names))) - held
 
 
-@pytest.mark.parametrize(("thorough", "fixed"), [(False, {"call"}), (True, {"call", "size"})])
-def test_every_pair_of_values_meets_each_call(thorough, fixed):
-    rows = table(thorough)
+def test_by_default_every_pair_of_values_meets():
+    rows = table(thorough=False)
     for pair in combinations(FACTORS, 2):
-        assert missing(rows, sorted({*pair, *fixed})) == set()
+        assert missing(rows, pair) == set()
+    assert missing(rows, ["call", "size", "reader"]) == set()
+    assert len(rows) < 120
 
 
-def test_the_default_table_is_near_the_smallest_possible():
-    least = len(FACTORS["call"]) * len(FACTORS["size"]) * len(FACTORS["coalesced"])
-    assert least <= len(table(False)) < 1.5 * least
+def test_in_a_thorough_run_every_pair_meets_each_call_and_size():
+    for pair in combinations(FACTORS, 2):
+        assert missing(table(thorough=True), sorted({*pair, "call", "size"})) == set()
