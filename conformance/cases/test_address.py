@@ -65,6 +65,18 @@ def test_the_port_is_free_after_a_failure(world: World, past: Callable[[World], 
     ScriptedWorld.check_join(world, 3, rank=rank).check_usable()
 
 
+@rule("address.bind-as-asked", COORDINATOR, "other-loopback")
+def test_the_coordinator_does_not_listen_everywhere(world: World) -> None:
+    _require_local("127.0.0.2")
+    joining = world.start_coordinator(3)
+    world.scripted_worker(1)
+    # A bind to our own port on another address fails only if the listener covers that too.
+    if is_listened_on("127.0.0.2", world.port):
+        fail(Check.ONE_ADDRESS, "wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2")
+    world.scripted_worker(2)
+    joining.expect_ok()
+
+
 @rule("address.bind-as-asked", COORDINATOR, "told")
 @variants(host={"another-loopback": "127.0.0.2", "ipv6": "::1"})
 def test_the_coordinator_keeps_to_any_address(world: World, host: str) -> None:
@@ -74,18 +86,6 @@ def test_the_coordinator_keeps_to_any_address(world: World, host: str) -> None:
     world.scripted_worker(1)
     if is_listened_on("127.0.0.1", world.port):
         fail(Check.ONE_ADDRESS, "wrong", f"a listener on {host} alone", "it covers 127.0.0.1")
-    world.scripted_worker(2)
-    joining.expect_ok()
-
-
-@rule("address.bind-as-asked", COORDINATOR, "other-loopback")
-def test_the_coordinator_does_not_listen_everywhere(world: World) -> None:
-    _require_local("127.0.0.2")
-    joining = world.start_coordinator(3)
-    world.scripted_worker(1)
-    # A bind to our own port on another address fails only if the listener covers that too.
-    if is_listened_on("127.0.0.2", world.port):
-        fail(Check.ONE_ADDRESS, "wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2")
     world.scripted_worker(2)
     joining.expect_ok()
 

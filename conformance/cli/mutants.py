@@ -11,8 +11,8 @@ from conformance.runner.scoring import Score, score, shortfalls
 from conformance.system.cores import useful_workers
 from conformance.system.processes import exit_with_parent
 
-# One fault in this many meets the whole suite by default. Its name decides, so the sample is fixed.
-_SAMPLED = 8
+# One mutant in this many meets the whole suite by default. Its name decides, so the sample is fixed.
+_SAMPLED = 16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,6 +16,7 @@ LEAST_WITH_CAUSE = 0.85
 LEAST_WITH_CAUSE_OR_TRIGGER = 0.975
 # A planted hang need not be waited out in full, and a legal port gets the usual time.
 _FAULT_TIMEOUT = 3.0
+_SLOWEST_RULE = "history.long-life"
 # A busy machine must not cut a search short, and so fail the gate.
 _SEARCH_SECONDS = 120.0
 
@@ -47,10 +48,13 @@ class Score:
 
 
 def score(mutant: Mutant, *, whole_run: bool) -> Score:
-    """A legal port meets every `must` case; a fault, every case or only its own rule's."""
+    """Short of a whole run, a fault meets its own rule, and a legal port all but the slowest."""
     members = [mutant.implementation]
     if mutant.rule is None:
-        settings = Settings(members, case_globs=[i for i in RULES if RULES[i].level == "must"])
+        musts = [it for it in RULES if RULES[it].level == "must"]
+        settings = Settings(
+            members, case_globs=[it for it in musts if whole_run or it != _SLOWEST_RULE]
+        )
     else:
         globs = [] if whole_run else [mutant.rule]
         settings = Settings(

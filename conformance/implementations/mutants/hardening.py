@@ -136,7 +136,8 @@ class JoinsForever(Plain):
 @fault("deadline.call", "the deadline starts again whenever bytes arrive")
 class DeadlinePerRead(Plain):
     def time_left(self) -> float | None:
-        self.deadline = time.monotonic() + (self.timeout or 0)
+        if self.peers:
+            self.deadline = time.monotonic() + (self.timeout or 0)
         return super().time_left()
 
 
