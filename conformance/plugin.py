@@ -128,7 +128,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             others.append(item)
         elif settings.selects(case):
             item.add_marker(pytest.mark.timeout(backstop))
-            selected.append((() if settings.interop else running_order(case, is_hold(case)), item))
+            # No worker should wait for a hold while there is work, unless the order decides.
+            is_put_off = is_hold(case) and not config.option.maxfail
+            order = () if settings.interop else (is_put_off, running_order(case, is_hold(case)))
+            selected.append((order, item))
         else:
             deselected.append(item)
     if deselected:

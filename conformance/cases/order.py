@@ -74,10 +74,14 @@ _STAGES = (
     # The longest `should` cases, so that no worker is left with them at the end.
     "growth.over-calls",
 )
-# These rely on nearly everything else, and follow in this order.
+# These follow the other cases of their level, in this order. Most rely on nearly all of those.
 _LATE = (
     *("*/*/*runs*", "*/*/near-repeats*", "*/*/related-inputs", "*/*/chunks-of-*"),
-    *("stream.combined", "*/*/generated", "history.*"),
+    *("stream.combined", "*/*/generated"),
+    # The two longest cases are kept apart, so that one worker does not get both.
+    *("history.long-life/coordinator/*", "history.backlog", "history.long-life"),
+    # Short ones, to even out the workers at the end.
+    *("limit.*", "message.*"),
 )
 
 

@@ -17,18 +17,22 @@ _CIRCUMSTANCES = [name for name in FACTORS if name not in _OF_THE_CASE]
 def table(thorough: bool) -> list[Coincidence]:
     """In a thorough run, each call and size meets every pair of circumstances.
 
-    Otherwise each call does, and each call and size meets every circumstance. Huge frames are
-    slow, so they meet each circumstance once, and each call with either reader.
+    Otherwise every pair of values meets, and each call meets every circumstance with a large frame.
+    Huge frames are slow, so they meet each circumstance once, and each call with either reader.
     """
     if thorough:
-        rows = covering_table(FACTORS, pairs_with(_CIRCUMSTANCES, _OF_THE_CASE))
+        tables = [(FACTORS["size"], pairs_with(_CIRCUMSTANCES, _OF_THE_CASE))]
     else:
-        singles = [(*_OF_THE_CASE, name) for name in _CIRCUMSTANCES]
-        quick = {**FACTORS, "size": [size for size in SIZES if size != "huge"]}
-        rows = covering_table(quick, singles + pairs_with(_CIRCUMSTANCES, ["call"]))
-        huge = [("call", "reader"), *((name,) for name in _CIRCUMSTANCES)]
-        rows += covering_table({**FACTORS, "size": ["huge"]}, huge)
-    return [Coincidence(**row) for row in rows]
+        tables = [
+            (("empty", "tiny", "medium"), pairs_with(list(FACTORS))),
+            (("large",), [("call", name) for name in _CIRCUMSTANCES]),
+            (("huge",), [("call", "reader"), *((name,) for name in _CIRCUMSTANCES)]),
+        ]
+    return [
+        Coincidence(**row)
+        for sizes, groups in tables
+        for row in covering_table({**FACTORS, "size": sizes}, groups)
+    ]
 
 
 @rule("stream.combined", BOTH)

@@ -38,7 +38,7 @@ class Watch:
 
 @rule("growth.over-calls", BOTH, "descriptors-and-threads")
 def test_short_rounds_leave_nothing(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
+    scripted = ScriptedWorld.join(world, 3 if world.thorough else 2)
 
     def step(number: int) -> None:
         scripted.check_round(number % 9)

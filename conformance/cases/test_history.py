@@ -12,15 +12,16 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits
 
 # Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
-_ROUNDS = 4_200, 66_000
+_ROUNDS = 2_100, 66_000
 _JOINS = 140, 1_100
-_LONG_FRAMES = 28, 4_400
+_LONG_FRAMES = 8, 4_400
 _BACKLOG = 4_300, 67_000
-_BACKLOG_OF_ROUNDS = 1_100, 17_000
-_BACKLOG_OF_LONG_FRAMES = 290, 4_400
+_BACKLOG_OF_ROUNDS = 300, 17_000
+_BACKLOG_OF_LONG_FRAMES = 140, 4_400
 _BACKLOG_FOR_EACH_OF_MANY = 135, 1_100
-_LONG_BACKLOG_FOR_EACH = 20, 130
+_LONG_BACKLOG_FOR_EACH = 21, 130
 _LONG = 2**14 + 1
+_LONGEST_ROUND = 4_200
 _FEW_OF = 200
 # The length of its frames, and their number.
 Backlog = tuple[int, tuple[int, int]]
@@ -28,19 +29,19 @@ Backlog = tuple[int, tuple[int, int]]
 
 @rule("history.long-life", BOTH, "many-calls")
 def test_many_calls_and_bytes_on_one_connection(world: World) -> None:
-    """Over 2^26 bytes move each way, or 2^32 in a thorough run.
+    """Over 2^24 bytes move each way, or 2^32 in a thorough run.
 
-    The rounds have every length in turn, and so meet every chunk size up to 16 KiB.
+    The rounds have every length in turn, and so meet every small chunk size.
     """
     scripted = ScriptedWorld.join(world)
     rounds, long_lengths = _ROUNDS[world.thorough], cycle([20_011, 270_001, 66_013, 140_009])
     for number in range(rounds):
-        length = number % _ROUNDS[0]
+        length = number % _LONGEST_ROUND
         scripted.check_round(length)
         if number % (rounds // _LONG_FRAMES[world.thorough]) == 0:
             length = next(long_lengths)
             scripted.check_round(length)
-        if length > _ROUNDS[0] or world.thorough or number % 4 == 0:
+        if length > _LONGEST_ROUND or world.thorough or number % 8 == 0:
             scripted.check_send(scripted.fresh(length))
             scripted.check_recv(scripted.fresh(length))
         scripted.forget_calls()

@@ -11,7 +11,7 @@ from conformance.runner.scoring import Score, score, shortfalls
 from conformance.system.cores import useful_workers
 from conformance.system.processes import exit_with_parent
 
-# One mutant in this many meets the whole suite by default. Its name decides, so the sample is fixed.
+# One mutant in this many meets the whole suite by default. Its name decides which.
 _SAMPLED = 16
 
 

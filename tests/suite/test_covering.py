@@ -14,8 +14,10 @@ def test_by_default_every_pair_of_values_meets():
     rows = table(thorough=False)
     for pair in combinations(FACTORS, 2):
         assert missing(rows, pair) == set()
-    assert missing(rows, ["call", "size", "reader"]) == set()
-    assert len(rows) < 120
+    assert {size for _, size, _ in missing(rows, ["call", "size", "reader"])}.isdisjoint(
+        ["large", "huge"]
+    )
+    assert len(rows) < 80
 
 
 def test_in_a_thorough_run_every_pair_meets_each_call_and_size():

@@ -13,18 +13,18 @@ from conformance.implementations.serving import Floats
 _INCOMING = "frames are lost or spoilt when many wait to be read"
 
 
-@fault("history.long-life", trigger="only after 4,919 calls that moved 96,997,176 bytes")
+@fault("history.long-life", trigger="only after 2,277 calls that moved 28,336,352 bytes")
 class SequenceNumberWraps(Plain):
     written = 0
 
     def write_frame(self, connection: Socket, values: Floats) -> None:
         self.written += 1
-        if self.written == 4096:
+        if self.written == 2048:
             raise PortError("a frame is out of sequence")
         super().write_frame(connection, values)
 
 
-@fault("history.long-life", trigger="only after 3,928 calls that moved 69,959,928 bytes")
+@fault("history.long-life", trigger="only after 2,435 calls that moved 32,655,824 bytes")
 class RingWrapsWrongly(Plain):
     """Short frames pass through a ring, and the one that straddles its end loses a value."""
 
@@ -33,7 +33,7 @@ class RingWrapsWrongly(Plain):
     def read_values(self, connection: Socket, count: int) -> Floats:
         values = super().read_values(connection, count)
         self.used += count * (count < 4000)
-        if self.used > 2**22:
+        if self.used > 2**21:
             values[-1:], self.used = 0, 0
         return values
 

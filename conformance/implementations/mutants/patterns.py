@@ -90,6 +90,9 @@ class SendOverwritesTheBroadcast(QueuesWrites):
         for connection in self.peers:
             write = self.writers[connection].submit(connection.sendall, self.broadcast_buffer)
             self.waiting[connection].append(write)
+        # So that only a write that blocks is overwritten, and not one that loses a race.
+        if len(total) < 2**19:
+            self.flush()
 
     def send(self, index: int, values: Floats) -> None:
         staged = self.stage(values)[: len(self.broadcast_buffer)]
