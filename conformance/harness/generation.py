@@ -4,6 +4,7 @@ import atexit
 import functools
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -165,7 +166,10 @@ class Search:
         self._smallest, self._shrink_until = None, float("inf")
         set_hypothesis_home_dir(_scratch_folder().name)
         try:
-            test()
+            with warnings.catch_warnings():
+                # Hypothesis asks the collector who holds its generator, and ours is frozen.
+                warnings.filterwarnings("ignore", "It looks like `register_random`")
+                test()
         except (ViolationError, AssertionError, Flaky, _OutOfTime):
             if self._smallest is None:
                 raise

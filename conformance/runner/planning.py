@@ -65,7 +65,7 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
     greetings = {it.name: preflight(it, wanted.timeout) for it in built}
     unbuilt = replace(wanted, known_failures=globs)
-    if not wanted.interop:
+    if len(built) == 1 and not wanted.interop:
         delays = measure_delays(built[0], wanted.timeout)
         built = [replace(built[0], delays=delays)]
         unbuilt = replace(

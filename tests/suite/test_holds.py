@@ -32,7 +32,11 @@ def held_run(folder, workers):
     waiting = folder / "waiting"
     waiting.touch()
     with subprocess.Popen(
-        [*command, "--", script(folder, WAITING)], cwd=folder, stdout=subprocess.DEVNULL
+        [*command, "--", script(folder, WAITING)],
+        cwd=folder,
+        stdout=subprocess.DEVNULL,
+        # A shell starts background jobs with this ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         assert wait_for(lambda: len(waiting.read_text().split()) == len(HOLDS))
         yield run, [psutil.Process(int(pid)) for pid in waiting.read_text().split()]
