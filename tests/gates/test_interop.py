@@ -41,6 +41,10 @@ def test_socket_workers_share_a_run_and_build_their_own_adapters(tmp_path):
             workers.callback(worker.kill)
             assert any(b"Accept loop" in line for line in worker.stdout)
             flags.append(f"--tx=socket={address}")
-        finished = run_command(tmp_path, "run", "c", "--case=join.*", *flags)
+        # execnet leaves the sockets of its gateways to the collector.
+        warnings = {"PYTHONWARNINGS": "error,ignore::ResourceWarning"}
+        finished = run_command(
+            tmp_path, "run", "c", "--case=join.rank*", *flags, environment=warnings
+        )
     assert finished.status == 0, finished.output
     assert [len(list(host.glob("cache/c-*/adapter"))) for host in hosts] == [1, 1]

@@ -25,7 +25,7 @@ CASES = {
     "full-buffer-is-an-error": "stream.slow-reader/worker/send",
     "duplicates-in-a-bit-mask": "join.duplicate-rank/coordinator/65-of-70-last",
     "fails-when-interrupted": "process.stop-and-continue/worker/recv",
-    "bad-index-drops-half-a-count": "stream.combined/coordinator/send-tiny",
+    "bad-index-drops-half-a-count": "stream.combined/coordinator/send-large",
     "send-overwrites-the-broadcast": "stream.combined/coordinator/allreduce-huge",
 }
 

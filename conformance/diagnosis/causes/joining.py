@@ -155,7 +155,7 @@ def stray_disturbs_join(e: Evidence) -> object:
     if not (e.verb == "coordinator" and e.strays and e.check is not Check.ERROR):
         return False
     effect = {"error": "ends", "crash": "ends", "hang": "blocks"}.get(e.kind)
-    is_open = e.check in (Check.SUCCESS, Check.WAITING, Check.REPLY, Check.ALIVE)
+    is_open = e.check in (Check.SUCCESS, Check.WAITING, Check.REPLY, Check.ALIVE, Check.LISTENER)
     return effect and is_open and e.control_passes and {"effect": effect}
 
 
