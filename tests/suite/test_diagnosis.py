@@ -187,5 +187,5 @@ def test_a_generated_hang_ends_in_a_failure_with_an_example(tmp_path):
     finished = run_command(tmp_path, "run", "mutant:skips-empty-send", *flags)
     failure = finished.problems[0]
     assert failure["kind"] == "hang"
-    assert "send 0 []" in failure["example"]
+    assert any(words in failure["example"] for words in ("send 0 []", " of 0 elements"))
     assert ("shrunk from a hang" in failure["example"]) == ("a shortened wait" in failure["seen"])

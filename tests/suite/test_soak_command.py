@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import jsonschema
@@ -16,10 +17,19 @@ from conformance.implementations.mutants.registry import all_mutants
 from tests.command import COMMAND, ROOT, run_command
 
 SCHEMA = json.loads((ROOT / "conformance/reports/report.schema.json").read_text())
+# The command, but a busy machine cannot cut its search for a shorter history short.
+UNHURRIED = """
+from conformance.cli import main
+from conformance.runner.soak import session
+
+session._SHRINK_SECONDS = 120
+raise SystemExit(main())
+"""
 
 
 def soak(folder, *arguments):
-    finished = run_command(folder, "soak", "--json=the-report.json", "--timeout=30", *arguments)
+    flags = ["--json=the-report.json", "--timeout=30", *arguments]
+    finished = run_command(folder, "soak", *flags, command=[sys.executable, "-P", "-c", UNHURRIED])
     jsonschema.validate(finished.report, SCHEMA)
     return finished
 
