@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from conformance.diagnosis.diagnose import diagnose, diagnose_without_experiments
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments
@@ -33,7 +35,9 @@ class Judge:
         result = trial.result
         if trial.violation:
             try:
-                result = self._explain(result, trial.violation)
+                # The evidence may hold any bits, signalling NaNs included.
+                with np.errstate(all="ignore"):
+                    result = self._explain(result, trial.violation)
             except Exception:
                 # The outcome stands, explained or not.
                 trouble = f"the diagnosis itself failed:\n{traceback.format_exc()}"
