@@ -86,12 +86,14 @@ def test_nothing_is_left_after_a_signal(tmp_path, tag, ending, workers):
 def test_multiprocessing_ranks_do_not_outlive_a_sigkill(tmp_path, tag):
     run = start(tmp_path, tag, "mutant:ignores-bad-ranks", "--case=join.rank-in-range")
 
-    def a_rank_listens():
+    def listens(process):
         with suppress(psutil.Error):
-            return any(c.status == "LISTEN" for it in tagged(tag) for c in it.net_connections())
+            return any(it.status == "LISTEN" for it in process.net_connections())
         return False
 
-    assert wait_for(a_rank_listens)
-    run.kill()
-    run.wait()
+    with run:
+        has_listened = wait_for(lambda: any(map(listens, tagged(tag))))
+        early_status = run.poll()
+        run.kill()
+    assert (has_listened, early_status) == (True, None)
     assert wait_for(lambda: not tagged(tag))
