@@ -43,9 +43,10 @@ def tagged(tag):
 
 def wait_for(condition):
     deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
+    # It is not asked again once it holds, since it may hold only for a moment.
+    while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return condition()
+    return holds
 
 
 def start(folder, tag, *arguments):
