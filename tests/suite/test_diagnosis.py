@@ -173,12 +173,18 @@ def test_a_fault_in_the_diagnosis_changes_no_outcome(monkeypatch):
     assert "ZeroDivisionError" in result.log
 
 
-def test_a_generated_failure_shrinks_and_repeats(tmp_path):
-    arguments = ["run", "mutant:receives-positive-zero", "--case=frame.bits*/worker/generated"]
-    examples = [
-        run_command(tmp_path, *arguments, "--thorough").problems[0]["example"] for _ in "12"
-    ]
-    assert examples == ["recv [80000000]"] * 2
+def test_a_generated_failure_shrinks_and_repeats():
+    settings = Settings(
+        [all_mutants()["receives-positive-zero"].implementation],
+        case_globs=["frame.bits*/worker/generated"],
+        thorough=True,
+        # A busy machine must not cut the shrinking short.
+        shrink_seconds=200,
+    )
+    runs = [Run("first"), Run("second")]
+    for run in runs:
+        execute(make_plan(settings, None, print), Scheduling(), run, lambda result: None)
+    assert [run.results[0].example for run in runs] == ["recv [80000000]"] * 2
 
 
 def test_a_generated_hang_ends_in_a_failure_with_an_example(tmp_path):
