@@ -41,6 +41,11 @@ def covering_table(
     return rows
 
 
+def simpler_rows(factors: Mapping[str, Sequence[str]], row: Row) -> list[Row]:
+    """Each has one more factor at its first value, which is the simplest."""
+    return [row | {name: values[0]} for name, values in factors.items() if row[name] != values[0]]
+
+
 def pairs_with(names: Sequence[str], fixed: Sequence[str] = ()) -> list[tuple[str, ...]]:
     """Each pair of these factors, together with the fixed ones."""
     return [(*fixed, *pair) for pair in combinations(names, 2)]

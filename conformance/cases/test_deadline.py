@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline, with_deadline
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import Check, fail
+from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame
 from conformance.spec.rules import MAX_ELEMENTS
@@ -21,6 +22,8 @@ _ROOMY_MILLISECONDS = 240
 _NUDGES = 16
 # Linux wakes a writer only when a third of its send buffer, of up to 4 MiB, is free.
 _SIPS, _SIP_BYTES = 8, 1_450_000
+# A deadline that starts again only once is under twice as late, so it takes a long one to see.
+_LONG_SECONDS, _LATE_STEP_SECONDS, _GRACE_SECONDS = 6, 5, 2.5
 
 
 @rule("deadline.join", COORDINATOR)
@@ -132,6 +135,28 @@ def test_connections_that_are_each_just_in_time(world: World, are_workers: bool)
     joining.expect_error()
 
 
+@rule("deadline.call", BOTH, "late-count")
+@variants(verb=labelled("recv", "allreduce"))
+@holds
+def test_a_count_that_is_just_in_time(world: World, verb: str) -> None:
+    scripted = ScriptedWorld.join(world, rank=with_deadline(world, 1000 * _LONG_SECONDS))
+    values = scripted.fresh(3)
+    call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(values)
+    _expect_one_deadline(call, partial(scripted.peers[0].write, frame(values)[:4], "a count"))
+
+
+@rule("deadline.call", BOTH, "late-first-half")
+@holds
+def test_a_round_whose_first_half_is_just_in_time(world: World) -> None:
+    """A coordinator reads and is then blocked in its write, and a worker the other way round."""
+    world.keep_buffers_small()
+    scripted = ScriptedWorld.join(world, rank=with_deadline(world, 1000 * _LONG_SECONDS))
+    peer, values = scripted.peers[0], scripted.fresh(BEYOND_SMALL_BUFFERS)
+    peer.stop_reading()
+    step = partial(peer.send_frame, values) if scripted.is_coordinator else peer.resume_reading
+    _expect_one_deadline(scripted.rank.allreduce(values), step)
+
+
 @rule("deadline.call", BOTH, "each-call-afresh")
 def test_time_between_calls_does_not_count(world: World) -> None:
     def use_after_the_first_deadline(rank: Rank) -> None:
@@ -156,6 +181,17 @@ def _expect_reply_despite(
     if not loop.await_idle(until=call.has_replied):
         seen = f"it was still going after {len(nudges) * gap:.1f} s"
         call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {seconds} s", seen)
+
+
+def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
+    loop = call.rank.loop
+    loop.await_idle(until=call.has_replied)
+    loop.pause(_LATE_STEP_SECONDS, until=call.has_replied)
+    late_step()
+    loop.pause(_LONG_SECONDS + _GRACE_SECONDS - _LATE_STEP_SECONDS, until=call.has_replied)
+    if not loop.await_idle(until=call.has_replied):
+        seen = f"it was still going after {_LONG_SECONDS + _GRACE_SECONDS} s"
+        call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {_LONG_SECONDS} s", seen)
 
 
 def _expect_timeout(call: Call, start: float, seconds: float) -> None:

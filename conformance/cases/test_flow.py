@@ -91,6 +91,8 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
     with setup():
         for it in frames[:reads]:
             scripted.rank.recv(index).expect_values(it)
+            # So that a port that reads ahead has unread bytes both in its hands and in the kernel.
+            reader.send_frame(scripted.fresh(2))
         sending = scripted.rank.send(index, values)
         reader.sip_until(sending.has_replied)
         sending.expect_ok()

@@ -56,7 +56,8 @@ def test_long_frames_leave_nothing(world: World) -> None:
     scripted = ScriptedWorld.join(world)
 
     def step(number: int) -> None:
-        length = _MEMORY_LENGTH + number % 4_096
+        # Each length is new, as a cache of buffers by length needs, and they are scattered.
+        length = 1_024 + number * 20_251 % (2 * _MEMORY_LENGTH)
         scripted.check_send(scripted.fresh(length))
         scripted.check_recv(scripted.fresh(length))
         scripted.check_round(length)

@@ -3,18 +3,21 @@
 from collections import deque
 from itertools import cycle, product
 
-from conformance.cases.registry import rule, variants
+from conformance.cases.registry import holds, rule, variants
 from conformance.harness.expect import example, expect_frame
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits
+from conformance.spec.oracle import frame
 
 # Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
 _ROUNDS = 2_100, 66_000
 _JOINS = 140, 1_100
 _LONG_FRAMES = 8, 4_400
+_BAD_CALLS = 300, 66_000
+_LATE_ROUNDS = 140, 1_100
 _BACKLOG = 4_300, 67_000
 _BACKLOG_OF_ROUNDS = 300, 17_000
 _BACKLOG_OF_LONG_FRAMES = 140, 4_400
@@ -23,6 +26,7 @@ _LONG_BACKLOG_FOR_EACH = 21, 130
 _LONG = 2**14 + 1
 _LONGEST_ROUND = 4_200
 _FEW_OF = 200
+_LATE_SECONDS = 0.055
 # The length of its frames, and their number.
 Backlog = tuple[int, tuple[int, int]]
 
@@ -53,6 +57,35 @@ def test_many_transports_in_one_process(world: World) -> None:
         with example(f"transport {life + 1:,} of one process"):
             scripted = ScriptedWorld.check_join(world.again(), 2 + life % 2)
             scripted.check_allreduce(scripted.inputs(life % 7, exact=True))
+
+
+@rule("history.long-life", BOTH, "many-bad-calls")
+def test_many_calls_with_a_bad_index(world: World) -> None:
+    scripted = ScriptedWorld.join(world)
+    for number in range(_BAD_CALLS[world.thorough]):
+        call = scripted.rank.recv(1) if number % 2 else scripted.rank.send(1, scripted.fresh(2))
+        call.expect_error()
+        scripted.forget_calls()
+    scripted.check_usable()
+
+
+@rule("history.long-life", BOTH, "always-late")
+@holds
+def test_a_peer_that_is_late_in_every_round(world: World) -> None:
+    """A port that adapts to a straggler must still add in rank order."""
+    scripted = ScriptedWorld.join(world, 4)
+    late, rounds = scripted.peers[0], _LATE_ROUNDS[world.thorough]
+    # First its whole frame is late, and then only the end of it.
+    for cut in [0] * (rounds // 2) + [2, 6] * (rounds // 4):
+        reduction = scripted.start_allreduce(scripted.inputs(67))
+        reduction.deliver_except(0)
+        data = frame(reduction.due[0])
+        late.write(data[:cut], "the start of a frame")
+        world.loop.await_idle(until=reduction.call.has_replied)
+        world.loop.pause(_LATE_SECONDS)
+        late.write(data[cut:], "the rest" if cut else None)
+        reduction.expect_sum()
+        scripted.forget_calls()
 
 
 @rule("history.backlog", BOTH)

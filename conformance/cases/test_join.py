@@ -117,6 +117,20 @@ def test_coordinator_rejects_a_rank_outside_its_world(
     joining.expect_error()
 
 
+@rule("join.rank-in-range", COORDINATOR)
+@variants(
+    bad_rank={"zero": 0, "world-size": 2},
+    stream={"in-pieces": (b"", [1, 3]), "with-a-frame": (u32(0), [])},
+)
+def test_a_rank_is_checked_however_it_comes(
+    world: World, bad_rank: int, stream: tuple[bytes, list[int]]
+) -> None:
+    following, cuts = stream
+    joining, offender = _joining_with_a_stray(world)
+    offender.write_in_pieces(u32(bad_rank) + following, cuts)
+    joining.expect_error()
+
+
 @rule("join.bad-announcement", COORDINATOR, "rank")
 @variants(rank=FAR_RANKS)
 def test_a_far_rank_takes_no_slot(world: World, rank: int) -> None:
@@ -165,6 +179,26 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
     first.settle()
     joining.expect_waiting("for a second rank")
     second.announce(rank)
+    _expect_one_counted(world, joining, rank, first, second)
+
+
+@rule("join.duplicate-rank", COORDINATOR, "in-pieces")
+@variants(cuts={"first": (2, 0), "second": (0, 2), "both": (1, 3)})
+def test_duplicates_that_come_in_pieces(world: World, cuts: tuple[int, int]) -> None:
+    """Both have started before either ends."""
+    joining = world.start_coordinator(3)
+    twins = [world.connect("scripted 1"), world.connect("scripted 1 again")]
+    starts = [u32(1)[:cut] for cut in cuts]
+    rests = [u32(1)[cut:] for cut in cuts]
+    for twin, piece in zip(twins * 2, starts + rests, strict=True):
+        twin.write(piece, "bytes of rank 1")
+        twin.await_effect(0.002)
+    _expect_one_counted(world, joining, 1, *twins)
+
+
+def _expect_one_counted(
+    world: World, joining: Call, rank: int, first: ScriptedPeer, second: ScriptedPeer
+) -> None:
     second.settle()
     world.loop.await_idle(0.02, until=joining.has_replied)
     missing = world.late_worker(3 - rank)

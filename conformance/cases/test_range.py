@@ -28,6 +28,13 @@ def test_many_ranks_with_long_frames(world: World) -> None:
     ScriptedWorld.check_join(world, 67).check_round(66_001)
 
 
+@rule("range.world-size", COORDINATOR, "largest-with-long-frames")
+def test_many_ranks_that_share_a_budget(world: World) -> None:
+    """If the workers share one buffer, each frame is read in many chunks of an odd size."""
+    length = 2**17 + 1 if world.thorough else 20_001
+    ScriptedWorld.check_join(world, MAX_WORLD_SIZE).check_round(length)
+
+
 @rule("range.world-size", COORDINATOR, "burst")
 def test_workers_that_connect_together(world: World) -> None:
     joining = world.start_coordinator(BURST + 1)

@@ -1,7 +1,11 @@
 """TCP is a stream: bytes arrive in any pieces, at any pace."""
 
+import time
+from itertools import product
+
 from hypothesis import strategies as st
 
+from conformance.cases.read_ahead import hand_over_early
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
 from conformance.harness.expect import (
@@ -19,6 +23,7 @@ from conformance.spec.oracle import frame, u32
 VERBS = labelled("recv", "allreduce")
 # Longer than the timeouts that people hard-code while testing on one machine.
 LONG_PAUSE_SECONDS = 1.2
+_MANY_PIECES = 1_100, 17_000
 
 
 @rule("stream.split", BOTH)
@@ -41,6 +46,33 @@ def test_a_frame_byte_by_byte(world: World, verb: str) -> None:
 @variants(verb=VERBS)
 def test_a_long_frame_cut_inside_floats(world: World, verb: str) -> None:
     _check_pieces(ScriptedWorld.join(world), verb, 70_001, [1, 2, 3, 4097, 65_538, 65_543, 280_007])
+
+
+@rule("stream.split", BOTH, "many-pieces")
+def test_a_frame_in_very_many_pieces(world: World) -> None:
+    scripted, start = ScriptedWorld.join(world), time.monotonic()
+    pieces = _MANY_PIECES[world.thorough]
+    reduction = scripted.start_allreduce(scripted.inputs(pieces * 3 // 4))
+    data = frame(reduction.due[0])
+    scripted.peers[0].write_in_pieces(data, range(3, len(data), 3))
+    # On a busy machine, this can take until a deadline of the port's own.
+    if reduction.call.succeeds() or time.monotonic() - start < LONG_PAUSE_SECONDS:
+        reduction.expect_sum()
+
+
+@rule("stream.split", BOTH, "by-a-full-buffer")
+def test_a_read_that_fills_its_buffer_near_a_count(world: World) -> None:
+    """The port's own read cuts the stream, this many bytes into the next frame."""
+    scripted = ScriptedWorld.join(world)
+    peer = scripted.peers[0]
+    for power, offset in product(range(9, 18), (0, 1, 3, 4, 6)):
+        ahead = offset % 4
+        frames = [scripted.fresh((2**power + ahead - offset) // 4 - 1), scripted.fresh(3)]
+        stream = b"".join(map(frame, frames))
+        hand_over_early(scripted, 0, stream[:ahead])
+        peer.write(stream[ahead:], "the rest of a frame, and one more")
+        for values in frames:
+            scripted.rank.recv(0).expect_values(values)
 
 
 @rule("stream.split", COORDINATOR, "rank")

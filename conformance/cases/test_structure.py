@@ -89,6 +89,20 @@ def test_inputs_that_follow_from_each_other(world: World) -> None:
             scripted.check_allreduce(inputs)
 
 
+@rule("allreduce.any-length", BOTH, "near-repeats-of-an-input")
+def test_sums_that_are_almost_one_of_their_inputs(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    ranks = len(scripted.peers) + 1
+    for length, main in product(_lengths(world), (0, ranks - 1)):
+        values, place = scripted.fresh(length), length * 5 // 7 | 1
+        values[place] = SIGN
+        # The sum is the same, differs in the sign of one zero, and differs in one element.
+        for word in (SIGN, 0, scripted.fresh(1)[0]):
+            nothing = np.full_like(values, SIGN)
+            nothing[place] = word
+            scripted.check_allreduce([values if it == main else nothing for it in range(ranks)])
+
+
 @rule("frame.any-length", BOTH, "chunks-of")
 @variants(chunks=_CHUNKS)
 def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:

@@ -102,12 +102,13 @@ class Search:
         rows: Iterable[Row],
         check: Callable[[Row], None],
         simplifications: Callable[[Row], Iterable[Row]],
+        describe: Callable[[Row], str] = str,
     ) -> None:
         """For examples that are given. The first that fails is simplified while it still does."""
 
         def fails(row: Row) -> bool:
             self._begin_example()
-            self.note(str(row))
+            self.note(describe(row))
             with suppress(ViolationError), self._step():
                 check(row)
                 self.world.finish()

@@ -106,7 +106,7 @@ class ScriptedPeer:
     def resume_reading(self) -> None:
         self._set_reading(True)
 
-    def stall(self, until: Condition) -> None:
+    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> None:
         """Having stopped reading, wait until the writer has filled every buffer."""
 
         def is_filling() -> bool:
@@ -116,7 +116,7 @@ class ScriptedPeer:
 
         with suppress(OSError):
             self.loop.wait(lambda: until() or self._reading or is_filling())
-        self.loop.await_idle(_STALL_SECONDS, until)
+        self.loop.await_idle(seconds, until)
 
     def sip_until(self, done: Condition) -> None:
         """If it has stopped reading, read only as much as it takes for the condition to hold."""

@@ -117,6 +117,7 @@ _SHOULD = {
         "A health probe, another protocol or a silent connection neither ends nor blocks the join."
     ),
     "join.failure-releases-workers": "A failed join closes the connections that it had accepted.",
+    "peer.outlives-others": "A send or recv on one peer works when another peer's connection ends.",
     "info.worker-world-size": "A worker reports the true world size, or that it is unknown.",
     "allreduce.aggregator": "The aggregator wrapper all-reduces as the transport does.",
     "allreduce.loopback-pair": "The loopback pair is a working world of 2.",

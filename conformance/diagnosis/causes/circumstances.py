@@ -42,6 +42,18 @@ def close_over_unread(e: Evidence) -> object:
     return has_unread and e.is_cut_short and e.last_verb == "close" and e.control_passes
 
 
+@CIRCUMSTANCES.add("a call on one peer fails because another peer has left", "peer.outlives-others")
+def another_peer_left(e: Evidence) -> object:
+    leavers = {index for index, peer in e.peers.items() if peer.hung_up}
+    is_innocent = leavers and e.index in e.peers.keys() - leavers
+    return (
+        e.rule_id == "peer.outlives-others"
+        and is_innocent
+        and e.status == "error"
+        and e.control_passes
+    )
+
+
 @CIRCUMSTANCES.add("frames are lost or spoilt when many wait to be {done}", "history.backlog")
 def backlog(e: Evidence) -> object:
     if e.rule_id != "history.backlog" or e.kind not in ("wrong", "hang") or not e.history:

@@ -249,6 +249,39 @@ class DeadlinePerWorker(Plain):
         self.deadline = time.monotonic() + (self.timeout or 0)
 
 
+@fault("deadline.call", "the deadline starts again at each step of a call or join")
+class DeadlineForEachHalfOfARound(Plain):
+    def broadcast(self, total: Floats) -> None:
+        self.deadline = time.monotonic() + (self.timeout or 0)
+        super().broadcast(total)
+
+
+@fault("join.duplicate-rank", "a duplicate rank is accepted")
+class SlowPathHasNoDuplicateCheck(DuplicateReplaces):
+    has_met_a_piece = False
+
+    def read_rank(self, connection: Socket) -> int | None:
+        try:
+            return super().read_rank(connection)
+        except BlockingIOError:
+            self.has_met_a_piece = True
+            raise
+
+    def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
+        if rank in slots and not self.has_met_a_piece:
+            raise PortError(f"duplicate worker rank {rank}")
+        super().admit(slots, rank, connection)
+
+
+@fault("peer.outlives-others", "a call on one peer fails because another peer has left")
+class AnyResetEndsARecv(Plain):
+    def recv(self, index: int) -> Floats:
+        values = super().recv(index)
+        if any(it.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for it in self.peers):
+            raise PortError("connection reset")
+        return values
+
+
 @fault("limit.huge-count", "memory is allocated from an unchecked count")
 class AllocatesASignedSize(Plain):
     """As Java's `new byte[4 * count]`, which refuses a size that has wrapped to below 0."""

@@ -48,6 +48,20 @@ class RunsOutOfHandles(Plain):
             raise PortError("no free handle")
 
 
+@fault("history.long-life", trigger="only after 64 calls that moved 104,448 bytes")
+class AddsAStragglerLast(Plain):
+    late_rounds = 0
+
+    def reduce(self, data: Floats) -> Floats:
+        shares = self.collect(len(data))
+        is_late = len(self.peers) > 2 and [*shares][-1] is self.peers[0]
+        self.late_rounds = (self.late_rounds + 1) * is_late
+        order = shares if self.late_rounds > 64 else self.peers
+        total = self.add_up([data, *(shares[connection] for connection in order)])
+        self.broadcast(total)
+        return total
+
+
 @fault("history.backlog", _INCOMING)
 class DropsTheFrameThatDoesNotFit(ReadsAhead):
     has_dropped = False

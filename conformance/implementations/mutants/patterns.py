@@ -1,5 +1,6 @@
 """Faults that need a pattern in the data, or two circumstances at once."""
 
+import select
 import socket
 from contextlib import suppress
 
@@ -109,3 +110,19 @@ class BadIndexDropsHalfACount(Plain):
                 if len(connection.recv(4, socket.MSG_PEEK)) < 4:
                     connection.recv(3)
         return super().peer(index)
+
+
+@fault("mismatch.is-an-error", "a frame of another length than the buffer's is not refused")
+class TrustsAFrameThatCameEarly(Plain):
+    early: Socket | None = None
+
+    def recv(self, index: int) -> Floats:
+        values = super().recv(index)
+        if select.select([self.peer(index)], [], [], 0)[0]:
+            self.early = self.peer(index)
+        return values
+
+    def read_share(self, connection: Socket, length: int) -> Floats:
+        if connection is self.early:
+            return np.resize(self.read_frame(connection), length)
+        return super().read_share(connection, length)
