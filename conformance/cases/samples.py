@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from conformance.harness.expect import expect_frame
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.model.violation import Check
@@ -85,6 +86,23 @@ def start_reading(
         call, due = reduction.call, reduction.due[index]
     call.expect_waiting(f"for the frame of {scripted.peers[index].name}")
     return call, due
+
+
+def check_sends_to_a_stalled_reader(scripted: ScriptedWorld, lengths: Sequence[int]) -> None:
+    """Send these until one blocks. Only then does the peer read them."""
+    reader, frames = scripted.peers[0], []
+    reader.stop_reading()
+    for length in lengths:
+        frames.append(scripted.fresh(length))
+        sending = scripted.rank.send(0, frames[-1])
+        if not scripted.world.loop.await_idle(0.02, until=sending.has_replied):
+            break
+        sending.expect_ok()
+    reader.resume_reading()
+    for values in frames:
+        expect_frame(reader, values, during=sending)
+    sending.expect_ok()
+    scripted.check_usable()
 
 
 def expect_info(rank: Rank, check: Check, legal: set[str]) -> None:

@@ -20,6 +20,7 @@ from conformance.spec.rules import MAX_ELEMENTS
 # Long enough for a peer to be just in time, and nudges for ten times as long.
 _ROOMY_MILLISECONDS = 240
 _NUDGES = 16
+_PIECE_BYTES = 4_099
 # Linux wakes a writer only when a third of its send buffer, of up to 4 MiB, is free.
 _SIPS, _SIP_BYTES = 8, 1_450_000
 # A deadline that starts again only once is under twice as late, so it takes a long one to see.
@@ -67,6 +68,23 @@ def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str) -> None:
             return
     seen = f"it was still reading after {drips * gap:.1f} s"
     call.fail(Check.ERROR, "hang", f"`{verb}` to fail after {seconds} s", seen)
+
+
+@rule("deadline.call", BOTH, "drip-long")
+@variants(verb=labelled("recv", "allreduce"))
+def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str) -> None:
+    scripted, seconds = under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank)
+    )
+    values, last = scripted.fresh(_PIECE_BYTES * _NUDGES), len(scripted.peers) - 1
+    call = scripted.rank.recv(last) if verb == "recv" else scripted.rank.allreduce(values)
+    for other in scripted.peers[:last]:
+        other.send_frame(values)
+    data = frame(values)
+    pieces = [data[at : at + _PIECE_BYTES] for at in range(0, len(data) // 2, _PIECE_BYTES)]
+    nudges = [partial(scripted.peers[last].write, piece, "a piece") for piece in pieces]
+    _expect_reply_despite(call, seconds, nudges, seconds * 0.6)
+    call.expect_error()
 
 
 @rule("deadline.call", BOTH, "unread-send")
@@ -150,9 +168,11 @@ def test_a_count_that_is_just_in_time(world: World, verb: str) -> None:
 def test_a_round_whose_first_half_is_just_in_time(world: World) -> None:
     """A coordinator reads and is then blocked in its write, and a worker the other way round."""
     world.keep_buffers_small()
-    scripted = ScriptedWorld.join(world, rank=with_deadline(world, 1000 * _LONG_SECONDS))
-    peer, values = scripted.peers[0], scripted.fresh(BEYOND_SMALL_BUFFERS)
+    scripted = ScriptedWorld.join(world, 3, rank=with_deadline(world, 1000 * _LONG_SECONDS))
+    peer, values = scripted.peers[-1], scripted.fresh(BEYOND_SMALL_BUFFERS)
     peer.stop_reading()
+    for other in scripted.peers[:-1]:
+        other.send_frame(values)
     step = partial(peer.send_frame, values) if scripted.is_coordinator else peer.resume_reading
     _expect_one_deadline(scripted.rank.allreduce(values), step)
 
@@ -190,8 +210,11 @@ def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
     late_step()
     loop.pause(_LONG_SECONDS + _GRACE_SECONDS - _LATE_STEP_SECONDS, until=call.has_replied)
     if not loop.await_idle(until=call.has_replied):
+        # A deadline that has started again comes in the end, and one that is ignored does not.
+        has_come = loop.pause(_LATE_STEP_SECONDS, until=call.has_replied)
+        expected = f"`{call.verb}` to fail after {_LONG_SECONDS} s"
         seen = f"it was still going after {_LONG_SECONDS + _GRACE_SECONDS} s"
-        call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {_LONG_SECONDS} s", seen)
+        call.fail(Check.DEADLINE if has_come else Check.REPLY, "hang", expected, seen)
 
 
 def _expect_timeout(call: Call, start: float, seconds: float) -> None:

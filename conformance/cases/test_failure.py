@@ -230,7 +230,13 @@ def test_a_death_behind_many_silent_workers(
 @rule("failure.noticed-promptly", COORDINATOR)
 @variants(
     # How many bytes of their frames the slow worker and the dying one have written.
-    written={"behind-half-a-frame": (10, 0), "inside-a-frame": (0, 10)},
+    written={
+        "behind-half-a-count": (2, 0),
+        "behind-half-a-frame": (10, 0),
+        "inside-a-count": (0, 2),
+        "after-a-count": (0, 4),
+        "inside-a-frame": (0, 10),
+    },
     length={"short": 5, "long": 140_001},
 )
 def test_a_death_among_unfinished_frames(

@@ -1,11 +1,13 @@
 """Full buffers and closes: what was written must arrive all the same."""
 
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import BEYOND_BUFFERS, start_reading
+from conformance.cases.samples import BEYOND_BUFFERS, check_sends_to_a_stalled_reader, start_reading
 from conformance.harness.expect import expect_end, expect_frame, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
+from conformance.model.violation import CannotRunHere
+from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import noise
 from conformance.spec.rules import MAX_ELEMENTS
 
@@ -130,6 +132,15 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
         expect_frame(reader, values, during=sending)
 
 
+@rule("stream.slow-reader", BOTH, "filled-by")
+@variants(length=labelled(301, 2_001, 12_001))
+def test_a_short_frame_that_fits_only_in_part(world: World, length: int) -> None:
+    """A port may have a path for short frames, which counts on one write to take them."""
+    world.keep_buffers_small()
+    scripted = ScriptedWorld.join(world)
+    check_sends_to_a_stalled_reader(scripted, [length] * (BEYOND_SMALL_BUFFERS // length + 2))
+
+
 @rule("stream.slow-reader", BOTH, "allreduce")
 def test_a_large_round_with_a_stalled_reader(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
@@ -202,6 +213,21 @@ def test_close_reaches_every_worker(world: World, size: int, has_failed: bool) -
     scripted.rank.close().wait()
     for peer in scripted.peers:
         expect_end(peer)
+
+
+@rule("stream.close-ends-it", COORDINATOR, "strays")
+def test_close_reaches_connections_that_never_joined(world: World) -> None:
+    joining, strays = world.start_coordinator(2), []
+    for words in (b"", b"\x01\x00"):
+        strays.append(world.connect("scripted stray"))
+        strays[-1].write(words, "no rank")
+        strays[-1].await_effect(0.002)
+    world.late_worker(1)
+    if not world.loop.await_idle(0.05, until=joining.has_replied):
+        raise CannotRunHere("a silent connection blocks the join")
+    joining.rank.close().wait()
+    for stray in strays:
+        expect_end(stray)
 
 
 @rule("stream.close-ends-it", BOTH, "close")

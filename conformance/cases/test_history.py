@@ -4,7 +4,8 @@ from collections import deque
 from itertools import cycle, product
 
 from conformance.cases.registry import holds, rule, variants
-from conformance.harness.expect import example, expect_frame
+from conformance.cases.samples import check_sends_to_a_stalled_reader
+from conformance.harness.expect import example
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
@@ -164,21 +165,9 @@ def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog
     """A port that queues its writes must block when its queue is full, and drop nothing."""
     length, depth = shape
     world.keep_buffers_small()
-    scripted = ScriptedWorld.join(world)
-    reader, frames = scripted.peers[0], []
-    reader.stop_reading()
     filling = [_LONG] * (BEYOND_SMALL_BUFFERS // _LONG + 1)
-    for each in filling + [length] * depth[world.thorough]:
-        frames.append(scripted.fresh(each))
-        sending = scripted.rank.send(0, frames[-1])
-        if not world.loop.await_idle(0.02, until=sending.has_replied):
-            break
-        sending.expect_ok()
-    reader.resume_reading()
-    for values in frames:
-        expect_frame(reader, values, during=sending)
-    sending.expect_ok()
-    scripted.check_usable()
+    lengths = filling + [length] * depth[world.thorough]
+    check_sends_to_a_stalled_reader(ScriptedWorld.join(world), lengths)
 
 
 def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) -> None:

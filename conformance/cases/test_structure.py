@@ -79,7 +79,8 @@ def test_rounds_that_are_almost_the_last_one(world: World) -> None:
 
 @rule("allreduce.any-sequence", BOTH, "related-inputs")
 def test_inputs_that_follow_from_each_other(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 4)
+    # With fewer ranks, a product rounds as the repeated sum does.
+    scripted = ScriptedWorld.join(world, 8)
     ranks = len(scripted.peers) + 1
     for length in _lengths(world):
         values = scripted.fresh(length)

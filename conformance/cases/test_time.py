@@ -1,7 +1,9 @@
 """Holds between calls: nothing may happen because time has passed."""
 
 import time
+from dataclasses import replace
 
+from conformance.cases.coincidence import FACTORS, Coincidence, Play
 from conformance.cases.holding import hold, hold_seconds
 from conformance.cases.registry import holds, rule
 from conformance.harness.expect import setup
@@ -9,10 +11,16 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.events import Held, Place
-from conformance.spec.oracle import frame
+from conformance.spec.oracle import frame, u32
 
 _LONG = 20_001
 _GAP_SECONDS = 0.25
+_SIMPLEST = Coincidence(**{name: values[0] for name, values in FACTORS.items()})
+_TROUBLES = (
+    replace(_SIMPLEST, call="recv", size="tiny", peer="last", split="in-count", error="bad-send"),
+    replace(_SIMPLEST, call="allreduce", size="large", split="in-values", coalesced="small-after"),
+    replace(_SIMPLEST, call="send", size="huge", reader="slow", error="bad-recv"),
+)
 
 
 @rule("time.idle", BOTH, "after-join")
@@ -36,6 +44,23 @@ def test_a_transport_with_buffers_to_give_back(world: World) -> None:
     _use_with_long_frames(scripted)
 
 
+@rule("time.idle", BOTH, "after-troubles")
+@holds
+def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
+    """A timer that is set for a split, a stalled reader or an error must be cleared again."""
+    world.keep_buffers_small()
+    with setup():
+        scripted = (
+            _join_in_pieces(world) if world.role == "coordinator" else ScriptedWorld.join(world)
+        )
+        for troubles in _TROUBLES:
+            Play(scripted, troubles).run()
+    hold(world, scripted.rank, Place.IDLE)
+    scripted.check_usable()
+    for troubles in _TROUBLES[:-1]:
+        Play(scripted, troubles).run()
+
+
 @rule("time.idle", BOTH, "unread-frames")
 @holds
 def test_frames_that_wait_to_be_read(world: World) -> None:
@@ -51,8 +76,11 @@ def test_frames_that_wait_to_be_read(world: World) -> None:
             scripted.rank.recv(index).expect_values(queues[index][0])
     hold(world, scripted.rank, Place.UNREAD)
     for index, (peer, stream) in enumerate(zip(scripted.peers, streams, strict=True)):
-        peer.write(stream[cuts[index] :], "the rest")
-        for values in queues[index][1:]:
+        # These may be given the buffers of the frames that have waited.
+        later = [scripted.fresh(len(values)) for values in queues[index]]
+        peer.write(stream[cuts[index] :] + b"".join(map(frame, later)), "the rest, and four more")
+        peer.await_effect(0)
+        for values in queues[index][1:] + later:
             scripted.rank.recv(index).expect_values(values)
     scripted.check_usable()
 
@@ -108,6 +136,15 @@ def test_a_connection_that_is_never_idle(world: World) -> None:
     scripted.peers[0].send_frame(values)
     receiving.expect_values(values)
     _use_with_long_frames(scripted)
+
+
+def _join_in_pieces(world: World) -> ScriptedWorld:
+    joining, workers = world.start_coordinator(3), []
+    for number in (1, 2):
+        workers.append(world.connect(f"scripted {number}"))
+        workers[-1].write_in_pieces(u32(number), [number])
+    joining.expect_ok()
+    return ScriptedWorld(world, joining.rank, workers)
 
 
 def _use_with_long_frames(scripted: ScriptedWorld) -> None:

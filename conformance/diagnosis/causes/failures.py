@@ -7,7 +7,7 @@ from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import CALLS, ROUNDS, Evidence
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.events import Exited, Request, Wrote
+from conformance.model.events import Exited, Request, Stalled, Wrote
 from conformance.model.violation import Check
 from conformance.spec.rules import MAX_ELEMENTS
 
@@ -174,7 +174,9 @@ def deadline_ignored(e: Evidence) -> object:
         and e.kind == "hang"
         and e.check in (Check.ERROR, Check.REPLY, Check.DEADLINE)
     )
-    return is_stuck and e.control_passes and {"wait": waits.get(e.verb, "a read")}
+    is_writing = any(it.is_stalled for it in e.all(Stalled)[-1:])
+    wait = waits.get(e.verb, "a write" if is_writing else "a read")
+    return is_stuck and e.control_passes and {"wait": wait}
 
 
 @FAILURES.add("the deadline comes too early", "deadline.call")
