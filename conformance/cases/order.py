@@ -72,6 +72,8 @@ _STAGES = (
     "stream.slow-reader",
     "range.frame-size",
     # The longest `should` cases, so that no worker is left with them at the end.
+    "deadline.join",
+    "deadline.call",
     "growth.over-calls",
 )
 # These follow the other cases of their level, in this order. Most rely on nearly all of those.

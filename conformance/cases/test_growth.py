@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
-from conformance.cases.registry import rule, variants
+from conformance.cases.registry import holds, rule, variants
 from conformance.cases.samples import STRAYS
 from conformance.harness.expect import setup
 from conformance.harness.rank import Rank
@@ -112,15 +112,15 @@ def test_closed_transports_leave_nothing(world: World) -> None:
 
 
 @rule("growth.over-joins", BOTH)
-@variants(
-    life={
-        "mismatch": met_a_mismatch,
-        "lost-peer": lost_a_peer_inside_a_frame,
-        "timeout": _timed_out,
-    }
-)
+@variants(life={"mismatch": met_a_mismatch, "lost-peer": lost_a_peer_inside_a_frame})
 def test_failed_transports_leave_nothing(world: World, life: Callable[[World], None]) -> None:
     _expect_steady_over_lives(world, life, {})
+
+
+@rule("growth.over-joins", BOTH, "timeout")
+@holds
+def test_timeouts_leave_nothing(world: World) -> None:
+    _expect_steady_over_lives(world, _timed_out, {})
 
 
 @rule("growth.over-joins", COORDINATOR)
