@@ -46,9 +46,9 @@ def test_short_rounds_leave_nothing(world: World) -> None:
             scripted.check_usable()
         scripted.forget_calls()
 
-    shortest = 8_192 if world.thorough else 1_024
-    watch = Watch("rounds", shortest, 4 * shortest, {"descriptors": 0.002, "threads": 0.002})
-    _expect_steady(scripted.rank, step, watch)
+    shortest, longest = (8_192, 32_768) if world.thorough else (512, 4_096)
+    rates = dict.fromkeys(("descriptors", "threads"), 1 / 512)
+    _expect_steady(scripted.rank, step, Watch("rounds", shortest, longest, rates))
 
 
 @rule("growth.over-calls", BOTH, "memory")
