@@ -14,11 +14,12 @@ from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame, rank_order_sum
 
 SIZES = {"empty": 0, "tiny": 3, "medium": 1_501, "large": 17_001, "huge": 270_001}
+PEERS = ("first", "middle", "last")
 # The simplest value of each comes first.
 FACTORS = {
     "call": ("send", "recv", "allreduce"),
     "size": tuple(SIZES),
-    "peer": ("first", "middle", "last"),
+    "peer": PEERS,
     # Where the peers cut their frames. They write the pieces in turns.
     "split": ("none", "in-count", "after-count", "in-values", "before-last-byte"),
     # What else is in the write that holds the peer's frame.
@@ -86,6 +87,10 @@ def _length(it: Coincidence) -> int:
     return BEYOND_SMALL_BUFFERS if (it.size, it.reader) == ("huge", "slow") else SIZES[it.size]
 
 
+def index_of_peer(scripted: ScriptedWorld, which: str) -> int:
+    return (len(scripted.peers) - 1) * PEERS.index(which) // 2
+
+
 def join_after(world: World, it: Coincidence, size: int) -> ScriptedWorld:
     """A new transport in the same process, after one that has failed if that is called for."""
     if it.follows_a_failure:
@@ -103,7 +108,7 @@ class Play:
 
     def __init__(self, scripted: ScriptedWorld, it: Coincidence) -> None:
         self.scripted, self.rank, self.it = scripted, scripted.rank, it
-        self.index = (len(scripted.peers) - 1) * FACTORS["peer"].index(it.peer) // 2
+        self.index = index_of_peer(scripted, it.peer)
         self.peer = scripted.peers[self.index]
         self.length = _length(it)
         self._owed: list[list[Bits]] = [[] for _ in scripted.peers]

@@ -1,7 +1,12 @@
 """Full buffers and closes: what was written must arrive all the same."""
 
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import BEYOND_BUFFERS, check_sends_to_a_stalled_reader, start_reading
+from conformance.cases.samples import (
+    BEYOND_BUFFERS,
+    STRAYS,
+    check_sends_to_a_stalled_reader,
+    start_reading,
+)
 from conformance.harness.expect import expect_end, expect_frame, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -218,7 +223,7 @@ def test_close_reaches_every_worker(world: World, size: int, has_failed: bool) -
 @rule("stream.close-ends-it", COORDINATOR, "strays")
 def test_close_reaches_connections_that_never_joined(world: World) -> None:
     joining, strays = world.start_coordinator(2), []
-    for words in (b"", b"\x01\x00"):
+    for words, _ in (STRAYS["silent"], STRAYS["short-then-silent"]):
         strays.append(world.connect("scripted stray"))
         strays[-1].write(words, "no rank")
         strays[-1].await_effect(0.002)

@@ -5,7 +5,7 @@ A port that reads ahead has several paths to a frame, and each needs the same ch
 
 import functools
 
-from conformance.cases.coincidence import SIZES
+from conformance.cases.coincidence import PEERS, SIZES, index_of_peer
 from conformance.cases.covering import Row, covering_table, pairs_with, simpler_rows
 from conformance.cases.read_ahead import AHEAD, hand_over_early
 from conformance.cases.registry import labelled, rule, variants
@@ -20,7 +20,7 @@ FACTORS = {
     "size": ("tiny", "medium", "large"),
     "ahead": tuple(AHEAD),
     "earlier": ("recv", "allreduce"),
-    "peer": ("first", "middle", "last"),
+    "peer": PEERS,
     "first": ("call", "rest of the frame"),
 }
 _VERBS = labelled("recv", "allreduce")
@@ -64,7 +64,7 @@ def _run_table(world: World, search: Search, verb: str, flaw: str) -> None:
 
 
 def _play(scripted: ScriptedWorld, row: Row, verb: str, flaw: str) -> None:
-    index = (len(scripted.peers) - 1) * FACTORS["peer"].index(row["peer"]) // 2
+    index = index_of_peer(scripted, row["peer"])
     peer, inputs = scripted.peers[index], scripted.inputs(SIZES[row["size"]])
     due = scripted.due(inputs)
     values = scripted.fresh(len(inputs[0]) + _SURPLUS[flaw]) if flaw in _SURPLUS else due[index]
@@ -81,7 +81,10 @@ def _play(scripted: ScriptedWorld, row: Row, verb: str, flaw: str) -> None:
         scripted.world.loop.await_idle(until=call.has_replied)
         peer.write(data[ahead:], "the rest")
     if flaw == "none":
-        call.expect_values(values) if verb == "recv" else scripted.follow(call, inputs).expect_sum()
+        if verb == "recv":
+            call.expect_values(values)
+        else:
+            scripted.follow(call, inputs).expect_sum()
         return
     if flaw == "cut":
         peer.half_close()
