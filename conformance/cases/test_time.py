@@ -11,7 +11,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.events import Held, Place
-from conformance.spec.oracle import frame, u32
+from conformance.spec.oracle import frame
 
 _LONG = 20_001
 _GAP_SECONDS = 0.25
@@ -51,7 +51,9 @@ def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
     world.keep_buffers_small()
     with setup():
         scripted = (
-            _join_in_pieces(world) if world.role == "coordinator" else ScriptedWorld.join(world)
+            ScriptedWorld.join_in_pieces(world, [[1], [2]])
+            if world.role == "coordinator"
+            else ScriptedWorld.join(world)
         )
         for troubles in _TROUBLES:
             Play(scripted, troubles).run()
@@ -136,15 +138,6 @@ def test_a_connection_that_is_never_idle(world: World) -> None:
     scripted.peers[0].send_frame(values)
     receiving.expect_values(values)
     _use_with_long_frames(scripted)
-
-
-def _join_in_pieces(world: World) -> ScriptedWorld:
-    joining, workers = world.start_coordinator(3), []
-    for number in (1, 2):
-        workers.append(world.connect(f"scripted {number}"))
-        workers[-1].write_in_pieces(u32(number), [number])
-    joining.expect_ok()
-    return ScriptedWorld(world, joining.rank, workers)
 
 
 def _use_with_long_frames(scripted: ScriptedWorld) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.spec.oracle import frame, u32
+from conformance.spec.oracle import frame
 
 # Long enough for a vector loop to have a body and a tail, and for mistakes to look different.
 TELLING_LENGTH = 67
@@ -68,12 +68,7 @@ def _join(world: World, scenario: Scenario) -> ScriptedWorld:
         order = [rank for rank in dict.fromkeys([*scenario.order, *range(1, size)]) if rank < size]
         size = max(size, scenario.number + 1) if scenario.role == "worker" else size
         return ScriptedWorld.join(world, size, order=order, number=scenario.number)
-    joining, workers = world.start_coordinator(size), []
-    for rank in range(1, size):
-        workers.append(world.connect(f"scripted {rank}"))
-        workers[-1].write_in_pieces(u32(rank), scenario.rank_cuts)
-    joining.expect_ok()
-    return ScriptedWorld(world, joining.rank, workers)
+    return ScriptedWorld.join_in_pieces(world, [scenario.rank_cuts] * (size - 1))
 
 
 def _call(scripted: ScriptedWorld, step: Step, scenario: Scenario) -> None:
