@@ -10,14 +10,23 @@ from collections import deque
 from dataclasses import dataclass
 
 from tcpreduce import sockets
-from tcpreduce.address import Endpoint, format_address, parse_address, resolve
+from tcpreduce.address import Endpoint, format_address, parse_address, resolve_in_time
 from tcpreduce.connection import Connection
 from tcpreduce.deadline import TICK_MS, Deadline, log
 from tcpreduce.errors import RankError, TransportError, TransportTimeoutError
-from tcpreduce.wire import MAX_WORLD_SIZE, WORD_SIZE, check_worker_rank, decode_word
+from tcpreduce.wire import WORD_SIZE, check_worker_rank, decode_word, is_stray
 
 _OUT_OF_DESCRIPTORS = {errno.EMFILE, errno.ENFILE}
 _NO_SUCH_ADDRESS_HERE = {errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT}
+# Errors of one new connection, which accept(2) reports as if they were the listener's.
+_CALLER_FAILED = {
+    getattr(errno, name, None)
+    for name in (
+        *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETRESET", "ENETUNREACH", "ENONET"),
+        *("ENOPROTOOPT", "EOPNOTSUPP", "EPERM", "EPROTO", "ETIMEDOUT"),
+    )
+} - {None}
+_ACCEPTS_PER_PASS = 1024
 _MAX_LISTED_IN_MESSAGE = 16
 _WAIT_WHEN_OUT_OF_DESCRIPTORS_MS = 1000
 
@@ -35,7 +44,9 @@ def accept_workers(address: str, world_size: int, deadline: Deadline) -> list[Co
             if world_size == 1:
                 parse_address(address)
                 return []
-            listeners = _listen_on_all(resolve(address), stack)
+            listeners = _listen_on_all(resolve_in_time(address, deadline), stack)
+        except TransportTimeoutError as error:
+            raise TransportTimeoutError(f"coordinator failed to bind {address}: {error}") from None
         except (OSError, ValueError) as error:
             raise TransportError(f"coordinator failed to bind {address}: {error}") from error
         return WorkerAcceptor(listeners, world_size).accept_all(deadline)
@@ -123,26 +134,44 @@ class WorkerAcceptor:
         for descriptor, _ in ready:
             if descriptor in self._pending:
                 self._read_announcement(self._pending[descriptor])
-            elif descriptor in self._listeners and self._missing_count():
-                self._accept_one(self._listeners[descriptor])
+            elif descriptor in self._listeners:
+                self._accept_some(self._listeners[descriptor])
         return bool(ready)
 
-    def _accept_one(self, listener: socket.socket) -> None:
-        try:
-            sock, origin = listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return  # the other side gave up first
-        except OSError as error:
-            if error.errno not in _OUT_OF_DESCRIPTORS or not self._pending:
-                raise TransportError(
-                    f"coordinator accept failed while waiting for {self}: {error}"
-                ) from error
-            if not self._handle_ready(list(self._pending), _WAIT_WHEN_OUT_OF_DESCRIPTORS_MS):
-                self._drop_silent()
-            return
-        pending = _PendingConnection(sockets.keep_from_children(sock), format_address(*origin[:2]))
-        self._pending[sock.fileno()] = pending
-        self._read_announcement(pending)
+    def _accept_some(self, listener: socket.socket) -> None:
+        has_caller = sockets.poller_for(listener, select.POLLIN).poll
+        # Many at a time, since each pass polls every pending connection.
+        for _ in range(_ACCEPTS_PER_PASS):
+            # With no descriptor left, accept fails even if nobody is calling.
+            if not self._missing_count() or not has_caller(0):
+                return
+            try:
+                sock, origin = listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._survive(error)
+                return
+            if not origin:  # macOS, for a caller that has already reset
+                sock.close()
+                self._note_dropped("a connection that was gone when it was accepted")
+                continue
+            sockets.keep_from_children(sock)
+            pending = self._pending[sock.fileno()] = _PendingConnection(
+                sock, format_address(*origin[:2])
+            )
+            self._read_announcement(pending)
+
+    def _survive(self, error: OSError) -> None:
+        """Raise unless the join can go on after this error of an accept."""
+        if isinstance(error, ConnectionError) or error.errno in _CALLER_FAILED:
+            self._note_dropped(f"a connection that failed as it was accepted ({error})")
+        elif error.errno not in _OUT_OF_DESCRIPTORS or not self._pending:
+            raise TransportError(
+                f"coordinator accept failed while waiting for {self}: {error}"
+            ) from error
+        elif not self._handle_ready(list(self._pending), _WAIT_WHEN_OUT_OF_DESCRIPTORS_MS):
+            self._drop_silent()
 
     def _read_announcement(self, pending: _PendingConnection) -> None:
         try:
@@ -163,7 +192,7 @@ class WorkerAcceptor:
 
     def _add_worker(self, pending: _PendingConnection) -> None:
         rank = decode_word(pending.announcement)
-        if rank >= MAX_WORLD_SIZE:
+        if is_stray(pending.announcement, self._world_size):
             self._drop(pending, f"sent {pending.announcement!r}, an invalid worker rank {rank}")
             return
         del self._pending[pending.sock.fileno()]
@@ -179,8 +208,11 @@ class WorkerAcceptor:
     def _drop(self, pending: _PendingConnection, reason: str) -> None:
         del self._pending[pending.sock.fileno()]
         pending.sock.close()
-        self._dropped.append(f"a connection from {pending.origin} that {reason}")
-        log.warning("dropped %s", self._dropped[-1])
+        self._note_dropped(f"a connection from {pending.origin} that {reason}")
+
+    def _note_dropped(self, connection: str) -> None:
+        self._dropped.append(connection)
+        log.warning("dropped %s", connection)
 
     def _drop_silent(self) -> None:
         for pending in list(self._pending.values()):

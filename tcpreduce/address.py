@@ -1,7 +1,12 @@
 """`HOST:PORT` strings, and the socket addresses they stand for."""
 
 import socket
+import time
 from typing import Any, NamedTuple
+
+from tcpreduce.deadline import Deadline, log
+
+_LOOKUP_PAUSE = 0.2
 
 
 class Endpoint(NamedTuple):
@@ -49,3 +54,20 @@ def resolve(address: str) -> list[Endpoint]:
     name = host.encode() if host.isascii() else host
     found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(Endpoint(family, sockaddr) for family, *_, sockaddr in found))
+
+
+def resolve_in_time(address: str, deadline: Deadline) -> list[Endpoint]:
+    """As `resolve`, but wait for a name: a cluster may publish it after its jobs have started."""
+    has_warned = False
+    while True:
+        try:
+            return resolve(address)
+        except socket.gaierror as error:
+            host, _ = parse_address(address)
+            if ":" in host or host.replace(".", "").isdigit():
+                raise  # a mistyped IP address
+            if not has_warned:
+                log.warning("cannot resolve %s (%s); retrying", host, error)
+                has_warned = True
+            time.sleep(max(0, min(_LOOKUP_PAUSE, deadline.remaining())))
+            deadline.check(f"the name {host} to resolve ({error})")

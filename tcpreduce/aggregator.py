@@ -1,25 +1,27 @@
 """Gradient aggregation on top of a transport."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from collections import deque
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tcpreduce import layout
 from tcpreduce.arithmetic import ieee_arithmetic
-from tcpreduce.arrays import writable_floats
+from tcpreduce.arrays import readable_floats, writable_floats
 from tcpreduce.buffers import allocate
-from tcpreduce.transport import TcpTransport, check_fits_frame
+from tcpreduce.errors import TransportError
+from tcpreduce.gradients import Gradients, in_order
+from tcpreduce.transport import TcpTransport, check_fits_frame, check_same_layout
 from tcpreduce.wire import Floats
-
-Gradients: TypeAlias = Iterable[ArrayLike] | Mapping[Any, ArrayLike]
 
 
 class TcpAllReduceAggregator:
     """Reduces a model's gradients in one round. The caller still owns the transport.
 
     Arrays travel end to end in one frame: a list's in its order, a dict's sorted by key. Only
-    the total length is on the wire, so every rank must bring the same shapes and keys.
+    the total length is on the wire, so every rank must bring the same shapes and keys: see
+    `check_layout`.
     """
 
     def __init__(self, transport: TcpTransport) -> None:
@@ -30,7 +32,7 @@ class TcpAllReduceAggregator:
         self._transport.allreduce_sum(data)
 
     def sum(self, gradients: Gradients) -> None:
-        """Replace each array with its sum over all ranks. If this raises, none has changed."""
+        """Replace each array with its sum over all ranks. If the round fails, none has changed."""
         self._reduce(gradients, divisor=1)
 
     def average(self, gradients: Gradients) -> None:
@@ -40,8 +42,12 @@ class TcpAllReduceAggregator:
             raise ValueError("an average needs the world size; pass world_size to worker()")
         self._reduce(gradients, divisor=world_size)
 
+    def check_layout(self, gradients: Gradients) -> None:
+        """Raise TransportError on every rank unless all have the same keys and shapes."""
+        check_same_layout(self._transport, layout.describe(in_order(gradients, readable_floats)))
+
     def _reduce(self, gradients: Gradients, divisor: int) -> None:
-        arrays = _writable_arrays(gradients)
+        arrays = [array for _, array in in_order(gradients, writable_floats)]
         count = sum(array.size for array in arrays)
         # The all-reduce checks too, but only after the packed copy has been paid for.
         check_fits_frame(self._transport, count, "the set of gradients")
@@ -52,28 +58,20 @@ class TcpAllReduceAggregator:
             slots.append(packed[start : start + array.size].reshape(array.shape))
             slots[-1][...] = array
             start += array.size
-        self._transport.allreduce_sum(packed, out=packed)
-        if divisor > 1:
-            with ieee_arithmetic():
-                packed /= np.float32(divisor)
-        for array, slot in zip(arrays, slots, strict=True):
-            array[...] = slot
-
-
-def _writable_arrays(gradients: Gradients) -> list[Floats]:
-    labelled: Iterable[tuple[object, object]]
-    if isinstance(gradients, Mapping):
-        # Ranks may have filled their dicts in different orders.
-        labelled = [(key, gradients[key]) for key in sorted(gradients)]
-    elif hasattr(gradients, "shape"):
-        raise TypeError("expected a list or dict of arrays; for one array, use allreduce_sum")
-    else:
-        labelled = enumerate(gradients)
-    arrays = []
-    for label, gradient in labelled:
         try:
-            arrays.append(writable_floats(gradient))
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"gradient {label!r}: {error}") from error
-    return arrays
+            self._transport.allreduce_sum(packed, out=packed)
+            if divisor > 1:
+                with ieee_arithmetic():
+                    packed /= np.float32(divisor)
+            _copy_all(arrays, slots)
+        except TransportError:
+            raise
+        except BaseException:
+            # The others may have their sums, so a retry here would meet their next round.
+            self._transport.close()
+            raise
+
+
+def _copy_all(targets: list[Floats], sources: list[Floats]) -> None:
+    # The loop runs inside one C call, where no signal handler can stop it halfway.
+    deque(map(np.ndarray.__setitem__, targets, repeat(...), sources), maxlen=0)

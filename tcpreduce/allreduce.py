@@ -15,11 +15,12 @@ import numpy as np
 from tcpreduce import sockets
 from tcpreduce.arithmetic import ieee_arithmetic
 from tcpreduce.arrays import has_wire_layout
-from tcpreduce.buffers import CHUNK, CHUNK_SIZE, Frame, allocate
-from tcpreduce.connection import FRAME_START, Connection
+from tcpreduce.buffers import CHUNK, CHUNK_SIZE, Frame, Scratch
+from tcpreduce.connection import FRAME_START, Connection, write_to_all
 from tcpreduce.deadline import TICK_MS, Deadline
+from tcpreduce.spin import Spinner
+from tcpreduce.watch import Watch
 from tcpreduce.wire import (
-    ELEMENT,
     ELEMENT_SIZE,
     WORD_SIZE,
     Floats,
@@ -32,40 +33,33 @@ from tcpreduce.wire import (
 class Reducer(abc.ABC):
     """Picks a round's buffers, so that the caller's array changes only once all went well."""
 
-    def __init__(self, peers: Sequence[Connection]) -> None:
+    def __init__(
+        self, peers: Sequence[Connection], scratch: Scratch, spinner: Spinner | None
+    ) -> None:
         self._peers = peers
+        self._scratch = scratch
+        self._spinner = spinner
         self._inbox = Frame()
         self._outbox = Frame()
-        self._scratch: Floats = np.empty(0, ELEMENT)
 
-    def reduce(self, source: Floats, target: Floats, expendable: bool, deadline: Deadline) -> None:
-        """Sum `source` into `target`, which a failure may leave half written if `expendable`."""
-        for peer in self._peers:
-            peer.sent = peer.received = FRAME_START
+    def reduce(self, source: Floats, deadline: Deadline, out: Floats | None = None) -> None:
+        """Sum `source` in place, or into `out`, which a failure may leave half written."""
         if not self._peers:
             result = source
+        elif source.shape == self._outbox.shape:
+            result = self._reduce_whole(source, deadline)
         elif source.size <= CHUNK:
-            if source.shape != self._outbox.values.shape:
-                self._inbox.resize(source.shape, source.size)
-                self._outbox.resize(source.shape, source.size)
+            self._inbox.resize(source.shape, source.size)
+            self._outbox.resize(source.shape, source.size)
             result = self._reduce_whole(source, deadline)
         else:
-            result = target if expendable and has_wire_layout(target) else self._stage(source)
+            result = out if out is not None and has_wire_layout(out) else self._scratch.like(source)
+            values = source
             if not has_wire_layout(source) or np.may_share_memory(source, result):
                 result[...] = source
-                source = result
-            self._reduce_streaming(source.ravel(), result.ravel(), deadline)
-        target[...] = result  # free when they are the same array
-
-    def release_memory(self) -> None:
-        self._scratch = np.empty(0, ELEMENT)
-
-    def _stage(self, like: Floats) -> Floats:
-        # Kept between rounds: faulting in fresh pages costs more than the sum.
-        scratch = self._scratch
-        if scratch.size < like.size:
-            scratch = self._scratch = allocate(like.size)
-        return scratch[: like.size].reshape(like.shape)
+                values = result
+            self._reduce_streaming(values.ravel(), result.ravel(), deadline)
+        (source if out is None else out)[...] = result  # free when they are the same array
 
     @abc.abstractmethod
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
@@ -79,86 +73,44 @@ class Reducer(abc.ABC):
 class CoordinatorReducer(Reducer):
     """Adds the workers' frames in rank order, and sends each of them the sum."""
 
-    _count: int
+    def __init__(
+        self, peers: Sequence[Connection], scratch: Scratch, spinner: Spinner | None
+    ) -> None:
+        super().__init__(peers, scratch, spinner)
+        self._watch = Watch(peers)
 
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
-        self._count = source.size
-        deadline.on_tick = self._inspect
-        inbox, outbox = self._inbox, self._outbox
+        workers, inbox, outbox = self._peers, self._inbox, self._outbox
+        self._watch.start_round(source.size, source.size, deadline)
         with ieee_arithmetic():
-            for worker in self._peers:
-                worker.read_matching(inbox.raw, inbox.header, deadline)
+            for worker in workers:
+                worker.read_whole(inbox, self._spinner, deadline)
                 source = np.add(source, inbox.values, outbox.values)
-        for worker in self._peers:
-            worker.write(outbox.raw[worker.sent - FRAME_START :], deadline)
+            write_to_all(workers, outbox.raw, FRAME_START, deadline)
         return outbox.values
 
     def _reduce_streaming(self, source: Floats, result: Floats, deadline: Deadline) -> None:
-        self._count = source.size
-        deadline.on_tick = self._inspect
+        workers = self._peers
+        self._watch.start_round(source.size, source.size, deadline)
         header = encode_word(source.size)
-        for worker in self._peers:
+        for worker in workers:
             worker.read_matching(memoryview(bytearray(WORD_SIZE)), header, deadline)
-        for worker in self._peers:
-            if worker.sent < 0:
-                worker.write(header[worker.sent :], deadline)
+        write_to_all(workers, memoryview(header), FRAME_START, deadline)
 
         payload = payload_of(result)
-        summed = payload[:0]
         with ieee_arithmetic():
             for start in range(0, source.size, CHUNK):
                 partial, total = source[start : start + CHUNK], result[start : start + CHUNK]
                 addend = self._inbox.chunk[: total.size]
                 space = payload_of(addend)
-                for worker in self._peers:
-                    self._read_while_sending(worker, space, summed, deadline)
+                for worker in workers:
+                    worker.read(space, deadline)
                     partial = np.add(partial, addend, total)
-                summed = payload[: len(summed) + total.nbytes]
-                for worker in self._peers:
+                # Never waits to write, because a worker may not read until its frame is out.
+                summed = payload[: (start + total.size) * ELEMENT_SIZE]
+                for worker in workers:
                     worker.push(summed[worker.sent :])
-
-        for worker in self._peers:
-            while worker.sent < len(payload):
-                deadline.check(worker)
-                self._send_some(payload, None)
-
-    def _read_while_sending(
-        self, worker: Connection, space: memoryview, summed: memoryview, deadline: Deadline
-    ) -> None:
-        # Never blocks on a write, because a worker may not read until its whole frame is out.
-        while space:
-            deadline.check(worker)
-            size = worker.pull(space)
-            space = space[size:]
-            if not size:
-                self._send_some(summed, worker)
-
-    def _send_some(self, summed: memoryview, awaited: Connection | None) -> None:
-        """Wait up to a tick until `awaited` can be read or a worker takes more of the sum."""
-        behind = {w.sock.fileno(): w for w in self._peers if w.sent < len(summed)}
-        poller = select.poll()
-        for descriptor in behind:
-            poller.register(descriptor, POLLOUT)
-        if awaited:
-            poller.register(awaited.sock, POLLIN | POLLOUT * (awaited.sent < len(summed)))
-        for descriptor, events in poller.poll(TICK_MS):
-            if events != POLLIN and (worker := behind.get(descriptor)):
-                worker.push(summed[worker.sent :])
-
-    def _inspect(self, awaited: object) -> None:
-        """While one worker keeps the round waiting, look for a failure among the others."""
-        header, size = encode_word(self._count), self._count * ELEMENT_SIZE
-        for worker in self._peers:
-            if worker is awaited or worker.sent == size:
-                continue
-            theirs = worker.peek_header() if worker.received == FRAME_START else header
-            if len(theirs) == WORD_SIZE and theirs != header:
-                raise length_mismatch(header, theirs, worker)
-            # A dead worker looks half-closed, or the end of its stream is stuck behind a long
-            # frame. Sent the header early, it gives itself away with a reset.
-            suspect = worker.has_ended(size) or self._count > CHUNK
-            if suspect and theirs == header and worker.sent < 0 < size:
-                worker.push(header[worker.sent :])
+        write_to_all(workers, payload, 0, deadline)
 
 
 class WorkerReducer(Reducer):
@@ -167,12 +119,17 @@ class WorkerReducer(Reducer):
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
         coordinator, inbox, outbox = self._peers[0], self._inbox, self._outbox
         outbox.values[...] = source
-        coordinator.write(outbox.raw, deadline)
-        coordinator.read_matching(inbox.raw, inbox.header, deadline)
+        coordinator.sent = coordinator.received = FRAME_START
+        if (size := coordinator.push(outbox.raw)) < outbox.size:
+            # A coordinator that has given up may leave this write blocked, and only end its stream.
+            deadline.on_tick = lambda _: coordinator.has_ended(outbox.values.nbytes)
+            coordinator.write(outbox.raw[size:], deadline)
+        coordinator.read_whole(inbox, self._spinner, deadline)
         return inbox.values
 
     def _reduce_streaming(self, source: Floats, result: Floats, deadline: Deadline) -> None:
         coordinator = self._peers[0]
+        coordinator.sent = coordinator.received = FRAME_START
         header = encode_word(source.size)
         outgoing, incoming = payload_of(source), payload_of(result)
         coordinator.write(header, deadline)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from tcpreduce.wire import ELEMENT, Floats
 
@@ -21,6 +22,8 @@ def readable_floats(data: object) -> Floats:
 
 def writable_floats(data: object) -> Floats:
     """View a float32 array or tensor so that writing to the view changes the original."""
+    if type(data) is ndarray and data.dtype is _FLOAT32 and data.flags.carray:
+        return data  # the usual case: plain, contiguous and writable
     array = readable_floats(data)
     if array is not data and array.size and not np.may_share_memory(array, _view(data)):
         raise TypeError(

@@ -22,18 +22,38 @@ def allocate(count: int) -> Floats:
     return memory[start : start + count]
 
 
+class Scratch:
+    """Room for a whole array, kept between calls: faulting in fresh pages costs more than a sum."""
+
+    _memory: Floats
+
+    def __init__(self) -> None:
+        self.release()
+
+    def like(self, array: Floats) -> Floats:
+        memory = self._memory
+        if memory.size < array.size:
+            memory = self._memory = allocate(array.size)
+        return memory[: array.size].reshape(array.shape)
+
+    def release(self) -> None:
+        self._memory = np.empty(0, ELEMENT)
+
+
 class Frame:
     """A header and up to a chunk of values, adjacent, so that one system call moves both."""
-
-    __slots__ = ("_memory", "chunk", "header", "raw", "values")
 
     def __init__(self) -> None:
         self._memory = allocate(16 + CHUNK)[15:]  # the values start on a cache line
         self.chunk = self._memory[1:]
+        self.first_word = payload_of(self._memory[:1]).cast("I")
         self.resize((0,), 0)
 
     def resize(self, shape: tuple[int, ...], count: int) -> None:
+        self.shape = shape
         self.header = encode_word(count)
         self.raw = payload_of(self._memory[: 1 + count])
         self.raw[:WORD_SIZE] = self.header
+        self.size = len(self.raw)
+        self.header_word = self.first_word[0]  # quicker to compare than the bytes
         self.values = self._memory[1 : 1 + count].reshape(shape)

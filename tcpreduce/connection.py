@@ -1,18 +1,20 @@
 """Frames over one non-blocking socket."""
 
 import contextlib
+import select
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from select import POLLIN, POLLOUT
 
 import numpy as np
 
 from tcpreduce import sockets
-from tcpreduce.buffers import CHUNK
+from tcpreduce.buffers import CHUNK, Frame
 from tcpreduce.deadline import TICK, TICK_MS, Deadline
 from tcpreduce.errors import PeerClosedError
-from tcpreduce.sockets import SEND_FLAGS
+from tcpreduce.sockets import MAX_TRANSFER, SEND_FLAGS
+from tcpreduce.spin import Spinner
 from tcpreduce.wire import (
     ELEMENT,
     WORD_SIZE,
@@ -25,6 +27,8 @@ from tcpreduce.wire import (
 )
 
 FRAME_START = -WORD_SIZE
+# More than a peer's send buffer holds, at the usual settings.
+_MOST_BYTES_ON_THEIR_WAY = 2**23
 
 
 class Connection:
@@ -42,13 +46,14 @@ class Connection:
         self._poll_writable = sockets.poller_for(sock, POLLOUT).poll
         self._send_lock = threading.Lock()
         self._recv_lock = threading.Lock()
-        self._is_shut_down = False
 
     def __str__(self) -> str:
         return f"rank {self.rank}"
 
     def push(self, data: bytes | memoryview) -> int:
         """Write as much as the socket takes now, and return that size."""
+        if len(data) > MAX_TRANSFER:
+            data = data[:MAX_TRANSFER]
         try:
             size = self.sock.send(data, SEND_FLAGS)
         except BlockingIOError:
@@ -60,6 +65,8 @@ class Connection:
 
     def pull(self, space: memoryview) -> int:
         """Read as much as has arrived and fits, and return that size."""
+        if len(space) > MAX_TRANSFER:
+            space = space[:MAX_TRANSFER]
         try:
             size = self.sock.recv_into(space)
         except BlockingIOError:
@@ -85,18 +92,29 @@ class Connection:
             if self.poll_readable(TICK_MS):
                 done += self.pull(space[done:])
 
+    def read_count(self, deadline: Deadline) -> int:
+        header = memoryview(bytearray(WORD_SIZE))
+        self.received = FRAME_START
+        self.read(header, deadline)
+        return decode_word(header)
+
+    def read_whole(self, frame: Frame, spinner: Spinner | None, deadline: Deadline) -> None:
+        """As `read_matching`, with a short cut for a frame that arrives soon and in one piece."""
+        poll = self.poll_readable
+        size = self.pull(frame.raw) if (spinner and spinner.spin(poll)) or poll(TICK_MS) else 0
+        if size < frame.size or frame.first_word[0] != frame.header_word:
+            self.read_matching(frame.raw, frame.header, deadline)
+
     def read_matching(self, space: memoryview, header: bytes, deadline: Deadline) -> None:
-        """Fill `space` from the start of a frame, which must have this header."""
-        done = 0
-        while done < WORD_SIZE:
+        """Finish filling `space` from the start of a frame, which must have this header."""
+        while self.received < 0:
             deadline.check(self)
             if self.poll_readable(TICK_MS):
-                done += self.pull(space[done:])
+                self.pull(space[self.received - FRAME_START :])
         # Checked before waiting for more: a shorter frame would never fill the space.
         if space[:WORD_SIZE] != header:
             raise length_mismatch(header, space[:WORD_SIZE], self)
-        if done < len(space):
-            self.read(space[done:], deadline)
+        self.read(space[self.received - FRAME_START :], deadline)
 
     def send_frame(self, values: Floats, deadline: Deadline) -> None:
         header, payload = encode_word(values.size), payload_of(values)
@@ -108,11 +126,8 @@ class Connection:
                 self.write(payload, deadline)
 
     def recv_frame(self, max_elements: int, deadline: Deadline) -> Floats:
-        header = memoryview(bytearray(WORD_SIZE))
         with self._turn(self._recv_lock, deadline):
-            self.received = FRAME_START
-            self.read(header, deadline)
-            count = decode_word(header)
+            count = self.read_count(deadline)
             check_count(count, max_elements, f"the frame from {self}")
             # A count is only a claim, so the array grows as the values really arrive.
             values: Floats = np.empty(min(count, CHUNK), ELEMENT)
@@ -144,16 +159,18 @@ class Connection:
             raise self._ended(last_offset)
         return True
 
-    def shut_down(self) -> None:
-        """End the stream, and wake any thread that is waiting on it."""
-        self._is_shut_down = True
+    def end_stream(self) -> None:
+        # Not SHUT_RDWR: Linux would never reopen the window, and a blocked writer would stay so.
         with contextlib.suppress(OSError):
-            self.sock.shutdown(socket.SHUT_RDWR)
+            self.sock.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         # Closing over unread bytes resets the connection, which drops frames still on their way.
+        # Reading also opens the window, so a peer that writes on meets that reset at once.
         with self.sock, contextlib.suppress(OSError, ValueError):
             unread = sockets.unread_bytes(self.sock)
+            if unread and sockets.has_undelivered_bytes(self.sock):
+                unread += _MOST_BYTES_ON_THEIR_WAY
             while unread > 0 and (dropped := self.sock.recv(min(unread, 2**16))):
                 unread -= len(dropped)
 
@@ -162,8 +179,6 @@ class Connection:
         """Keep the frames of different threads apart."""
         while not lock.acquire(timeout=TICK):
             deadline.check(self)
-            if self._is_shut_down:
-                raise PeerClosedError(f"the connection to {self} is closed")
         yield
         # Not released after an error: the next thread would start in the middle of a frame.
         lock.release()
@@ -174,3 +189,32 @@ class Connection:
 
     def _lost(self, error: OSError) -> PeerClosedError:
         return PeerClosedError(f"lost the connection to {self}: {error}")
+
+
+def write_to_all(
+    peers: Sequence[Connection], data: memoryview, offset: int, deadline: Deadline
+) -> None:
+    """Write what each peer lacks of `data`, which starts at `offset` in the frame.
+
+    The peers may read in any order.
+    """
+    end = offset + len(data)
+    behind = {}
+    for peer in peers:
+        if peer.sent < end:
+            peer.push(data if peer.sent == offset else data[peer.sent - offset :])
+        if peer.sent < end:
+            behind[peer.sock.fileno()] = peer
+    if not behind:
+        return
+    poller = select.poll()
+    for descriptor in behind:
+        poller.register(descriptor, POLLOUT)
+    while behind:
+        deadline.check(next(iter(behind.values())))
+        for descriptor, _ in poller.poll(TICK_MS):
+            peer = behind[descriptor]
+            peer.push(data[peer.sent - offset :])
+            if peer.sent == end:
+                poller.unregister(descriptor)
+                del behind[descriptor]

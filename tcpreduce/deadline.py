@@ -3,17 +3,19 @@
 import logging
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, thread_time
 
-from tcpreduce.errors import TransportTimeoutError
+from tcpreduce.errors import TransportError, TransportTimeoutError
 
 log = logging.getLogger("tcpreduce")
 
 REPORT_INTERVAL = 30.0
 # No single wait is longer than this, so a blocked call keeps looking at its deadline, at its
-# other peers, and at a Ctrl-C that the system delivered to another thread.
+# other peers, at a close() and at a Ctrl-C that the system delivered to another thread.
 TICK_MS = 50
 TICK = TICK_MS / 1000
+# In a large world, ticks are spaced out so that `on_tick` takes no more of the time than this.
+_ON_TICK_SHARE = 0.005
 
 
 def check_timeout(name: str, seconds: float | None) -> None:
@@ -28,20 +30,23 @@ def check_timeout(name: str, seconds: float | None) -> None:
 class Deadline:
     """The time left for one call. Every loop that waits calls `check` on each pass."""
 
-    __slots__ = ("_next_report", "_next_tick", "_seconds", "_started", "on_tick")
+    # Defaults on the class, since most calls are over before they need any of these.
+    on_tick: Callable[[object], object] | None = None
+    is_cancelled = False
+    _next_tick = TICK
+    _last_report = 0.0
 
     def __init__(self, seconds: float | None) -> None:
         self._started = monotonic()
         self._seconds = seconds or math.inf
-        self._next_tick = TICK
-        self._next_report = REPORT_INTERVAL
-        self.on_tick: Callable[[object], None] | None = None
 
     def remaining(self) -> float:
         return self._seconds - (monotonic() - self._started)
 
     def check(self, awaited: object) -> None:
         """Raise if time is up. Once a tick, call `on_tick`, and log if the wait is long."""
+        if self.is_cancelled:
+            raise TransportError(f"cancelled while waiting for {awaited}")
         waited = monotonic() - self._started
         if waited >= self._seconds:
             raise TransportTimeoutError(
@@ -49,9 +54,10 @@ class Deadline:
             )
         if waited < self._next_tick:
             return
-        self._next_tick = waited + TICK
+        before = thread_time()
         if self.on_tick:
             self.on_tick(awaited)
-        if waited >= self._next_report:
-            self._next_report = waited + REPORT_INTERVAL
+        self._next_tick = waited + max(TICK, (thread_time() - before) / _ON_TICK_SHARE)
+        if waited >= self._last_report + REPORT_INTERVAL:
+            self._last_report = waited
             log.warning("still waiting for %s after %.0f s", str(awaited), waited)

@@ -5,7 +5,7 @@ import socket
 import time
 
 from tcpreduce import sockets
-from tcpreduce.address import Endpoint, resolve
+from tcpreduce.address import Endpoint, resolve_in_time
 from tcpreduce.connection import Connection
 from tcpreduce.deadline import Deadline
 from tcpreduce.errors import TransportError, TransportTimeoutError
@@ -29,9 +29,10 @@ def reach_coordinator(address: str, rank: int, deadline: Deadline) -> Connection
 
 
 def _keep_trying(address: str, rank: int, deadline: Deadline) -> socket.socket:
-    endpoints = resolve(address)
     pause = _FIRST_PAUSE
     while True:
+        # Looked up each time, since the name may still point to an earlier coordinator.
+        endpoints = resolve_in_time(address, deadline)
         errors = []
         for endpoint in endpoints:
             patience = min(deadline.remaining() / len(endpoints), _LONGEST_ATTEMPT)

@@ -10,28 +10,34 @@ from tcpreduce.connection import Connection
 from tcpreduce.deadline import Deadline
 from tcpreduce.errors import TransportError
 
+Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
 class Lifecycle:
     """Runs calls, and ends every connection once one of them has failed.
 
-    Ending has two steps. Shutting the sockets down tells the peers and wakes blocked calls.
-    Closing them is left to the last call out, because a descriptor closed under a running
-    thread could be reused for some other file.
+    Ending has two steps. First the streams are ended, which tells the peers, and running calls
+    are cancelled. Closing the sockets is left to the last call out, because a descriptor closed
+    under a running thread could be reused for some other file.
     """
 
     def __init__(self, connections: Sequence[Connection], timeout: float | None) -> None:
         self._connections = connections
         self._timeout = timeout
-        self._running: dict[Deadline, bool] = {}  # whether each call is an all-reduce
+        self._running: dict[Deadline, bool] = {}  # whether each call is exclusive
         self._ended_because: str | None = None
         self._cause: BaseException | None = None
         self._lock = threading.RLock()  # reentrant: a signal handler may call close()
         _lifecycles.add(self)
 
-    def run(self, call: Callable[..., Result], *args: object, exclusive: bool = False) -> Result:
-        """Return `call(*args, deadline)`. An exclusive call may overlap no other."""
+    def run(
+        self,
+        call: Callable[[Argument, Deadline], Result],
+        argument: Argument,
+        exclusive: bool = False,
+    ) -> Result:
+        """Return `call(argument, deadline)`. An exclusive call may overlap no other."""
         deadline = Deadline(self._timeout)
         running = self._running
         try:
@@ -41,10 +47,10 @@ class Lifecycle:
                 raise TransportError(self._ended_because) from self._cause
             if len(running) > 1 and any(running.copy().values()):
                 raise TransportError(
-                    "another thread is using this transport, and an all-reduce needs it alone"
+                    "another thread is using this transport, and a collective call needs it alone"
                 )
             try:
-                return call(*args, deadline)
+                return call(argument, deadline)
             except BaseException as error:
                 reason = f"the transport was closed by an earlier error: {_describe(error)}"
                 if not self._end(reason, error) and isinstance(error, TransportError):
@@ -67,13 +73,15 @@ class Lifecycle:
         self._ended_because = "the transport belongs to the process that this one was forked from"
 
     def _end(self, reason: str, cause: BaseException | None) -> bool:
-        """Shut the connections down. Return False if that had already happened."""
+        """End the streams and cancel the calls. Return False if that had already happened."""
         with self._lock:
             if self._ended_because is not None:
                 return False
             self._cause, self._ended_because = cause, reason
             for connection in self._connections:
-                connection.shut_down()
+                connection.end_stream()
+            for deadline in self._running.copy():
+                deadline.is_cancelled = True
             return True
 
     def _close_if_idle(self) -> None:

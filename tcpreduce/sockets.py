@@ -12,9 +12,12 @@ import weakref
 
 # Python ignores SIGPIPE, but a program may have restored it.
 SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+# macOS refuses a read or write of 2 GiB or more.
+MAX_TRANSFER = 2**30
 _DARWIN_SO_NOSIGPIPE = 0x1022
+_DARWIN_SO_NWRITE = 0x1024
 # Linux flags the end of a stream with POLLRDHUP, macOS with POLLHUP.
-_ENDED = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR
+ENDED = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -64,11 +67,18 @@ def poller_for(sock: socket.socket, events: int) -> "select.poll":
 
 def has_ended(sock: socket.socket) -> bool:
     """Whether the peer will send no more, even if some of what it sent is still unread."""
-    return any(events & _ENDED for _, events in poller_for(sock, select.POLLIN | _ENDED).poll(0))
+    return any(events & ENDED for _, events in poller_for(sock, select.POLLIN | ENDED).poll(0))
 
 
 def unread_bytes(sock: socket.socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def has_undelivered_bytes(sock: socket.socket) -> bool:
+    if sys.platform == "darwin":
+        return sock.getsockopt(socket.SOL_SOCKET, _DARWIN_SO_NWRITE) > 0
+    # Linux counts the end of the stream as one byte.
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder) > 1
 
 
 def raise_pending_error(sock: socket.socket) -> None:

@@ -11,16 +11,18 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tcpreduce import launchers
+from tcpreduce import broadcast, launchers, layout
 from tcpreduce.accept import WorkerAcceptor, accept_workers, listen
 from tcpreduce.address import Endpoint, format_address
 from tcpreduce.allreduce import CoordinatorReducer, WorkerReducer
 from tcpreduce.arrays import readable_floats, sendable_floats, writable_floats
+from tcpreduce.buffers import Scratch
 from tcpreduce.connection import Connection
-from tcpreduce.deadline import Deadline, check_timeout
+from tcpreduce.deadline import Deadline, check_timeout, log
 from tcpreduce.dial import reach_coordinator
 from tcpreduce.errors import PeerIndexError, RankError, TransportError
 from tcpreduce.lifecycle import Lifecycle
+from tcpreduce.spin import Spinner, has_a_core_each
 from tcpreduce.wire import (
     ELEMENT,
     MAX_COUNT,
@@ -33,6 +35,8 @@ from tcpreduce.wire import (
 JOIN_TIMEOUT = 120.0
 TIMEOUT = 600.0
 MAX_ELEMENTS = 2**28
+
+_NOTHING = np.empty(0, np.float32)
 
 
 class NodeRole(enum.Enum):
@@ -64,7 +68,10 @@ class TcpTransport:
         self._world_size = world_size
         self._max_elements = max_elements
         self._lifecycle = Lifecycle(peers, timeout)
-        self._reducer = WorkerReducer(peers) if rank else CoordinatorReducer(peers)
+        self._scratch = Scratch()
+        spinner = Spinner() if has_a_core_each(world_size or rank + 1) else None
+        reducer = WorkerReducer if rank else CoordinatorReducer
+        self._reducer = reducer(peers, self._scratch, spinner)
 
     @classmethod
     def coordinator(
@@ -123,16 +130,21 @@ class TcpTransport:
         The address is `TCPREDUCE_ADDR`, or else `MASTER_ADDR` with `MASTER_PORT` + 1000.
         """
         rank, world_size = launchers.find_rank_and_size(os.environ)
-        # A world of one listens nowhere, so it needs no address.
-        address = launchers.find_address(os.environ) if world_size > 1 else "localhost:0"
+        if launchers.find_doubt(os.environ):
+            log.warning("%s", launchers.describe(os.environ))
         join = functools.partial(cls.worker, rank=rank) if rank else cls.coordinator
-        return join(
-            address,
-            world_size=world_size,
-            join_timeout=join_timeout,
-            timeout=timeout,
-            max_elements=max_elements,
-        )
+        try:
+            return join(
+                # A world of one listens nowhere, so it needs no address.
+                launchers.find_address(os.environ) if world_size > 1 else "localhost:0",
+                world_size=world_size,
+                join_timeout=join_timeout,
+                timeout=timeout,
+                max_elements=max_elements,
+            )
+        except TransportError as error:
+            error.args = (f"{error}; {launchers.describe(os.environ)}",)
+            raise
 
     @property
     def rank(self) -> int:
@@ -155,7 +167,8 @@ class TcpTransport:
         connection = self._peer(peer)
         values = sendable_floats(data)
         check_fits_frame(self, values.size, "the array")
-        self._lifecycle.run(connection.send_frame, np.ascontiguousarray(values, ELEMENT).ravel())
+        flat = np.ascontiguousarray(values, ELEMENT).ravel()
+        self._lifecycle.run(connection.send_frame, flat)
 
     def recv(self, peer: int) -> Floats:
         """Return a peer's next frame as a new, flat float32 array."""
@@ -168,18 +181,30 @@ class TcpTransport:
         saves a buffer and a copy, but a failure may leave `out` partly written. It may be `data`.
         """
         if out is None:
-            source = target = writable_floats(data)
+            source, reduce = writable_floats(data), self._reducer.reduce
         else:
             source, target = readable_floats(data), writable_floats(out)
             if source.shape != target.shape:
                 raise ValueError(f"out has shape {target.shape}, but data has {source.shape}")
-        check_fits_frame(self, source.size, "the array")
-        self._lifecycle.run(self._reducer.reduce, source, target, out is not None, exclusive=True)
+            reduce = functools.partial(self._reducer.reduce, out=target)
+        if source.size > self._max_elements:
+            check_fits_frame(self, source.size, "the array")
+        self._lifecycle.run(reduce, source, exclusive=True)
+
+    def broadcast(self, data: ArrayLike) -> None:
+        """Replace `data` with rank 0's, bit for bit. If this raises, `data` is unchanged."""
+        array = writable_floats(data)
+        check_fits_frame(self, array.size, "the array")
+        self._lifecycle.run(self._broadcast, array, exclusive=True)
+
+    def barrier(self) -> None:
+        """Return once every rank has called this."""
+        self.allreduce_sum(_NOTHING)
 
     def close(self) -> None:
         """Close every connection. Safe to repeat, and from any thread: blocked calls raise."""
         self._lifecycle.close()
-        self._reducer.release_memory()
+        self._scratch.release()
 
     def __enter__(self) -> Self:
         return self
@@ -189,6 +214,18 @@ class TcpTransport:
 
     def __repr__(self) -> str:
         return f"<TcpTransport rank={self._rank} world_size={self._world_size}>"
+
+    def _broadcast(self, array: Floats, deadline: Deadline) -> None:
+        result = array
+        if self._rank:
+            result = self._scratch.like(array)
+            broadcast.request(self._peers[0], deadline)
+            broadcast.receive_into(self._peers[0], result, deadline)
+        else:
+            broadcast.send_on_request(self._peers, array, deadline)
+        # A barrier, so that no rank succeeds unless all have the values.
+        self._reducer.reduce(_NOTHING, deadline)
+        array[...] = result  # free when they are the same array
 
     def _peer(self, index: int) -> Connection:
         index = _integer("peer", index)
@@ -227,6 +264,16 @@ def loopback_pair(
 def check_fits_frame(transport: TcpTransport, count: int, subject: str) -> None:
     """Raise if `count` is over the transport's limit. A method would add to the public API."""
     check_count(count, transport._max_elements, subject)
+
+
+def check_same_layout(transport: TcpTransport, own_layout: str) -> None:
+    """Raise on every rank unless all bring the same layout."""
+    peers, rank = transport._peers, transport._rank
+    if rank:
+        check = functools.partial(layout.check_as_worker, peers[0], rank)
+    else:
+        check = functools.partial(layout.check_as_coordinator, peers)
+    transport._lifecycle.run(check, own_layout, exclusive=True)
 
 
 def _integer(name: str, value: int) -> int:

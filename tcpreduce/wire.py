@@ -19,9 +19,11 @@ ELEMENT = np.dtype("<f4")
 ELEMENT_SIZE = 4
 WORD_SIZE = 4
 MAX_COUNT = 2**32 - 1
-# Text, a TLS hello and a small big-endian rank all read as 2^24 or more, so keeping ranks
-# below that tells a stray client from a misconfigured worker.
+# Text and a small big-endian rank read as 2^24 or more, so keeping ranks below that tells most
+# stray clients from a misconfigured worker.
 MAX_WORLD_SIZE = 2**24
+# The starts of a TLS handshake record, of any version, that is shorter than 256 bytes.
+_SHORT_TLS_HELLOS = {bytes([0x16, 3, minor, 0]) for minor in range(5)}
 
 encode_word = struct.Struct("<I").pack
 
@@ -47,9 +49,10 @@ def length_mismatch(
     expected: bytes, got: bytes | memoryview, sender: object
 ) -> LengthMismatchError:
     """The error for a header that differs from this rank's own."""
+    ours, theirs = decode_word(expected), decode_word(got)
+    hint = "" if ours and theirs else "; barrier, broadcast and check_layout start with 0"
     return LengthMismatchError(
-        f"allreduce length mismatch: expected {decode_word(expected)}, "
-        f"got {decode_word(got)} from {sender}"
+        f"allreduce length mismatch: expected {ours}, got {theirs} from {sender}{hint}"
     )
 
 
@@ -58,6 +61,12 @@ def check_world_size(world_size: int) -> None:
         raise RankError(f"world_size must be > 0, got {world_size}")
     if world_size > MAX_WORLD_SIZE:
         raise RankError(f"world_size must be at most {MAX_WORLD_SIZE}, got {world_size}")
+
+
+def is_stray(announcement: bytes, world_size: int) -> bool:
+    """Whether these bytes come from some other kind of client, and not from a worker."""
+    rank = decode_word(announcement)
+    return rank >= MAX_WORLD_SIZE or (rank >= world_size and announcement in _SHORT_TLS_HELLOS)
 
 
 def check_worker_rank(rank: int, world_size: int | None) -> None:

@@ -220,13 +220,53 @@ def test_an_address_that_is_no_string_is_refused(lab):
         TcpTransport.worker(("127.0.0.1", lab.port), 1)
 
 
-def test_an_unknown_host_fails_without_retrying(monkeypatch):
-    def not_found(*args, **kwargs):
-        raise socket.gaierror(socket.EAI_NONAME, "no such name")
+def answer_lookups(monkeypatch, *answers):
+    """Give each answer in turn, then the last for ever: a host, or the number of an error."""
+    answers, look_up = list(answers), socket.getaddrinfo
 
-    monkeypatch.setattr(socket, "getaddrinfo", not_found)
-    with pytest.raises(TransportError, match=r"failed to connect to typo:1: .*no such name"):
-        TcpTransport.worker("typo:1", 1, join_timeout=None)
+    def answer(name, *args, **kwargs):
+        if name in (b"127.0.0.1", "127.0.0.1"):
+            return look_up(name, *args, **kwargs)
+        host = answers.pop(0) if len(answers) > 1 else answers[0]
+        if isinstance(host, int):
+            raise socket.gaierror(host, "no such name")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", answer)
+
+
+@pytest.mark.parametrize("error", [socket.EAI_NONAME, socket.EAI_AGAIN])
+@pytest.mark.parametrize("late_at", ["coordinator", "worker"])
+def test_a_name_may_resolve_late(lab, monkeypatch, caplog, late_at, error):
+    answer_lookups(monkeypatch, error, error, "127.0.0.1")
+    address = {late_at: f"master-0:{lab.port}"}
+    joining = lab.start_coordinator(2, address.get("coordinator"))
+    lab.worker(1, address=address.get("worker")).send(0, [4])
+    assert joining.result().recv(0).tolist() == [4]
+    assert caplog.text.count("cannot resolve master-0") == 1
+
+
+@pytest.mark.usefixtures("ipv6")
+def test_a_worker_follows_a_name_that_moves(lab, monkeypatch):
+    answer_lookups(monkeypatch, "::1", "127.0.0.1")
+    joining = lab.start_coordinator(2)
+    lab.worker(1, address=f"master-0:{lab.port}", join_timeout=PATIENCE).send(0, [4])
+    assert joining.result().recv(0).tolist() == [4]
+
+
+def test_a_name_that_never_resolves_is_an_error_at_the_deadline(monkeypatch):
+    answer_lookups(monkeypatch, socket.EAI_NONAME)
+    with pytest.raises(TransportTimeoutError, match=r"failed to connect to typo:1: .*no such name"):
+        TcpTransport.worker("typo:1", 1, join_timeout=0.05)
+    with pytest.raises(TransportTimeoutError, match=r"failed to bind typo:1: .*no such name"):
+        TcpTransport.coordinator("typo:1", 2, join_timeout=0.05)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.300:1", "[::x]:1"])
+def test_a_mistyped_ip_address_fails_without_retrying(monkeypatch, address):
+    answer_lookups(monkeypatch, socket.EAI_NONAME)
+    with pytest.raises(TransportError, match="no such name"):
+        Background(TcpTransport.worker, address, 1, join_timeout=None).result()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

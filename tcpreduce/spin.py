@@ -1,0 +1,55 @@
+"""A brief spin before a small round goes to sleep on its socket.
+
+Waking a process on an idle core takes longer than the rest of such a round. But a spin pays only
+when the answer is near and nobody else wants the core, so the time lost in other spins is rationed.
+"""
+
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic
+
+_LONGEST_SPIN = 0.0003
+# A pass of the loop that takes this long has handed the core, or the GIL, to someone else.
+_LONGEST_PASS = 0.00002
+# Once spins have lost this many seconds in a period, there are no more until it ends.
+_ALLOWANCE = 0.005
+_PERIOD = 0.25
+
+# In some Pythons, os.sched_yield keeps the GIL while another process has the core.
+_yield_core = ctypes.CDLL(None).sched_yield
+
+
+def has_a_core_each(ranks: int) -> bool:
+    """Ranks that share cores never leave one idle, so they are faster without a spin."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    # A process with one core has probably been pinned by its launcher, and so have the others.
+    return ranks <= (cores if cores > 1 else os.cpu_count() or 1)
+
+
+class Spinner:
+    def __init__(self) -> None:
+        self._period_ends = self._rests_until = -math.inf
+        self._lost = 0.0
+
+    def spin(self, poll: Callable[[int], object]) -> bool:
+        """Return whether the poller had an event in time."""
+        started = now = monotonic()
+        if now < self._rests_until:
+            return False
+        while not poll(0):
+            _yield_core()
+            before, now = now, monotonic()
+            if now - before > _LONGEST_PASS or now - started > _LONGEST_SPIN:
+                self._count_as_lost(started, now)
+                return False
+        return True
+
+    def _count_as_lost(self, started: float, now: float) -> None:
+        if now > self._period_ends:
+            self._period_ends, self._lost = now + _PERIOD, 0.0
+        self._lost += now - started
+        if self._lost > _ALLOWANCE:
+            self._rests_until = self._period_ends
