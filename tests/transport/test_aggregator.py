@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from tests.transport.helpers import (
     expect_frame,
     floats,
     frame,
+    read_to_end,
     sample,
 )
 
@@ -56,6 +59,16 @@ def test_a_failed_round_changes_no_gradient(lab):
     with pytest.raises(PeerClosedError):
         TcpAllReduceAggregator(coordinator).sum(gradients)
     assert_same_bits(gradients[0], sample(STREAMED))
+
+
+def test_ctrl_c_after_the_round_changes_nothing_and_closes_the_transport(lab, monkeypatch):
+    coordinator, worker = lab.scripted_workers(2)
+    worker.sendall(frame([10]))
+    monkeypatch.setattr(aggregator, "ieee_arithmetic", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        TcpAllReduceAggregator(coordinator).average([gradient := floats(1)])
+    assert gradient == 1
+    assert read_to_end(worker) == frame([11])
 
 
 def test_an_average_needs_the_world_size(lab):

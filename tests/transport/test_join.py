@@ -17,6 +17,7 @@ from tcpreduce import (
     loopback_pair,
     sockets,
 )
+from tcpreduce.wire import is_stray
 from tests.transport.helpers import (
     PATIENCE,
     Background,
@@ -102,6 +103,8 @@ def test_a_bad_rank_fails_the_join_and_closes_its_connections(lab, rank, message
         (b"", False, "stayed silent"),
         (b"GET / HTTP/1.1\r\n\r\n", False, "b'GET '"),
         (b"\x16\x03\x01\x02\0", False, "invalid worker rank"),
+        (b"\x16\x03\x01\0\xd2", False, "invalid worker rank 66326"),
+        (b"\x16\x03\x03\0\xd2", False, "invalid worker rank 197398"),
         (b"\0\0\0\x01", False, "invalid worker rank 16777216"),
     ],
 )
@@ -128,16 +131,24 @@ def test_a_stray_that_resets_is_dropped_with_a_warning(lab, caplog):
     assert joining.result().recv(0).tolist() == [5]
 
 
-@pytest.mark.parametrize("error", [BlockingIOError, ConnectionAbortedError])
-def test_a_connection_that_is_gone_before_its_accept_does_not_fail_the_join(
-    lab, monkeypatch, error
-):
+def test_a_short_tls_hello_is_a_rank_in_a_world_that_has_that_rank():
+    assert not is_stray(word(66326), 66327)
+    assert is_stray(word(66326), 66326)
+
+
+@pytest.mark.parametrize(
+    "code", ["EAGAIN", "ECONNABORTED", "EPROTO", "ENETUNREACH", "EHOSTDOWN", "EPERM", "no address"]
+)
+def test_a_connection_that_is_gone_before_its_accept_does_not_fail_the_join(lab, monkeypatch, code):
     accept = socket.socket.accept
 
     def lose_one(listener):
         monkeypatch.undo()
-        accept(listener)[0].close()
-        raise error
+        sock, _ = accept(listener)
+        if code == "no address":
+            return sock, None
+        sock.close()
+        raise OSError(getattr(errno, code), code)
 
     monkeypatch.setattr(socket.socket, "accept", lose_one)
     joining = lab.start_coordinator(2)

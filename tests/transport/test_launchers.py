@@ -1,5 +1,6 @@
-"""`from_env`, and the training example that uses it."""
+"""`from_env`, and the training examples that use it."""
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tcpreduce import TransportError
-from tcpreduce.launchers import find_address, find_rank_and_size
+from tcpreduce import TcpTransport, TransportError, TransportTimeoutError
+from tcpreduce.launchers import find_address, find_doubt, find_rank_and_size
 from tests.support import require_program
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "data_parallel.py")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLE = str(EXAMPLES / "data_parallel.py")
 SLURM = {"SLURM_PROCID": "7", "SLURM_NTASKS": "9"}
 
 
@@ -51,6 +53,54 @@ def test_the_address_is_ours_or_beside_torchruns(environ, expected):
 def test_a_missing_or_bad_variable_is_named(find, environ, message):
     with pytest.raises(TransportError, match=message):
         find(environ)
+
+
+def variables(text):
+    return dict(pair.split("=") for pair in text.split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ("RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4", "WORLD_SIZE=4"),
+        ("RANK=0 WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=4", "SLURM_NTASKS=4"),
+        ("RANK=0 WORLD_SIZE=4 PMI_RANK=3 PMI_SIZE=4", "PMI_RANK=3"),
+        ("RANK=3 SLURM_PROCID=0 SLURM_NTASKS=1", "RANK=3"),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", "srun"),
+    ],
+)
+def test_variables_that_cannot_all_be_right_are_named(settings, named):
+    assert named in find_doubt(variables(settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0",
+        "SLURM_PROCID=0 SLURM_NTASKS=1",
+        "PMI_RANK=2 PMI_SIZE=4 SLURM_PROCID=2 SLURM_NTASKS=4",
+        "RANK=9 WORLD_SIZE=16 SLURM_PROCID=1 SLURM_NTASKS=2",  # srun starts a torchrun per machine
+        "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=4",
+        "RANK=1 WORLD_SIZE=2 PMI_RANK=none",
+    ],
+)
+def test_the_usual_nestings_of_launchers_raise_no_doubt(settings):
+    assert find_doubt(variables(settings)) is None
+
+
+def test_a_doubtful_world_of_one_is_not_silent(monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", variables("RANK=0 WORLD_SIZE=1 PMI_RANK=1 PMI_SIZE=2"))
+    with TcpTransport.from_env() as transport:
+        assert transport.world_size == 1
+    assert "RANK=0 and WORLD_SIZE=1, but that contradicts PMI_RANK=1 and PMI_SIZE=2" in caplog.text
+
+
+def test_a_batch_script_without_srun_is_told_before_and_after_its_wait(lab, monkeypatch, caplog):
+    settings = f"SLURM_PROCID=0 SLURM_NTASKS=4 TCPREDUCE_ADDR={lab.address}"
+    monkeypatch.setattr(os, "environ", variables(settings))
+    with pytest.raises(TransportTimeoutError, match=r"rank 3 to join.*SLURM_NTASKS=4.*with srun"):
+        TcpTransport.from_env(join_timeout=0.01)
+    assert "start it with srun" in caplog.text
 
 
 def test_a_world_of_one_needs_no_address(lab):
@@ -93,3 +143,14 @@ def test_the_example_runs_under_mpirun(lab, tmp_path, trained_alone):
     )
     assert "2 ranks" in lab.output_of(process)
     np.testing.assert_allclose(np.load(tmp_path / "model.npy"), trained_alone, atol=1e-4)
+
+
+def test_the_second_example_gives_every_rank_the_fitted_weights(lab, tmp_path):
+    example, checkpoint = str(EXAMPLES / "checkpointed.py"), tmp_path / "model.npz"
+    command = [sys.executable, example, checkpoint]
+    ranks = [lab.start(*command, RANK=str(rank), WORLD_SIZE="3") for rank in range(3)]
+    for number, rank in enumerate(ranks):
+        assert lab.output_of(rank) == f"rank {number} matches the checkpoint"
+    with np.load(checkpoint) as saved:
+        for task, weights in runpy.run_path(example)["TRUE_WEIGHTS"].items():
+            np.testing.assert_allclose(saved[task], weights, atol=1e-3)

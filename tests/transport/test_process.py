@@ -81,6 +81,27 @@ def test_ctrl_c_ends_a_round_and_releases_the_peer(lab, handler, caught, later):
     assert later in error
 
 
+def test_a_signal_handler_never_sees_some_gradients_summed_and_others_not(lab):
+    assert (
+        lab.run_python("""
+        import signal
+        transport = TcpTransport.coordinator(ADDRESS, 1)
+        transport.allreduce_sum = lambda data, out: np.add(data, 1, out)
+        gradients = [np.zeros(2**14, np.float32) for _ in range(64)]
+        differences = []
+        signal.signal(
+            signal.SIGALRM, lambda *_: differences.append(gradients[0][0] - gradients[-1][0])
+        )
+        signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+        while len(differences) < 300 or gradients[0][0] < 20:
+            TcpAllReduceAggregator(transport).sum(gradients)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(any(differences))
+    """)
+        == "False"
+    )
+
+
 def test_ctrl_c_ends_a_join_and_releases_those_who_came(lab):
     process = lab.start_python("""
         import signal

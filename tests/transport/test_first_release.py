@@ -1,0 +1,55 @@
+"""Worlds in which some ranks run release 0.1.0, which the fixture holds unchanged."""
+
+import hashlib
+from pathlib import Path
+
+import pytest
+
+from tests.transport.helpers import STREAMED, sample
+
+RELEASE = {
+    "PYTHONPATH": str(Path(__file__).parent / "fixtures" / "tcpreduce-0.1.0.zip"),
+    "PYTHONSAFEPATH": "1",  # or the checkout would come first
+}
+COUNTS = [0, 1, 1024, 2**17, 2**17 + 1, STREAMED, 3]
+
+RANK = f"""
+    import hashlib
+    with TcpTransport.from_env() as transport:
+        rank, digest = transport.rank, hashlib.sha256()
+        print("new" if hasattr(transport, "barrier") else "old")
+        for count in {COUNTS}:
+            data = np.random.default_rng(rank).standard_normal(count, np.float32) * 10**rank
+            transport.allreduce_sum(data)
+            digest.update(data)
+        print(digest.hexdigest())
+        gradients = {{"b": np.full(2, rank, np.float32), "a": np.full(1, 6, np.float32)}}
+        TcpAllReduceAggregator(transport).average(gradients)
+        print(*gradients["a"], *gradients["b"])
+        if rank:
+            transport.send(0, transport.recv(0) * rank)
+        else:
+            for peer in range(2):
+                transport.send(peer, [5])
+                assert transport.recv(peer) == 5 * (peer + 1)
+        getattr(transport, "barrier", lambda: transport.allreduce_sum(np.empty(0, np.float32)))()
+        try:
+            transport.allreduce_sum(np.ones(2 + (rank == 2), np.float32))
+        except TransportError as error:
+            print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize("releases", [("old", "new", "old"), ("new", "old", "new")], ids="-".join)
+def test_old_and_new_ranks_work_and_fail_together(lab, releases):
+    ranks = [
+        lab.start_python(RANK, RANK=str(rank), WORLD_SIZE="3", **(RELEASE if it == "old" else {}))
+        for rank, it in enumerate(releases)
+    ]
+    digest = hashlib.sha256()
+    for count in COUNTS:
+        digest.update(sample(count, 0) + sample(count, 1) + sample(count, 2))
+    errors = ["LengthMismatchError", "PeerClosedError", "PeerClosedError"]
+    for rank, release, error in zip(ranks, releases, errors, strict=True):
+        expected = [release, digest.hexdigest(), "6.0 1.0 1.0", error]
+        assert lab.output_of(rank).splitlines() == expected
