@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from conformance.runner.config import from_command
 
 HERE = Path(__file__).parent
 TIMEOUT = 120
+SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # Without these, Open MPI would use shared memory, and refuse more ranks than cores.
 MPI_OVER_TCP = [
@@ -84,9 +86,21 @@ def gloo_world(python: str, size: int) -> Iterator[Gloo]:
         yield Gloo(ranks)
 
 
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(count):
+            # In a session of its own, as the ranks are: Linux may share the CPU out by session.
+            process = subprocess.Popen([sys.executable, "-c", SPIN], start_new_session=True)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        yield
+
+
 def compare(options: argparse.Namespace, workplace: Path) -> Iterator[Measurement]:
     with_out = from_command([sys.executable, str(HERE / "reference_out.py")], "reference-out")
     adapters = [BUILT_IN["reference"], with_out, prepare(BUILT_IN["rust"], None, print)]
+    adapters += [from_command(shlex.split(command), name) for name, command in options.adapter]
     program = workplace / "mpi_rank"
     if options.mpi:
         compiler = require_tool("mpicc", "--mpi", "install Open MPI with its headers")
@@ -108,12 +122,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gloo", metavar="PYTHON", help="a Python that has torch")
     parser.add_argument("--mpi", action="store_true", help="needs Open MPI's mpicc and mpirun")
+    parser.add_argument(
+        "--adapter",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "COMMAND"),
+        help="time this adapter too, such as another release's",
+    )
+    parser.add_argument("--busy", type=int, default=0, metavar="N", help="spin N other processes")
     add_measuring_options(parser)
     options = parser.parse_args()
     if options.json:
         require_writable(options.json)
     measurements = []
-    with tempfile.TemporaryDirectory() as workplace:
+    with tempfile.TemporaryDirectory() as workplace, busy_processes(options.busy):
         for measurement in compare(options, Path(workplace)):
             measurements.append(measurement)
             print(timings.row(measurement), flush=True)

@@ -36,6 +36,8 @@ STRAYS = {
     "silent": (b"", False),
     "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
     "tls": (bytes.fromhex("160301020001"), False),
+    # Shorter than 256 bytes, as from `curl --tls-max 1.2`. It reads as rank 66,326.
+    "short-tls": (bytes.fromhex("16030100d201"), False),
     "short-then-silent": (b"\x01\x00", False),
     "ssh": (b"SSH-2.0-OpenSSH_9.2\r\n", True),
 }
@@ -86,6 +88,14 @@ def start_reading(
         call, due = reduction.call, reduction.due[index]
     call.expect_waiting(f"for the frame of {scripted.peers[index].name}")
     return call, due
+
+
+def start_blocked_write(writer: ScriptedPeer, values: Bits) -> None:
+    """Write a frame as a blocking `send` does: for as long as it takes, and deaf meanwhile."""
+    writer.stop_reading()
+    writer.shrink_send_buffer()
+    writer.send_frame(values)
+    writer.settle()
 
 
 def check_sends_to_a_stalled_reader(scripted: ScriptedWorld, lengths: Sequence[int]) -> None:

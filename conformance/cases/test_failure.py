@@ -11,10 +11,12 @@ from conformance.cases.samples import (
     HUGE_COUNTS,
     MEMORY_ALLOWANCE,
     Ending,
+    start_blocked_write,
     start_reading,
 )
 from conformance.harness.expect import (
     expect_end,
+    expect_release,
     setup,
 )
 from conformance.harness.scripted_world import Reduction, ScriptedWorld
@@ -212,6 +214,19 @@ def test_every_innocent_is_told(world: World, cause: str, place: tuple[int, int,
     for peer in scripted.peers:
         if peer is not culprit:
             expect_end(peer)
+
+
+@rule("failure.others-told", COORDINATOR, "blocked-writer")
+def test_a_worker_that_is_blocked_in_its_write_is_told(world: World) -> None:
+    scripted = ScriptedWorld.join(world, 3)
+    culprit, writer = scripted.peers
+    reducing = scripted.rank.allreduce(values := scripted.fresh(SIZES["large"]))
+    reducing.expect_waiting("for the workers' frames")
+    start_blocked_write(writer, values)
+    culprit.close()
+    with setup():
+        reducing.expect_error()
+    expect_release(writer)
 
 
 @rule("failure.noticed-promptly", COORDINATOR, "rank")

@@ -5,9 +5,10 @@ from conformance.cases.samples import (
     BEYOND_BUFFERS,
     STRAYS,
     check_sends_to_a_stalled_reader,
+    start_blocked_write,
     start_reading,
 )
-from conformance.harness.expect import expect_end, expect_frame, setup
+from conformance.harness.expect import expect_end, expect_frame, expect_release, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
@@ -243,3 +244,12 @@ def test_close_reaches_every_peer(world: World) -> None:
     scripted.rank.close().expect_ok()
     for peer in scripted.peers:
         expect_end(peer)
+
+
+@rule("stream.close-ends-it", BOTH, "blocked-writer")
+def test_close_reaches_a_peer_that_is_blocked_in_a_write(world: World) -> None:
+    scripted = ScriptedWorld.join(world)
+    start_blocked_write(scripted.peers[0], scripted.fresh(BEYOND_BUFFERS))
+    closing = scripted.rank.close()
+    expect_release(scripted.peers[0])
+    closing.wait()

@@ -101,6 +101,19 @@ def expect_end(peer: ScriptedPeer) -> None:
         fail(Check.END, "hang", expected, seen, stream=peer.stream())
 
 
+def expect_release(writer: ScriptedPeer) -> None:
+    """A peer that reads only after its write must get that far, and then find the end."""
+    is_released = writer.loop.wait(lambda: not writer.is_writing)
+    seen = f"it is still blocked after {writer.loop.last_wait}"
+    writer.resume_reading()
+    if not is_released:
+        # A connection that is simply left open is another mistake, and has another cause.
+        has_ended = writer.loop.await_idle(until=lambda: writer.ended)
+        expected = f"the write of {writer.name} to finish or to fail"
+        fail(Check.RELEASE if has_ended else Check.END, "hang", expected, seen)
+    expect_end(writer)
+
+
 def _expect_message(
     peer: ScriptedPeer, header: int, values: Bits | None, during: Call | None
 ) -> Message:

@@ -42,6 +42,7 @@ class Check(Enum):
     SILENCE = auto()
     READING = auto()
     END = auto()
+    RELEASE = auto()
     # From an adapter's processes.
     DESCRIPTORS = auto()
     THREADS = auto()

@@ -73,6 +73,10 @@ class ScriptedPeer:
             self.write(data[start:end], f"bytes {start} to {end - 1} of {len(data)}")
             start = end
 
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._outbox)
+
     def flush(self) -> None:
         if not self.loop.wait(lambda: not self._outbox):
             seen = f"nothing was read for {self.loop.last_wait}"

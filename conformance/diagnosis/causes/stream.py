@@ -267,6 +267,11 @@ def close_leaves_open(e: Evidence) -> object:
     return e.check is Check.END and e.last_verb == "close"
 
 
+@STREAM.add("a peer that is blocked in a write is not released")
+def writer_not_released(e: Evidence) -> object:
+    return e.check is Check.RELEASE
+
+
 @STREAM.add("a short timeout is built in", "stream.split")
 def short_timeout(e: Evidence) -> object:
     if e.kind != "error" or e.has_deadline or any(it.hung_up for it in e.connections):

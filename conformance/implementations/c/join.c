@@ -12,7 +12,7 @@
 enum {
     MAX_WORLD_SIZE = 1 << 16,
     // The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
-    FIRST_STRAY_RANK = 1 << 24,
+    FIRST_STRAY_RANK = 1 << 16,
 };
 
 typedef struct {

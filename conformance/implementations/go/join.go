@@ -15,7 +15,7 @@ import (
 const (
 	maxWorldSize = 1 << 16
 	// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
-	firstStrayRank = 1 << 24
+	firstStrayRank = 1 << 16
 )
 
 // Coordinator listens on address, and returns once every worker has announced itself.

@@ -40,6 +40,11 @@ class StrayEndsJoin(Plain):
         return self.decode_rank(self.read(connection, 4))
 
 
+@fault("join.strays-ignored", "a stray connection ends the join")
+class ShortTlsHelloIsARank(Plain):
+    first_stray_rank = 2**24
+
+
 @fault("join.strays-ignored", "a stray connection blocks the join")
 class SilenceBlocksJoin(Plain):
     def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
@@ -90,6 +95,18 @@ class CloseSkipsLastPeer(Plain):
             with suppress(OSError):
                 os.dup(connection.fileno())
         super().close()
+
+
+@fault("stream.close-ends-it", "a peer that is blocked in a write is not released")
+class ShutsDownBeforeItDrains(Plain):
+    """On Linux, reading after this shutdown does not reopen the window."""
+
+    def hang_up(self, connection: Socket) -> None:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+            while connection.recv(2**20):
+                pass
+        connection.close()
 
 
 @fault("address.ipv6", "IPv6 addresses are not understood")

@@ -26,6 +26,7 @@ class Plain:
     rank = 0
     world_size: int | None = None
     backlog = 512
+    first_stray_rank = 2**16
 
     def __init__(self, timeout: float | None = None) -> None:
         self.timeout = timeout
@@ -64,8 +65,8 @@ class Plain:
         pass
 
     def check_world_size(self, size: int) -> None:
-        if not 0 < size <= 2**24:
-            raise PortError("world_size must be > 0, and at most 2^24")
+        if not 0 < size <= 2**16:
+            raise PortError("world_size must be > 0, and at most 2^16")
 
     def check_worker_rank(self, rank: int) -> None:
         if not 0 < rank < 2**32:
@@ -123,7 +124,7 @@ class Plain:
             rank = self.decode_rank(self.read(connection, 4))
         except (PortError, ConnectionError):
             return None
-        return rank if rank < 2**24 else None
+        return rank if rank < self.first_stray_rank else None
 
     def check_rank(self, rank: int, size: int) -> None:
         if not 0 < rank < size:

@@ -12,7 +12,7 @@ import {
 } from "./connection.mjs";
 
 // The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
-const FIRST_STRAY_RANK = 2 ** 24;
+const FIRST_STRAY_RANK = 2 ** 16;
 
 async function endpointsOf(address) {
   const parts = /^(?:\[(.+)\]|([^:]+)):(\d+)$/.exec(address);

@@ -14,7 +14,7 @@ from contextlib import suppress
 VALUE_ORDER = "little"
 MAX_WORLD_SIZE = 2**16
 # The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
-FIRST_STRAY_RANK = 2**24
+FIRST_STRAY_RANK = 2**16
 CHUNK_SIZE = 2**20
 # More than a socket holds, yet a peer that keeps writing cannot hold up a close.
 MAX_DRAINED_CHUNKS = 64

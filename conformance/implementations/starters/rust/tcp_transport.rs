@@ -13,7 +13,7 @@ type Result<T> = std::result::Result<T, ModelError>;
 
 const MAX_WORLD_SIZE: usize = 1 << 16;
 /// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
-const FIRST_STRAY_RANK: usize = 1 << 24;
+const FIRST_STRAY_RANK: usize = 1 << 16;
 /// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
 const MAX_DRAINED_BYTES: u64 = 1 << 26;
 
