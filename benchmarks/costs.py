@@ -18,7 +18,7 @@ from tcpreduce import TcpTransport
 
 HOST = "127.0.0.1"
 WORLD_SIZES = (1000, 2000, 4000, 8000)
-WAIT_SECONDS = 5
+WAIT_SECONDS = 10
 TURNS = 9
 TURN_SECONDS = 0.3
 LARGE_COUNT = 2**22
@@ -80,11 +80,12 @@ def scaling(size: int) -> str:
     started = time.perf_counter()
     with coordinating(size, crowd) as transport:
         join = time.perf_counter() - started
-        typical = statistics.median(timed_round(transport)[0] for _ in range(TURNS))
+        rounds = [timed_round(transport) for _ in range(TURNS)]
+        typical, work = map(statistics.median, zip(*rounds, strict=True))
         waited, used = timed_round(transport)
     return (
         f"{size} ranks: join {join * 1e3:.0f} ms, round {typical * 1e3:.2f} ms, "
-        f"a round that waits {WAIT_SECONDS} s uses {used / waited:.2%} of a core"
+        f"a wait of {WAIT_SECONDS} s adds {(used - work) / waited:.2%} of a core"
     )
 
 

@@ -13,7 +13,7 @@ from select import POLLIN, POLLOUT
 import numpy as np
 
 from tcpreduce import sockets
-from tcpreduce.arithmetic import ieee_arithmetic
+from tcpreduce.arithmetic import Adder
 from tcpreduce.arrays import has_wire_layout
 from tcpreduce.buffers import CHUNK, CHUNK_SIZE, Frame, Scratch
 from tcpreduce.connection import FRAME_START, Connection, write_to_all
@@ -78,15 +78,16 @@ class CoordinatorReducer(Reducer):
     ) -> None:
         super().__init__(peers, scratch, spinner)
         self._watch = Watch(peers)
+        self._adder = Adder()
 
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
         workers, inbox, outbox = self._peers, self._inbox, self._outbox
         self._watch.start_round(source.size, source.size, deadline)
-        with ieee_arithmetic():
-            for worker in workers:
-                worker.read_whole(inbox, self._spinner, deadline)
-                source = np.add(source, inbox.values, outbox.values)
-            write_to_all(workers, outbox.raw, FRAME_START, deadline)
+        add = self._adder.for_this_thread()
+        for worker in workers:
+            worker.read_whole(inbox, self._spinner, deadline)
+            source = add(source, inbox.values, outbox.values)
+        write_to_all(workers, outbox.raw, FRAME_START, deadline)
         return outbox.values
 
     def _reduce_streaming(self, source: Floats, result: Floats, deadline: Deadline) -> None:
@@ -98,18 +99,18 @@ class CoordinatorReducer(Reducer):
         write_to_all(workers, memoryview(header), FRAME_START, deadline)
 
         payload = payload_of(result)
-        with ieee_arithmetic():
-            for start in range(0, source.size, CHUNK):
-                partial, total = source[start : start + CHUNK], result[start : start + CHUNK]
-                addend = self._inbox.chunk[: total.size]
-                space = payload_of(addend)
-                for worker in workers:
-                    worker.read(space, deadline)
-                    partial = np.add(partial, addend, total)
-                # Never waits to write, because a worker may not read until its frame is out.
-                summed = payload[: (start + total.size) * ELEMENT_SIZE]
-                for worker in workers:
-                    worker.push(summed[worker.sent :])
+        add = self._adder.for_this_thread()
+        for start in range(0, source.size, CHUNK):
+            partial, total = source[start : start + CHUNK], result[start : start + CHUNK]
+            addend = self._inbox.chunk[: total.size]
+            space = payload_of(addend)
+            for worker in workers:
+                worker.read(space, deadline)
+                partial = add(partial, addend, total)
+            # Never waits to write, because a worker may not read until its frame is out.
+            summed = payload[: (start + total.size) * ELEMENT_SIZE]
+            for worker in workers:
+                worker.push(summed[worker.sent :])
         write_to_all(workers, payload, 0, deadline)
 
 

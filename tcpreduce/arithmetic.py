@@ -1,12 +1,16 @@
 """IEEE 754 arithmetic, whatever the calling thread's floating-point settings."""
 
 import contextlib
+import contextvars
 import ctypes
+import functools
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
+
+from tcpreduce.wire import Floats
 
 (_SUBNORMAL,) = struct.unpack("<d", struct.pack("<Q", 1))
 _ROOM_FOR_FENV_T = 256
@@ -18,6 +22,27 @@ def ieee_arithmetic() -> contextlib.AbstractContextManager[object]:
     if _SUBNORMAL + _SUBNORMAL == 0:
         return _default_environment()
     return np.errstate(all="ignore")
+
+
+class Adder:
+    """Gives `add(a, b, out)` under `ieee_arithmetic`, usually without the cost of entering it."""
+
+    def __init__(self) -> None:
+        self._quiet_add: Callable[[Floats, Floats, Floats], Floats] = _add
+        # From numpy 2, the error settings belong to a context, and not to a thread.
+        if not np.__version__.startswith("1."):
+            context = contextvars.Context()
+            context.run(np.seterr, all="ignore")
+            add: Callable[..., Floats] = np.add
+            self._quiet_add = functools.partial(context.run, add)
+
+    def for_this_thread(self) -> Callable[[Floats, Floats, Floats], Floats]:
+        return self._quiet_add if _SUBNORMAL + _SUBNORMAL else _add
+
+
+def _add(first: Floats, second: Floats, out: Floats) -> Floats:
+    with ieee_arithmetic():
+        return np.add(first, second, out)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The memory that an all-reduce works in."""
 
+import ctypes
+
 import numpy as np
 
 from tcpreduce.wire import ELEMENT, ELEMENT_SIZE, WORD_SIZE, Floats, encode_word, payload_of
@@ -47,6 +49,7 @@ class Frame:
         self._memory = allocate(16 + CHUNK)[15:]  # the values start on a cache line
         self.chunk = self._memory[1:]
         self.first_word = payload_of(self._memory[:1]).cast("I")
+        self.c_address = ctypes.byref(ctypes.c_char.from_buffer(self._memory.data))
         self.resize((0,), 0)
 
     def resize(self, shape: tuple[int, ...], count: int) -> None:
@@ -55,5 +58,6 @@ class Frame:
         self.raw = payload_of(self._memory[: 1 + count])
         self.raw[:WORD_SIZE] = self.header
         self.size = len(self.raw)
+        self.c_size = ctypes.c_size_t(self.size)
         self.header_word = self.first_word[0]  # quicker to compare than the bytes
         self.values = self._memory[1 : 1 + count].reshape(shape)

@@ -1,4 +1,4 @@
-"""Frames over one non-blocking socket."""
+"""Frames over one socket."""
 
 import contextlib
 import select
@@ -9,7 +9,7 @@ from select import POLLIN, POLLOUT
 
 import numpy as np
 
-from tcpreduce import sockets
+from tcpreduce import sockets, waiting_read
 from tcpreduce.buffers import CHUNK, Frame
 from tcpreduce.deadline import TICK, TICK_MS, Deadline
 from tcpreduce.errors import PeerClosedError
@@ -46,6 +46,7 @@ class Connection:
         self._poll_writable = sockets.poller_for(sock, POLLOUT).poll
         self._send_lock = threading.Lock()
         self._recv_lock = threading.Lock()
+        waiting_read.allow(sock)
 
     def __str__(self) -> str:
         return f"rank {self.rank}"
@@ -64,7 +65,7 @@ class Connection:
         return size
 
     def pull(self, space: memoryview) -> int:
-        """Read as much as has arrived and fits, and return that size."""
+        """Once the socket is readable, read what has arrived and fits, and return that size."""
         if len(space) > MAX_TRANSFER:
             space = space[:MAX_TRANSFER]
         try:
@@ -100,8 +101,14 @@ class Connection:
 
     def read_whole(self, frame: Frame, spinner: Spinner | None, deadline: Deadline) -> None:
         """As `read_matching`, with a short cut for a frame that arrives soon and in one piece."""
-        poll = self.poll_readable
-        size = self.pull(frame.raw) if (spinner and spinner.spin(poll)) or poll(TICK_MS) else 0
+        if spinner and spinner.spin(self.poll_readable):
+            size = self.pull(frame.raw)
+        else:
+            try:
+                size = waiting_read.read_into(self.sock, frame)
+            except OSError as error:
+                raise self._lost(error) from error
+            self.received += size
         if size < frame.size or frame.first_word[0] != frame.header_word:
             self.read_matching(frame.raw, frame.header, deadline)
 
@@ -140,7 +147,7 @@ class Connection:
     def peek_header(self) -> bytes:
         """Return what has arrived of the next header, and leave it unread."""
         try:
-            return self.sock.recv(WORD_SIZE, socket.MSG_PEEK)
+            return self.sock.recv(WORD_SIZE, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return b""
         except OSError as error:
@@ -171,7 +178,9 @@ class Connection:
             unread = sockets.unread_bytes(self.sock)
             if unread and sockets.has_undelivered_bytes(self.sock):
                 unread += _MOST_BYTES_ON_THEIR_WAY
-            while unread > 0 and (dropped := self.sock.recv(min(unread, 2**16))):
+            while unread > 0 and (
+                dropped := self.sock.recv(min(unread, 2**16), socket.MSG_DONTWAIT)
+            ):
                 unread -= len(dropped)
 
     @contextlib.contextmanager

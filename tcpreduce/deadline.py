@@ -30,15 +30,16 @@ def check_timeout(name: str, seconds: float | None) -> None:
 class Deadline:
     """The time left for one call. Every loop that waits calls `check` on each pass."""
 
-    # Defaults on the class, since most calls are over before they need any of these.
-    on_tick: Callable[[object], object] | None = None
-    is_cancelled = False
-    _next_tick = TICK
-    _last_report = 0.0
-
     def __init__(self, seconds: float | None) -> None:
-        self._started = monotonic()
         self._seconds = seconds or math.inf
+        self.is_cancelled = False
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = monotonic()
+        self.on_tick: Callable[[object], object] | None = None
+        self._next_tick = TICK
+        self._last_report = 0.0
 
     def remaining(self) -> float:
         return self._seconds - (monotonic() - self._started)

@@ -26,6 +26,7 @@ class Lifecycle:
         self._connections = connections
         self._timeout = timeout
         self._running: dict[Deadline, bool] = {}  # whether each call is exclusive
+        self._spare_deadlines: list[Deadline] = []  # a new one would slow a small round
         self._ended_because: str | None = None
         self._cause: BaseException | None = None
         self._lock = threading.RLock()  # reentrant: a signal handler may call close()
@@ -38,7 +39,11 @@ class Lifecycle:
         exclusive: bool = False,
     ) -> Result:
         """Return `call(argument, deadline)`. An exclusive call may overlap no other."""
-        deadline = Deadline(self._timeout)
+        try:
+            deadline = self._spare_deadlines.pop()
+            deadline.restart()
+        except IndexError:
+            deadline = Deadline(self._timeout)
         running = self._running
         try:
             # Each call signs in before it looks for others, so no overlap goes unseen.
@@ -59,6 +64,7 @@ class Lifecycle:
                 raise
         finally:
             running.pop(deadline, None)
+            self._spare_deadlines.append(deadline)
             if self._ended_because is not None:
                 self._close_if_idle()
 

@@ -11,7 +11,7 @@ import termios
 import weakref
 
 # Python ignores SIGPIPE, but a program may have restored it.
-SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
+SEND_FLAGS = int(socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
 # macOS refuses a read or write of 2 GiB or more.
 MAX_TRANSFER = 2**30
 _DARWIN_SO_NOSIGPIPE = 0x1022

@@ -4,7 +4,6 @@ Waking a process on an idle core takes longer than the rest of such a round. But
 when the answer is near and nobody else wants the core, so the time lost in other spins is rationed.
 """
 
-import ctypes
 import math
 import os
 import sys
@@ -12,14 +11,11 @@ from collections.abc import Callable
 from time import monotonic
 
 _LONGEST_SPIN = 0.0003
-# A pass of the loop that takes this long has handed the core, or the GIL, to someone else.
+# A pass of the loop that takes this long has lost the core, or the GIL, to someone else.
 _LONGEST_PASS = 0.00002
 # Once spins have lost this many seconds in a period, there are no more until it ends.
 _ALLOWANCE = 0.005
 _PERIOD = 0.25
-
-# In some Pythons, os.sched_yield keeps the GIL while another process has the core.
-_yield_core = ctypes.CDLL(None).sched_yield
 
 
 def has_a_core_each(ranks: int) -> bool:
@@ -40,7 +36,6 @@ class Spinner:
         if now < self._rests_until:
             return False
         while not poll(0):
-            _yield_core()
             before, now = now, monotonic()
             if now - before > _LONGEST_PASS or now - started > _LONGEST_SPIN:
                 self._count_as_lost(started, now)

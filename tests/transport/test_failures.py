@@ -119,6 +119,13 @@ def test_a_reset_is_noticed_while_a_lower_rank_is_silent(lab, count):
     expect_failure(coordinator, count, PeerClosedError, "lost the connection to rank 2").result()
 
 
+def test_a_reset_is_told_from_a_close_in_a_round_that_does_not_spin(lab):
+    coordinator, worker = lab.scripted_workers(2)
+    coordinator._reducer._spinner = None
+    reset(worker)
+    expect_failure(coordinator, 3, PeerClosedError, "lost the connection to rank 1.*reset").result()
+
+
 def test_a_death_behind_a_full_socket_buffer_is_noticed(lab):
     coordinator, _silent, culprit = lab.scripted_workers(3)
     culprit.settimeout(0.1)

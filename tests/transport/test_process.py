@@ -34,6 +34,21 @@ def test_signals_neither_break_a_frame_nor_extend_a_deadline(lab):
     """).splitlines() == ["True", "timed out"]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_signals_do_not_extend_the_deadline_of_a_small_round(lab, rank):
+    assert "timed out" in lab.run_python(f"""
+        import signal
+        world = loopback_pair(timeout=0.2)
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        try:
+            world[{rank}].barrier()
+        except TransportTimeoutError as error:
+            print(error)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """)
+
+
 def test_writing_to_a_dead_peer_raises_even_with_sigpipe_restored(lab):
     assert "rank 1" in lab.run_python("""
         import signal

@@ -78,12 +78,12 @@ def spin_for(clock, monkeypatch):
     spinner = spin.Spinner()
 
     def run(seconds, each_pass=0.000_001):
-        def yield_core():
+        def poll(_):
             clock.now += each_pass
+            return clock.now >= started + seconds
 
-        monkeypatch.setattr(spin, "_yield_core", yield_core)
         started = clock.now
-        return spinner.spin(lambda _: clock.now >= started + seconds), clock.now - started
+        return spinner.spin(poll), clock.now - started
 
     return run
 
