@@ -4,6 +4,7 @@ Waking a process on an idle core takes longer than the rest of such a round. But
 when the answer is near and nobody else wants the core, so the time lost in other spins is rationed.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -16,6 +17,11 @@ _LONGEST_PASS = 0.00002
 # Once spins have lost this many seconds in a period, there are no more until it ends.
 _ALLOWANCE = 0.005
 _PERIOD = 0.25
+# After this long the core is offered to others, which is how a spin finds that they want it.
+_FIRST_YIELD = 0.00002
+
+# In some Pythons, os.sched_yield keeps the GIL while another process has the core.
+_yield_core = ctypes.CDLL(None).sched_yield
 
 
 def has_a_core_each(ranks: int) -> bool:
@@ -36,6 +42,8 @@ class Spinner:
         if now < self._rests_until:
             return False
         while not poll(0):
+            if now - started > _FIRST_YIELD:
+                _yield_core()
             before, now = now, monotonic()
             if now - before > _LONGEST_PASS or now - started > _LONGEST_SPIN:
                 self._count_as_lost(started, now)
