@@ -41,6 +41,8 @@ def choose_many(
     left_out = {}
     if not options.names:
         for name, implementation in BUILT_IN.items():
+            if name in config.implementations:
+                continue
             try:
                 prepare(implementation, options.rust_source, announce)
             except NoVerdictError as error:

@@ -7,16 +7,18 @@ from functools import partial
 from pathlib import Path
 
 from conformance.cli.choosing import add_choice_options, choose_many, choose_one
-from conformance.cli.outputs import require_writable, write_output
-from conformance.cli.reporting import add_report_options, check_report_paths, reported
+from conformance.cli.reporting import (
+    add_report_options,
+    check_outputs,
+    reported,
+    write_known_failures,
+)
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
-from conformance.runner import known_failures
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.options import JUDGING, declare
 from conformance.runner.planning import cases_of, make_plan, settings_from
-from conformance.runner.textfile import read_text
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
@@ -52,31 +54,21 @@ def _add_judging_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    _check_outputs(options)
+    if options.write_known_failures and (options.case or options.exitfirst):
+        hint = "leave out --case and -x"
+        raise NoVerdictError("--write-known-failures needs a complete run", hint)
+    if options.workers and options.tx:
+        raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
+    check_outputs(options)
     terminal = Terminal(sys.stdout)
     with reported(
         options, terminal, verbose=options.verbose, stopped_early=options.exitfirst
     ) as run:
         _judge(options, run, terminal)
     if (path := options.write_known_failures) and run.verdict != "error":
-        old_text = read_text(path) if path.exists() else ""
-        write_output(path, known_failures.updated_text(old_text, run.results))
+        write_known_failures(path, run)
         terminal.say(f"wrote {path}")
     return run.exit_status
-
-
-def _check_outputs(options: argparse.Namespace) -> None:
-    if listing := options.write_known_failures:
-        if options.case or options.exitfirst:
-            hint = "leave out --case and -x"
-            raise NoVerdictError("--write-known-failures needs a complete run", hint)
-        if listing.is_file():
-            read_text(listing)
-    if options.workers and options.tx:
-        raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
-    check_report_paths(options, listing or options.known_failures)
-    if listing:
-        require_writable(listing)
 
 
 def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
@@ -97,8 +89,9 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     listing = "" if options.write_known_failures else options.known_failures
     plan = make_plan(wanted, listing, terminal.say)
     run.greetings, run.selected = plan.greetings, sum(map(wanted.selects, cases))
+    run.sources = plan.sources
     terminal.header(run, wanted.timeout)
-    if "rust" in plan.greetings:
+    if plan.sources or "rust" in plan.greetings:
         terminal.say("note: rust is the crate's tcp_transport.rs only, and not its distributed.rs")
     scheduling = Scheduling(options.exitfirst, options.workers, options.tx)
     with terminal.showing_progress(run):

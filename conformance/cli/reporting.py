@@ -12,6 +12,8 @@ from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
+from conformance.runner import known_failures
+from conformance.runner.textfile import read_text
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -19,6 +21,20 @@ def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
     for name in RENDERERS:
         group.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write the {name} report")
     return group
+
+
+def check_outputs(options: argparse.Namespace) -> None:
+    listing = options.write_known_failures
+    if listing and listing.is_file():
+        read_text(listing)
+    check_report_paths(options, listing or options.known_failures)
+    if listing:
+        require_writable(listing)
+
+
+def write_known_failures(path: Path, run: Run) -> None:
+    old_text = read_text(path) if path.exists() else ""
+    write_output(path, known_failures.updated_text(old_text, run.results))
 
 
 def check_report_paths(options: argparse.Namespace, *other_files: Path | str | None) -> None:

@@ -48,6 +48,10 @@ RECIPES = {
 BUILT_IN = {"reference": REFERENCE, **{name: Implementation(name) for name in RECIPES}}
 
 
+def built_in(name: str) -> Implementation | None:
+    return BUILT_IN.get(name)
+
+
 def prepare(
     implementation: Implementation, rust_path: str | None, announce: Announce
 ) -> Implementation:

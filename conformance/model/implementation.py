@@ -19,6 +19,10 @@ class Implementation:
     build: list[str] = field(default_factory=list)
     known_failures: str | None = None
     timeout: float | None = None
+    # A checkout or a file to build the original's adapter from, in place of a command.
+    rust_source: str | None = None
+    # Once the original is built: the `origin` of its file, and that file's `sha256`.
+    source: dict[str, str] = field(default_factory=dict)
     # How many descriptors its processes find open when they start.
     open_descriptors: int = 0
     # By request, how long it was seen to take with nothing to wait for.

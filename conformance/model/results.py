@@ -114,6 +114,8 @@ class Run:
     seed: int = 0
     # What each adapter said of itself, by implementation.
     greetings: dict[str, str] = field(default_factory=dict)
+    # The `source` of each implementation that has one.
+    sources: dict[str, dict[str, str]] = field(default_factory=dict)
     # The implementations of an interop run, and the reason for each that could not run.
     members: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)

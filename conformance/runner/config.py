@@ -2,20 +2,21 @@
 
 import re
 import shlex
-import tomllib
 from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
 from typing import Any
 
-from conformance.implementations.builtin import BUILT_IN
+from conformance.implementations.builtin import BUILT_IN, built_in
 from conformance.implementations.mutants.registry import MUTANT_PREFIX, all_mutants
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED
-from conformance.runner.textfile import read_text
+from conformance.runner.textfile import parse_toml, read_text
 
 _KEYS = ("command", "build", "folder", "environment", "known-failures", "timeout")
+# A built-in that came later gives way to a configured implementation of its name.
+_RESERVED = ("reference", "rust", "go", "c", "node")
 # A name becomes part of interop case ids, which are safe in a shell and a glob.
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -29,8 +30,8 @@ class Config:
         known = BUILT_IN | self.implementations
         if name.startswith(MUTANT_PREFIX):
             known = {m.implementation.name: m.implementation for m in all_mutants().values()}
-        if name in known:
-            return known[name]
+        if found := self.implementations.get(name) or built_in(name) or known.get(name):
+            return found
         where = f"{self.path} does not have it" if self.path else "no tcpreduce.toml was found"
         hint = did_you_mean(
             name, known, f"the names are {', '.join(BUILT_IN | self.implementations)}"
@@ -68,10 +69,7 @@ class _Reader:
         self._text = read_text(path)
 
     def config(self) -> Config:
-        try:
-            document = tomllib.loads(self._text)
-        except tomllib.TOMLDecodeError as error:
-            raise NoVerdictError(f"{self._path}: {error}", "the file must be valid TOML") from None
+        document = parse_toml(self._text, self._path)
         if self._path.name == "pyproject.toml":
             document = self._table(document.get("tool", {}), "tool").get("tcpreduce", {})
         self._check_keys(self._table(document, "tcpreduce"), ("implementations",))
@@ -79,7 +77,7 @@ class _Reader:
         return Config(self._path, {name: self._entry(name, tables[name]) for name in tables})
 
     def _entry(self, name: str, value: object) -> Implementation:
-        if name in BUILT_IN:
+        if name in _RESERVED:
             raise self._error(f"{name} is a built-in name", f"call yours my-{name}", name)
         if not _NAME.fullmatch(name):
             raise self._error(f"{name!r} is no name", "use letters, digits, '.', '_' and '-'", name)

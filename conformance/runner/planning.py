@@ -25,6 +25,10 @@ class Plan:
     unbuilt: Settings
     greetings: dict[str, str]
 
+    @property
+    def sources(self) -> dict[str, dict[str, str]]:
+        return {it.name: it.source for it in self.settings.implementations if it.source}
+
 
 def timeout_for(implementations: Sequence[Implementation]) -> float:
     return max(it.timeout or DEFAULT_TIMEOUT for it in implementations)

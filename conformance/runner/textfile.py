@@ -1,7 +1,9 @@
 """Reading a text file as people and their editors save it."""
 
 import codecs
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from conformance.model.errors import NoVerdictError
 
@@ -21,3 +23,10 @@ def read_text(path: Path) -> str:
             f"{path}:{line}: this is not UTF-8", "save the file as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise NoVerdictError(f"{path}: {error}", "the file must be valid TOML") from None
