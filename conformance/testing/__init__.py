@@ -1,0 +1,1 @@
+"""The public API for users' own tests."""
