@@ -3,6 +3,7 @@
 import os
 import platform
 import shlex
+import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +13,19 @@ from conformance.model.implementation import Implementation
 
 SOURCES = Path(__file__).parent
 REFERENCE = Implementation("reference", module="conformance.implementations.reference")
+
+# Joining strings the usual way, at run time, adds a third to an adapter's start-up time.
+JAVAC_FLAGS = ["--release", "17", "-XDstringConcat=inline"]
+JVM_FLAGS = [
+    # A run starts over a thousand processes: no optimising compiler, and no collector threads.
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    # A killed JVM would leave its file of statistics in the temporary folder.
+    "-XX:-UsePerfData",
+    # A heap that starts small levels off soon, and so is not taken for a leak.
+    *("-Xmn16m", "-Xms64m", "-Xmx1g"),
+]
+_JDK_HINT = "install a JDK, version 17 or later (https://adoptium.net); a JRE has no compiler"
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Recipe:
     build: list[str] = field(default_factory=list)
     script: str = ""
     version_argument: str = "--version"
+    build_hint: str = ""
 
 
 RECIPES = {
@@ -42,6 +57,14 @@ RECIPES = {
     ),
     "node": Recipe(
         "node", "install Node.js 20 or later (https://nodejs.org)", script="adapter.mjs"
+    ),
+    "java": Recipe(
+        "javac",
+        _JDK_HINT,
+        [*JAVAC_FLAGS, "-classpath", ".", "Adapter.java"],
+        # Java 8 knows only this spelling.
+        version_argument="-version",
+        build_hint="this port needs JDK 17 or later",
     ),
 }
 
@@ -85,8 +108,16 @@ def _built(name: str, rust_path: str | None, announce: Announce) -> list[str]:
         for file_name, content in files.items():
             (folder / file_name).write_bytes(content)
         # A go.work above the cache folder must not adopt this module.
-        run_tool([tool, *recipe.build], folder, environment={"GOWORK": "off"})
+        run_tool([tool, *recipe.build], folder, recipe.build_hint, {"GOWORK": "off"})
 
     setting = [version, platform.system(), platform.machine(), *recipe.build, *files]
     folder = cached(name, [*map(os.fsencode, setting), *files.values()], build)
+    if name == "java":
+        return [_java_beside(tool), *JVM_FLAGS, "-cp", str(folder), "Adapter"]
     return [str(folder / "adapter")]
+
+
+def _java_beside(javac: str) -> str:
+    """The first `java` on the PATH may be an older one, from another installation."""
+    beside = shutil.which("java", path=Path(javac).resolve().parent)
+    return beside or require_tool("java", "the java adapter", _JDK_HINT)

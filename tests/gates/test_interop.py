@@ -18,8 +18,8 @@ def test_every_language_works_with_every_other(tmp_path):
     finished = run_command(tmp_path, "interop", *BUILT_IN)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
     pairings = {case_id.split("/", 1)[1] for case_id in finished.outcomes}
-    assert sum(pairing.startswith("pair/") for pairing in pairings) == 25
-    assert sum(pairing.startswith("mixed/") for pairing in pairings) == 5
+    assert sum(pairing.startswith("pair/") for pairing in pairings) == 36
+    assert sum(pairing.startswith("mixed/") for pairing in pairings) == 6
 
 
 def test_socket_workers_share_a_run_and_build_their_own_adapters(tmp_path):
