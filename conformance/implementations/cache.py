@@ -4,7 +4,6 @@ import hashlib
 import os
 import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import filelock
 import platformdirs
 
 from conformance.model.errors import NoVerdictError
+from conformance.system.builds import run_build
 
 Announce = Callable[[str], None]
 
@@ -62,20 +62,11 @@ def run_tool(
 ) -> str:
     """Run a build step, and return what it printed."""
     try:
-        finished = subprocess.run(
-            command,
-            cwd=folder,
-            env={**os.environ, **(environment or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            check=False,
-        )
+        status, output = run_build(command, folder, environment or {})
     except OSError as error:
         raise NoVerdictError(f"cannot run `{shlex.join(command)}`: {error.strerror}") from None
-    output = finished.stdout.decode(errors="backslashreplace")
-    if finished.returncode:
+    if status:
         tail = "\n".join(output.splitlines()[-_SHOWN_OUTPUT_LINES:])
-        cause = f"`{shlex.join(command)}` failed with status {finished.returncode}"
+        cause = f"`{shlex.join(command)}` failed with status {status}"
         raise NoVerdictError(cause, hint, tail)
     return output

@@ -1,10 +1,14 @@
+import os
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from conformance.implementations import rust_source
-from conformance.implementations.cache import CACHE_VARIABLE, cached
+from conformance.implementations.cache import CACHE_VARIABLE, cached, run_tool
 from conformance.model.errors import NoVerdictError
 from tests.command import run_command, script
 
@@ -63,3 +67,44 @@ def test_a_source_is_found_in_a_checkout_or_given_itself(tmp_path, place):
     assert (
         rust_source.read_source(str(tmp_path)) == rust_source.read_source(str(file)) == b"// ours"
     )
+
+
+@pytest.fixture
+def pipe(tmp_path):
+    """A named pipe. Its reader meets the end only when every writer has gone."""
+    os.mkfifo(tmp_path / "pipe")
+    return tmp_path / "pipe"
+
+
+def test_a_daemon_neither_blocks_a_build_nor_dies_with_it(tmp_path, pipe):
+    daemon = "(read -r word < pipe; echo still here; echo $word > pipe) &"
+    assert run_tool(["sh", "-c", f"{daemon} echo built"], tmp_path) == "built\n"
+    pipe.write_text("alive\n")
+    assert pipe.read_text() == "alive\n"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_build_that_is_cut_short_leaves_no_children(tmp_path, pipe, stop):
+    # One child has no mark in its environment and ignores SIGTERM, and one leaves the group.
+    build = f"""
+        exec > pipe
+        env -i /bin/sh -c 'trap "" TERM; echo; exec sleep 600' &
+        '{sys.executable}' -uc 'import os, time; os.setsid(); print(); time.sleep(600)' &
+        wait
+    """
+    program = (
+        "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        "from conformance.implementations.cache import run_tool; run_tool(sys.argv[1:], None)"
+    )
+    command = [sys.executable, "-c", program, "sh", "-c", build]
+    with subprocess.Popen(command, cwd=tmp_path) as suite, pipe.open() as children:
+        assert [children.readline(), children.readline()] == ["\n", "\n"]
+        suite.send_signal(stop)
+        assert children.read() == ""
+    assert suite.returncode == -stop
+
+
+def test_a_failed_build_shows_both_of_its_streams(tmp_path):
+    with pytest.raises(NoVerdictError, match="failed with status 3") as caught:
+        run_tool(["sh", "-c", "echo $WORD; echo two >&2; exit 3"], tmp_path, "", {"WORD": "one"})
+    assert caught.value.output == "one\ntwo"

@@ -1,0 +1,68 @@
+"""A build's processes: all are ended if it is cut short, and its daemons stay if it is not.
+
+Gradle and sccache leave a server on purpose. It makes the next build quick, and other builds on the
+machine may be using it.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from conformance.system.reaper import MARK_VARIABLE, Reaper
+
+_SECONDS_TO_TIDY_UP = 2
+
+
+class _BuildReaper(Reaper):
+    def call_off(self) -> None:
+        """After this, `dismiss` kills nothing."""
+        self._process.kill()
+        self._process.wait()
+
+
+def run_build(
+    command: Sequence[str], folder: Path | str | None, environment: Mapping[str, str]
+) -> tuple[int, str]:
+    """Its exit status and its output."""
+    # A daemon would keep a pipe from ending, or die of writing to it once we had closed it.
+    with tempfile.TemporaryFile() as log:
+        # A script's `> /dev/stderr` opens the file again, with a position of its own.
+        fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+        reaper = _BuildReaper()
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, **environment, MARK_VARIABLE: reaper.mark},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            status = _wait_for(process, reaper)
+        finally:
+            reaper.dismiss()
+        output = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0)
+    return status, output.decode(errors="backslashreplace")
+
+
+def _wait_for(process: subprocess.Popen[bytes], reaper: _BuildReaper) -> int:
+    try:
+        reaper.watch_group(process.pid)
+        status = process.wait()
+    except BaseException:
+        # Given the chance, make deletes a half-written target, which would look up to date.
+        with suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(_SECONDS_TO_TIDY_UP)
+        process.kill()
+        process.wait()
+        raise
+    if status >= 0:
+        reaper.call_off()
+    return status
