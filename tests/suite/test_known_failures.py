@@ -3,7 +3,12 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.runner.known_failures import predicts_failure, read_globs, updated_text
+from conformance.runner.known_failures import (
+    predicts_failure,
+    read_for_rewriting,
+    read_globs,
+    updated_text,
+)
 from tests.command import A_MUST, A_SHOULD, greeting_then, run_command
 
 CASES = {case.id: case for case in all_cases()}
@@ -60,6 +65,68 @@ def test_rewriting_a_list_keeps_what_still_holds():
     old = f"# ours\n{A_MUST}\ninfo.*  # on purpose\nlimit.rank/*\naddress.ipv6\n"
     new = "# ours\ninfo.*  # on purpose\naddress.ipv6\nlimit.rank/worker/4294967296  # why\n"
     assert updated_text(old, results) == new
+
+
+def test_rewriting_loses_none_of_the_users_comments():
+    old = f"# page\x0cbreak\n\n{A_MUST}  # ask Ann\n  # indented\ngone.rule # since May"
+    new = updated_text(old, [CaseResult(CASES[A_MUST], "pass")])
+    assert new.split("\n") == [
+        "# page\x0cbreak",
+        "",
+        f"# no longer listed: {A_MUST}  # ask Ann",
+        "  # indented",
+        "# no longer listed: gone.rule # since May",
+        "",
+    ]
+    assert updated_text(new, []) == new
+
+
+def test_our_own_comments_do_not_pile_up():
+    failures = [CaseResult(case, "fail") for case in all_cases()[:30]]
+    assert updated_text(updated_text("", failures), []) == ""
+    diagnosed = [CaseResult(case, "fail", diagnosis="one bug") for case in all_cases()[:30]]
+    assert updated_text(updated_text("", diagnosed), []).count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "# soon\n", "*\n", "dedline.*\n", "frame.gone\n", "old.rule/pair/a+b\n", "sum.*\noops\n"],
+)
+def test_a_stale_or_misspelt_list_may_be_rewritten(tmp_path, text):
+    (tmp_path / "known.txt").write_text(text)
+    assert read_for_rewriting(tmp_path / "known.txt") == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["numpy\npytest\n", "*.pyc\nbuild/\n", "/*\n *\n */\nint x;\n", "# Notes\nBuy milk.\n", "{}"],
+)
+def test_another_kind_of_file_may_not_be_rewritten(tmp_path, text):
+    (tmp_path / "other").write_text(text)
+    with pytest.raises(NoVerdictError, match=r"other:\d: this is not a known-failures list"):
+        read_for_rewriting(tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("".join(f"*[!{n}]\n" for n in range(5001)), ":5001: .* limit of 5,000"),
+        ("\n" + "*a" * 151, ":2: .* limit of 300"),
+        ("*?" * 149 + "!", "matches no case"),
+        ("[" * 300, "matches no case"),
+        ("[[:alpha:]--z-a]*", "matches no case"),
+    ],
+    ids=["many", "long", "stars", "brackets", "ranges"],
+)
+def test_an_unreasonable_list_is_refused(tmp_path, text, said):
+    (tmp_path / "known.txt").write_text(text)
+    with pytest.raises(NoVerdictError, match=said):
+        read_globs(str(tmp_path / "known.txt"), all_cases())
+
+
+def test_a_repeated_glob_counts_once(tmp_path):
+    (tmp_path / "known.txt").write_text("sum.*\n" * 6000)
+    assert read_globs(str(tmp_path / "known.txt"), all_cases()) == ["sum.*"]
 
 
 def test_a_written_list_makes_the_same_run_green(tmp_path):
