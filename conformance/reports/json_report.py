@@ -5,6 +5,7 @@ from typing import Any
 
 from conformance.model.results import CaseResult, Cell, Run
 from conformance.reports.summary import matrix, worst_outcome
+from conformance.reports.text import without_commands
 from conformance.reports.transcript import transcript
 
 SCHEMA = 1
@@ -24,13 +25,17 @@ def render(run: Run) -> str:
         "not_run": run.total - len(run.results),
         "cases": [_case(run, result) for result in run.results],
     }
+    if run.sources:
+        report["sources"] = run.sources
     if run.members:
         report["interop"] = {
             "implementations": run.members,
             "left_out": run.left_out,
             "cells": [_cell(cell) for row in matrix(run).values() for cell in row],
         }
-    return json.dumps(_without_surrogates(report), indent=2) + "\n"
+    # It may go to a CI system's log. A parser reads the same text from these escapes.
+    text = json.dumps(_without_surrogates(report), indent=2)
+    return without_commands(text, "\\u{:04x}") + "\n"
 
 
 def _case(run: Run, result: CaseResult) -> dict[str, Any]:

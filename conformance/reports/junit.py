@@ -18,6 +18,8 @@ def render(run: Run) -> str:
         cases = [_case(run, result) for result in results]
         root.append(_suite(run, group, cases, sum(result.seconds for result in results)))
     _count(root, run.seconds)
+    # The schema of Jenkins's xUnit plugin allows it on a suite only.
+    del root.attrib["skipped"]
     _make_printable(root)
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
@@ -69,6 +71,11 @@ def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element
         "strict": str(run.strict).lower(),
         "seed": str(run.seed),
         **{f"adapter.{name}": greeting for name, greeting in run.greetings.items()},
+        **{
+            f"source.{name}.{key}": value
+            for name, source in run.sources.items()
+            for key, value in source.items()
+        },
     }
     properties = SubElement(suite, "properties")
     for key, value in facts.items():

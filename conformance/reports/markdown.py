@@ -43,6 +43,10 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"**No verdict:**\n\n{_fenced(printable(run.error).splitlines())}"
     yield "\n".join(
         [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
+        + [
+            f"- {_code(name)} is built from {_code(it['origin'])} (SHA-256 {_code(it['sha256'])})"
+            for name, it in run.sources.items()
+        ]
         + [f"- {_code(name)} is left out: {_code(why)}" for name, why in run.left_out.items()]
         + [f"- Note: {_code(note)}" for note in summary.notes(run)]
     )

@@ -39,6 +39,13 @@ def gating_words(run: Run) -> str:
     return "must and should rules gate" if run.strict else "must rules gate"
 
 
+def source_lines(sources: dict[str, dict[str, str]]) -> list[str]:
+    return [
+        f"{name} is built from {it['origin']} (SHA-256 {it['sha256']})"
+        for name, it in sources.items()
+    ]
+
+
 def count_of_cases(count: int) -> str:
     return "1 case" if count == 1 else f"{count} cases"
 

@@ -38,9 +38,14 @@ class Terminal:
     def say(self, text: str = "", style: str = "") -> None:
         self.console.print(Text(printable(text), style), soft_wrap=True)
 
-    def header(self, run: Run, timeout: float) -> None:
+    def introduce(self, run: Run) -> None:
         subjects = ", ".join(f"{name} ({said[:60]})" for name, said in run.greetings.items())
         self.say(subjects, "bold")
+        for line in summary.source_lines(run.sources):
+            self.say(line)
+
+    def header(self, run: Run, timeout: float) -> None:
+        self.introduce(run)
         cases, gating = summary.count_of_cases(run.selected), summary.gating_words(run)
         self.say(f"{cases}; {gating}; timeout {timeout:g} s; seed {run.seed}")
 

@@ -1,6 +1,8 @@
 """The JUnit report, as a CI system's parser reads it."""
 
+import re
 from typing import get_args
+from xml.etree import ElementTree
 
 import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
@@ -80,7 +82,7 @@ def test_the_totals_count_the_cases():
     outcomes = ["pass", "fail", "fail", "error", "skipped", "known-failure"]
     results = [result(outcome, variant=f"v{index}") for index, outcome in enumerate(outcomes)]
     report = parse(run_of(*results, result("fail", "should")))
-    assert (report.tests, report.failures, report.errors, report.skipped) == (7, 2, 1, 3)
+    assert (report.tests, report.failures, report.errors) == (7, 2, 1)
     assert sum(suite.skipped for suite in report) == 3
 
 
@@ -109,3 +111,29 @@ def test_an_adapters_text_stays_text():
     assert details(run)["run/verdict"][0].text == UNRULY_SHOWN
     messages = {detail.message for found in details(run).values() for detail in found}
     assert f"fail: {UNRULY_SHOWN}: {UNRULY_SHOWN}: {UNRULY_SHOWN}" in messages
+
+
+COUNTS = {"tests", "failures", "errors"}
+DETAILS = {"skipped", "failure", "error"}
+# Of what Jenkins xUnit's junit-10.xsd allows: required attributes, optional ones, and children.
+JENKINS = {
+    "testsuites": (set(), {"name", "time", *COUNTS}, {"testsuite"}),
+    "testsuite": ({"name", *COUNTS}, {"time", "skipped"}, {"properties", "testcase"}),
+    "properties": (set(), set(), {"property"}),
+    "property": ({"name", "value"}, set(), set()),
+    "testcase": ({"name"}, {"classname", "time"}, {"system-out", *DETAILS}),
+    "system-out": (set(), set(), set()),
+    **{tag: (set(), {"type", "message"}, set()) for tag in DETAILS},
+}
+
+
+def test_jenkins_accepts_every_element():
+    run = unruly_run()
+    run.results.append(result("pass", note="tolerated"))
+    elements = list(ElementTree.fromstring(junit.render(run)).iter())
+    assert {element.tag for element in elements} == set(JENKINS)
+    for element in elements:
+        required, optional, children = JENKINS[element.tag]
+        assert required <= set(element.attrib) <= required | optional
+        assert {child.tag for child in element} <= children
+        assert re.fullmatch(r"\d+\.\d{3}", element.get("time", "0.000"))
