@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from conformance.cli.outputs import require_writable, write_output
+from conformance.cli.clashes import require_harmless
+from conformance.cli.outputs import is_stored, write_output
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
 from conformance.runner import known_failures
-from conformance.runner.textfile import read_text
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -24,28 +24,19 @@ def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    listing = options.write_known_failures
-    if listing and listing.is_file():
-        read_text(listing)
-    check_report_paths(options, listing or options.known_failures)
+    """Call it before `reported`, which would write the refusal over the file that it protects."""
+    listing = getattr(options, "write_known_failures", None)
+    require_harmless(options, list(_paths(options).values()), listing)
     if listing:
-        require_writable(listing)
+        _old_list(listing)
 
 
 def write_known_failures(path: Path, run: Run) -> None:
-    old_text = read_text(path) if path.exists() else ""
-    write_output(path, known_failures.updated_text(old_text, run.results))
+    write_output(path, known_failures.updated_text(_old_list(path), run.results))
 
 
-def check_report_paths(options: argparse.Namespace, *other_files: Path | str | None) -> None:
-    """No report may overwrite another, the configuration, or one of these files."""
-    paths = list(_paths(options).values())
-    places = [Path(path).resolve() for path in [*paths, options.config, *other_files] if path]
-    for path in paths:
-        if places.count(path.resolve()) > 1 and not path.is_char_device():
-            raise NoVerdictError(f"{path} is given twice", "each report needs a file of its own")
-    for path in paths:
-        require_writable(path)
+def _old_list(path: Path) -> str:
+    return known_failures.read_for_rewriting(path) if is_stored(path) else ""
 
 
 @contextmanager
@@ -64,10 +55,22 @@ def reported(
         raise
     finally:
         run.seconds = time.monotonic() - start
-        for name, path in _paths(options).items():
-            write_output(path, RENDERERS[name](run))
+        failures = _write_reports(options, run)
         if run.results:
             terminal.report(run, verbose=verbose, stopped_early=stopped_early)
+        if failures:
+            raise NoVerdictError("\n".join(filter(None, [run.error, *failures])))
+
+
+def _write_reports(options: argparse.Namespace, run: Run) -> list[str]:
+    """Write all that can be written, and return why the others could not."""
+    failures = []
+    for name, path in _paths(options).items():
+        try:
+            write_output(path, RENDERERS[name](run))
+        except NoVerdictError as error:
+            failures.append(str(error))
+    return failures
 
 
 def _paths(options: argparse.Namespace) -> dict[str, Path]:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from conformance.cli.choosing import add_choice_options, choose_named
-from conformance.cli.reporting import add_report_options, check_report_paths, reported
+from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.errors import NoVerdictError
 from conformance.reports.summary import gating_words
 from conformance.reports.terminal import Terminal
@@ -41,15 +41,15 @@ def _execute(options: argparse.Namespace) -> int:
     seconds: float = _DEFAULT_SECONDS if only is None else 0
     if options.seconds is not None:
         seconds = _seconds(options.seconds)
-    check_report_paths(options)
+    check_outputs(options)
     terminal = Terminal(sys.stdout)
     with reported(options, terminal, verbose=True) as run:
         implementations = choose_named(options, terminal.say)
         run.implementation = ", ".join(it.name for it in implementations)
         wanted = settings_from(options, implementations, options.names, options.adapter or [])
         plan = make_plan(wanted, "", terminal.say)
-        run.greetings = plan.greetings
-        terminal.say(", ".join(f"{name} ({it[:60]})" for name, it in run.greetings.items()), "bold")
+        run.greetings, run.sources = plan.greetings, plan.sources
+        terminal.introduce(run)
         extent = f"soaking for {seconds:g} s" if seconds else f"episode {only}"
         terminal.say(
             f"{extent}; {gating_words(run)}; timeout {wanted.timeout:g} s; seed {run.seed}"

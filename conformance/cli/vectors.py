@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from conformance.cli.clashes import require_harmless
 from conformance.cli.outputs import write_output
 from conformance.spec.vectors import golden_vectors
 
@@ -16,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _execute(options: argparse.Namespace) -> int:
     text = json.dumps(golden_vectors(), indent=2) + "\n"
     if options.file:
+        require_harmless(options, [options.file])
         write_output(options.file, text)
     else:
         print(text, end="")
