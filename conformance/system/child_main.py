@@ -1,21 +1,20 @@
-"""Where a forked adapter begins. It is kept small, since each loaded module slows a fork."""
+"""Where a forked process begins. It is kept small, since each loaded module slows a fork."""
 
 import gc
 import importlib
 import os
-from multiprocessing.connection import Connection
+from multiprocessing.forkserver import get_inherited_fds
 
 from conformance.system.descriptors import occupy
 
 
-def run(
-    module: str, arguments: list[str], carriers: "list[Connection[bytes, bytes]]", descriptors: int
-) -> None:
+def run(module: str, argument: object, occupied: int) -> None:
     # A collection would write to the server's objects, and so copy their pages.
     gc.freeze()
     os.setsid()
-    for target, carrier in enumerate(carriers):
-        os.dup2(carrier.fileno(), target)
-        carrier.close()
-    occupy(descriptors)
-    importlib.import_module(module).main(arguments)
+    descriptors = get_inherited_fds() or []
+    for target, stream in enumerate(descriptors[:3]):
+        os.dup2(stream, target)
+        os.close(stream)
+    occupy(occupied)
+    importlib.import_module(module).main(argument, *descriptors[3:])

@@ -1,17 +1,21 @@
-"""Python adapters as `multiprocessing` children, which start in milliseconds."""
+"""Python processes as children of a `multiprocessing` fork server, which start in milliseconds."""
 
 import multiprocessing
+import multiprocessing.connection
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
+import pickle
+import signal
 import sys
 import tempfile
 import threading
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 from conformance.model.implementation import Implementation
 from conformance.system import child_main
@@ -19,83 +23,129 @@ from conformance.system.environment import changed_environment
 from conformance.system.reaper import Reaper
 
 # A child would import these itself: what it unpickles, and what a host name is encoded with.
-_PRELOADED = [child_main.__name__, "multiprocessing.popen_forkserver", "encodings.idna"]
+_PRELOADED = [child_main.__name__, "encodings.idna"]
 # The server's socket lives in the temporary folder, and a socket's path holds about 100 bytes.
 _LONGEST_TEMPORARY_PATH = 60
-# Starting one child polls all the others, which another thread may be waiting for.
-_children = threading.Lock()
+# What `multiprocessing` reports for a child whose server has died.
+_UNKNOWN_STATUS = 255
 
 
 class ForkedChild:
-    """A `multiprocessing` child with the methods of a `subprocess.Popen`."""
+    """A child of the server, with the methods of a `subprocess.Popen`."""
 
-    def __init__(self, process: BaseProcess) -> None:
-        assert process.pid is not None
-        self.pid = process.pid
-        self._process = process
+    def __init__(self, sentinel: int, lifeline: int) -> None:
+        """The server writes the pid to `sentinel`, and later the exit status."""
+        self.pid = multiprocessing.forkserver.read_signed(sentinel)
+        self.sentinel = sentinel
+        self._open = [sentinel, lifeline]
+        self._status: int | None = None
+        self._lock = threading.Lock()
 
     def poll(self) -> int | None:
-        with _children:
-            return self._process.exitcode
+        with self._lock:
+            if self._status is None and multiprocessing.connection.wait([self.sentinel], 0):
+                try:
+                    self._status = multiprocessing.forkserver.read_signed(self.sentinel)
+                except EOFError:
+                    self._status = _UNKNOWN_STATUS
+            return self._status
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
 
     def kill(self) -> None:
-        self._process.kill()
+        self.send_signal(signal.SIGKILL)
 
     def wait(self) -> None:
-        with _children:
-            self._process.join()
-            self._process.close()
+        while self.poll() is None:
+            multiprocessing.connection.wait([self.sentinel])
+        while self._open:
+            os.close(self._open.pop())
 
 
 class ForkServer:
-    def __init__(self, reaper: Reaper, module: str) -> None:
-        """Adapters from this module start at once; others import theirs first."""
-        self._has_server = "forkserver" in multiprocessing.get_all_start_methods()
-        if not self._has_server:
-            return
-        multiprocessing.set_forkserver_preload([*_PRELOADED, module])
-        folder = tempfile.gettempdir()
-        short_folder = folder if len(os.fsencode(folder)) <= _LONGEST_TEMPORARY_PATH else "/tmp"
+    """A server of our own. The shared one, its preloads and the start method are the user's."""
+
+    def __init__(
+        self, reaper: Reaper, *modules: str, variables: Mapping[str, str] | None = None
+    ) -> None:
+        """Children find these modules loaded. The server's environment gains `variables`."""
+        self._server = multiprocessing.forkserver.ForkServer()
+        self._server.set_forkserver_preload([*_PRELOADED, *modules])
         environment = {
             # The server finds its preloads through its own path, and not in the working folder.
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
             "PYTHONSAFEPATH": "1",
             # Threads and their buffers make every fork dearer.
             "OPENBLAS_NUM_THREADS": "1",
+            **(variables or {}),
         }
-        tempfile.tempdir = short_folder
-        try:
-            with changed_environment(environment), _main_module_hidden():
-                reaper.watch_folder(multiprocessing.util.get_temp_dir())
-                multiprocessing.forkserver.ensure_running()
-        finally:
-            tempfile.tempdir = folder
+        # The tracker is shared, so it must not get that environment.
+        multiprocessing.resource_tracker.ensure_running()
+        with _short_temporary_folder(), changed_environment(environment), _user_settings_kept():
+            self.folder = multiprocessing.util.get_temp_dir()
+            reaper.watch_folder(self.folder)
+            self._server.ensure_running()
 
     def start(self, it: Implementation, streams: list[int]) -> ForkedChild:
         """Run `module.main(command)` in a new session, on these standard streams."""
-        carriers = [Connection(os.dup(fd)) for fd in streams]
-        context = (
-            multiprocessing.get_context("forkserver")
-            if self._has_server
-            else multiprocessing.get_context("spawn")
-        )
-        arguments = it.module, it.command, carriers, it.open_descriptors
-        process = context.Process(target=child_main.run, args=arguments)
+        assert it.module is not None
+        return self.fork(it.module, it.command, streams, occupied=it.open_descriptors)
+
+    def fork(
+        self, module: str, argument: object, descriptors: Sequence[int], occupied: int = 0
+    ) -> ForkedChild:
+        """Run `module.main(argument, *others)`. The standard streams come before the others."""
+        # `Process.start` knows only the shared server, so this sends what it would: the settings
+        # for `multiprocessing.spawn.prepare`, then the process.
+        settings = {
+            "sys_path": sys.path,
+            "sys_argv": sys.argv,
+            "dir": str(Path.cwd()),
+            "authkey": bytes(multiprocessing.current_process().authkey),
+        }
+        orders = pickle.dumps(settings) + pickle.dumps(_Process(module, argument, occupied))
+        sentinel, lifeline = self._server.connect_to_new_process(descriptors)
         try:
-            with _children, _main_module_hidden():
-                process.start()
-        finally:
-            for carrier in carriers:
-                carrier.close()
-        return ForkedChild(process)
+            with os.fdopen(lifeline, "wb", closefd=False) as pipe:
+                pipe.write(orders)
+            return ForkedChild(sentinel, lifeline)
+        except BaseException:
+            os.close(sentinel)
+            os.close(lifeline)
+            raise
+
+
+class _Process:
+    """Is unpickled as a `multiprocessing.Process`, which itself refuses to be pickled."""
+
+    def __init__(self, *arguments: object) -> None:
+        self._arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return multiprocessing.Process, (None, child_main.run, None, self._arguments)
 
 
 @contextmanager
-def _main_module_hidden() -> Iterator[None]:
-    """Spare each child the import of our main script, which it does not need."""
-    main = sys.modules["__main__"]
+def _short_temporary_folder() -> Iterator[None]:
+    before = tempfile.tempdir
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_PATH:
+        tempfile.tempdir = "/tmp"
+    try:
+        yield
+    finally:
+        tempfile.tempdir = before
+
+
+@contextmanager
+def _user_settings_kept() -> Iterator[None]:
+    """Starting a server would fix the start method, and may import our main script there."""
+    main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
         sys.modules["__main__"] = main
+        multiprocessing.set_start_method(method, force=True)

@@ -23,7 +23,8 @@ MARK_VARIABLE = "TCPREDUCE_CONFORMANCE_MARK"
 
 class Reaper:
     def __init__(self) -> None:
-        self.mark = uuid.uuid4().hex
+        # If we are marked ourselves, whoever looks for us must find our descendants too.
+        self.mark = os.environ.get(MARK_VARIABLE, "") + uuid.uuid4().hex
         self._folders: list[str] = []
         self._process = subprocess.Popen(
             [sys.executable, "-P", __file__, self.mark],

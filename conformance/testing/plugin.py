@@ -1,6 +1,22 @@
 """The hooks behind the `ranks` marker. `conformance.plugin` loads them."""
 
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
 import pytest
+
+from conformance.testing import preferences
+from conformance.testing.body import RanksTest, TransportPlaceholder
+from conformance.testing.failure import RankFailure
+from conformance.testing.marker import SIZE_PARAMETER, is_given, read_marker, size_and_timeout
+
+_TEST = pytest.StashKey[RanksTest]()
+_NO_TRANSPORT = (
+    "`transport` exists only in the ranks of a test that is marked, as with "
+    "@pytest.mark.ranks(2). A fixture cannot use it, since fixtures run in pytest's process."
+)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -9,3 +25,104 @@ def pytest_configure(config: pytest.Config) -> None:
         "ranks(*world_sizes, timeout=30): run the test in that many processes, "
         "each with a joined `transport`",
     )
+    # Sessions can nest, as under pytester.
+    outer = preferences.current
+    config.add_cleanup(lambda: setattr(preferences, "current", outer))
+    preferences.current = preferences.Preferences(
+        traceback_style=config.getoption("tbstyle", "auto"),
+        shows_locals=config.getoption("showlocals", False),
+        captures_output=config.getoption("capture", "no") != "no",
+    )
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if mark := metafunc.definition.get_closest_marker("ranks"):
+        # A bad marker is reported at set-up, where it fails one test and not the whole module.
+        with suppress(TypeError, ValueError):
+            sizes = read_marker(mark).sizes
+            metafunc.fixturenames.append(SIZE_PARAMETER)
+            metafunc.parametrize(SIZE_PARAMETER, sizes, ids=[f"{size}ranks" for size in sizes])
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """This runs after the skip marks are evaluated, and before the fixtures are made."""
+    if (mark := item.get_closest_marker("ranks")) is None:
+        return
+    try:
+        item.stash[_TEST] = RanksTest(*size_and_timeout(item, mark))
+    except (TypeError, ValueError) as error:
+        raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
+    assert isinstance(item, pytest.Function)
+    # Not a fixture, so that other tests can have one of this name.
+    item.funcargs["transport"] = TransportPlaceholder()
+    if is_given(item):
+        # By this mark, Hypothesis knows to keep the tests of one function apart.
+        item.add_marker(pytest.mark.parametrize(SIZE_PARAMETER, [item.stash[_TEST].world_size]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    if _TEST not in pyfuncitem.stash:
+        return (yield)
+    with pyfuncitem.stash[_TEST].installed(pyfuncitem):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    yield
+    if item.get_closest_marker("ranks") and not (_TEST in item.stash and item.stash[_TEST].has_run):
+        pytest.fail(
+            "@pytest.mark.ranks: the test did not run in its ranks. Another plugin ran it, "
+            "or the marker was added after its set-up had begun.",
+            pytrace=False,
+        )
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    error = call.excinfo.value if call.excinfo else None
+    if isinstance(error, pytest.FixtureLookupError) and error.argname == "transport":
+        report.sections.append(("tcpreduce", _NO_TRANSPORT))
+    elif isinstance(error, RankFailure) and _TEST in item.stash:
+        assert call.excinfo is not None
+        # The frames of this process say nothing, and the message has those of the ranks.
+        shown: Any = call.excinfo.getrepr(style="value", chain=False)
+        shown.reprcrash.message = str(error)
+        shown.reprcrash.path, line, _ = map(str, item.reportinfo())
+        shown.reprcrash.lineno = int(line) + 1
+        if notes := getattr(error, "__notes__", None):
+            shown.addsection("Notes", "\n".join(notes))
+        report.longrepr = shown
+        if error.error is not None and not _expects_rank_failure(item):
+            # What `xfail(raises=...)` is about to look at.
+            call.excinfo = pytest.ExceptionInfo.from_exc_info(
+                (type(error.error), error.error, call.excinfo.tb)
+            )
+    return report
+
+
+def _expects_rank_failure(item: pytest.Item) -> bool:
+    for mark in item.iter_markers("xfail"):
+        raises = mark.kwargs.get("raises")
+        if RankFailure in (raises if isinstance(raises, tuple) else [raises]):
+            return True
+    return False
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_set_timer(settings: Any) -> None:
+    """The thread method exits at once, so the ranks' stacks must be taken just before."""
+    if settings.method == "thread":
+        margin = min(settings.timeout / 10, 1)
+        preferences.current.last_moment = time.monotonic() + settings.timeout - margin
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_timeout_cancel_timer() -> None:
+    preferences.current.last_moment = None

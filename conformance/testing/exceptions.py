@@ -1,0 +1,85 @@
+"""In a rank: what its exception means, and how pytest would show it."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance.testing.crossing import pack_error
+from conformance.testing.outcome import Ending, Outcome
+from conformance.testing.preferences import Preferences
+from conformance.testing.stacks import OUR_FOLDER, TRANSPORT_FOLDER
+from tcpreduce import PeerClosedError
+
+
+def outcome_of(error: BaseException, time: float, preferences: Preferences) -> Outcome:
+    if isinstance(error, pytest.xfail.Exception):
+        return Outcome(Ending.XFAILED, time, error.msg or "")
+    if isinstance(error, pytest.skip.Exception) or _is_a(error, "unittest", "SkipTest"):
+        return Outcome(Ending.SKIPPED, time, str(error))
+    if _is_a(error, "hypothesis.errors", "UnsatisfiedAssumption"):
+        return Outcome(Ending.REJECTED, time)
+    headline = _headline(error)
+    if any(isinstance(link, PeerClosedError) for link in _chain(error)):
+        ending, summary = Ending.LOST_PEER, f"lost its peer: {headline}"
+    elif isinstance(error, SystemExit):
+        ending, summary = Ending.FAILED, f"exited early, by sys.exit({error.code!r})"
+    else:
+        ending, summary = Ending.FAILED, f"failed: {headline}"
+    long = _render(error, preferences.traceback_style, preferences.shows_locals)
+    short = _render(error, "short", shows_locals=False)
+    return Outcome(ending, time, summary, long, short, pack_error(error))
+
+
+def _is_a(error: BaseException, module: str, name: str) -> bool:
+    """Without importing the module."""
+    return isinstance(error, getattr(sys.modules.get(module), name, ()))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The exception, those that it came from, and those that it groups."""
+    pending, seen = [error], set()
+    while pending:
+        if id(link := pending.pop()) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += [it for it in (link.__cause__, link.__context__) if it is not None]
+            if isinstance(link, BaseExceptionGroup):
+                pending += link.exceptions
+
+
+def _headline(error: BaseException) -> str:
+    name = type(error).__name__
+    # Unlike `str`, this survives a broken `__str__`.
+    text = str(traceback.TracebackException.from_exception(error, limit=0)).strip()
+    text = text.partition("\n")[0]
+    if isinstance(error, AssertionError) and text.startswith("assert "):
+        return text
+    return f"{name}: {text}" if text else name
+
+
+def _render(error: BaseException, style: str, shows_locals: bool) -> str:
+    def users_frames(info: pytest.ExceptionInfo[BaseException]) -> Any:
+        hidden = [OUR_FOLDER] if style == "long" else [OUR_FOLDER, TRANSPORT_FOLDER]
+        frames = info.traceback.filter(info).filter(lambda it: Path(it.path).parent not in hidden)
+        frames = frames or info.traceback[-1:]
+        if style == "auto" and len(frames) > 1:
+            # The user's own line matters most, and the rest is mostly libraries.
+            frames[1:] = [frame.with_repr_style("short") for frame in frames[1:]]
+        return frames
+
+    if style != "native":
+        # It reads files, and the rank may have run out of descriptors or memory.
+        with suppress(Exception):
+            shown = pytest.ExceptionInfo.from_exception(error).getrepr(
+                showlocals=shows_locals,
+                style="long" if style in ("auto", "long") else "short",
+                tbfilter=users_frames,
+                funcargs=True,
+            )
+            return str(shown)
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,100 @@
+"""A rank imports the files that its parent did, with the same asserts rewritten.
+
+Under `--import-mode=importlib`, `sys.path` alone would not find them.
+"""
+
+import ast
+import hashlib
+import marshal
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from _pytest.assertion.rewrite import AssertionRewritingHook, rewrite_asserts
+
+_LIBRARY_FOLDERS = tuple(
+    folder + os.sep for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    # None for a package that has no `__init__.py`.
+    file: str | None
+    package_path: list[str] | None
+    is_rewritten: bool = False
+
+
+def loaded_sources() -> dict[str, Source]:
+    """The user's modules in this process, and the packages above them."""
+    modules, sources = sys.modules.copy(), {}
+    for name, module in modules.items():
+        # Any other way to read it would load a lazy module.
+        with suppress(AttributeError):
+            spec = object.__getattribute__(module, "__dict__").get("__spec__")
+            is_rewritten = isinstance(spec.loader, AssertionRewritingHook)
+            is_plain = type(spec.loader) is SourceFileLoader
+            if is_rewritten or (is_plain and not spec.origin.startswith(_LIBRARY_FOLDERS)):
+                path = spec.submodule_search_locations
+                sources[name] = Source(spec.origin, path and list(path), is_rewritten)
+    for name in list(sources):
+        while (name := name.rpartition(".")[0]) and name not in sources:
+            if getattr(modules.get(name), "__file__", None) is None:
+                sources[name] = Source(None, list(getattr(modules.get(name), "__path__", [])))
+    return sources
+
+
+class SourceFinder:
+    """For `sys.meta_path`. Rewritten code is kept in the folder `cache`, for later ranks."""
+
+    def __init__(self, sources: Mapping[str, Source], cache: str) -> None:
+        self._sources = sources
+        self._cache = Path(cache)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if (source := self._sources.get(name)) is None:
+            return None
+        if source.file is None:
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = source.package_path
+            return spec if source.package_path else PathFinder.find_spec(name, path) or spec
+        loader = (
+            _RewritingLoader(name, source.file, self._cache)
+            if source.is_rewritten
+            else SourceFileLoader(name, source.file)
+        )
+        return spec_from_file_location(
+            name, source.file, loader=loader, submodule_search_locations=source.package_path
+        )
+
+
+class _RewritingLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, cache: Path) -> None:
+        super().__init__(name, path)
+        self._cache = cache
+
+    def get_code(self, fullname: str) -> CodeType:
+        text = self.get_data(self.path)
+        cached = self._cache / hashlib.sha256(os.fsencode(self.path) + text).hexdigest()
+        with suppress(FileNotFoundError):
+            code: CodeType = marshal.loads(cached.read_bytes())
+            return code
+        tree = ast.parse(text, self.path)
+        rewrite_asserts(tree, text, self.path)
+        code = compile(tree, self.path, "exec", dont_inherit=True)
+        # The other ranks are doing the same, and none may read half a file.
+        with suppress(OSError):
+            draft = cached.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(marshal.dumps(code))
+            draft.replace(cached)
+        return code

@@ -1,0 +1,77 @@
+"""Lines that run in a rank count towards the parent's coverage, with no configuration."""
+
+import contextlib
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+_OPTIONS = (
+    *("branch", "cover_pylib", "include", "omit", "relative_files"),
+    *("source", "source_dirs", "source_pkgs"),
+)
+
+# For each file, its arcs or its lines.
+Covered = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class CoverageSettings:
+    options: dict[str, Any]
+    # Where the measurement began. Paths in the options are relative to it.
+    folder: str
+
+
+def _running() -> Any:
+    coverage = sys.modules.get("coverage")
+    return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
+
+
+def current_settings() -> CoverageSettings | None:
+    if (running := _running()) is None:
+        return None
+    from coverage.exceptions import CoverageException
+    from coverage.files import relative_directory
+
+    options = {}
+    for name in _OPTIONS:
+        # An older release lacks some.
+        with contextlib.suppress(CoverageException):
+            options[name] = running.get_option(f"run:{name}")
+    return CoverageSettings(options, relative_directory())
+
+
+class Measurement:
+    """A rank's side."""
+
+    def __init__(self, settings: CoverageSettings | None) -> None:
+        # A project that measures its subprocesses has been measuring this one from the start.
+        self._inherited = _running()
+        self._own = None
+        if settings and not self._inherited:
+            from coverage import Coverage
+
+            with contextlib.chdir(settings.folder), warnings.catch_warnings(action="ignore"):
+                self._own = Coverage(data_file=None, config_file=False)
+                for name, value in settings.options.items():
+                    self._own.set_option(f"run:{name}", value)
+                self._own.start()
+
+    def finish(self) -> Covered:
+        with warnings.catch_warnings(action="ignore"):
+            if self._inherited:
+                self._inherited.save()
+            if not self._own:
+                return {}
+            self._own.stop()
+            data = self._own.get_data()
+        read = data.arcs if data.has_arcs() else data.lines
+        return {file: found for file in data.measured_files() if (found := read(file))}
+
+
+def add_to_current(covered: Covered) -> None:
+    if covered and (running := _running()):
+        # It would warn of whatever has not been measured so far.
+        with warnings.catch_warnings(action="ignore"):
+            data = running.get_data()
+        (data.add_arcs if running.get_option("run:branch") else data.add_lines)(covered)
