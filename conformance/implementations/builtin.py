@@ -1,5 +1,6 @@
 """The implementations that come with the suite, and making any implementation ready to run."""
 
+import hashlib
 import os
 import platform
 import shlex
@@ -68,10 +69,16 @@ RECIPES = {
     ),
 }
 
+_RUST_VERSION_PREFIX = "rust@"
+
 BUILT_IN = {"reference": REFERENCE, **{name: Implementation(name) for name in RECIPES}}
 
 
 def built_in(name: str) -> Implementation | None:
+    """Whether the version of a `rust@VERSION` is published shows only when it is prepared."""
+    if name.startswith(_RUST_VERSION_PREFIX):
+        rust_source.check_version(name.removeprefix(_RUST_VERSION_PREFIX))
+        return Implementation(name)
     return BUILT_IN.get(name)
 
 
@@ -79,42 +86,66 @@ def prepare(
     implementation: Implementation, rust_path: str | None, announce: Announce
 ) -> Implementation:
     """Build what needs building. The result needs no more preparing."""
+    name = implementation.name
     if implementation.build:
-        announce(f"building {implementation.name}")
+        announce(f"building {name}")
         hint = "this is the `build` command of the configuration"
         run_tool(implementation.build, implementation.folder, hint, implementation.environment)
-        return replace(implementation, build=[])
+        implementation = replace(implementation, build=[])
     if implementation.command or implementation.module:
         return implementation
-    return replace(implementation, command=_built(implementation.name, rust_path, announce))
+    if implementation.rust_source:
+        return _original(implementation, implementation.rust_source, announce)
+    if name == "rust":
+        return _original(implementation, rust_path, announce)
+    if name.startswith(_RUST_VERSION_PREFIX):
+        return _original(implementation, None, announce, name.removeprefix(_RUST_VERSION_PREFIX))
+    return replace(implementation, command=_built(name, name, {}, announce))
 
 
-def _built(name: str, rust_path: str | None, announce: Announce) -> list[str]:
-    recipe = RECIPES[name]
+def _original(
+    implementation: Implementation,
+    path: str | None,
+    announce: Announce,
+    version: str = rust_source.VERSION,
+) -> Implementation:
+    if path:
+        file = rust_source.find_source(path).absolute()
+        origin, content = str(file), rust_source.read_source(file)
+    else:
+        origin = f"{rust_source.CRATE} {version}"
+        content = rust_source.published_source(announce, version)
+    command = _built(implementation.name, "rust", {rust_source.FILE_NAME: content}, announce)
+    source = {"origin": origin, "sha256": hashlib.sha256(content).hexdigest()}
+    return replace(implementation, command=command, source=source)
+
+
+def _built(name: str, language: str, more_files: dict[str, bytes], announce: Announce) -> list[str]:
+    recipe = RECIPES[language]
     tool = require_tool(recipe.tool, f"the {name} adapter", recipe.hint)
     version = run_tool([tool, recipe.version_argument], None, recipe.hint)
     if not recipe.build:
-        return [tool, str(SOURCES / name / recipe.script)]
-    files = {path.name: path.read_bytes() for path in sorted((SOURCES / name).iterdir())}
-    if name == "rust":
-        files[rust_source.FILE_NAME] = (
-            rust_source.read_source(rust_path)
-            if rust_path
-            else rust_source.published_source(announce)
-        )
+        return [tool, str(SOURCES / language / recipe.script)]
+    files = {path.name: path.read_bytes() for path in sorted((SOURCES / language).iterdir())}
+    files |= more_files
 
     def build(folder: Path) -> None:
-        announce(f"building the {name} adapter with {version.splitlines()[0]}")
+        announce(f"building the {name} adapter with {_first_line(version)}")
         for file_name, content in files.items():
             (folder / file_name).write_bytes(content)
         # A go.work above the cache folder must not adopt this module.
         run_tool([tool, *recipe.build], folder, recipe.build_hint, {"GOWORK": "off"})
 
     setting = [version, platform.system(), platform.machine(), *recipe.build, *files]
-    folder = cached(name, [*map(os.fsencode, setting), *files.values()], build)
-    if name == "java":
+    folder = cached(language, [*map(os.fsencode, setting), *files.values()], build)
+    if language == "java":
         return [_java_beside(tool), *JVM_FLAGS, "-cp", str(folder), "Adapter"]
     return [str(folder / "adapter")]
+
+
+def _first_line(version: str) -> str:
+    # A JVM first repeats any options that it has found in the environment.
+    return next((line for line in version.splitlines() if "Picked up " not in line), "its compiler")
 
 
 def _java_beside(javac: str) -> str:

@@ -46,6 +46,12 @@ def test_a_strict_run_shows_its_wrong_sums(tmp_path):
     assert "returned [2105.0] with no error" in finished.output
 
 
+def test_two_published_versions_work_together(tmp_path):
+    finished = run_command(tmp_path, "interop", "rust@0.1.11", "rust@0.2.0")
+    assert (finished.status, finished.report["complete"]) == (0, True), finished.output
+    assert finished.outcomes["allreduce.real-processes/pair/rust@0.2.0+rust@0.1.11"] == "pass"
+
+
 def test_a_given_source_is_the_one_that_is_built(tmp_path):
     (tmp_path / "tcp_transport.rs").write_text('compile_error!("this very file");')
     finished = run_command(tmp_path, "run", "rust", "--rust-source=.", "--case", A_MUST)
