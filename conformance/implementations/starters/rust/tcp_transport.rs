@@ -1,9 +1,9 @@
 //! A sample transport, for you to replace. It passes every rule.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::Mutex;
+use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{mpsc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -16,13 +16,18 @@ const MAX_WORLD_SIZE: usize = 1 << 16;
 const FIRST_STRAY_RANK: usize = 1 << 16;
 /// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
 const MAX_DRAINED_BYTES: u64 = 1 << 26;
+/// The longest that a read or a write waits, before its call checks whether it should go on.
+const TICK: Duration = Duration::from_millis(50);
 
 /// Not an argument of the constructors, so that they keep the signatures of `yscv-model`.
 static TIMEOUT: Mutex<Option<Duration>> = Mutex::new(None);
 
 pub struct TcpTransport {
     rank: usize,
-    links: Vec<Link>,
+    peer_count: usize,
+    /// Emptied at the first failure, which closes the connections.
+    links: RwLock<Vec<Link>>,
+    has_failed: AtomicBool,
     timeout: Option<Duration>,
 }
 
@@ -55,21 +60,25 @@ impl TcpTransport {
         let timeout = *TIMEOUT.lock().map_err(error)?;
         let announce = || {
             let mut stream = connect(address, timeout)?;
-            stream.set_nodelay(true)?;
             stream.write_all(&announcement)?;
-            Ok(stream)
+            Link::new(0, stream)
         };
-        let stream = announce().map_err(|cause: io::Error| {
+        let link = announce().map_err(|cause: io::Error| {
             error(format!(
                 "worker rank {rank} failed to connect to {address}: {cause}"
             ))
         })?;
-        let links = vec![Link { rank: 0, stream }];
-        Ok(Self {
+        Ok(Self::new(rank, vec![link], timeout))
+    }
+
+    fn new(rank: usize, links: Vec<Link>, timeout: Option<Duration>) -> Self {
+        Self {
             rank,
-            links,
+            peer_count: links.len(),
+            links: RwLock::new(links),
+            has_failed: AtomicBool::new(false),
             timeout,
-        })
+        }
     }
 
     fn admit(listener: &TcpListener, world_size: usize) -> Result<Self> {
@@ -94,11 +103,7 @@ impl TcpTransport {
                 Err(place) => links.insert(place, link),
             }
         }
-        Ok(Self {
-            rank: 0,
-            links,
-            timeout,
-        })
+        Ok(Self::new(0, links, timeout))
     }
 
     pub fn rank(&self) -> usize {
@@ -106,62 +111,75 @@ impl TcpTransport {
     }
 
     pub fn world_size(&self) -> WorldSize {
-        WorldSize((self.rank == 0).then_some(self.links.len() + 1))
+        WorldSize((self.rank == 0).then_some(self.peer_count + 1))
     }
 
     pub fn send(&self, peer: usize, values: &[f32]) -> Result<()> {
-        let link = self.link(peer)?;
+        self.check_peer(peer)?;
         let frame = encode(values)?;
-        self.call(|| link.write(&frame))
+        self.call(|call| call.peer(peer).write_frame(&frame))
     }
 
     pub fn recv(&self, peer: usize) -> Result<Vec<f32>> {
-        let link = self.link(peer)?;
-        self.call(|| link.read(None))
+        self.check_peer(peer)?;
+        self.call(|call| call.peer(peer).read_frame(None))
     }
 
     /// Replaces `buffer` with the sum of every rank's. A failure leaves it unchanged.
     pub fn allreduce_sum(&self, buffer: &mut [f32]) -> Result<()> {
-        let sum = self.call(|| self.round(buffer))?;
+        let sum = self.call(|call| match self.rank {
+            0 => call.coordinate(buffer),
+            _ => call.contribute(buffer),
+        })?;
         buffer.copy_from_slice(&sum);
         Ok(())
     }
 
-    /// A socket's own timeout would restart with every byte. Instead a thread watches the whole
-    /// call, and at the deadline shuts the connections down, which ends any read or write.
-    fn call<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(timeout) = self.timeout else {
-            return self.hang_up_after(work());
+    /// Closing at a failure tells the other ranks, and keeps stale frames out of later rounds.
+    /// A shutdown would not do: a peer that is blocked in a write can miss it for minutes.
+    fn call<T>(&self, work: impl FnOnce(&Call) -> Result<T>) -> Result<T> {
+        let links = self.links.read().map_err(error)?;
+        if self.has_failed.load(Ordering::SeqCst) {
+            return Err(error("the transport is closed"));
+        }
+        let call = Call {
+            transport: self,
+            links: &links,
+            start: Instant::now(),
         };
-        self.hang_up_after(thread::scope(|scope| {
-            let (working, finished) = mpsc::channel::<()>();
-            let watch = move || {
-                let is_late = finished.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout);
-                if is_late {
-                    self.links.iter().for_each(Link::shut_down);
-                }
-                is_late
-            };
-            let started = thread::Builder::new().spawn_scoped(scope, watch);
-            let watcher = started.map_err(error)?;
-            let outcome = work();
-            drop(working);
-            match (watcher.join().expect("the watcher panicked"), outcome) {
-                (false, outcome) => outcome,
-                (true, Ok(_)) => Err(error("timed out")),
-                // The cause names the rank that the call was waiting for.
-                (true, Err(ModelError::TransportError(cause))) => {
-                    Err(error(format!("timed out: {cause}")))
-                }
-            }
-        }))
+        let outcome = call.noting_failure(work(&call));
+        drop(links);
+        if outcome.is_err() {
+            self.links.write().map_err(error)?.clear();
+        }
+        outcome
     }
 
-    fn round(&self, own: &[f32]) -> Result<Vec<f32>> {
-        if self.rank != 0 {
-            self.links[0].write(&encode(own)?)?;
-            return self.links[0].read(Some(own.len()));
+    fn check_peer(&self, peer: usize) -> Result<()> {
+        let count = self.peer_count;
+        if peer >= count {
+            return Err(error(format!(
+                "peer index {peer} out of range (have {count} peers)"
+            )));
         }
+        Ok(())
+    }
+}
+
+/// One call in progress. The timeout counts from its start, however many bytes arrive.
+struct Call<'a> {
+    transport: &'a TcpTransport,
+    links: &'a [Link],
+    start: Instant,
+}
+
+impl Call<'_> {
+    fn contribute(&self, own: &[f32]) -> Result<Vec<f32>> {
+        self.peer(0).write_frame(&encode(own)?)?;
+        self.peer(0).read_frame(Some(own.len()))
+    }
+
+    fn coordinate(&self, own: &[f32]) -> Result<Vec<f32>> {
         let mut sum = own.to_vec();
         for values in self.read_each(own.len())? {
             for (total, term) in sum.iter_mut().zip(values) {
@@ -169,49 +187,106 @@ impl TcpTransport {
             }
         }
         let frame = encode(&sum)?;
-        self.links.iter().try_for_each(|link| link.write(&frame))?;
+        (0..self.links.len()).try_for_each(|index| self.peer(index).write_frame(&frame))?;
         Ok(sum)
     }
 
     /// Reads from the workers at once, so that a silent one does not hide a dead one.
     fn read_each(&self, count: usize) -> Result<Vec<Vec<f32>>> {
-        if let [link] = &self.links[..] {
+        if self.links.len() == 1 {
             // Starting a thread would cost more than a short frame does.
-            return Ok(vec![link.read(Some(count))?]);
+            return Ok(vec![self.peer(0).read_frame(Some(count))?]);
         }
         thread::scope(|scope| {
             let (sender, outcomes) = mpsc::channel();
-            for (index, link) in self.links.iter().enumerate() {
+            for index in 0..self.links.len() {
                 let sender = sender.clone();
-                let read = move || sender.send((index, link.read(Some(count))));
+                let read = move || sender.send((index, self.peer(index).read_frame(Some(count))));
                 let started = thread::Builder::new().spawn_scoped(scope, read);
-                self.hang_up_after(started.map_err(error))?;
+                self.noting_failure(started.map_err(error))?;
             }
             drop(sender);
             let mut frames = vec![Vec::new(); self.links.len()];
             for (index, outcome) in &outcomes {
-                // Hanging up also ends the reads that still wait.
-                frames[index] = self.hang_up_after(outcome)?;
+                frames[index] = self.noting_failure(outcome)?;
             }
             Ok(frames)
         })
     }
 
-    fn link(&self, peer: usize) -> Result<&Link> {
-        let count = self.links.len();
-        self.links.get(peer).ok_or_else(|| {
-            error(format!(
-                "peer index {peer} out of range (have {count} peers)"
-            ))
-        })
+    fn peer(&self, index: usize) -> Peer<'_> {
+        let link = &self.links[index];
+        Peer { call: self, link }
     }
 
-    /// Hanging up at a failure tells the other ranks, and keeps stale frames out of later rounds.
-    fn hang_up_after<T>(&self, outcome: Result<T>) -> Result<T> {
+    /// The reads and writes that still wait then end at their next tick.
+    fn noting_failure<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err() {
-            self.links.iter().for_each(Link::hang_up);
+            self.transport.has_failed.store(true, Ordering::SeqCst);
         }
         outcome
+    }
+}
+
+/// A connection as one call uses it: its reads and writes fail once that call must end.
+#[derive(Clone, Copy)]
+struct Peer<'a> {
+    call: &'a Call<'a>,
+    link: &'a Link,
+}
+
+impl Peer<'_> {
+    fn write_frame(mut self, frame: &[u8]) -> Result<()> {
+        self.write_all(frame).map_err(|cause| self.blame(cause))
+    }
+
+    fn read_frame(self, expected: Option<usize>) -> Result<Vec<f32>> {
+        let count = read_word(self).map_err(|cause| self.blame(cause))?;
+        if let Some(own) = expected.filter(|&own| own != count) {
+            return Err(self.blame(format!(
+                "allreduce length mismatch: expected {own}, got {count}"
+            )));
+        }
+        // The body grows as bytes arrive, so a false count allocates nothing.
+        let (mut body, size) = (Vec::new(), 4 * count as u64);
+        let read = self.take(size).read_to_end(&mut body);
+        if read.map_err(|cause| self.blame(cause))? as u64 != size {
+            return Err(self.blame("the stream ended inside a frame"));
+        }
+        let value = |it: &[u8]| f32::from_le_bytes([it[0], it[1], it[2], it[3]]);
+        Ok(body.chunks_exact(4).map(value).collect())
+    }
+
+    fn attempt(self, mut step: impl FnMut(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
+        let transport = self.call.transport;
+        while !transport.has_failed.load(Ordering::SeqCst) {
+            time_left(self.call.start, transport.timeout)?;
+            match step(&self.link.stream) {
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => {}
+                outcome => return outcome,
+            }
+        }
+        Err(ErrorKind::ConnectionAborted.into())
+    }
+
+    fn blame(self, cause: impl fmt::Display) -> ModelError {
+        error(format!("rank {}: {cause}", self.link.rank))
+    }
+}
+
+impl Read for Peer<'_> {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        self.attempt(|mut stream| stream.read(bytes))
+    }
+}
+
+impl Write for Peer<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.attempt(|mut stream| stream.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -255,57 +330,22 @@ struct Link {
 }
 
 impl Link {
-    fn write(&self, frame: &[u8]) -> Result<()> {
-        (&self.stream)
-            .write_all(frame)
-            .map_err(|cause| self.blame(cause))
-    }
-
-    fn read(&self, expected: Option<usize>) -> Result<Vec<f32>> {
-        let count = read_word(&self.stream).map_err(|cause| self.blame(cause))?;
-        if let Some(own) = expected.filter(|&own| own != count) {
-            return Err(self.blame(format!(
-                "allreduce length mismatch: expected {own}, got {count}"
-            )));
-        }
-        // The body grows as bytes arrive, so a false count allocates nothing.
-        let (mut body, size) = (Vec::new(), 4 * count as u64);
-        let read = (&self.stream).take(size).read_to_end(&mut body);
-        if read.map_err(|cause| self.blame(cause))? as u64 != size {
-            return Err(self.blame("the stream ended inside a frame"));
-        }
-        let value = |it: &[u8]| f32::from_le_bytes([it[0], it[1], it[2], it[3]]);
-        Ok(body.chunks_exact(4).map(value).collect())
-    }
-
-    fn hang_up(&self) {
-        self.drain();
-        self.shut_down();
-        // A later call could still read what has arrived in between.
-        self.drain();
-    }
-
-    fn shut_down(&self) {
-        // This fails only if the connection has gone already.
-        let _ = self.stream.shutdown(Shutdown::Both);
-    }
-
-    /// Closing over unread bytes resets the connection, which drops frames still on their way out.
-    fn drain(&self) {
-        if self.stream.set_nonblocking(true).is_ok() {
-            // This fails once nothing is left.
-            let _ = io::copy(&mut (&self.stream).take(MAX_DRAINED_BYTES), &mut io::sink());
-        }
-    }
-
-    fn blame(&self, cause: impl fmt::Display) -> ModelError {
-        error(format!("rank {}: {cause}", self.rank))
+    fn new(rank: usize, stream: TcpStream) -> io::Result<Self> {
+        stream.set_nonblocking(false)?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(TICK))?;
+        stream.set_write_timeout(Some(TICK))?;
+        Ok(Self { rank, stream })
     }
 }
 
 impl Drop for Link {
+    /// Closing over unread bytes resets the connection, which drops frames still on their way out.
     fn drop(&mut self) {
-        self.drain();
+        if self.stream.set_nonblocking(true).is_ok() {
+            // This fails once nothing is left.
+            let _ = io::copy(&mut (&self.stream).take(MAX_DRAINED_BYTES), &mut io::sink());
+        }
     }
 }
 
@@ -339,9 +379,7 @@ fn next_worker(
             let (stream, bytes) = newcomers.swap_remove(index);
             let rank = read_word(&bytes[..]).unwrap_or(FIRST_STRAY_RANK);
             if rank < FIRST_STRAY_RANK {
-                stream.set_nonblocking(false)?;
-                stream.set_nodelay(true)?;
-                return Ok(Link { rank, stream });
+                return Link::new(rank, stream);
             }
         }
     }
