@@ -8,8 +8,10 @@ from __future__ import annotations
 import sys
 import time
 from array import array
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import Any
 
 from conformance.implementations.starters.python.transport import (
     Aggregator,
@@ -103,11 +105,22 @@ def parse(word: str) -> array[float]:
     return values
 
 
-def spell(values: array[float]) -> str:
-    copy = values[:]
-    if sys.byteorder == "little":
+def spell(values: Iterable[float]) -> str:
+    return big_endian(values).hex() or "-"
+
+
+def big_endian(values: Any) -> bytes:
+    """Takes an `array`, a numpy array of any layout or a list, and leaves it unchanged."""
+    try:
+        view = memoryview(values)
+    except TypeError:
+        view = None
+    if view is None or not view.format.endswith("f"):
+        view = memoryview(array("f", values))
+    copy = array("f", view.tobytes())
+    if {"<": "little", ">": "big"}.get(view.format[0], sys.byteorder) == "little":
         copy.byteswap()
-    return copy.tobytes().hex() or "-"
+    return copy.tobytes()
 
 
 def serve(adapter: Adapter, request: str, *words: str) -> str:
