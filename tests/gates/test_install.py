@@ -5,6 +5,7 @@ import venv
 
 import pytest
 
+from conformance.implementations.starter import STARTERS
 from tests.command import A_MUST, ROOT, run_command
 from tests.support import require_program
 
@@ -20,6 +21,6 @@ def test_a_wheel_built_from_a_git_url_works_outside_the_checkout(tmp_path):
     reports = ["--html=report.html", "--junit=report.xml", "--markdown=report.md"]
     judging = ["run", "--case", A_MUST, "--known-failures=builtin:rust", *reports]
     assert run_command(tmp_path, *judging, command=command).status == 0
-    for language in ("python", "rust", "go", "c", "node"):
+    for language in STARTERS:
         starting = ["init", "--language", language, language]
         assert run_command(tmp_path, *starting, command=command).status == 0

@@ -4,13 +4,18 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from array import array
 
+import numpy as np
 import pytest
 
 from conformance.implementations.builtin import SOURCES
+from conformance.implementations.starters.python.adapter import spell
 from conformance.runner.config import load_config
+from tests.command import A_MUST, run_command
 from tests.support import require_program
 
 TOOLS = {"python": "python3", "rust": "rustc", "go": "go", "c": "cc", "node": "node"}
@@ -21,6 +26,23 @@ RULES = [
     "allreduce.world-of-one",
     "join.world-size-positive",
 ]
+# As in the real crate, the error has more than one variant.
+STAND_IN_CRATE = """
+mod tcp_transport;
+pub use tcp_transport::*;
+
+#[derive(Debug)]
+pub enum ModelError {
+    Other,
+    TransportError(String),
+}
+
+impl std::fmt::Display for ModelError {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{self:?}")
+    }
+}
+"""
 
 
 def command(*words, folder):
@@ -54,7 +76,7 @@ def test_a_starter_passes_by_the_commands_that_init_prints(language, tmp_path):
     assert {(case["rule"], case["outcome"]) for case in cases} == {(it, "pass") for it in RULES}
 
 
-@pytest.mark.parametrize("language", ["go", "c", "node"])
+@pytest.mark.parametrize("language", ["go", "c", "node", "java"])
 def test_the_starter_of_a_built_in_port_is_that_port(language, tmp_path):
     init(language, ".", tmp_path)
     written = contents(tmp_path)
@@ -70,6 +92,52 @@ def test_the_python_starter_needs_only_the_standard_library(tmp_path):
         without_packages, cwd=tmp_path, input=requests, capture_output=True, text=True
     )
     assert served.stdout.splitlines()[1:] == ["@ok", "@ok 3f800000"], served.stderr
+
+
+def test_the_cargo_starter_links_the_checkout_that_its_manifest_suggests(tmp_path):
+    require_program("cargo")
+    crate = tmp_path / "yscv/crates/yscv-model"
+    (crate / "src").mkdir(parents=True)
+    package = '[package]\nname = "yscv-model"\nversion = "9.0.0"\nedition = "2021"\n'
+    (crate / "Cargo.toml").write_text(package)
+    (crate / "src/lib.rs").write_text(STAND_IN_CRATE)
+    shutil.copy(SOURCES / "starters/rust/tcp_transport.rs", crate / "src")
+    init("cargo", "port", tmp_path)
+    manifest = tmp_path / "port/Cargo.toml"
+    unpinned = re.sub(r"(?m)^yscv-model = .*$", "", manifest.read_text())
+    manifest.write_text(unpinned.replace("# yscv-model = ", "yscv-model = "))
+
+    settings = {"CARGO_PROFILE_RELEASE_OPT_LEVEL": "0", "CARGO_TARGET_DIR": "elsewhere"}
+    cases = ["--case", A_MUST, "--case=join.world-size-positive"]
+    finished = run_command(manifest.parent, "run", "my-port", *cases, environment=settings)
+
+    assert finished.status == 0, finished.output
+    assert set(finished.outcomes.values()) == {"pass"}
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda bits: array("f", bits.tobytes()),
+        lambda bits: bits.view(np.float32),
+        lambda bits: np.frombuffer(bits.tobytes(), np.float32),
+        lambda bits: np.frombuffer(b"x" + bits.tobytes(), np.float32, offset=1),
+        lambda bits: bits.astype(">u4").view(">f4"),
+        lambda bits: bits.repeat(2).view(np.float32)[::2],
+    ],
+    ids=["array", "numpy", "read-only", "unaligned", "big-endian", "strided"],
+)
+def test_the_python_starter_keeps_the_bits_of_any_float32_array(convert):
+    values = convert(np.array([0x3F800000, 0x80000000, 0x00000001, 0x7FA00001], np.uint32))
+    # Twice, since it must not swap the caller's own bytes.
+    assert spell(values) == spell(values) == "3f80000080000000000000017fa00001"
+    assert spell(values[:0]) == "-"
+
+
+@pytest.mark.parametrize("convert", [list, np.array, lambda values: array("d", values)])
+def test_the_python_starter_takes_doubles_too(convert):
+    assert spell(convert([1.0, -0.0, 2.0**-149])) == "3f8000008000000000000001"
+    assert spell(convert([])) == "-"
 
 
 def test_every_commented_setting_works_once_it_is_turned_on(tmp_path):
@@ -91,10 +159,19 @@ def test_other_files_are_left_alone(tmp_path):
     assert contents(tmp_path)["notes.txt"] == b"mine"
 
 
-@pytest.mark.parametrize("name", ["transport.go", "tcpreduce.toml", "adapter"])
-def test_a_file_in_the_way_is_refused_before_anything_is_written(name, tmp_path):
+@pytest.mark.parametrize(
+    ("language", "name"),
+    [
+        ("go", "transport.go"),
+        ("go", "tcpreduce.toml"),
+        ("go", "adapter"),
+        ("java", "adapter-classes"),
+        ("cargo", "Cargo.lock"),
+    ],
+)
+def test_a_file_in_the_way_is_refused_before_anything_is_written(language, name, tmp_path):
     (tmp_path / name).write_text("mine")
-    refused = init("go", ".", tmp_path)
+    refused = init(language, ".", tmp_path)
     assert refused.returncode == 2
     assert f"already has {name}\n" in refused.stderr
     assert contents(tmp_path) == {name: b"mine"}
@@ -108,13 +185,13 @@ def test_a_link_to_nowhere_is_in_the_way_too(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["transport.py"]
 
 
-@pytest.mark.parametrize("target", ["file", "file/below"])
+@pytest.mark.parametrize("target", ["src", "src/below", "."])
 def test_a_file_is_no_folder(target, tmp_path):
-    (tmp_path / "file").write_text("mine")
-    refused = init("c", target, tmp_path)
+    (tmp_path / "src").write_text("mine")
+    refused = init("cargo", target, tmp_path)
     assert refused.returncode == 2
-    assert "file is not a folder" in refused.stderr
-    assert contents(tmp_path) == {"file": b"mine"}
+    assert "src is not a folder" in refused.stderr
+    assert contents(tmp_path) == {"src": b"mine"}
 
 
 def test_a_folder_that_cannot_be_made_is_refused_with_the_cause(tmp_path):
@@ -124,7 +201,7 @@ def test_a_folder_that_cannot_be_made_is_refused_with_the_cause(tmp_path):
 
 
 def test_an_unknown_language_is_refused_with_the_known_ones(tmp_path):
-    refused = init("java", "port", tmp_path)
+    refused = init("cobol", "port", tmp_path)
     assert refused.returncode == 2
     assert all(language in refused.stderr for language in TOOLS)
     assert not contents(tmp_path)

@@ -5,10 +5,6 @@
 #[allow(dead_code)]
 mod tcp_transport;
 
-use std::io::{self, BufRead, Write};
-use std::thread;
-use std::time::{Duration, Instant};
-
 use tcp_transport::{loopback_pair, TcpAllReduceAggregator, TcpTransport};
 
 /// The one item that the transport needs from its crate.
@@ -17,14 +13,27 @@ pub enum ModelError {
     TransportError(String),
 }
 
+impl std::fmt::Display for ModelError {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let ModelError::TransportError(message) = self;
+        out.write_str(message)
+    }
+}
+
+// The rest is the same wherever the transport comes from.
+
+use std::io::{self, BufRead, Write};
+use std::thread;
+use std::time::{Duration, Instant};
+
 enum Failure {
     Error(String),
     Unsupported,
 }
 
 impl From<ModelError> for Failure {
-    fn from(ModelError::TransportError(message): ModelError) -> Self {
-        Failure::Error(message)
+    fn from(error: ModelError) -> Self {
+        Failure::Error(error.to_string())
     }
 }
 
