@@ -19,9 +19,9 @@ from conformance.implementations.builtin import REFERENCE, prepare
 from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.reports.text import describe
+from conformance.reports.text import describe, printable
 from conformance.runner import options
-from conformance.runner.config import from_command, load_config
+from conformance.runner.config import from_class, from_command, load_config
 from conformance.runner.hang_budget import HangBudget
 from conformance.runner.holds import Holder, HoldTrials
 from conformance.runner.judge import Judge
@@ -29,17 +29,26 @@ from conformance.runner.planning import Plan, make_plan, settings_from
 from conformance.runner.session import JUDGE, PLAN, TRIAL_ATTRIBUTE
 from conformance.runner.settings import SETTINGS, Settings
 from conformance.runner.trial import Trial, run_trial
+from conformance.runner.worlds import world_for
 from conformance.system.processes import exit_with_parent
+from conformance.system.spares import Spares
+from conformance.testing import world as own_world
+
+pytest_plugins = ["conformance.testing.plugin"]
 
 _PREFIX = "tcpreduce-"
 _OPTIONS = {
     "implementation": {"metavar": "NAME", "help": "a built-in or configured name"},
     "command": {"metavar": "COMMAND", "help": "an adapter's command line"},
+    **options.PYTHON,
     **options.CHOOSING,
     **options.JUDGING,
 }
 _BUDGET = pytest.StashKey[HangBudget]()
 _HOLDS = pytest.StashKey[HoldTrials]()
+_SPARES = pytest.StashKey[Spares]()
+# The world behind a test that is a user's own case.
+_OWN = pytest.StashKey[World]()
 _TRIAL = pytest.StashKey[Trial]()
 # Every wait has its own deadline, so this only catches a fault of the harness.
 _BACKSTOP_TIMEOUTS = 400
@@ -54,7 +63,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, stash = session.config, session.config.stash
-    stash[_HOLDS] = HoldTrials()
+    stash[_HOLDS], stash[_SPARES] = HoldTrials(), Spares()
+    config.add_cleanup(stash[_SPARES].close)
     if orders := getattr(config, "workerinput", None):
         stash[SETTINGS] = Settings.from_json(orders["tcpreduce_settings"])
         stash[_BUDGET] = HangBudget(stash[SETTINGS])
@@ -100,7 +110,8 @@ class _Controller:
         self._holder.start(ids)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if not session.config.option.collectonly:
+        # Under a debugger a hold runs here, where the user's Enter arrives.
+        if not (session.config.option.collectonly or self._plan.settings.debug):
             self._holder.start([item.nodeid for item in session.items])
 
     def pytest_unconfigure(self) -> None:
@@ -127,7 +138,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if (case := _case_of(item)) is None:
             others.append(item)
         elif settings.selects(case):
-            item.add_marker(pytest.mark.timeout(backstop))
+            item.add_marker(pytest.mark.timeout(0 if settings.debug else backstop))
             # No worker should wait for a hold while there is work, unless the order decides.
             is_put_off = is_hold(case) and not config.option.maxfail
             order = () if settings.interop else (is_put_off, running_order(case, is_hold(case)))
@@ -149,14 +160,23 @@ def tcpreduce_case() -> Case | None:
 
 
 @pytest.fixture
-def world(pytestconfig: pytest.Config, tcpreduce_case: Case | None) -> Iterator[World]:
-    """Starts adapters and scripted peers for one test, and ends them afterwards."""
+def world(
+    request: pytest.FixtureRequest, pytestconfig: pytest.Config, tcpreduce_case: Case | None
+) -> Iterator[World | own_world.World]:
+    """Starts adapters and scripted peers for one test, and ends them afterwards.
+
+    The suite's own cases get the harness itself, and any other test its public part.
+    """
     settings = pytestconfig.stash[SETTINGS]
     built = [prepare(it, settings.rust_source, print) for it in settings.implementations]
-    pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
-    role = tcpreduce_case.role if tcpreduce_case else "coordinator"
-    with World(built[0], role, settings.timeout, thorough=settings.thorough) as started:
-        yield started
+    settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
+    if tcpreduce_case:
+        with world_for(tcpreduce_case, settings, pytestconfig.stash[_SPARES]) as started:
+            yield started
+    else:
+        with World(built[0], "world", settings.timeout) as started:
+            request.node.stash[_OWN] = started
+            yield own_world.World(started)
 
 
 @pytest.fixture
@@ -174,7 +194,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     settings, budget = pyfuncitem.config.stash[SETTINGS], pyfuncitem.config.stash[_BUDGET]
     if not budget.allows(case):
         pytest.skip("not run: too many cases have hung")
-    if is_hold(case):
+    if is_hold(case) and not settings.debug:
         trial = pyfuncitem.config.stash[_HOLDS].wait_for(case)
     else:
         fixtures: dict[str, Any] = pyfuncitem.funcargs
@@ -192,14 +212,24 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    yield
+    if own := item.stash.get(_OWN, None):
+        own_world.finish(own)
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """Attach the trial, which xdist carries to the controller with the report."""
     report = yield
     if _TRIAL in item.stash:
         setattr(report, TRIAL_ATTRIBUTE, item.stash[_TRIAL].to_text())
         del item.stash[_TRIAL]
+    elif report.failed and call.when == "call" and (own := item.stash.get(_OWN, None)):
+        title = printable(f"transcript of {own.implementation.name}")
+        report.sections.append((title, own_world.evidence(own)))
     elif report.failed and (case := _case_of(item)):
         result = CaseResult(
             case, "error", message="the suite itself failed", log=report.longreprtext
@@ -215,11 +245,13 @@ def _case_of(item: pytest.Item) -> Case | None:
 
 def _plan_from_options(config: pytest.Config) -> Plan:
     given = options.without_prefix(config.option, _OPTIONS, _PREFIX)
+    choices = [it for it in (given.command, given.implementation, given.python) if it is not None]
+    flags = "--tcpreduce-command, --tcpreduce-implementation and --tcpreduce-python"
     # A CI variable that is not set must not quietly judge the reference instead.
-    if any(it is not None and not it.strip() for it in (given.command, given.implementation)):
-        raise NoVerdictError("--tcpreduce-command and --tcpreduce-implementation cannot be empty")
-    if given.command and given.implementation:
-        raise NoVerdictError("give --tcpreduce-command or --tcpreduce-implementation, not both")
+    if not all(it.strip() for it in choices):
+        raise NoVerdictError(f"{flags} cannot be empty")
+    if len(choices) > 1:
+        raise NoVerdictError(f"give only one of {flags}")
     try:
         command = shlex.split(given.command or "")
     except ValueError as error:
@@ -227,7 +259,13 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     names = [given.implementation] if given.implementation else []
     if command:
         implementation = from_command(command)
+    elif given.python:
+        implementation, names = from_class(given.python), ["--python", given.python]
     else:
         implementation = load_config(given.config).find(*names) if names else REFERENCE
     wanted = settings_from(given, [implementation], names, command)
+    wanted = replace(wanted, shows_log=config.option.capture == "no")
+    if implementation is REFERENCE and not (given.case or given.known_failures):
+        # There is nothing to check, and the session may have none of our tests.
+        return Plan(wanted, wanted, {})
     return make_plan(wanted, given.known_failures, print)

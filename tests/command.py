@@ -52,6 +52,11 @@ def run_command(folder, *arguments, environment=None, command=COMMAND):
     return Finished(finished.returncode, finished.stdout, report)
 
 
+def pytest_session(folder, *arguments):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
 def script(folder, body, name="adapter.sh"):
     path = Path(folder, name)
     path.write_text("#!/bin/sh\n" + textwrap.dedent(body))

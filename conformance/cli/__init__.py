@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from conformance.cli import bench, init, judging, mutants, rules, soak, vectors
+from conformance.cli.ignored import StoreLast
 from conformance.model.errors import NoVerdictError
 from conformance.reports.text import printable
 
@@ -66,7 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.register("action", None, StoreLast)
+        return command
 
     judging.configure_run(add_command("run", "judge one implementation"))
     judging.configure_interop(add_command("interop", "run implementations against each other"))

@@ -2,11 +2,12 @@
 
 import argparse
 
+from conformance.cli.ignored import warn_of_choices
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import Announce
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.runner.config import from_command, load_config
+from conformance.runner.config import from_class, from_command, load_config
 from conformance.runner.options import CHOOSING, declare
 
 COMMAND_NAME = "command"
@@ -20,9 +21,18 @@ def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None
 
 
 def choose_one(options: argparse.Namespace, announce: Announce) -> Implementation:
-    if len(options.names) + bool(options.adapter) > 1:
-        hint = "give one name, or a whole command after --; `interop` takes several"
+    chosen = _only_one(options, announce)
+    warn_of_choices(options, [chosen.name])
+    return chosen
+
+
+def _only_one(options: argparse.Namespace, announce: Announce) -> Implementation:
+    python = getattr(options, "python", None)
+    if len(options.names) + bool(options.adapter) + (python is not None) > 1:
+        hint = "give one name, --python, or a whole command after --; `interop` takes several"
         raise NoVerdictError("`run` judges one implementation", hint)
+    if python is not None:
+        return from_class(python)
     if options.adapter:
         return from_command(options.adapter)
     config = load_config(options.config)
@@ -53,7 +63,7 @@ def choose_many(
                 chosen.append(implementation)
         # The user's own are never left out: a gate must not pass because their build broke.
         chosen += config.implementations.values()
-    return _with_command(chosen, options.adapter), left_out
+    return _with_command(chosen, options), left_out
 
 
 def choose_named(options: argparse.Namespace, announce: Announce) -> list[Implementation]:
@@ -62,12 +72,15 @@ def choose_named(options: argparse.Namespace, announce: Announce) -> list[Implem
         return [choose_one(options, announce)]
     config = load_config(options.config)
     chosen = [config.find(name) for name in dict.fromkeys(options.names)]
-    return _with_command(chosen, options.adapter)
+    return _with_command(chosen, options)
 
 
-def _with_command(chosen: list[Implementation], command: list[str] | None) -> list[Implementation]:
-    if not command:
+def _with_command(
+    chosen: list[Implementation], options: argparse.Namespace
+) -> list[Implementation]:
+    warn_of_choices(options, [it.name for it in chosen])
+    if not options.adapter:
         return chosen
     if any(implementation.name == COMMAND_NAME for implementation in chosen):
         raise NoVerdictError(f"the adapter after -- is called {COMMAND_NAME}, and so is another")
-    return [*chosen, from_command(command, COMMAND_NAME)]
+    return [*chosen, from_command(options.adapter, COMMAND_NAME)]

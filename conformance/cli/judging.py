@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,20 +18,27 @@ from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
 from conformance.runner.execution import Scheduling, execute
-from conformance.runner.options import JUDGING, declare
+from conformance.runner.last_failed import LastFailed
+from conformance.runner.options import JUDGING, PYTHON, declare
 from conformance.runner.planning import cases_of, make_plan, settings_from
+from conformance.runner.settings import Settings
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
     add_choice_options(parser, "default: reference")
+    declare(parser.add_argument, PYTHON)
     _add_judging_options(parser)
+    _add_editing_options(parser).add_argument(
+        "--debug", action="store_true", help="run one case with no deadlines; wait for a debugger"
+    )
     parser.set_defaults(execute=_execute, interop=False)
 
 
 def configure_interop(parser: argparse.ArgumentParser) -> None:
     add_choice_options(parser, "default: all that can run here")
     _add_judging_options(parser)
-    parser.set_defaults(execute=_execute, interop=True)
+    _add_editing_options(parser)
+    parser.set_defaults(execute=_execute, interop=True, python=None, debug=False)
 
 
 def worker_count(text: str) -> str:
@@ -53,12 +61,27 @@ def _add_judging_options(parser: argparse.ArgumentParser) -> None:
     add("--write-known-failures", metavar="FILE", type=Path, help="list this run's failures")
 
 
-def _execute(options: argparse.Namespace) -> int:
-    if options.write_known_failures and (options.case or options.exitfirst):
-        hint = "leave out --case and -x"
+def _add_editing_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("while you edit")
+    add = group.add_argument
+    add("--lf", action="store_true", help="only the cases that failed or warned last time")
+    add("-s", dest="shows_log", action="store_true", help="show the port's log as it comes")
+    return group
+
+
+def _check_combinations(options: argparse.Namespace) -> None:
+    is_partial = options.case or options.exitfirst or options.lf or options.debug
+    if options.write_known_failures and is_partial:
+        hint = "leave out --case, -x, --lf and --debug"
         raise NoVerdictError("--write-known-failures needs a complete run", hint)
     if options.workers and options.tx:
         raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
+    if options.debug and (options.tx or options.workers not in (None, "0")):
+        raise NoVerdictError("--debug runs in the command's own process", "leave out -n and --tx")
+
+
+def _execute(options: argparse.Namespace) -> int:
+    _check_combinations(options)
     check_outputs(options)
     terminal = Terminal(sys.stdout)
     with reported(
@@ -78,11 +101,19 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     else:
         implementations = [choose_one(options, terminal.say)]
     run.implementation = ", ".join(implementation.name for implementation in implementations)
+    typed = ["--python", options.python] if options.python else options.names
     wanted = replace(
-        settings_from(options, implementations, options.names, options.adapter or []),
+        settings_from(options, implementations, typed, options.adapter or []),
         interop=options.interop,
         every_hang=options.every_hang or bool(options.write_known_failures),
+        shows_log=options.shows_log,
     )
+    last_failed = LastFailed(wanted)
+    if options.lf:
+        wanted = last_failed.narrow(wanted, terminal.say)
+        run.seed = wanted.seed
+    if options.debug:
+        wanted = _for_debugging(wanted)
     cases = cases_of(wanted)
     run.total = len(cases)
     # A list that is being written is not read: it may be missing, or out of date.
@@ -93,6 +124,30 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     terminal.header(run, wanted.timeout)
     if plan.sources or "rust" in plan.greetings:
         terminal.say("note: rust is the crate's tcp_transport.rs only, and not its distributed.rs")
-    scheduling = Scheduling(options.exitfirst, options.workers, options.tx)
-    with terminal.showing_progress(run):
-        execute(plan, scheduling, run, partial(terminal.case_ended, run))
+    if any(it.reuse for it in wanted.implementations):
+        terminal.say("note: processes are reused, which can hide a fault of a process's first use")
+    # As with pytest, a log that is shown comes from one case at a time.
+    workers = options.workers or ("0" if wanted.shows_log else None)
+    scheduling = Scheduling(options.exitfirst and not options.debug, workers, options.tx)
+    try:
+        # The bar would be drawn over the log.
+        with nullcontext() if wanted.shows_log else terminal.showing_progress(run):
+            execute(plan, scheduling, run, partial(terminal.case_ended, run))
+    finally:
+        last_failed.update(wanted, run.results)
+
+
+def _for_debugging(wanted: Settings) -> Settings:
+    """Of the cases that last failed, the first is the most basic."""
+    cases = [case.id for case in cases_of(wanted) if wanted.selects(case)]
+    if len(cases) > 1 and not wanted.case_ids:
+        hint = f"add --case {cases[0]}, or --lf for the first that last failed"
+        raise NoVerdictError(f"--debug runs one case, and {len(cases)} are selected", hint)
+    return replace(
+        wanted,
+        implementations=[replace(it, reuse=False) for it in wanted.implementations],
+        case_ids=cases[:1],
+        debug=True,
+        shows_log=True,
+        shrink_seconds=0,
+    )

@@ -65,6 +65,18 @@ def expect_frame(
     _take(peer, message, None)
 
 
+def take_frame(peer: ScriptedPeer) -> Bits:
+    """The values of the next frame, whatever they are."""
+    in_time = peer.loop.wait(lambda: peer.decoder.peek() or peer.ended)
+    if not (message := peer.decoder.peek()):
+        then = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
+        start = f" ({peer.inbox[:_WINDOW_BYTES].hex(' ', -4)})" if peer.inbox else ""
+        seen = f"it got {len(peer.inbox)} bytes{start}, then {then}"
+        fail(Check.FRAME, "wrong" if in_time else "hang", f"a frame at {peer.name}", seen)
+    _take(peer, message, None)
+    return Frame(message.raw).values
+
+
 def expect_silence(peer: ScriptedPeer) -> None:
     """Nothing unaccounted for has arrived so far."""
     peer.receive()

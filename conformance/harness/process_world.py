@@ -1,5 +1,6 @@
 """A world in which every rank is a real process, of one implementation or several."""
 
+import math
 from collections.abc import Sequence
 
 from conformance.harness.expect import setup
@@ -46,7 +47,8 @@ class ProcessWorld:
         """Ask a worker to join, again and again while the coordinator may not be listening yet."""
         loop, port = self.world.loop, self.world.port
         if sock_diag.can_see_listeners():
-            loop.poll(loop.timeout, lambda: joining.reply or sock_diag.is_listening(port))
+            seconds = loop.timeout if loop.has_deadlines else math.inf
+            loop.poll(seconds, lambda: joining.reply or sock_diag.is_listening(port))
         for _ in range(1 + int(loop.timeout / _RETRY_SECONDS)):
             joining.expect_waiting(f"for rank {number}", seconds=0)
             was_listening = sock_diag.is_listening(port)

@@ -1,6 +1,7 @@
 """One adapter process as a case sees it: requests go in, and each gives a `Call`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -18,12 +19,20 @@ _CHUNK = 2**18
 
 
 class Rank:
-    def __init__(self, name: str, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        name: str,
+        process: AdapterProcess,
+        loop: Loop,
+        recorder: Recorder,
+        on_log: Callable[[str, str], None] | None = None,
+    ) -> None:
         self.name = name
         self.process = process
         self.loop = loop
         self.recorder = recorder
-        self.output = Output()
+        self.output = Output((lambda line: on_log(self.name, line)) if on_log else None)
+        self._shows_log = on_log is not None
         self.pending: Call | None = None
         self.is_attached = True
         # In seconds, once a case has set one.
@@ -123,7 +132,10 @@ class Rank:
         self.is_attached = False
 
     def abandon(self) -> None:
-        """Stop watching a process that is about to be discarded."""
+        """Stop watching a process that is about to be discarded, or passed on."""
+        if self._shows_log:
+            self.drain()
+            self.output.flush_log()
         self.detach()
         for fd in self.process.pipes:
             self.loop.watch(fd)
@@ -177,7 +189,13 @@ class Rank:
             reply = self.pending.reply = self.output.replies.popleft()
             if self.pending.verb != "hello":
                 self.recorder.add(reply.as_event(self.name, self.pending.verb))
+            self.process.is_spent |= _spends_process(self.pending.verb, reply)
             self.pending = None
+
+
+def _spends_process(verb: str, reply: ReplyLine) -> bool:
+    """A deadline cannot be taken back, and a failed `close` may have left the transport open."""
+    return (verb, reply.status == "ok") in (("timeout", True), ("close", False))
 
 
 @dataclass

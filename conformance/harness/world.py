@@ -40,6 +40,9 @@ class World:
         self.thorough = thorough
         # Something that the case tolerated, for the report.
         self.note: str | None = None
+        # Each is given a rank's name: with a line of its log, and with its processes.
+        self.on_log: Callable[[str, str], None] | None = None
+        self.on_greeted: Callable[[str, str], None] | None = None
         # The host that adapters are told, and the addresses that it may stand for.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
         self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
@@ -88,19 +91,21 @@ class World:
         """Greeted adapters that hold no transport."""
         greeted = list(self._ranks.values())
         ranks = [self.launch(name, implementation) for name, implementation in wanted]
-        greetings = [rank.hello() for rank in ranks if rank not in greeted]
+        greetings = [it.hello() for it in ranks if not (it in greeted or it.process.cases_passed)]
         for greeting in greetings:
             greeting.expect_ok(START_FACTOR * len(greetings))
             greeting.rank.process.meet_family()
+            if self.on_greeted:
+                self.on_greeted(greeting.rank.name, greeting.rank.process.activity.roster())
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
         process, lane = self.pool.acquire(implementation), self.recorder.new_lane(name)
-        if process in self._ranks:
-            self._ranks[process].name = lane
+        if process in self._ranks or process.cases_passed:
             self.recorder.add(Reused(lane))
-        else:
-            self._ranks[process] = Rank(lane, process, self.loop, self.recorder)
+        if process not in self._ranks:
+            self._ranks[process] = Rank(lane, process, self.loop, self.recorder, self.on_log)
+        self._ranks[process].name = lane
         return self._ranks[process]
 
     def start_coordinator(self, world_size: int, rank: Rank | None = None) -> Call:
@@ -173,6 +178,7 @@ class World:
             self.note, self._seeds, violation = None, itertools.count(1), None
             try:
                 body()
+                self._pass_on()
                 return None
             except (ViolationError, AssertionError) as error:
                 violation = self.violation_of(error)
@@ -196,11 +202,15 @@ class World:
         violation = error.violation if isinstance(error, ViolationError) else _assertion(error)
         if violation.events:
             return violation
+        log = self.log() or violation.log
+        return replace(violation, events=tuple(self.recorder.events), log=log)
+
+    def log(self) -> str:
+        """The end of each adapter's."""
         for rank in self._ranks.values():
             rank.drain()
         logs = {rank.name: rank.output.log_tail() for rank in self._ranks.values()}
-        log = "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
-        return replace(violation, events=tuple(self.recorder.events), log=log or violation.log)
+        return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
 
     def finish(self) -> None:
         """End a scene that went well, and keep its processes for the next.
@@ -229,6 +239,11 @@ class World:
         self._discard(list(self._ranks.values()))
         self.ports.check_for_strangers(join_failed=bool(reply and reply.status == "error"))
         self._next_scene()
+
+    def _pass_on(self) -> None:
+        for process in list(filter(self.pool.can_pass_on, self._ranks)):
+            self._ranks.pop(process).abandon()
+            self.pool.pass_on(process)
 
     def _own_delay(self) -> float:
         delays = self.implementation.delays

@@ -15,6 +15,10 @@ Floats = NDArray[np.float32]
 _READ_SIZE = 2**18
 
 
+class UnsupportedError(Exception):
+    """The implementation lacks what a request needs."""
+
+
 class Transport(Protocol):
     @property
     def rank(self) -> int: ...
@@ -48,11 +52,11 @@ class Server:
         self.timeout: float | None = None
         self.buffer = floats(bits([]))
 
-    def serve(self) -> None:
+    def serve(self, input_fd: int = 0, output_fd: int = 1) -> None:
         # A forked child's `sys.stdin` is not its standard input.
         with (
-            open(0, "rb", _READ_SIZE, closefd=False) as requests,
-            open(1, "wb", closefd=False) as replies,
+            open(input_fd, "rb", _READ_SIZE, closefd=False) as requests,
+            open(output_fd, "wb", closefd=False) as replies,
         ):
             for line in requests:
                 self._answer(*line.split(), replies=replies)
@@ -62,12 +66,18 @@ class Server:
         handler = getattr(self, f"on_{verb.decode()}", None)
         try:
             words = [b"@ok", *(handler(*arguments) or [])] if handler else [b"@unsupported"]
+        except UnsupportedError:
+            words = [b"@unsupported"]
         except self.library.error as error:
-            words = [b"@error", str(error).replace("\n", " ").encode()]
+            message = self.message_of(error).replace("\n", " ")
+            words = [b"@error", message.encode(errors="backslashreplace")]
         replies.write(words[0])
         replies.writelines(piece for word in words[1:] for piece in (b" ", word))
         replies.write(b"\n")
         replies.flush()
+
+    def message_of(self, error: Exception) -> str:
+        return str(error)
 
     def on_hello(self, version: bytes) -> list[bytes]:
         return [b"1", self.library.name.encode()]

@@ -19,6 +19,10 @@ class Implementation:
     build: list[str] = field(default_factory=list)
     known_failures: str | None = None
     timeout: float | None = None
+    # Whether a process may serve one case after another.
+    reuse: bool = False
+    # The MODULE:CLASS that the adapter loads, if it is the one for Python classes.
+    python: str | None = None
     # A checkout or a file to build the original's adapter from, in place of a command.
     rust_source: str | None = None
     # Once the original is built: the `origin` of its file, and that file's `sha256`.

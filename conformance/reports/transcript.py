@@ -1,5 +1,6 @@
 """A failure's last events in words: the lines of a transcript, and the labels of its picture."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from conformance.model import events
@@ -52,8 +53,12 @@ def entry(event: events.Event) -> Entry:
 
 
 def transcript(result: CaseResult) -> list[str]:
+    return transcript_of(result.events, result.earlier_events)
+
+
+def transcript_of(shown: Sequence[events.Event], earlier: int) -> list[str]:
     rows = []
-    for event in result.events:
+    for event in shown:
         it = entry(event)
         if it.action:
             rows.append(
@@ -62,7 +67,7 @@ def transcript(result: CaseResult) -> list[str]:
         if it.remark:
             rows.append(("", " " * (it.wrong_at or 0) + f"^^ {it.remark}"))
     width = max((len(who) for who, _ in rows), default=0)
-    left_out = [f"(earlier steps left out: {result.earlier_events})"] * bool(result.earlier_events)
+    left_out = [f"(earlier steps left out: {earlier})"] * bool(earlier)
     return left_out + [f"{who:<{width}}  {text}" for who, text in rows]
 
 

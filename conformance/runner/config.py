@@ -1,9 +1,11 @@
 """Implementations by name: the built-in ones, and those of the user's configuration."""
 
+import json
+import os
 import re
 import shlex
-from dataclasses import dataclass
-from math import isfinite
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,14 @@ from conformance.implementations.mutants.registry import MUTANT_PREFIX, all_muta
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED
+from conformance.runner.options import LONGEST_TIMEOUT
 from conformance.runner.textfile import parse_toml, read_text
 
-_KEYS = ("command", "build", "folder", "environment", "known-failures", "timeout")
+# An implementation has exactly one of these.
+_KINDS = ("command", "python", "rust-source")
+_KEYS = (*_KINDS, "build", "folder", "environment", "known-failures", "timeout", "reuse")
+_PYTHON_ADAPTER = "conformance.implementations.python_class"
+_CLASS_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 # A built-in that came later gives way to a configured implementation of its name.
 _RESERVED = ("reference", "rust", "go", "c", "node")
 # A name becomes part of interop case ids, which are safe in a shell and a glob.
@@ -45,6 +52,22 @@ class Config:
 
 def from_command(command: list[str], name: str = "") -> Implementation:
     return Implementation(name or shlex.join(command), command, folder=str(Path.cwd()))
+
+
+def from_class(name: str) -> Implementation:
+    return _with_class(Implementation(name, folder=str(Path.cwd())), name)
+
+
+def _with_class(implementation: Implementation, name: str) -> Implementation:
+    if not _CLASS_NAME.fullmatch(name) or ".py:" in name:
+        hint = "for the class Transport in port/tcp.py, write port.tcp:Transport"
+        raise NoVerdictError(f"{name!r} is not of the form MODULE:CLASS", hint)
+    arguments = [name, implementation.folder or "."]
+    if implementation.environment:
+        # Variables such as PYTHONPATH count only as a process starts, so it cannot be forked.
+        command = [sys.executable, "-P", "-m", _PYTHON_ADAPTER, *arguments]
+        return replace(implementation, python=name, command=command)
+    return replace(implementation, python=name, module=_PYTHON_ADAPTER, command=arguments)
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -83,20 +106,48 @@ class _Reader:
             raise self._error(f"{name!r} is no name", "use letters, digits, '.', '_' and '-'", name)
         table = self._table(value, name)
         self._check_keys(table, _KEYS, name)
-        if "command" not in table:
-            raise self._error(f"{name} has no command", 'add command = "./adapter"', name)
+        self._check_kind(table, name)
         folder = self._path_at(table, name, "folder") or str(self._path.parent)
-        if not Path(folder).is_dir():
+        if not os.path.isdir(folder):  # noqa: PTH112 - `is_dir` raises if the name is too long
             raise self._error(f"there is no folder {folder}", "", name, "folder")
-        return Implementation(
+        implementation = Implementation(
             name,
-            command=self._command(table, name, "command"),
+            command=self._command(table, name, "command") if "command" in table else [],
             build=self._command(table, name, "build") if "build" in table else [],
             folder=folder,
             environment=self._environment(table, name),
             known_failures=self._path_at(table, name, "known-failures"),
             timeout=self._timeout(table, name),
+            reuse=self._reuse(table, name),
+            rust_source=self._path_at(table, name, "rust-source"),
         )
+        if "python" not in table:
+            return implementation
+        try:
+            return _with_class(implementation, str(table["python"]))
+        except NoVerdictError as error:
+            raise self._error(error.cause, error.hint, name, "python") from None
+
+    def _check_kind(self, table: dict[str, Any], name: str) -> None:
+        kinds = [key for key in table if key in _KINDS]
+        if not kinds:
+            hint = 'add command = "./adapter", or the key python or rust-source'
+            raise self._error(f"{name} has no command", hint, name)
+        if kinds == ["rust-source"] and "build" in table:
+            kinds.append("build")
+        if len(kinds) > 1:
+            cause = f"{name} has both {kinds[0]} and {kinds[1]}"
+            raise self._error(cause, "keep one of them", name, kinds[1])
+        for key, value in table.items():
+            # No path, word or variable can hold one.
+            if "\\u0000" in json.dumps(value, default=str).replace("\\\\", ""):
+                raise self._error(f"{key} has a NUL character", "", name, key)
+
+    def _reuse(self, table: dict[str, Any], name: str) -> bool:
+        value = table.get("reuse", False)
+        if not isinstance(value, bool):
+            raise self._error("reuse must be true or false, without quotes", "", name, "reuse")
+        return value
 
     def _command(self, table: dict[str, Any], name: str, key: str) -> list[str]:
         value = table[key]
@@ -112,7 +163,9 @@ class _Reader:
             return None
         if not isinstance(value, str):
             raise self._error(f"{key} must be a path in quotes", "", name, key)
-        return value if value in SHIPPED else str(self._path.parent / Path(value).expanduser())
+        # `Path.expanduser` would raise for a user who does not exist.
+        expanded = os.path.expanduser(value)  # noqa: PTH111
+        return value if value in SHIPPED else str(self._path.parent / expanded)
 
     def _environment(self, table: dict[str, Any], name: str) -> dict[str, str]:
         variables = self._table(table.get("environment", {}), name, "environment")
@@ -125,8 +178,8 @@ class _Reader:
         value = table.get("timeout")
         if value is None:
             return None
-        if type(value) not in (int, float) or not (isfinite(value) and value > 0):
-            cause = f"timeout must be a number of seconds above 0, not {value!r}"
+        if type(value) not in (int, float) or not 0 < value <= LONGEST_TIMEOUT:
+            cause = f"timeout must be a number of seconds from above 0 to a day, not {value!r:.40}"
             how = "write it without quotes" if isinstance(value, str) else "for example"
             raise self._error(cause, f"{how}: timeout = 10", name, "timeout")
         return float(value)

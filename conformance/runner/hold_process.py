@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 
 from conformance.cases.registry import all_cases, body_of_hold
-from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial
+from conformance.runner.worlds import world_for
 from conformance.system.limits import has_room_for_another_adapter
 
 # Each case starts once the one before it has settled down to wait, or after this long.
@@ -57,10 +57,9 @@ def _run(case: Case, settings: Settings, has_settled: threading.Event) -> None:
         if world.loop.is_quiet:
             has_settled.set()
 
-    implementation = settings.implementations[0]
     with (
         suppress(_Cancelled, BrokenPipeError),
-        World(implementation, case.role, settings.timeout, thorough=settings.thorough) as world,
+        world_for(case, settings) as world,
     ):
         world.loop.alarms.append(on_tick)
         trial = run_trial(case, world, partial(body_of_hold(case), world), settings)

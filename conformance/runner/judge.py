@@ -53,11 +53,12 @@ class Judge:
             suspects = list(dict.fromkeys(name for name, _ in sides))
         experiments = self._experiments[(suspects or list(self._experiments))[0]]
         evidence = Evidence(violation, experiments, case.rule.id)
-        is_one_suspect = len(suspects) == 1
-        diagnosis = (diagnose if is_one_suspect else diagnose_without_experiments)(evidence)
+        # Under a debugger, another process might wait for ever, or want the debugger's port.
+        can_experiment = len(suspects) == 1 and not self._settings.debug
+        diagnosis = (diagnose if can_experiment else diagnose_without_experiments)(evidence)
         result = replace(result, diagnosis=diagnosis.text if diagnosis else None)
         broken = diagnosis.rule if diagnosis else None
-        if is_one_suspect and result.outcome == "fail":
+        if can_experiment and result.outcome == "fail":
             start, cause = time.monotonic(), result.title
             seconds = self._settings.trigger_seconds - self._seconds_searched[cause]
             if trigger := find_trigger(evidence, diagnosis, seconds):

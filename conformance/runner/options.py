@@ -7,12 +7,12 @@ from typing import Any
 
 from conformance.runner.settings import DEFAULT_TIMEOUT
 
-_LONGEST_TIMEOUT = 86_400
+LONGEST_TIMEOUT = 86_400
 
 
 def positive_seconds(text: str) -> float:
     try:
-        if 0 < float(text) <= _LONGEST_TIMEOUT:
+        if 0 < float(text) <= LONGEST_TIMEOUT:
             return float(text)
     except ValueError:
         pass
@@ -42,7 +42,9 @@ JUDGING = {
     "case": _option("GLOB", "only these cases or rules", action="append", default=[]),
     "seed": _option("N", "for generated cases (default: 0)", type=int, default=0),
     "thorough": {"action": "store_true", "help": "hold for 65 s, and go deeper: takes minutes"},
+    "reuse": {"action": "store_true", "help": "keep adapter processes from case to case: quicker"},
 }
+PYTHON = {"python": _option("MODULE:CLASS", "judge a class that is shaped like TcpTransport")}
 
 
 def declare(add: Callable[..., object], options: dict[str, Any], prefix: str = "") -> None:

@@ -13,7 +13,7 @@ from conformance.model.implementation import Implementation
 from conformance.runner.delays import measure_delays
 from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
-from conformance.runner.preflight import preflight
+from conformance.runner.preflight import preflight, require_start
 from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
 from conformance.system.limits import task_shortage
 
@@ -43,6 +43,8 @@ def settings_from(
     options: Namespace, implementations: list[Implementation], names: list[str], command: list[str]
 ) -> Settings:
     """From the shared options, and the names or the command as they were typed."""
+    if getattr(options, "reuse", False):
+        implementations = [replace(it, reuse=True) for it in implementations]
     return Settings(
         implementations,
         strict=options.strict,
@@ -67,9 +69,10 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     if limit := task_shortage():
         raise NoVerdictError(limit, "raise it: a run needs a few hundred")
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
-    greetings = {it.name: preflight(it, wanted.timeout) for it in built}
+    greet = require_start if wanted.debug else preflight
+    greetings = {it.name: greet(it, wanted.timeout) for it in built}
     unbuilt = replace(wanted, known_failures=globs)
-    if len(built) == 1 and not wanted.interop:
+    if len(built) == 1 and not (wanted.interop or wanted.debug):
         delays = measure_delays(built[0], wanted.timeout)
         built = [replace(built[0], delays=delays)]
         unbuilt = replace(

@@ -5,7 +5,7 @@ import re
 import shlex
 
 from conformance.diagnosis.causes.adapter import ADAPTER
-from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call
+from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call, Rank
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
@@ -24,12 +24,7 @@ _HEAD_START_SECONDS = 1.0
 def preflight(implementation: Implementation, timeout: float) -> str:
     """Return the name that the adapter gives itself, or raise NoVerdictError."""
     with World(implementation, "world", timeout) as world:
-        try:
-            greeting = world.launch("the adapter", implementation).hello()
-        except OSError as error:
-            command = shlex.join(implementation.command)
-            cause = f"cannot start `{command}`: {error.strerror}"
-            raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
+        greeting = _launch(world).hello()
         try:
             return _hear_out(world, greeting)
         except ViolationError as error:
@@ -40,10 +35,30 @@ def preflight(implementation: Implementation, timeout: float) -> str:
             raise _failure(implementation, greeting, str(error), hint) from None
 
 
+def require_start(implementation: Implementation, timeout: float) -> str:
+    """In place of `preflight`, for an adapter that may wait for a debugger before it replies."""
+    with World(implementation, "world", timeout) as world:
+        _launch(world)
+    return "under --debug"
+
+
+def _launch(world: World) -> Rank:
+    try:
+        return world.launch("the adapter", world.implementation)
+    except OSError as error:
+        cause = f"cannot start `{shlex.join(world.implementation.command)}`: {error.strerror}"
+        raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
+
+
 def _hear_out(world: World, greeting: Call) -> str:
     if not world.loop.pause(_HEAD_START_SECONDS, until=greeting.has_replied):
         _wait_beside_a_twin(world, greeting)
     reply = greeting.wait()
+    if reply.status == "error" and (name := world.implementation.python):
+        greeting.rank.drain()
+        hint = f"the module is looked for in {world.implementation.folder}, then on Python's path"
+        log = greeting.rank.output.log_tail()
+        raise NoVerdictError(f"cannot load {name}: {reply.text}", hint, log)
     match = _GREETING.fullmatch(reply.text) if reply.status == "ok" else None
     if match is None:
         raise _failure(

@@ -22,11 +22,15 @@ class Settings:
     interop: bool = False
     strict: bool = False
     case_globs: list[str] = field(default_factory=list)
+    # Unless it is empty, only these of the cases that the globs select.
+    case_ids: list[str] = field(default_factory=list)
     known_failures: list[str] = field(default_factory=list)
     timeout: float = DEFAULT_TIMEOUT
     seed: int = 0
     thorough: bool = False
     every_hang: bool = False
+    shows_log: bool = False
+    debug: bool = False
     # For each cause. The second up to ten is for ending the last experiment's processes.
     trigger_seconds: float = 9.0
     shrink_seconds: float = 5.0
@@ -36,6 +40,8 @@ class Settings:
     typed_command: list[str] = field(default_factory=list)
 
     def selects(self, case: Case) -> bool:
+        if self.case_ids and case.id not in self.case_ids:
+            return False
         return not self.case_globs or any(map(case.matches, self.case_globs))
 
     def lists(self, case: Case) -> bool:
@@ -50,7 +56,14 @@ class Settings:
         return any(predicts_failure(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case) -> str:
-        flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
+        return self._repeating(["--case", case.id] + ["--strict"] * (case.rule.level == "should"))
+
+    def rerun_with_reuse(self) -> str:
+        """The earlier cases are part of what fails, so all of them run again, in one process."""
+        flags = ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
+        return self._repeating(flags + ["--strict"] * self.strict)
+
+    def _repeating(self, flags: list[str]) -> str:
         flags += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
         return self.command_line("interop" if self.interop else "run", flags)
 

@@ -11,9 +11,11 @@ from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.model.violation import CannotRunHere, Violation
+from conformance.reports.summary import count_of_cases
 from conformance.runner.settings import Settings
 from conformance.system.limits import HostLimitError, limit_behind, task_shortage
 
+ONLY_WHEN_REUSED = "it fails only in a reused process, and passes in a fresh one"
 _SHOWN_EVENTS = 16
 # How a port fails if it cannot start a thread.
 _OF_A_SHORTAGE = ("error", "crash", "hang")
@@ -39,9 +41,14 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         body()
         world.finish()
 
-    start, violation = time.monotonic(), None
+    start, violation, earlier_cases = time.monotonic(), None, 0
     try:
         violation = world.attempt(whole_case)
+        if violation and violation.kind != "unsupported" and world.pool.earlier_cases:
+            world.pool.spares = None
+            when_fresh = world.attempt(whole_case)
+            earlier_cases = 0 if when_fresh else world.pool.earlier_cases
+            violation = when_fresh or violation
         result = (
             failure_of(case, violation) if violation else CaseResult(case, "pass", note=world.note)
         )
@@ -57,6 +64,10 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         result = replace(result, outcome="unexpected-pass", message=message)
     elif violation and settings.excuses(case, violation.kind):
         result = replace(result, outcome="known-failure")
+    if violation and earlier_cases:
+        trigger, rerun = f"after {count_of_cases(earlier_cases)}", settings.rerun_with_reuse()
+        # With no violation the judge explains nothing: its experiments are on fresh processes.
+        return Trial(replace(result, diagnosis=ONLY_WHEN_REUSED, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
         result = replace(result, rerun=settings.rerun_command(case))
     return Trial(result, violation)

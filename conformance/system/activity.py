@@ -44,6 +44,14 @@ class Activity:
                 memory += member.memory_info().rss
         return {"descriptors": descriptors, "threads": threads, "memory": memory}
 
+    def roster(self) -> str:
+        """Such as "4711 (sh), 4712 (java)"."""
+        names = []
+        for member in sorted(self.members, key=lambda it: it.pid):
+            with suppress(psutil.Error):
+                names.append(f"{member.pid} ({member.name()})")
+        return ", ".join(names)
+
     def is_only_a_wrapper(self) -> bool:
         """Whether a process has died, and none of the others has a TCP socket."""
         has_lost_one = False

@@ -1,5 +1,6 @@
 """One thread that moves the bytes of every pipe and socket while a case waits for an event."""
 
+import math
 import selectors
 import time
 from collections.abc import Callable
@@ -30,6 +31,8 @@ _SPIN_SECONDS, _SPIN_SECONDS_PER_ELEMENT = 0.03, 1e-6
 class Loop:
     def __init__(self, timeout: float, adapters: Pool) -> None:
         self.timeout = timeout
+        # Without them nothing is a hang, since a debugger may be holding the adapter.
+        self.has_deadlines = True
         self.clock = Clock()
         # How long the adapters' pending calls are known to take with nothing to wait for.
         self.own_delay: Callable[[], float] = lambda: 0.0
@@ -77,6 +80,8 @@ class Loop:
         Slowness is no hang: the timeout starts again while a frame, request or reply is moving,
         and is stretched while an adapter computes. Both have a limit.
         """
+        if not self.has_deadlines:
+            return self.pause(math.inf, until=done)
         start = self._last_progress = self.clock.now()
         self._moved_bytes = 0
         patience = self.timeout * factor * (1 + self._elements / 2**21)

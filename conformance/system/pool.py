@@ -7,28 +7,45 @@ from contextlib import ExitStack
 from conformance.model.implementation import Implementation
 from conformance.system.activity import Activity, Idleness
 from conformance.system.processes import AdapterProcess
+from conformance.system.spares import Spares
 
 _BUSY_SAMPLE = 0.2
 
 
 class Pool:
     def __init__(self) -> None:
+        self.spares: Spares | None = None
+        # The most cases that one of its processes had passed before it came here.
+        self.earlier_cases = 0
         self._running: dict[AdapterProcess, Implementation] = {}
         self._idle: list[AdapterProcess] = []
 
     def acquire(self, implementation: Implementation) -> AdapterProcess:
-        """An idle process of this implementation, or else a new one."""
+        """An idle process of this implementation, a spare one, or else a new one."""
         for process in self._idle:
             if self._running[process] == implementation:
                 self._idle.remove(process)
                 return process
-        process = AdapterProcess(implementation)
+        spare = self.spares.take(implementation) if self.spares else None
+        process = spare or AdapterProcess(implementation)
+        self.earlier_cases = max(self.earlier_cases, process.cases_passed)
         self._running[process] = implementation
         return process
 
     def release(self, process: AdapterProcess) -> None:
         """Take back a process that is fit to serve again."""
         self._idle.append(process)
+
+    def can_pass_on(self, process: AdapterProcess) -> bool:
+        is_wanted = self.spares is not None and self._running[process].reuse
+        return is_wanted and self.is_idle(process) and not process.is_spent
+
+    def pass_on(self, process: AdapterProcess) -> None:
+        """Leave it for a later case."""
+        assert self.spares is not None
+        self._idle.remove(process)
+        process.cases_passed += 1
+        self.spares.keep(self._running.pop(process), process)
 
     def is_idle(self, process: AdapterProcess) -> bool:
         return process in self._idle

@@ -1,7 +1,9 @@
 import json
+from argparse import Namespace
 
 import pytest
 
+from conformance.cli.choosing import choose_many
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.config import load_config
@@ -49,6 +51,24 @@ def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
     assert list(load_config().implementations) == ["near"]
 
 
+def test_a_configured_java_comes_before_the_built_in_one(tmp_path, monkeypatch):
+    (tmp_path / "tcpreduce.toml").write_text('[implementations.java]\ncommand = ["mine"]')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    assert load_config().find("java").command == ["mine"]
+    options = Namespace(config=None, names=[], rust_source=None, adapter=None)
+    chosen, left_out = choose_many(options, print)
+    assert [it.command for it in chosen if it.name == "java"] == [["mine"]]
+    assert "java" not in left_out
+
+
+def test_a_rust_source_is_found_from_the_file(tmp_path):
+    config = '[implementations.next]\nrust-source = "yscv"\nreuse = true'
+    (tmp_path / "tcpreduce.toml").write_text(config)
+    found = load_config(tmp_path / "tcpreduce.toml").find("next")
+    assert (found.command, found.rust_source, found.reuse) == ([], str(tmp_path / "yscv"), True)
+
+
 @pytest.mark.parametrize(
     ("text", "line", "said"),
     [
@@ -65,6 +85,17 @@ def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
         ('[implementations.a]\ncommand = "x"\ntimeout = 0', 3, "for example"),
         ('[implementations.a]\ncommand = "x"\nfolder = "nowhere"', 3, "no folder"),
         ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "with a string"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = 1e308', 3, "to a day"),
+        ('[implementations.a]\ncommand = "x"\ntimeout = nan', 3, "to a day"),
+        (f'[implementations.a]\ncommand = "x"\ntimeout = {10**400}', 3, "to a day"),
+        ('[implementations.a]\ncommand = ["x", "\\u0000"]', 2, "NUL"),
+        ('[implementations.a]\ncommand = "x"\nfolder = "~nobody-at-all"', 3, "no folder"),
+        (f'[implementations.a]\ncommand = "x"\nfolder = "{"long" * 99}"', 3, "no folder"),
+        ('[implementations.a]\ncommand = "x"\nreuse = "yes"', 3, "true or false"),
+        ('[implementations.a]\ncommand = "x"\npython = "m:C"', 3, "both command and python"),
+        ('[implementations.a]\nrust-source = "."\nbuild = "make"', 3, "rust-source and build"),
+        ('[implementations.a]\npython = "port.py:Transport"', 2, "MODULE:CLASS"),
+        ('[implementations.a]\npython = 3', 2, "MODULE:CLASS"),
         ('[implementations]\na = "x"', 2, "must be a table"),
     ],
 )

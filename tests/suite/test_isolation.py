@@ -11,7 +11,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.system import leases
-from tests.command import A_MUST, ROOT, mutant_command, run_command, script
+from tests.command import A_MUST, ROOT, mutant_command, pytest_session, run_command, script
 
 GENERATED = "frame.bits-preserved/worker/generated"
 TRAP = "raise SystemExit('a file of the user was loaded')\n"
@@ -76,30 +76,10 @@ def test_a_port_that_a_stranger_takes_is_not_the_implementations_failure(role):
     strangers[0].close()
 
 
-def pytest_session(folder, *arguments):
-    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-
-
 def test_plain_pytest_runs_the_cases_in_the_checkout():
     finished = pytest_session(ROOT, "conformance", "-n2", "--tcpreduce-case=frame.empty")
     assert finished.returncode == 0
     assert "6 passed" in finished.stdout
-
-
-OWN_TEST = """
-from conformance.harness.scripted_world import ScriptedWorld
-
-def test_own(world):
-    ScriptedWorld.join(world, 3).check_usable()
-"""
-
-
-def test_any_test_can_use_the_world_fixture(tmp_path):
-    (tmp_path / "test_own.py").write_text(OWN_TEST)
-    assert pytest_session(tmp_path, "-p", "conformance.plugin").returncode == 0
-    faulty = "--tcpreduce-implementation=mutant:averages"
-    assert "1 failed" in pytest_session(tmp_path, "-p", "conformance.plugin", faulty).stdout
 
 
 def test_the_plugin_joins_a_users_own_session(tmp_path):

@@ -150,6 +150,8 @@ def test_a_plain_assert_in_a_case_is_an_ordinary_failure():
         (["run", "--json", "no/such/folder.json"], "there is no folder"),
         (["run", "--json", "a", "--known-failures", "a"], "given twice"),
         (["run", "-x", "--write-known-failures", "a"], "needs a complete run"),
+        (["run", "--debug"], "--debug runs one case"),
+        (["run", "--python", "a:B", "go"], "judges one implementation"),
         (["mutants", "avrages"], "did you mean averages?"),
     ],
 )
@@ -158,3 +160,11 @@ def test_bad_usage_is_refused_before_any_case(tmp_path, arguments, said):
     assert finished.status == 2
     assert said in finished.output
     assert list(tmp_path.iterdir()) == []
+
+
+def test_what_has_no_effect_gets_a_warning(tmp_path):
+    sources = ["--rust-source=old.rs", "--rust-source=new.rs"]
+    finished = run_command(tmp_path, "interop", "reference", "reference", *sources, "--case=no")
+    assert "old.rs is ignored: only the last --rust-source counts" in finished.output
+    assert "new.rs is ignored: it applies only to the name rust" in finished.output
+    assert "reference is named 2 times, and counts once" in finished.output

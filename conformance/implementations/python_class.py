@@ -1,0 +1,178 @@
+"""The adapter of a Python class that is shaped like `TcpTransport`."""
+
+import functools
+import inspect
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from typing import Any
+
+import numpy as np
+
+from conformance.implementations.serving import Floats, Server, UnsupportedError
+
+_DEADLINES = ("join_timeout", "timeout")
+_OWN_FRAMES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
+
+
+class ClassLibrary:
+    error: type[Exception] = Exception
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def load(self) -> None:
+        self._module = pkgutil.resolve_name(f"{self.name.partition(':')[0]}:")
+        self._class = pkgutil.resolve_name(self.name)
+        if not (hasattr(self._class, "coordinator") or hasattr(self._class, "worker")):
+            raise TypeError(f"{self.name} has neither `coordinator` nor `worker`")
+
+    def takes_deadlines(self) -> bool:
+        joins = [getattr(self._class, role, None) for role in ("coordinator", "worker")]
+        return all(_accepted(join, _DEADLINES) for join in joins if join)
+
+    def coordinator(self, address: str, size: int, timeout: float | None) -> "Wrapped":
+        join = _member(self._class, "coordinator")
+        return Wrapped(join(address, size, **_deadlines(join, timeout)))
+
+    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> "Wrapped":
+        join = _member(self._class, "worker")
+        keywords = _deadlines(join, timeout)
+        if _takes_third_argument(join):
+            return Wrapped(join(address, rank, size, **keywords))
+        keywords |= dict.fromkeys(_accepted(join, ("world_size",)), size)
+        return Wrapped(join(address, rank, **keywords))
+
+    def pair(self) -> tuple["Wrapped", "Wrapped"]:
+        coordinator, worker = _member(self._module, "loopback_pair")()
+        return Wrapped(coordinator), Wrapped(worker)
+
+    def aggregate(self, transport: Any, data: Floats) -> None:
+        aggregator = _member(self._module, "TcpAllReduceAggregator")(transport.inner)
+        _member(aggregator, "allreduce_sum")(data)
+
+
+class Wrapped:
+    """The user's transport, in which any call may be missing."""
+
+    def __init__(self, inner: object) -> None:
+        self.inner = inner
+
+    @property
+    def rank(self) -> int:
+        return int(_value(_member(self.inner, "rank")))
+
+    @property
+    def world_size(self) -> int | None:
+        size = _value(getattr(self.inner, "world_size", None))
+        return None if size is None else int(size)
+
+    def send(self, peer: int, data: Floats) -> None:
+        _member(self.inner, "send")(peer, data)
+
+    def recv(self, peer: int) -> Floats:
+        returned = _member(self.inner, "recv")(peer)
+        with suppress(Exception):
+            if (values := np.asarray(returned, np.float32)).ndim == 1:
+                return values
+        # An error reply would pass the cases in which `recv` must raise.
+        sys.exit(f"recv returned {returned!r:.200}, which is not a flat array of floats")
+
+    def allreduce_sum(self, data: Floats) -> None:
+        _member(self.inner, "allreduce_sum")(data)
+
+    def close(self) -> None:
+        """With no `close`, dropping the transport closes it, as in the original."""
+        inner, self.inner = self.inner, None
+        if hasattr(inner, "close"):
+            inner.close()
+
+
+class ClassServer(Server):
+    library: ClassLibrary
+
+    def on_hello(self, version: bytes) -> list[bytes]:
+        self.library.load()
+        return super().on_hello(version)
+
+    def on_timeout(self, milliseconds: bytes) -> None:
+        if not self.library.takes_deadlines():
+            raise UnsupportedError
+        super().on_timeout(milliseconds)
+
+    def message_of(self, error: Exception) -> str:
+        # Any exception is an error reply, so the log must show which one it was.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return str(error) or type(error).__name__
+
+
+def _member(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise UnsupportedError from None
+
+
+def _value(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
+
+
+def _deadlines(join: Callable[..., object], timeout: float | None) -> dict[str, float]:
+    return {} if timeout is None else dict.fromkeys(_accepted(join, _DEADLINES), timeout)
+
+
+@functools.cache
+def _parameters(join: Callable[..., object]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(join).parameters.values())
+    except ValueError:
+        # An extension module need not tell, so it gets all that `TcpTransport` takes.
+        return _parameters(lambda *arguments, **keywords: None)
+
+
+def _accepted(join: Callable[..., object], keywords: tuple[str, ...]) -> list[str]:
+    return [
+        keyword
+        for keyword in keywords
+        if any(it.name == keyword or it.kind is it.VAR_KEYWORD for it in _parameters(join))
+    ]
+
+
+def _takes_third_argument(join: Callable[..., object]) -> bool:
+    parameters = _parameters(join)
+    return any(it.kind is it.VAR_POSITIONAL for it in parameters) or any(
+        it.kind <= it.POSITIONAL_OR_KEYWORD and it.name not in _DEADLINES for it in parameters[2:3]
+    )
+
+
+def _enter(folder: str, name: str) -> None:
+    os.chdir(folder)
+    sys.path.insert(0, folder)
+    sys.dont_write_bytecode = True
+    # A forked adapter may have loaded a package of that name already, such as the reference.
+    package = name.partition(":")[0].partition(".")[0]
+    if PathFinder.find_spec(package, [folder]):
+        for loaded in [it for it in sys.modules if it.partition(".")[0] == package]:
+            del sys.modules[loaded]
+
+
+def main(arguments: list[str]) -> None:
+    name, folder = arguments
+    _enter(folder, name)
+    # The class may print or read as it likes, and cannot touch a request or a reply.
+    requests, replies = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    ClassServer(ClassLibrary(name)).serve(requests, replies)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,54 @@
+"""The world that a case gets under a run's settings: reused, logging or being debugged."""
+
+import os
+import select
+from contextlib import suppress
+from functools import partial
+
+from conformance.harness.world import World
+from conformance.model.case import Case
+from conformance.reports.text import printable
+from conformance.runner.settings import Settings
+from conformance.system.spares import Spares
+
+# These measure or limit memory, and a heap that has already grown would hide the fault.
+_ALWAYS_FRESH = ("growth.*", "limit.*", "failure.huge-count")
+# Descriptors, since the session has redirected `sys.stdin` and `sys.stderr`.
+_STDIN, _STDERR = 0, 2
+
+
+def world_for(case: Case, settings: Settings, spares: Spares | None = None) -> World:
+    world = World(
+        settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
+    )
+    # A known failure would only be run twice.
+    if not (settings.lists(case) or any(map(case.matches, _ALWAYS_FRESH))):
+        world.pool.spares = spares
+    if settings.shows_log:
+        world.on_log = lambda lane, line: _say(f"{case.id} {lane} | {line}")
+    if settings.debug:
+        world.loop.has_deadlines = False
+        world.on_greeted = partial(_await_debugger, world)
+    return world
+
+
+def _await_debugger(world: World, lane: str, processes: str) -> None:
+    """At the end of the input there is nobody to wait for."""
+    _say(f"{lane} is process {processes}: attach a debugger, then press Enter")
+    typed: list[bytes] = []
+
+    def has_pressed_enter() -> bool:
+        # One byte at a time, to leave the next line for the next process.
+        while typed[-1:] not in ([b""], [b"\n"]):
+            if not select.select([_STDIN], [], [], 0)[0]:
+                return False
+            typed.append(os.read(_STDIN, 1))
+        return True
+
+    world.loop.wait(has_pressed_enter)
+
+
+def _say(line: str) -> None:
+    # One write for a line, so that those of several processes do not mix.
+    with suppress(OSError):
+        os.write(_STDERR, f"{printable(line)}\n".encode())

@@ -1,0 +1,29 @@
+"""Adapter processes that have passed a case, and wait for the next."""
+
+from conformance.model.implementation import Implementation
+from conformance.system.processes import AdapterProcess
+
+# Enough for most worlds of real processes, and little memory even for a JVM.
+_MOST = 8
+
+
+class Spares:
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Implementation, AdapterProcess]] = []
+
+    def take(self, implementation: Implementation) -> AdapterProcess | None:
+        """The one that served last, since it is the warmest."""
+        for entry in reversed(self._waiting):
+            if entry[0] == implementation:
+                self._waiting.remove(entry)
+                return entry[1]
+        return None
+
+    def keep(self, implementation: Implementation, process: AdapterProcess) -> None:
+        self._waiting.append((implementation, process))
+        if len(self._waiting) > _MOST:
+            self._waiting.pop(0)[1].dispose()
+
+    def close(self) -> None:
+        while self._waiting:
+            self._waiting.pop()[1].dispose()

@@ -1,0 +1,180 @@
+"""The `world` fixture as users' own cases see it: one adapter among scripted peers."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from conformance.harness import rank, world
+from conformance.harness.expect import expect_end, expect_silence, take_frame
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.model.violation import ViolationError
+from conformance.network.peer import ScriptedPeer
+from conformance.reports.text import printable
+from conformance.reports.transcript import transcript_of
+from conformance.spec.arrays import Bits, bits, floats
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+_SHOWN_EVENTS = 40
+
+
+def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Make a violation an ordinary failure, on the user's own line."""
+
+    @functools.wraps(step)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        __tracebackhide__ = True
+        try:
+            return step(*arguments, **keywords)
+        except ViolationError as error:
+            message = printable(f"{error} ({error.violation.kind})")
+        raise AssertionError(message)
+
+    return checked
+
+
+class Call:
+    """A call that the port is making. A crash or a hang fails the test, and is never an error."""
+
+    def __init__(self, call: rank.Call) -> None:
+        self._call = call
+
+    @_asserting
+    def result(self) -> NDArray[np.float32] | None:
+        """Wait for success. `recv` and `allreduce` give their values."""
+        if self._call.verb in ("recv", "allreduce"):
+            return floats(self._call.values())
+        self._call.expect_ok()
+        return None
+
+    @_asserting
+    def error(self) -> str:
+        """Wait for an error, and return its message."""
+        return self._call.expect_error()
+
+    @_asserting
+    def is_waiting(self) -> bool:
+        """Whether it has still not ended once the port has done all that it can."""
+        return not self._call.rank.loop.await_idle(0.002, until=self._call.has_replied)
+
+
+class Peer:
+    """A socket of the suite's that plays another rank."""
+
+    def __init__(self, peer: ScriptedPeer) -> None:
+        self._peer = peer
+
+    @_asserting
+    def send(self, values: ArrayLike) -> None:
+        self._peer.send_frame(_flat(values))
+        self._peer.settle()
+
+    @_asserting
+    def write(self, data: bytes) -> None:
+        """Any bytes. The port gets to read them before the next are written."""
+        self._peer.write(bytes(memoryview(data)))
+        self._peer.settle()
+
+    @_asserting
+    def recv(self) -> NDArray[np.float32]:
+        """Wait for the port's next frame."""
+        return floats(take_frame(self._peer).copy())
+
+    @_asserting
+    def close(self) -> None:
+        self._peer.close()
+
+    @_asserting
+    def wait_closed(self) -> None:
+        """Wait until the port ends the connection, with nothing more sent."""
+        expect_end(self._peer)
+        expect_silence(self._peer)
+
+
+class World:
+    """Each join closes the transport and the peers of the one before."""
+
+    def __init__(self, inner: world.World) -> None:
+        self._world = inner
+        self._rank: rank.Rank | None = None
+
+    @_asserting
+    def coordinator(self, world_size: int) -> list[Peer]:
+        """Join the port as rank 0, and return the workers in rank order."""
+        port = self._new_scene("rank 0")
+        joined = ScriptedWorld.join(self._world, world_size, rank=port, role="coordinator")
+        return [Peer(peer) for peer in joined.peers]
+
+    @_asserting
+    def worker(self, rank: int, world_size: int) -> Peer:
+        """Join the port as this rank, and return its coordinator."""
+        if not 0 < rank < world_size:
+            raise ValueError(f"a world of {world_size} has no worker of rank {rank}")
+        port = self._new_scene(f"rank {rank}")
+        joined = ScriptedWorld.join(self._world, world_size, number=rank, rank=port, role="worker")
+        return Peer(joined.peers[0])
+
+    @_asserting
+    def start_coordinator(self, world_size: int) -> Call:
+        """Begin a join, for which you `connect` the workers yourself."""
+        return Call(self._world.start_coordinator(world_size, self._new_scene("rank 0")))
+
+    @_asserting
+    def connect(self) -> Peer:
+        """A connection to the joining coordinator, which has announced no rank."""
+        self._require_join()
+        return Peer(self._world.connect("scripted peer"))
+
+    @_asserting
+    def send(self, peer: int, values: ArrayLike) -> Call:
+        return Call(self._free_rank().send(peer, _flat(values)))
+
+    @_asserting
+    def recv(self, peer: int) -> Call:
+        return Call(self._free_rank().recv(peer))
+
+    @_asserting
+    def allreduce(self, values: ArrayLike) -> Call:
+        return Call(self._free_rank().allreduce(_flat(values)))
+
+    @_asserting
+    def close(self) -> Call:
+        return Call(self._free_rank().close())
+
+    def _new_scene(self, name: str) -> rank.Rank:
+        self._world.finish()
+        self._rank = self._world.spawn(name)
+        return self._rank
+
+    def _require_join(self) -> rank.Rank:
+        if self._rank is None:
+            raise RuntimeError("join first: call coordinator, worker or start_coordinator")
+        return self._rank
+
+    def _free_rank(self) -> rank.Rank:
+        """An adapter makes one call at a time, so the last one must end first."""
+        port = self._require_join()
+        if port.pending:
+            port.pending.wait()
+        return port
+
+
+@_asserting
+def finish(inner: world.World) -> None:
+    """After a test that went well, check that the adapter outlived its last reply."""
+    inner.finish()
+
+
+def evidence(inner: world.World) -> str:
+    events = list(inner.recorder.events)
+    lines = transcript_of(events[-_SHOWN_EVENTS:], len(events[:-_SHOWN_EVENTS]))
+    lines += [f"| {line}" for line in inner.log().splitlines()]
+    return printable("\n".join(lines))
+
+
+def _flat(values: ArrayLike) -> Bits:
+    return bits(values).ravel()
