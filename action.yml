@@ -56,8 +56,8 @@ runs:
         python-version: ${{ inputs.python-version }}
         update-environment: false
 
-    - id: install
-      name: Install the suite
+    - id: venv
+      name: Make the suite's environment
       shell: bash
       env:
         TCPREDUCE_PYTHON: ${{ steps.python.outputs.python-path }}
@@ -65,15 +65,24 @@ runs:
         # A new folder each time, so that a second use in one job never shows the first's reports.
         home=$(mktemp -d "$RUNNER_TEMP/tcpreduce.XXXXXX")
         echo "home=$home" >> "$GITHUB_OUTPUT"
-        "$TCPREDUCE_PYTHON" -I -m venv "$home/venv"
-        "$home/venv/bin/python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+        bash "$GITHUB_ACTION_PATH/.github/make-venv.sh" "$TCPREDUCE_PYTHON" "$home/venv"
+
+    - id: install
+      name: Install the suite
+      shell: bash
+      env:
+        TCPREDUCE_HOME: ${{ steps.venv.outputs.home }}
+      run: |
+        python=$TCPREDUCE_HOME/venv/bin/python
+        "$python" -I -m ensurepip > /dev/null
+        "$python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
 
     - id: judge
       name: Judge the adapter
       shell: bash
       working-directory: ${{ inputs.working-directory }}
       env:
-        TCPREDUCE_HOME: ${{ steps.install.outputs.home }}
+        TCPREDUCE_HOME: ${{ steps.venv.outputs.home }}
         TCPREDUCE_ADAPTER: ${{ inputs.adapter }}
         TCPREDUCE_STRICT: ${{ inputs.strict }}
         TCPREDUCE_KNOWN_FAILURES: ${{ inputs.known-failures }}
@@ -114,7 +123,7 @@ runs:
       if: always()
       shell: bash
       env:
-        TCPREDUCE_HOME: ${{ steps.install.outputs.home }}
+        TCPREDUCE_HOME: ${{ steps.venv.outputs.home }}
       run: |
         reports=$TCPREDUCE_HOME/reports
         if [[ ! -s $reports/report.json || ! -s $reports/report.md ]]; then

@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from tests.command import ROOT
 from tests.support import require_program
 
-ACTION = yaml.safe_load((Path(__file__).parents[2] / "action.yml").read_text(encoding="utf-8"))
+ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
 STEPS = {step["id"]: step for step in ACTION["runs"]["steps"]}
 EXPRESSION = re.compile(r"\$\{\{ (\S+) \}\}")
 STAR = "allreduce.star/coordinator/size-2"
@@ -62,7 +63,7 @@ def use_action(tmp_path):
         inputs = {name: it.get("default", "") for name, it in ACTION["inputs"].items()}
         inputs |= {name.replace("_", "-"): value for name, value in given.items()}
         context = {f"inputs.{name}": value for name, value in inputs.items()}
-        context["steps.install.outputs.home"] = str(home)
+        context["steps.venv.outputs.home"] = str(home)
         judged, published = (run_step(STEPS[name], context) for name in ("judge", "publish"))
         return SimpleNamespace(
             status=judged.returncode or published.returncode,
@@ -93,6 +94,53 @@ def test_every_input_is_used_and_none_is_pasted_into_a_script():
 def test_the_jobs_python_and_path_stay_as_they_are():
     assert STEPS["python"]["with"]["update-environment"] is False
     assert not re.search("GITHUB_(PATH|ENV)", json.dumps(STEPS))
+
+
+@pytest.fixture
+def moved_python(tmp_path):
+    """As setup-python's is in a container: it starts only if the loader is told of its library."""
+    prefix = tmp_path / "tool cache"
+    (prefix / "bin").mkdir(parents=True)
+    (prefix / "lib").mkdir()
+    library = Path(sysconfig.get_path("stdlib"))
+    (prefix / "lib" / library.name).symlink_to(library)
+    real = json.dumps(os.path.realpath(sys.executable))
+    sources = {
+        "-shared -fPIC -o lib/libpython0.so": (
+            f"#include <unistd.h>\nint start(char **words) {{ return execv({real}, words); }}"
+        ),
+        "-o bin/python -Llib -lpython0": (
+            "int start(char **); int main(int count, char **words) { return start(words); }"
+        ),
+    }
+    for flags, source in sources.items():
+        command = [require_program("cc"), "-xc", "-", *flags.split()]
+        subprocess.run(command, input=source, text=True, cwd=prefix, check=True)
+    assert subprocess.run([prefix / "bin/python", "-V"], capture_output=True).returncode == 127
+    return prefix / "bin/python"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="container jobs run on Linux only")
+@pytest.mark.parametrize("jobs_own", [{}, {"LD_LIBRARY_PATH": "/the job's"}])
+def test_python_starts_in_a_container_and_adapters_see_no_change(tmp_path, moved_python, jobs_own):
+    job = {"PATH": os.environ["PATH"], **jobs_own}
+    runner = {
+        "RUNNER_TEMP": tmp_path,
+        "GITHUB_OUTPUT": tmp_path / "output",
+        "GITHUB_ACTION_PATH": ROOT,
+        "TCPREDUCE_PYTHON": moved_python,
+    }
+    subprocess.run(["bash", "-ec", STEPS["venv"]["run"]], env=job | runner, check=True)
+    venv = Path((tmp_path / "output").read_text().strip().removeprefix("home="), "venv")
+    # The suite starts more Pythons, and those start adapters.
+    worker = "import os, sys; print(sys.prefix, flush=True); os.execvp('env', ['env'])"
+    suite = f"import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', {worker!r}])"
+    output = subprocess.check_output([venv / "bin/python", "-c", suite], env=job, text=True)
+    prefix, *lines = output.splitlines()
+    seen = dict(line.split("=", 1) for line in lines)
+    assert prefix == str(venv)
+    # Any shell adds the first three, and Python the last.
+    assert {key: seen[key] for key in seen.keys() - {"PWD", "SHLVL", "_", "LC_CTYPE"}} == job
 
 
 def test_outputs_come_from_a_step_that_runs_after_a_failure():
