@@ -22,7 +22,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { environment: py311-numpyold, python: "3.11" }
+          - { environment: py311-lowest, python: "3.11" }
           - { environment: py311, python: "3.11" }
           - { environment: py312, python: "3.12" }
           - { environment: py313, python: "3.13" }
@@ -62,7 +62,7 @@ jobs:
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends clang-format
           go install github.com/rhysd/actionlint/cmd/actionlint@latest
-      - run: python -m pip install tox
+      - run: python -m pip install tox tox-uv
       - run: tox run --skip-missing-interpreters=false -e "$ENVIRONMENT"
         env:
           ENVIRONMENT: ${{ matrix.environment }}
@@ -107,3 +107,17 @@ jobs:
           FAULTY: ${{ steps.faulty.outputs.verdict }}
           FAULTY_STEP: ${{ steps.faulty.outcome }}
         run: test "$RIGHT $FAULTY $FAULTY_STEP" = "pass fail failure"
+
+  action-in-a-container:
+    runs-on: ubuntu-24.04
+    container: buildpack-deps:24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - run: cc -std=c11 -O2 -pthread -o adapter conformance/implementations/c/*.c
+      - uses: ./
+        with:
+          adapter: ./adapter
+          arguments: --case 'frame.*' -n 2
