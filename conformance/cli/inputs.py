@@ -18,7 +18,7 @@ from os.path import expanduser, isdir, isfile
 from pathlib import Path
 from string import Template
 
-from conformance.implementations.rust_source import FILE_NAME
+from conformance.implementations.rust_source import find_source
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.config import from_command, load_config
@@ -26,11 +26,11 @@ from conformance.runner.known_failures import SHIPPED
 from conformance.runner.textfile import MOST_BYTES
 
 _CONFIG_NAMES = ("tcpreduce.toml", "pyproject.toml")
-_RUST_PLACES = (".", "src", "*/src", "crates/*/src")
 # As in --script=FILE, a class path, or javac's @FILE.
 _WITHIN_A_WORD = re.compile(r"[=:,@]")
 _QUOTED = re.compile(r""""([^"\n]*)"?|'([^'\n]*)'?""")
-# Each is tried as the base of every word, so a huge broken file must not bring thousands.
+# In a broken file every word is looked for in every folder, and its refusal should be quick.
+_MOST_CHARACTERS = 2**16
 _MOST_FOLDERS = 20
 _LONGEST_PATH = 1024
 # In a command these are that process's streams, and here they would be ours.
@@ -82,6 +82,8 @@ def _mentioned_in(config: Path) -> Iterator[Input]:
     with suppress(OSError), config.open("rb") as file:
         # Without its zero bytes, UTF-16 is near enough to ASCII.
         text = os.fsdecode(file.read(MOST_BYTES).replace(b"\0", b""))
+        if len(text) > _MOST_CHARACTERS:
+            text = text[max(text.find("implementations"), 0) :][:_MOST_CHARACTERS]
         values = {*map("".join, _QUOTED.findall(text)), *re.split(r"[\s=\"']+", text)}
         words = _with_parts(_words([it for it in values if len(it) <= _LONGEST_PATH]))
         # Any may be a `folder`, or the place of a `cd` within one.
@@ -151,9 +153,9 @@ def _listing(name: str | None) -> Iterator[Input]:
 
 def _rust_source(name: str | None) -> Iterator[Input]:
     if name:
-        patterns = [f"{place}/{FILE_NAME}" for place in _RUST_PLACES]
-        for path in [Path(name), *_existing(patterns, [Path(name)])]:
-            yield Input(path, "the Rust source")
+        # The run itself says if there is none.
+        with suppress(NoVerdictError):
+            yield Input(find_source(name), "the Rust source")
 
 
 def _python_class(name: str | None, folder: Path, search_path: str) -> Iterator[Input]:

@@ -86,6 +86,12 @@ def test_what_a_broken_configuration_names_is_kept(refused, name, encoding):
     refused("run", "listed", "--json", name)
 
 
+def test_our_part_of_a_long_broken_pyproject_is_found(refused):
+    ours = "[tool.tcpreduce.implementations.p]\nknown-failures = other"
+    Path("pyproject.toml").write_text("# theirs\n" * 10_000 + ours)
+    refused("run", "--json", "other")
+
+
 def test_a_configuration_in_a_folder_above_is_kept(refused, monkeypatch):
     monkeypatch.chdir("port")
     refused("run", "--json", "../known.txt")
