@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from tcpreduce import TcpTransport, loopback_pair
-from tests.transport.helpers import PATIENCE, Background, connect, read_exactly, word
+from tests.transport.helpers import PATIENCE, Background, call, read_exactly, word
 
 
 class Lab:
@@ -37,9 +37,7 @@ class Lab:
         return self.keep(TcpTransport.worker(address or self.address, rank, world_size, **options))
 
     def caller(self, first_bytes=b""):
-        sock = self.keep(connect(self.address))
-        sock.sendall(first_bytes)
-        return sock
+        return self.keep(call(self.address, first_bytes))
 
     def pair(self, **options):
         return [self.keep(transport) for transport in loopback_pair(**options)]
@@ -80,9 +78,8 @@ class Lab:
         return process
 
     def start_python(self, code, launcher=(), **environment):
-        """Run code in a process of its own, with `np`, the public names and `ADDRESS` ready."""
-        prelude = "import os, numpy as np; from tcpreduce import *\n"
-        prelude += "ADDRESS = os.environ['TCPREDUCE_ADDR']\n"
+        """Run code in a new interpreter, for another release or a launcher. Else use `ranks`."""
+        prelude = "import numpy as np; from tcpreduce import *\n"
         code = prelude + textwrap.dedent(code)
         return self.start(*launcher, sys.executable, "-uc", code, **environment)
 
@@ -92,14 +89,17 @@ class Lab:
         assert process.returncode == 0
         return output.strip()
 
-    def run_python(self, code):
-        return self.output_of(self.start_python(code))
-
 
 @pytest.fixture
 def lab():
     with contextlib.ExitStack() as stack:
         yield Lab(stack)
+
+
+@pytest.fixture
+def address(lab):
+    """The lab's port, for a test that runs in ranks. The lab itself cannot cross."""
+    return lab.address
 
 
 @pytest.fixture(params=["coordinator", "worker"])

@@ -87,6 +87,12 @@ def connect(address):
     return sock
 
 
+def call(address, first_bytes=b""):
+    sock = connect(address)
+    sock.sendall(first_bytes)
+    return sock
+
+
 def read_exactly(sock, size):
     data = bytearray()
     while len(data) < size:

@@ -1,16 +1,21 @@
 """Rounds that fail: who finds out, what they are told, and what is left behind."""
 
 import contextlib
+import os
 import pickle
+import signal
 import socket
+import threading
 
 import numpy as np
 import pytest
 
 import tcpreduce
+from conformance.testing import RankFailure, run_ranks
 from tcpreduce import (
     LengthMismatchError,
     PeerClosedError,
+    TcpTransport,
     TransportError,
     TransportTimeoutError,
     deadline,
@@ -137,16 +142,17 @@ def test_a_death_behind_a_full_socket_buffer_is_noticed(lab):
 
 @pytest.mark.parametrize("count", [3, BEYOND_SOCKET_BUFFERS])
 def test_a_killed_worker_is_noticed_while_a_lower_rank_is_stalled(lab, count):
+    def die_in_a_round(_, address):
+        worker = TcpTransport.worker(address, 2)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
+        worker.allreduce_sum(np.ones(count, np.float32))
+
     joining = lab.start_coordinator(3)
     stalled = lab.caller(word(1) + word(count))
-    victim = lab.start_python(f"""
-        import signal, threading
-        transport = TcpTransport.worker(ADDRESS, 2)
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
-        transport.allreduce_sum(np.ones({count}, np.float32))
-    """)
+    victim = Background(run_ranks, die_in_a_round, 1, lab.address)
     expect_failure(joining.result(), count, PeerClosedError, "rank 2").result()
-    assert victim.wait() == -9
+    with pytest.raises(RankFailure, match="killed by SIGKILL"):
+        victim.result()
     assert len(read_to_end(stalled)) <= 4
 
 

@@ -103,10 +103,9 @@ def test_a_batch_script_without_srun_is_told_before_and_after_its_wait(lab, monk
     assert "start it with srun" in caplog.text
 
 
-def test_a_world_of_one_needs_no_address(lab):
-    code = "print(TcpTransport.from_env())"
-    process = lab.start_python(code, RANK="0", WORLD_SIZE="1", TCPREDUCE_ADDR="")
-    assert lab.output_of(process) == "<TcpTransport rank=0 world_size=1>"
+def test_a_world_of_one_needs_no_address(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"RANK": "0", "WORLD_SIZE": "1", "TCPREDUCE_ADDR": ""})
+    assert repr(TcpTransport.from_env()) == "<TcpTransport rank=0 world_size=1>"
 
 
 @pytest.fixture(scope="module")
