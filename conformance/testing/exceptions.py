@@ -67,9 +67,9 @@ def _render(error: BaseException, style: str, shows_locals: bool) -> str:
         hidden = [OUR_FOLDER] if style == "long" else [OUR_FOLDER, TRANSPORT_FOLDER]
         frames = info.traceback.filter(info).filter(lambda it: Path(it.path).parent not in hidden)
         frames = frames or info.traceback[-1:]
-        if style == "auto" and len(frames) > 1:
-            # The user's own line matters most, and the rest is mostly libraries.
-            frames[1:] = [frame.with_repr_style("short") for frame in frames[1:]]
+        if style == "auto":
+            # As pytest does: only the first and the last are shown in full.
+            frames[1:-1] = [frame.with_repr_style("short") for frame in frames[1:-1]]
         return frames
 
     if style != "native":

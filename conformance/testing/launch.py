@@ -19,6 +19,8 @@ from conformance.testing.server import rank_server
 from conformance.testing.stacks import DUMP_AND_DIE
 from conformance.testing.surroundings import Surroundings
 
+# For joining and importing, which on a slow host must not use up a short timeout.
+_START_SECONDS = 60.0
 # After a failure, for the other ranks to end by themselves; after the end, for all to exit.
 _GRACE_SECONDS = 1.0
 # Only a rank that has blocked or taken over the signal needs this long.
@@ -39,10 +41,8 @@ def launch(call: Call, world_size: int, timeout: float | None) -> list[Any]:
         address = f"127.0.0.1:{lease.port}"
         job = Job(packed, world_size, address, surroundings, wanted, measuring.current_settings())
         ranks = [RankProcess(number, job, server.forks, cleanup) for number in range(world_size)]
-        started = time.monotonic()
-        deadline = min(started + (timeout or math.inf), wanted.last_moment or math.inf)
         try:
-            _watch(ranks, deadline)
+            allowed = _watch(ranks, float(timeout or math.inf))
         except BaseException as interruption:
             # Ctrl-C or pytest-timeout. Both mostly mean a hang, so say where the ranks were.
             _stop(ranks)
@@ -53,23 +53,35 @@ def launch(call: Call, world_size: int, timeout: float | None) -> list[Any]:
         reports = _reports(ranks)
         if _is_live() or not verdict.is_failure(reports):
             _echo(ranks, is_final=True)
-    return verdict.conclude(reports, deadline - started)
+    return verdict.conclude(reports, allowed)
 
 
-def _watch(ranks: Sequence[RankProcess], deadline: float) -> None:
-    """Until every rank has an outcome, or it is time to stop the rest."""
+def _watch(ranks: Sequence[RankProcess], timeout: float) -> float:
+    """Until every rank has an outcome, or it is time to stop the rest. Return the time allowed."""
+    began, is_starting = time.monotonic(), True
+    deadline = began + max(timeout, _START_SECONDS)
+    last_moment = preferences.current.last_moment or math.inf
     while running := [rank for rank in ranks if rank.outcome is None]:
         now = time.monotonic()
+        if is_starting and all(rank.is_ready for rank in running):
+            began, deadline, is_starting = now, now + timeout, False
         # A skip or a lost peer settles nothing: a real failure may be on its way.
         if any(it.outcome and it.outcome.ending in (Ending.FAILED, Ending.DIED) for it in ranks):
-            deadline = min(deadline, now + _GRACE_SECONDS)
-        wait([it for rank in running for it in rank.news], min(deadline - now, _ECHO_SECONDS))
+            last_moment = min(last_moment, now + _GRACE_SECONDS)
+        deadline = min(deadline, last_moment)
+        reported = [rank for rank in ranks if rank.awaits_release]
+        pause = 0 if reported else min(deadline - now, _ECHO_SECONDS)
+        wait([it for rank in running for it in rank.news], pause)
         for rank in running:
             rank.check()
+        # Only now that the others were seen alive, so that a death in answer is dated later.
+        for rank in reported:
+            rank.release()
         if _is_live():
             _echo(ranks, is_final=False)
         if now >= deadline:
-            return
+            break
+    return max(0, deadline - began)
 
 
 def _stop(ranks: Sequence[RankProcess]) -> None:
@@ -82,6 +94,8 @@ def _stop(ranks: Sequence[RankProcess]) -> None:
     _await_exit(running, _DUMP_SECONDS)
     for rank in running:
         rank.record_stacks()
+    for rank in ranks:
+        rank.release()
 
 
 def _await_exit(ranks: Sequence[RankProcess], seconds: float) -> None:

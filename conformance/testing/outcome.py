@@ -18,6 +18,10 @@ class Job:
     coverage: CoverageSettings | None
 
 
+class Ready:
+    """A rank has joined and imported what it needs, and is about to call the function."""
+
+
 @dataclass(frozen=True)
 class Comparison:
     """A rank's failed assert asks for its diff, which needs pytest's plugins and options."""

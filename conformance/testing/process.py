@@ -13,7 +13,7 @@ from _pytest.assertion import util as assertion_hooks
 from conformance.system.fork_server import ForkServer
 from conformance.system.processes import reaper
 from conformance.system.reaper import kill_group
-from conformance.testing.outcome import Comparison, Ending, Job, Outcome
+from conformance.testing.outcome import Comparison, Ending, Job, Outcome, Ready
 from conformance.testing.output import Output
 from conformance.testing.server import RANK_MODULE
 from conformance.testing.stacks import Stacks
@@ -22,7 +22,9 @@ from conformance.testing.stacks import Stacks
 class RankProcess:
     def __init__(self, number: int, job: Job, server: ForkServer, cleanup: ExitStack) -> None:
         self.number = number
+        self.is_ready = False
         self.outcome: Outcome | None = None
+        self.awaits_release = False
         self.output, self._dump = Output(), Output()
         cleanup.enter_context(self.output.file)
         cleanup.enter_context(self._dump.file)
@@ -45,7 +47,7 @@ class RankProcess:
         now, status = time.monotonic(), self.child.poll()
         if not self._channel.closed:
             try:
-                if self._channel.poll():
+                while self._channel.poll():
                     self._answer(self._channel.recv())
             except (EOFError, OSError):
                 self._channel.close()
@@ -56,6 +58,13 @@ class RankProcess:
             # The status comes late. Dated so, a death comes before the failures that it causes.
             self.outcome = self._with_stacks(Ending.DIED, _describe_exit(status))
 
+    def release(self) -> None:
+        """Let a rank that has reported close its transport and exit."""
+        if self.awaits_release:
+            self.awaits_release = False
+            with suppress(OSError):
+                self._channel.send(None)
+
     def record_stacks(self) -> None:
         """Once the process has been made to dump them."""
         self.outcome = self._with_stacks(Ending.STILL_RUNNING, "was still running")
@@ -65,10 +74,13 @@ class RankProcess:
         # It may not have made its group yet.
         self.child.kill()
 
-    def _answer(self, message: Comparison | Outcome) -> None:
-        if isinstance(message, Outcome):
-            self.outcome = message
-        self._channel.send(_explain(message) if isinstance(message, Comparison) else None)
+    def _answer(self, message: Ready | Comparison | Outcome) -> None:
+        if isinstance(message, Ready):
+            self.is_ready = True
+        elif isinstance(message, Comparison):
+            self._channel.send(_explain(message))
+        else:
+            self.outcome, self.awaits_release = message, True
 
     def _with_stacks(self, ending: Ending, summary: str) -> Outcome:
         stacks = Stacks(self._dump.tail())

@@ -20,7 +20,7 @@ from conformance.testing import stacks
 from conformance.testing.crossing import pack, unpack_call
 from conformance.testing.exceptions import outcome_of
 from conformance.testing.measuring import Measurement
-from conformance.testing.outcome import Comparison, Ending, Job, Outcome, ShownWarning
+from conformance.testing.outcome import Comparison, Ending, Job, Outcome, Ready, ShownWarning
 from tcpreduce import TcpTransport
 
 _LIBC = ctypes.CDLL(None)
@@ -39,7 +39,7 @@ def main(orders: tuple[Job, int], channel: int, stack_file: int) -> None:
     measurement = Measurement(job.coverage)
     with ExitStack() as joined:
         try:
-            value = _call(job, joined.enter_context(_join(job, number)), log)
+            value = _call(job, joined.enter_context(_join(job, number)), parent, log)
             outcome = _returned(value)
         except BaseException as error:
             if os.getpid() != pid:
@@ -50,7 +50,6 @@ def main(orders: tuple[Job, int], channel: int, stack_file: int) -> None:
         # A process that the function forked does not speak for the rank.
         if os.getpid() == pid:
             outcome.warnings, outcome.covered = log.shown, measurement.finish()
-            _LIBC.fflush(None)
             # Before the transport closes, so that the parent hears of a cause before its effects.
             parent.ask(outcome)
 
@@ -68,7 +67,7 @@ def _join(job: Job, number: int) -> TcpTransport:
     return TcpTransport.coordinator(job.address, size, join_timeout=None, timeout=None)
 
 
-def _call(job: Job, transport: TcpTransport, log: "_WarningLog") -> object:
+def _call(job: Job, transport: TcpTransport, parent: "_Parent", log: "_WarningLog") -> object:
     # A worker has joined as soon as it connects, and must not end before the others are in.
     transport.barrier()
     # What the imports warn of, the parent has already been told.
@@ -76,7 +75,12 @@ def _call(job: Job, transport: TcpTransport, log: "_WarningLog") -> object:
     call = unpack_call(job.call)
     job.surroundings.filter_warnings()
     log.install()
-    value = call.function(transport, *call.args, **call.kwargs)
+    parent.tell(Ready())
+    try:
+        value = call.function(transport, *call.args, **call.kwargs)
+    finally:
+        # What C code has printed, since a forked process never flushes that.
+        _LIBC.fflush(None)
     if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
         raise TypeError(f"the function returned {value!r}, whose body a rank does not run")
     if log.errors:
@@ -99,6 +103,10 @@ class _Parent:
         self._lock = threading.Lock()
         # A child that held it open would delay the news of our death.
         os.register_at_fork(after_in_child=self._channel.close)
+
+    def tell(self, message: Ready) -> None:
+        with self._lock:
+            self._channel.send(message)
 
     def ask(self, message: Comparison | Outcome) -> Any:
         with self._lock:

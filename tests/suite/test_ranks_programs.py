@@ -1,0 +1,151 @@
+"""Ranks under programs of their own: a plain script, coverage, xdist, and one that is killed."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import coverage
+import psutil
+import pytest
+
+from tests.command import A_MUST
+from tests.suite.test_cleanup import wait_for
+from tests.suite.test_ranks import is_running
+
+
+def write(path, source):
+    path.write_text(textwrap.dedent(source).lstrip())
+
+
+def plain_environment():
+    """Without a sign of this test, or our coverage settings, which measure ranks by other means."""
+    return {name: it for name, it in os.environ.items() if not name.startswith(("COV", "PYTEST"))}
+
+
+def python(folder, *arguments):
+    finished = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=plain_environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout
+    return finished.stdout
+
+
+def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
+    write(
+        tmp_path / "library.py",
+        """
+        def role(rank):
+            if rank == 0:
+                return "coordinator"
+            if rank == 1:
+                return "worker"
+            return "never"
+        """,
+    )
+    write(
+        tmp_path / "script.py",
+        """
+        import dataclasses, multiprocessing, os
+        from conformance.testing import run_ranks
+
+        @dataclasses.dataclass
+        class Answer:
+            role: str
+
+        def answer(transport):
+            from library import role
+            print("hello")
+            return Answer(role(transport.rank))
+
+        def has_our_preloads():
+            raise SystemExit("tcpreduce" in __import__("sys").modules)
+
+        if __name__ == "__main__":
+            os.chdir("/")
+            assert run_ranks(answer, 2) == [Answer("coordinator"), Answer("worker")]
+            multiprocessing.set_start_method("forkserver")
+            child = multiprocessing.Process(target=has_our_preloads)
+            child.start()
+            child.join()
+            assert child.exitcode == 0
+        """,
+    )
+    output = python(tmp_path, "-m", "coverage", "run", "--branch", "--source=.", "script.py")
+    assert sorted(output.splitlines()) == ["[rank 0] hello", "[rank 1] hello"]
+    data = coverage.CoverageData(str(tmp_path / ".coverage"))
+    data.read()
+    assert sorted(data.lines(str(tmp_path / "library.py"))) == [1, 2, 3, 4, 5]
+    assert {(2, 3), (2, 4)} <= set(data.arcs(str(tmp_path / "library.py")))
+    assert 11 in data.lines(str(tmp_path / "script.py"))
+    data.close()
+
+
+def test_ranks_share_an_xdist_worker_with_the_conformance_cases(tmp_path):
+    write(
+        tmp_path / "test_mine.py",
+        """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        def test_passes(transport):
+            transport.barrier()
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.xfail(raises=KeyError, strict=True)
+        def test_fails(transport):
+            {}.popitem()
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.xfail(strict=True)
+        def test_world(world):
+            pass
+        """,
+    )
+    output = python(
+        *(tmp_path, "-m", "pytest", "-p", "conformance.plugin", "-n1", "-Werror", "--xfail-tb"),
+        *(tmp_path, "--pyargs", "conformance.cases.test_frame", f"--tcpreduce-case={A_MUST}"),
+    )
+    assert "2 passed, 2 xfailed" in output
+    assert "of 2 failed: KeyError" in output
+    assert "fixture 'world' cannot cross" in output
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda it: it.name)
+def test_no_process_outlives_a_parent_that_is_interrupted_or_killed(tmp_path, ending):
+    write(
+        tmp_path / "script.py",
+        """
+        import signal, subprocess
+        from conformance.testing import run_ranks
+
+        def hang(transport):
+            child = subprocess.Popen(["sleep", "300"], start_new_session=True)
+            transport.barrier()
+            print("hanging")
+            child.wait()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        run_ranks(hang, 2, timeout=60)
+        """,
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command, environment = [sys.executable, "script.py"], plain_environment()
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes) as parent:
+        try:
+            assert parent.stdout.readline().endswith("hanging\n")
+            family = psutil.Process(parent.pid).children(recursive=True)
+            names = [member.name() for member in family]
+        finally:
+            parent.send_signal(ending)
+        _, errors = parent.communicate(timeout=60)
+    assert names.count("sleep") == 2
+    assert wait_for(lambda: not any(is_running(member.pid) for member in family))
+    if ending == signal.SIGINT:
+        assert "--- rank 1 was still running" in errors
+        assert "in hang" in errors
