@@ -99,7 +99,7 @@ def _files_of(it: Implementation) -> Iterator[Input]:
     folder, variables = Path(it.folder or "."), {**os.environ, **it.environment}
     yield from _listing(it.known_failures)
     yield from _rust_source(it.rust_source)
-    yield from _python_class(getattr(it, "python", None), folder, variables.get("PYTHONPATH", ""))
+    yield from _python_class(it.python, folder, variables.get("PYTHONPATH", ""))
     for key, command in {"command": it.command, "build": it.build}.items():
         words = [Template(word).safe_substitute(variables) for word in _words(command)]
         bases = [folder]

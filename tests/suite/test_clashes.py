@@ -139,10 +139,16 @@ def test_the_shipped_list_is_kept():
         require_harmless(Namespace(), [], SHIPPED["builtin:rust"])
 
 
-def test_the_module_of_a_python_class_is_kept():
-    Path("tcpreduce.toml").unlink()
-    with pytest.raises(NoVerdictError, match=r"the module of port\.pkg:Mine"):
-        require_harmless(Namespace(python="port.pkg:Mine"), [Path("port/pkg/__init__.py")])
+def test_the_module_of_a_python_class_and_a_configured_source_are_kept(refused):
+    Path("tcpreduce.toml").write_text(
+        "[implementations]\n"
+        "a = { python = 'pkg.adapter:Mine', folder = 'port' }\n"
+        "b = { rust-source = 'yscv' }\n"
+    )
+    refused("run", "--json=port/pkg/adapter.py", said="the module of pkg.adapter:Mine")
+    refused("run", f"--json={RUST}", said="the Rust source")
+    Path("mine.py").touch()
+    refused("run", "--python=mine:Mine", "--json=mine.py", said="the module of mine:Mine")
 
 
 def accepts(*reports, listing=None, **options):
