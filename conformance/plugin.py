@@ -78,7 +78,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         try:
             stash[PLAN] = _plan_from_options(config)
         except NoVerdictError as error:
-            pytest.exit(str(error), returncode=2)
+            pytest.exit(printable(str(error)), returncode=2)
         stash[JUDGE] = Judge(stash[PLAN].settings)
     stash[SETTINGS], stash[_BUDGET] = stash[PLAN].settings, stash[JUDGE].hang_budget
     config.pluginmanager.register(_Controller(stash[PLAN], stash[JUDGE], stash[_HOLDS]))
@@ -127,7 +127,7 @@ class _Controller:
             if report.failed:
                 report.longrepr = "\n".join(describe(result))
             elif hasattr(report, "wasxfail"):
-                report.wasxfail = result.diagnosis or result.full_message
+                report.wasxfail = printable(result.diagnosis or result.full_message)
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -168,7 +168,7 @@ def world(
     The suite's own cases get the harness itself, and any other test its public part.
     """
     settings = pytestconfig.stash[SETTINGS]
-    built = [prepare(it, settings.rust_source, print) for it in settings.implementations]
+    built = [prepare(it, settings.rust_source, _say) for it in settings.implementations]
     settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
     if tcpreduce_case:
         with world_for(tcpreduce_case, settings, pytestconfig.stash[_SPARES]) as started:
@@ -202,12 +202,13 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         trial = run_trial(case, fixtures["world"], lambda: pyfuncitem.obj(**arguments), settings)
         budget.charge(trial.result)
     pyfuncitem.stash[_TRIAL], result = trial, trial.result
+    message = printable(result.full_message)
     if result.exit_status(strict=settings.strict):
-        pytest.fail(result.full_message, pytrace=False)
+        pytest.fail(message, pytrace=False)
     if result.outcome == "skipped":
-        pytest.skip(result.full_message)
+        pytest.skip(message)
     if result.outcome != "pass":
-        pytest.xfail(result.full_message)
+        pytest.xfail(message)
     return True
 
 
@@ -236,6 +237,10 @@ def pytest_runtest_makereport(
         )
         setattr(report, TRIAL_ATTRIBUTE, Trial(result).to_text())
     return report
+
+
+def _say(text: str) -> None:
+    print(printable(text))
 
 
 def _case_of(item: pytest.Item) -> Case | None:
@@ -268,4 +273,4 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     if implementation is REFERENCE and not (given.case or given.known_failures):
         # There is nothing to check, and the session may have none of our tests.
         return Plan(wanted, wanted, {})
-    return make_plan(wanted, given.known_failures, print)
+    return make_plan(wanted, given.known_failures, _say)

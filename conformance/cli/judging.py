@@ -120,12 +120,10 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
     listing = "" if options.write_known_failures else options.known_failures
     plan = make_plan(wanted, listing, terminal.say)
     run.greetings, run.selected = plan.greetings, sum(map(wanted.selects, cases))
-    run.sources = plan.sources
+    run.sources, run.reused = plan.sources, any(it.reuse for it in wanted.implementations)
     terminal.header(run, wanted.timeout)
-    if plan.sources or "rust" in plan.greetings:
+    if plan.sources:
         terminal.say("note: rust is the crate's tcp_transport.rs only, and not its distributed.rs")
-    if any(it.reuse for it in wanted.implementations):
-        terminal.say("note: processes are reused, which can hide a fault of a process's first use")
     # As with pytest, a log that is shown comes from one case at a time.
     workers = options.workers or ("0" if wanted.shows_log else None)
     scheduling = Scheduling(options.exitfirst and not options.debug, workers, options.tx)

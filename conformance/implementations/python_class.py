@@ -109,7 +109,9 @@ class ClassServer(Server):
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        lines = traceback.format_exception(type(error), error, frames)
+        # With its heading, it would read as a crash.
+        sys.stderr.writelines(line for line in lines if not line.startswith("Traceback "))
         return str(error) or type(error).__name__
 
 

@@ -112,6 +112,8 @@ class Run:
     implementation: str
     strict: bool = False
     seed: int = 0
+    # Whether a process could serve more than one case.
+    reused: bool = False
     # What each adapter said of itself, by implementation.
     greetings: dict[str, str] = field(default_factory=dict)
     # The `source` of each implementation that has one.

@@ -25,6 +25,8 @@ def render(run: Run) -> str:
         "not_run": run.total - len(run.results),
         "cases": [_case(run, result) for result in run.results],
     }
+    if run.reused:
+        report["reused"] = True
     if run.sources:
         report["sources"] = run.sources
     if run.members:

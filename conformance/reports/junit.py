@@ -70,6 +70,7 @@ def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element
         "complete": str(run.complete).lower(),
         "strict": str(run.strict).lower(),
         "seed": str(run.seed),
+        **({"reused": "true"} if run.reused else {}),
         **{f"adapter.{name}": greeting for name, greeting in run.greetings.items()},
         **{
             f"source.{name}.{key}": value

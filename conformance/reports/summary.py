@@ -61,8 +61,8 @@ def extent(cause: ProblemGroup) -> str:
 
 
 def notes(run: Run) -> list[str]:
-    """What passing cases tolerated."""
-    return [
+    """What passing cases tolerated, or may have missed."""
+    return ["processes were reused, which can hide a fault of their first use"] * run.reused + [
         f"{note} ({extent(ProblemGroup(note, results, gates=False))})"
         for note, results in run.notes.items()
     ]

@@ -101,6 +101,7 @@ class World:
     def __init__(self, inner: world.World) -> None:
         self._world = inner
         self._rank: rank.Rank | None = None
+        self._takes_workers = False
 
     @_asserting
     def coordinator(self, world_size: int) -> list[Peer]:
@@ -121,12 +122,15 @@ class World:
     @_asserting
     def start_coordinator(self, world_size: int) -> Call:
         """Begin a join, for which you `connect` the workers yourself."""
-        return Call(self._world.start_coordinator(world_size, self._new_scene("rank 0")))
+        joining = self._world.start_coordinator(world_size, self._new_scene("rank 0"))
+        self._takes_workers = True
+        return Call(joining)
 
     @_asserting
     def connect(self) -> Peer:
         """A connection to the joining coordinator, which has announced no rank."""
-        self._require_join()
+        if not self._takes_workers:
+            raise RuntimeError("there is no join to connect to: call start_coordinator first")
         return Peer(self._world.connect("scripted peer"))
 
     @_asserting
@@ -147,20 +151,16 @@ class World:
 
     def _new_scene(self, name: str) -> rank.Rank:
         self._world.finish()
-        self._rank = self._world.spawn(name)
-        return self._rank
-
-    def _require_join(self) -> rank.Rank:
-        if self._rank is None:
-            raise RuntimeError("join first: call coordinator, worker or start_coordinator")
+        self._rank, self._takes_workers = self._world.spawn(name), False
         return self._rank
 
     def _free_rank(self) -> rank.Rank:
         """An adapter makes one call at a time, so the last one must end first."""
-        port = self._require_join()
-        if port.pending:
-            port.pending.wait()
-        return port
+        if self._rank is None:
+            raise RuntimeError("join first: call coordinator, worker or start_coordinator")
+        if self._rank.pending:
+            self._rank.pending.wait()
+        return self._rank
 
 
 @_asserting

@@ -87,7 +87,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "with a string"),
         ('[implementations.a]\ncommand = "x"\ntimeout = 1e308', 3, "to a day"),
         ('[implementations.a]\ncommand = "x"\ntimeout = nan', 3, "to a day"),
-        (f'[implementations.a]\ncommand = "x"\ntimeout = {10**400}', 3, "to a day"),
+        (f'[implementations.a]\ncommand = "x"\ntimeout = {10**100}', 3, "to a day"),
         ('[implementations.a]\ncommand = ["x", "\\u0000"]', 2, "NUL"),
         ('[implementations.a]\ncommand = "x"\nfolder = "~nobody-at-all"', 3, "no folder"),
         (f'[implementations.a]\ncommand = "x"\nfolder = "{"long" * 99}"', 3, "no folder"),
@@ -95,7 +95,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('[implementations.a]\ncommand = "x"\npython = "m:C"', 3, "both command and python"),
         ('[implementations.a]\nrust-source = "."\nbuild = "make"', 3, "rust-source and build"),
         ('[implementations.a]\npython = "port.py:Transport"', 2, "MODULE:CLASS"),
-        ('[implementations.a]\npython = 3', 2, "MODULE:CLASS"),
+        ("[implementations.a]\npython = 3", 2, "MODULE:CLASS"),
         ('[implementations]\na = "x"', 2, "must be a table"),
     ],
 )

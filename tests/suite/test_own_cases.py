@@ -1,0 +1,68 @@
+"""The `world` fixture, as docs/own-cases.md describes it."""
+
+import re
+
+import pytest
+
+from tests.command import ROOT, pytest_session
+
+UNANSWERED = """
+def test_a_call_that_fails(world):
+    world.worker(1, 2).close()
+    world.recv(0).result()
+"""
+
+
+def test_the_page_passes_a_right_port_and_fails_a_wrong_one(tmp_path):
+    page = (ROOT / "docs/own-cases.md").read_text()
+    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    (tmp_path / "test_page.py").write_text(code)
+    (tmp_path / "test_other.py").write_text(UNANSWERED)
+    right = pytest_session(tmp_path, "-p", "conformance.plugin").stdout
+    assert "1 failed, 3 passed" in right
+    assert "E       AssertionError: expected `recv` to succeed, but rank 1 replied @error" in right
+    assert "conformance/" not in right
+    faulty = "--tcpreduce-implementation=mutant:averages"
+    wrong = pytest_session(tmp_path, "-p", "conformance.plugin", "test_page.py", faulty).stdout
+    assert "assert [37.0, 74.0] == [111, 222]" in wrong
+    assert re.search(r"transcript of mutant:averages.*scripted 2 writes +0200\n", wrong, re.DOTALL)
+
+
+def test_frames_go_both_ways_and_a_close_is_seen(world):
+    _, second = world.coordinator(3)
+    assert world.send(1, [[1.5], [-0.0]]).result() is None
+    assert second.recv().tobytes() == b"\0\0\xc0\x3f\0\0\0\x80"
+    second.send([])
+    receiving = world.recv(1)
+    assert receiving.result().tolist() == []
+    assert not receiving.is_waiting()
+    world.close()
+    second.wait_closed()
+    with pytest.raises(AssertionError, match="0 bytes, then the connection ended"):
+        second.recv()
+
+
+def test_a_second_join_starts_afresh(world):
+    world.coordinator(2)
+    world.recv(0)
+    coordinator = world.worker(2, 3)
+    world.send(0, [1])
+    world.close()
+    with pytest.raises(AssertionError, match="no more bytes"):
+        coordinator.wait_closed()
+
+
+def test_a_success_is_no_error(world):
+    world.coordinator(1)
+    with pytest.raises(AssertionError, match="expected `allreduce` to fail"):
+        world.allreduce([1]).error()
+
+
+def test_misuse_is_explained(world):
+    with pytest.raises(RuntimeError, match="join first"):
+        world.recv(0)
+    with pytest.raises(ValueError, match="no worker of rank 0"):
+        world.worker(0, 2)
+    world.worker(1, 2)
+    with pytest.raises(RuntimeError, match="call start_coordinator first"):
+        world.connect()

@@ -1,0 +1,145 @@
+"""`--python MODULE:CLASS`, and the configuration's `python`."""
+
+from dataclasses import replace
+
+import pytest
+
+from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
+from conformance.model.errors import NoVerdictError
+from conformance.model.violation import ViolationError
+from conformance.runner.config import from_class, load_config
+from conformance.runner.preflight import preflight
+from conformance.spec.arrays import bits
+from tests.command import A_MUST, run_command
+
+PORT = """
+import os
+from tcpreduce import TcpTransport
+
+print("no line break, and then @ok", end="")
+
+
+class Bare:
+    '''No deadlines, no world size, no close, and lists for arrays.'''
+
+    def __init__(self, inner):
+        self.inner, self.send, self.allreduce_sum = inner, inner.send, inner.allreduce_sum
+
+    @classmethod
+    def coordinator(cls, address, world_size):
+        return cls(TcpTransport.coordinator(address, world_size))
+
+    @classmethod
+    def worker(cls, address, rank):
+        return cls(TcpTransport.worker(address, rank))
+
+    def rank(self):
+        return self.inner.rank
+
+    def recv(self, peer):
+        print("@ok a line that is no reply")
+        return self.inner.recv(peer).tolist()
+
+    def __del__(self):
+        self.inner.close()
+
+
+class Raises(Bare):
+    def recv(self, peer):
+        return {}[os.environ.get("KEY", "missing")]
+
+
+class Swallows(Bare):
+    def recv(self, peer):
+        return b"nothing"
+
+
+class Deaf(Bare):
+    recv = property()
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "port.py").write_text(PORT)
+    monkeypatch.chdir(tmp_path)
+
+
+def status_of(call):
+    call.rank.loop.wait(call.has_replied)
+    return call.reply.status
+
+
+@pytest.mark.parametrize("role", ["coordinator", "worker"])
+def test_a_bare_class_works_and_what_it_lacks_is_unsupported(role):
+    with World(from_class("port:Bare"), role, 30) as world:
+        scripted = ScriptedWorld.join(world, 3)
+        scripted.check_usable()
+        rank, one = scripted.rank, bits([1])
+        assert rank.request("info").expect_ok().text == ("2 ?" if role == "worker" else "0 ?")
+        for request in (["timeout", 100], ["aggregate", one], ["pair", one, one]):
+            assert status_of(rank.request(*request)) == "unsupported"
+        rank.close().expect_ok()
+        assert world.loop.wait(lambda: all(peer.ended for peer in scripted.peers))
+
+
+def test_a_missing_call_is_unsupported_and_not_an_error():
+    with World(from_class("port:Deaf"), "worker", 30) as world:
+        assert status_of(ScriptedWorld.join(world).rank.recv(0)) == "unsupported"
+
+
+def test_any_exception_is_an_error_reply_with_its_traceback_in_the_log(tmp_path):
+    config = '[implementations.mine]\npython = "port:Raises"\nenvironment = { KEY = "ours" }'
+    (tmp_path / "tcpreduce.toml").write_text(config)
+    with World(load_config().find("mine"), "worker", 30) as world:
+        assert ScriptedWorld.join(world).rank.recv(0).expect_error() == "'ours'"
+        assert "KeyError: 'ours'" in world.log()
+        assert "python_class" not in world.log()
+
+
+def test_a_result_that_is_no_array_cannot_pass_for_an_error():
+    with World(from_class("port:Swallows"), "worker", 30) as world:
+        with pytest.raises(ViolationError) as caught:
+            ScriptedWorld.join(world).rank.recv(0).expect_error()
+        assert caught.value.violation.kind == "crash"
+        assert "recv returned b'nothing'" in world.log()
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("nowhere:Bare", "No module named 'nowhere'"),
+        ("port:Bear", "has no attribute 'Bear'"),
+        ("port:os", "neither `coordinator` nor `worker`"),
+        ("broken:Port", 'broken.py", line 2'),
+        # The user's own package of this name, and not the reference.
+        ("tcpreduce:TcpTransport", "this one is ours"),
+    ],
+)
+def test_a_class_that_does_not_load_gives_the_cause(tmp_path, name, said):
+    (tmp_path / "broken.py").write_text("\n1 / 0\n")
+    if name.startswith("tcpreduce"):
+        (tmp_path / "tcpreduce.py").write_text("raise RuntimeError('this one is ours')")
+    with pytest.raises(NoVerdictError, match=f"cannot load {name}") as caught:
+        preflight(replace(from_class(name), name="mine"), 30)
+    assert said in str(caught.value)
+
+
+def test_the_reference_has_every_optional_call(tmp_path):
+    cases = ["deadline.call/worker/silent-recv", "info.worker-world-size", "*aggregat*", "*pair*"]
+    flags = ["--strict", *(f"--case={case}" for case in cases)]
+    finished = run_command(tmp_path, "run", "--python=tcpreduce:TcpTransport", *flags)
+    assert set(finished.outcomes.values()) == {"pass"}
+    assert finished.report["implementation"] == "tcpreduce:TcpTransport"
+
+
+def test_a_failure_gives_a_command_that_repeats_it_and_no_file_is_left(tmp_path):
+    environment = {"PYTHONDONTWRITEBYTECODE": ""}
+    case = A_MUST.replace("send", "recv")
+    finished = run_command(
+        tmp_path, "run", "--python=port:Deaf", "--case", case, environment=environment
+    )
+    assert (finished.status, finished.outcomes) == (1, {case: "unsupported"})
+    assert "run --python port:Deaf --case" in finished.problems[0]["rerun"]
+    assert [path.name for path in tmp_path.iterdir()] == ["port.py"]
