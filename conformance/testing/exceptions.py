@@ -1,5 +1,6 @@
 """In a rank: what its exception means, and how pytest would show it."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -66,7 +67,6 @@ def _render(error: BaseException, style: str, shows_locals: bool) -> str:
     def users_frames(info: pytest.ExceptionInfo[BaseException]) -> Any:
         hidden = [OUR_FOLDER] if style == "long" else [OUR_FOLDER, TRANSPORT_FOLDER]
         frames = info.traceback.filter(info).filter(lambda it: Path(it.path).parent not in hidden)
-        frames = frames or info.traceback[-1:]
         if style == "auto":
             # As pytest does: only the first and the last are shown in full.
             frames[1:-1] = [frame.with_repr_style("short") for frame in frames[1:-1]]
@@ -75,11 +75,15 @@ def _render(error: BaseException, style: str, shows_locals: bool) -> str:
     if style != "native":
         # It reads files, and the rank may have run out of descriptors or memory.
         with suppress(Exception):
-            shown = pytest.ExceptionInfo.from_exception(error).getrepr(
+            info = pytest.ExceptionInfo.from_exception(error)
+            if not users_frames(info):
+                return "".join(traceback.format_exception(type(error), error, None))
+            shown = info.getrepr(
                 showlocals=shows_locals,
                 style="long" if style in ("auto", "long") else "short",
                 tbfilter=users_frames,
                 funcargs=True,
             )
-            return str(shown)
+            # `str` strips the margin of a first line of source.
+            return re.sub(r"^(?=@|def )", "    ", str(shown))
     return "".join(traceback.format_exception(error))

@@ -20,9 +20,11 @@ def session(pytester, monkeypatch):
     """Runs some tests, and returns each one's outcome and report by its name."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
-    def run(source, *options, path="test_inner"):
+    def run(source, *options, path="test_inner", plugins=()):
         pytester.makepyfile(**{path: PRELUDE + re.sub(r"(?m)^ {8}", "", source)})
-        recorded = pytester.inline_run("-p", "conformance.testing.plugin", "-Werror", *options)
+        recorded = pytester.inline_run(
+            "-p", "conformance.testing.plugin", "-Werror", *options, plugins=plugins
+        )
         assert not recorded.getfailedcollections()
         results = {}
         for report in recorded.getreports("pytest_runtest_logreport"):
@@ -206,12 +208,11 @@ def test_misuse_fails_the_one_test_and_names_the_cause(session, pytester):
 
 
 @pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
-def test_asserts_have_their_detail_in_every_import_mode(session, pytester, mode):
-    pytester.makeconftest("""
-        def pytest_assertrepr_compare(left, right):
-            if type(left).__name__ == "Shape":
-                return ["shapes differ", f"by {right.size - left.size}"]
-    """)
+def test_asserts_have_their_detail_in_every_import_mode(session, mode):
+    class Explainer:
+        def pytest_assertrepr_compare(self, left, right):
+            return ["shapes differ", f"by {right.size - left.size}"]
+
     source = """
         class Shape:
             def __init__(self, size):
@@ -224,7 +225,8 @@ def test_asserts_have_their_detail_in_every_import_mode(session, pytester, mode)
             assert isinstance(shape, Shape)
             assert shape == Shape(5)
     """
-    results = session(source, f"--import-mode={mode}", "-l", path="some-folder/deep/test_inner")
+    path = "some-folder/deep/test_inner"
+    results = session(source, f"--import-mode={mode}", "-l", path=path, plugins=[Explainer()])
     [(outcome, text)] = results.values()
     assert outcome == "failed"
     assert text.startswith("rank 0 of 1 failed: assert shapes differ\n")
