@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 COLD_IMPORT = 'python -c "import numpy, pytest"'
+EXTRA_TESTS = 50
 
 OUR_TESTS = """
 import numpy as np
@@ -76,27 +78,30 @@ def main() -> None:
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
-    # Each with the number of extra tests in its longer session.
-    tools = {"ranks": ([sys.executable, "-m", "pytest", "-p", "conformance.plugin"], OUR_TESTS, 50)}
+    tools = {"ranks": ([sys.executable, "-m", "pytest", "-p", "conformance.plugin"], OUR_TESTS)}
     if options.mpi_pytest:
-        python = str(Path(options.mpi_pytest).absolute())
-        if not Path(python).is_file():
-            parser.error(f"--mpi-pytest: there is no file {python}")
-        tools["mpi-pytest"] = [python, "-m", "pytest"], MPI_TESTS, 4
+        python = shutil.which(options.mpi_pytest)
+        if not (python and shutil.which("mpiexec")):
+            parser.error(f"--mpi-pytest needs mpiexec, and a Python at {options.mpi_pytest}")
+        command = ["mpiexec", "-n", "4", str(Path(python).absolute()), "-m", "pytest"]
+        tools["mpi-pytest"] = command, MPI_TESTS
     with tempfile.TemporaryDirectory() as name:
         folder, cold = Path(name), [sys.executable, "-c", "import numpy, pytest"]
         timers: dict[str, Callable[[], float]] = {COLD_IMPORT: partial(seconds_for, cold, folder)}
-        for tool, (pytest, source, extra) in tools.items():
-            timers[tool] = session(folder, pytest, source, 1)
-            timers[f"{tool}, more"] = session(folder, pytest, source, 1 + extra)
+        for tool, (pytest, source) in tools.items():
+            timers[f"{tool}, a session of one test"] = session(folder, pytest, source, 1)
+            timers[tool] = session(folder, pytest, source, 1 + EXTRA_TESTS)
         times = medians(timers, options.turns)
-    costs = {it: (times[f"{it}, more"] - times[it]) / extra for it, (*_, extra) in tools.items()}
-    for tool, cost in costs.items():
-        print(f"{tool}: {cost * 1000:.0f} ms a test; a session of one test, {times[tool]:.2f} s")
-    costs[COLD_IMPORT] = times[COLD_IMPORT]
-    print(f"{COLD_IMPORT}: {costs[COLD_IMPORT] * 1000:.0f} ms")
-    for other in list(costs)[1:]:
-        print(f"ranks / {other}: {costs['ranks'] / costs[other]:.3f}")
+    for tool in tools:
+        longer, shorter = times.pop(tool), times[f"{tool}, a session of one test"]
+        times[f"{tool}, each further test"] = (longer - shorter) / EXTRA_TESTS
+    for name, seconds in sorted(times.items()):
+        print(f"{name:36} {seconds * 1000:7.1f} ms")
+    # mpi-pytest's further tests share their processes; fresh ones cost it a whole session.
+    for other in (COLD_IMPORT, "mpi-pytest, a session of one test"):
+        if other in times:
+            ratio = times["ranks, each further test"] / times[other]
+            print(f"a further ranks test takes {ratio:.3f} of {other}")
 
 
 if __name__ == "__main__":
