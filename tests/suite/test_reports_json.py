@@ -48,7 +48,7 @@ def test_the_schema_is_a_schema_and_knows_every_outcome():
 
 def test_the_schema_describes_every_key():
     run = interop_run(note="a note")
-    run.sources = {"good": {"origin": "a crate", "sha256": "0" * 64}}
+    run.sources, run.reused = {"good": {"origin": "a crate", "sha256": "0" * 64}}, True
     for name, written in objects_of(valid_report(run)).items():
         assert set(written) == set(SCHEMA["$defs"].get(name, SCHEMA)["properties"])
 
