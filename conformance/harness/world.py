@@ -245,11 +245,14 @@ class World:
             self._ranks.pop(process).abandon()
             self.pool.pass_on(process)
 
-    def _own_delay(self) -> float:
-        delays = self.implementation.delays
+    def _own_delay(self) -> tuple[float, float]:
         pending = [rank.pending.verb for rank in self._ranks.values() if rank.pending]
         # Between calls, only a reader in the background is at work.
-        return max(delays.get(verb, 0.0) for verb in pending or ["recv"])
+        sleeps, computes = (
+            max(delays.get(verb, 0.0) for verb in pending or ["recv"])
+            for delays in (self.implementation.sleeps, self.implementation.computes)
+        )
+        return sleeps, computes
 
     def _next_scene(self) -> None:
         self.ports.release()

@@ -29,5 +29,6 @@ class Implementation:
     source: dict[str, str] = field(default_factory=dict)
     # How many descriptors its processes find open when they start.
     open_descriptors: int = 0
-    # By request, how long it was seen to take with nothing to wait for.
-    delays: dict[str, float] = field(default_factory=dict)
+    # By request, how long it was seen to sleep and to compute with nothing to wait for.
+    sleeps: dict[str, float] = field(default_factory=dict)
+    computes: dict[str, float] = field(default_factory=dict)

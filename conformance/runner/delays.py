@@ -14,6 +14,9 @@ from conformance.model.implementation import Implementation
 from conformance.model.violation import ViolationError
 from conformance.system.activity import Idleness
 
+# Seconds by request.
+Delays = dict[str, float]
+
 _SIZE, _LENGTH = 4, 67
 # A port that is broken, and not slow, must not hold the run up.
 _LONGEST_DELAY = 1.0
@@ -23,20 +26,26 @@ _SHORTEST_DELAY = 0.001
 _COMPUTING_SECONDS = 0.025
 
 
-def measure_delays(implementation: Implementation, timeout: float) -> dict[str, float]:
-    """Seconds by request. Failures are ignored here, and left for the cases to find."""
-    delays: dict[str, float] = {}
+def measure_delays(implementation: Implementation, timeout: float) -> tuple[Delays, Delays]:
+    """Of sleeping, and of computing. Failures are ignored here, and left for the cases to find."""
+    sleeps: Delays = {}
+    computes: Delays = {}
     for role in BOTH:
         with World(implementation, role, timeout) as world:
             world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
-            world.attempt(lambda: _make_plain_calls(world, delays))
-    delays["aggregate"] = delays.get("allreduce", 0)
-    return {verb: seconds for verb, seconds in delays.items() if seconds >= _SHORTEST_DELAY}
+            world.attempt(lambda: _make_plain_calls(world, sleeps, computes))
+    return _notable(sleeps, _SHORTEST_DELAY), _notable(computes, _COMPUTING_SECONDS)
 
 
-def _make_plain_calls(world: World, delays: dict[str, float]) -> None:
+def _notable(delays: Delays, least: float) -> Delays:
+    delays = delays | {"aggregate": delays.get("allreduce", 0)}
+    return {verb: seconds for verb, seconds in delays.items() if seconds >= least}
+
+
+def _make_plain_calls(world: World, sleeps: Delays, computes: Delays) -> None:
     def time_call(call: Call, deliver: Callable[[], object] = lambda: None) -> None:
-        delays[call.verb] = max(delays.get(call.verb, 0), _delay_of(call, deliver))
+        for delays, seconds in zip((sleeps, computes), _delay_of(call, deliver), strict=True):
+            delays[call.verb] = max(delays.get(call.verb, 0), seconds)
 
     if world.role == "worker":
         world.listen()
@@ -61,8 +70,8 @@ def _make_plain_calls(world: World, delays: dict[str, float]) -> None:
     time_call(rank.close())
 
 
-def _delay_of(call: Call, deliver: Callable[[], object]) -> float:
-    """The time that the adapter sleeps or computes, which a busy machine does not lengthen."""
+def _delay_of(call: Call, deliver: Callable[[], object]) -> tuple[float, float]:
+    """The times that the adapter sleeps and computes, which a busy machine does not lengthen."""
     loop, activity = call.rank.loop, call.rank.process.activity
     before = activity.processor_seconds()
     # A port that polls is now at the start of its sleep.
@@ -79,5 +88,4 @@ def _delay_of(call: Call, deliver: Callable[[], object]) -> float:
     if not call.reply:
         raise ViolationError(call.hang())
     call.expect_ok()
-    computed = activity.processor_seconds() - before
-    return idleness.slept + computed * (computed > _COMPUTING_SECONDS)
+    return idleness.slept, activity.processor_seconds() - before

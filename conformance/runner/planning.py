@@ -73,9 +73,8 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     greetings = {it.name: greet(it, wanted.timeout) for it in built}
     unbuilt = replace(wanted, known_failures=globs)
     if len(built) == 1 and not (wanted.interop or wanted.debug):
-        delays = measure_delays(built[0], wanted.timeout)
-        built = [replace(built[0], delays=delays)]
-        unbuilt = replace(
-            unbuilt, implementations=[replace(wanted.implementations[0], delays=delays)]
-        )
+        sleeps, computes = measure_delays(built[0], wanted.timeout)
+        built = [replace(built[0], sleeps=sleeps, computes=computes)]
+        timed = replace(wanted.implementations[0], sleeps=sleeps, computes=computes)
+        unbuilt = replace(unbuilt, implementations=[timed])
     return Plan(replace(unbuilt, implementations=built), unbuilt, greetings)

@@ -34,8 +34,8 @@ class Loop:
         # Without them nothing is a hang, since a debugger may be holding the adapter.
         self.has_deadlines = True
         self.clock = Clock()
-        # How long the adapters' pending calls are known to take with nothing to wait for.
-        self.own_delay: Callable[[], float] = lambda: 0.0
+        # How long the adapters' pending calls are known to sleep, and to compute, by themselves.
+        self.own_delay: Callable[[], tuple[float, float]] = lambda: (0.0, 0.0)
         # Each raises if something has gone wrong that makes waiting pointless.
         self.alarms: list[Handler] = []
         self.waited = 0.0
@@ -135,10 +135,12 @@ class Loop:
         """Wait until the adapters have done all that they can, or the condition holds.
 
         They have once no byte has moved while they slept for `seconds`, and for twice their own
-        delay. So a slow port, or a busy machine, makes this longer and never weaker.
+        sleep. So a slow port, or a busy machine, makes this longer and never weaker.
         """
-        needed = seconds + 2 * self.own_delay()
-        spin = _SPIN_SECONDS + needed + _SPIN_SECONDS_PER_ELEMENT * self._elements
+        sleeps, computes = self.own_delay()
+        # Computing shows from outside, so a runtime that warms up need not sleep any longer.
+        needed, own = seconds + 2 * sleeps, seconds + 2 * (sleeps + computes)
+        spin = _SPIN_SECONDS + own + _SPIN_SECONDS_PER_ELEMENT * self._elements
         idleness = self._adapters.idleness()
         progress, is_met = self._last_progress, False
 
@@ -152,7 +154,7 @@ class Loop:
             idleness.sample()
             return idleness.slept > needed or idleness.has_computed(spin)
 
-        self.poll(max(self.timeout, 2 * needed), is_over)
+        self.poll(max(self.timeout, 2 * own), is_over)
         return is_met or self.pause(0, until)
 
     def close(self) -> None:
