@@ -11,8 +11,9 @@ from conformance.reports.text import printable
 from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
 
-# These measure or limit memory, and a heap that has already grown would hide the fault.
-_ALWAYS_FRESH = ("growth.*", "limit.*", "failure.huge-count")
+# A heap that other cases have grown would hide the faults that these look for.
+_MEASURING_MEMORY = "growth.*"
+_LIMITING_MEMORY = ("limit.huge-count", "limit.world-size", "failure.huge-count")
 # Descriptors, since the session has redirected `sys.stdin` and `sys.stderr`.
 _STDIN, _STDERR = 0, 2
 
@@ -22,8 +23,9 @@ def world_for(case: Case, settings: Settings, spares: Spares | None = None) -> W
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
     )
     # A known failure would only be run twice.
-    if not (settings.lists(case) or any(map(case.matches, _ALWAYS_FRESH))):
+    if not (settings.lists(case) or case.matches(_MEASURING_MEMORY)):
         world.pool.spares = spares
+        world.pool.limits_memory = case.rule.id in _LIMITING_MEMORY
     if settings.shows_log:
         world.on_log = lambda lane, line: _say(f"{case.id} {lane} | {line}")
     if settings.debug:

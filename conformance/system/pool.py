@@ -15,6 +15,8 @@ _BUSY_SAMPLE = 0.2
 class Pool:
     def __init__(self) -> None:
         self.spares: Spares | None = None
+        # Whether its case will. Such cases share their spares with no others.
+        self.limits_memory = False
         # The most cases that one of its processes had passed before it came here.
         self.earlier_cases = 0
         self._running: dict[AdapterProcess, Implementation] = {}
@@ -26,7 +28,9 @@ class Pool:
             if self._running[process] == implementation:
                 self._idle.remove(process)
                 return process
-        spare = self.spares.take(implementation) if self.spares else None
+        spare = (
+            self.spares.take(implementation, limited=self.limits_memory) if self.spares else None
+        )
         process = spare or AdapterProcess(implementation)
         self.earlier_cases = max(self.earlier_cases, process.cases_passed)
         self._running[process] = implementation

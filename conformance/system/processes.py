@@ -67,6 +67,7 @@ class AdapterProcess:
         self.cases_passed = 0
         # Whether it is in a state that a later case must not inherit.
         self.is_spent = False
+        self.has_memory_limit = False
         self._is_command = implementation.module is None
         self._older_pids = set(psutil.pids()) if self._is_command else set()
         its_input, self.input = os.pipe()
@@ -154,7 +155,7 @@ class AdapterProcess:
         """Refuse allocations past this many more bytes; False where the system cannot."""
         if sys.platform != "linux":
             return False
-        self.is_spent = True
+        self.has_memory_limit = True
         # Relative to its use now: a sanitizer or a JVM reserves far more than this to start.
         for member in self.family():
             with suppress(psutil.Error):

@@ -11,10 +11,10 @@ class Spares:
     def __init__(self) -> None:
         self._waiting: list[tuple[Implementation, AdapterProcess]] = []
 
-    def take(self, implementation: Implementation) -> AdapterProcess | None:
-        """The one that served last, since it is the warmest."""
+    def take(self, implementation: Implementation, *, limited: bool) -> AdapterProcess | None:
+        """The one that served last, since it is the warmest. A memory limit is permanent."""
         for entry in reversed(self._waiting):
-            if entry[0] == implementation:
+            if (entry[0], entry[1].has_memory_limit) == (implementation, limited):
                 self._waiting.remove(entry)
                 return entry[1]
         return None

@@ -58,12 +58,11 @@ def test_a_process_serves_again_only_if_asked(bench, reuse, processes):
     "spend",
     [
         lambda scripted: scripted.rank.offer_deadline(60_000),
-        lambda scripted: scripted.rank.process.limit_memory_growth(2**30) or pytest.skip(),
         lambda scripted: scripted.rank.recv(0),
         ScriptedWorld.shut_down,
         fail,
     ],
-    ids=["deadline", "memory limit", "unfinished call", "killed", "failed"],
+    ids=["deadline", "unfinished call", "killed", "failed"],
 )
 def test_a_process_that_is_not_as_new_is_ended(bench, spend):
     bench.run(spend)
@@ -77,6 +76,17 @@ def test_some_cases_get_a_fresh_process_and_leave_the_spare(bench, settings):
     bench.run(**settings)
     bench.run()
     assert bench.pids[0] == bench.pids[2] != bench.pids[1]
+
+
+def test_only_cases_that_limit_memory_share_a_limited_process(bench):
+    def limit(scripted):
+        if not scripted.rank.process.limit_memory_growth(2**30):
+            pytest.skip("this system cannot limit another process's memory")
+
+    for _ in range(2):
+        bench.run()
+        bench.run(limit, case_id="limit.huge-count/worker/recv-10000000")
+    assert bench.pids[0] == bench.pids[2] != bench.pids[1] == bench.pids[3]
 
 
 def test_a_failure_that_repeats_in_a_fresh_process_is_an_ordinary_one(bench):

@@ -1,17 +1,15 @@
-import static java.nio.charset.StandardCharsets.US_ASCII;
-
-import java.io.BufferedReader;
+import java.io.BufferedOutputStream;
+import java.io.FileDescriptor;
+import java.io.FileOutputStream;
 import java.io.IOException;
-import java.io.InputStreamReader;
-import java.nio.ByteBuffer;
 import java.time.Duration;
 import java.util.Arrays;
-import java.util.HexFormat;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
 
 /** A tcpreduce adapter: one request a line on standard input, one reply a line on its output. */
 public final class Adapter {
+  private final Requests request = new Requests(System.in);
   private Transport transport;
   private Duration timeout = Transport.NO_TIMEOUT;
   private float[] buffer = {};
@@ -20,68 +18,62 @@ public final class Adapter {
 
   public static void main(String[] arguments) throws IOException, InterruptedException {
     var adapter = new Adapter();
-    var requests = new BufferedReader(new InputStreamReader(System.in, US_ASCII));
-    for (String line = requests.readLine(); line != null; line = requests.readLine()) {
-      System.out.println(adapter.reply(line.split(" ")));
-      System.out.flush();
+    var output = new BufferedOutputStream(new FileOutputStream(FileDescriptor.out));
+    while (adapter.request.next()) {
+      adapter.reply().writeTo(output);
     }
   }
 
-  private String reply(String[] words) throws InterruptedException {
+  private Reply reply() throws InterruptedException {
     try {
-      String results = serve(words);
-      return results.isEmpty() ? "@ok" : "@ok " + results;
-    } catch (UnsupportedOperationException e) {
-      return "@unsupported";
+      return serve();
     } catch (IOException | IllegalArgumentException | ExecutionException e) {
-      return "@error " + e.getMessage();
+      return new Reply("@error " + e.getMessage());
     }
   }
 
-  private String serve(String[] words)
-      throws IOException, ExecutionException, InterruptedException {
-    String results = "";
-    switch (words[0]) {
-      case "hello" -> results = "1 Java port";
-      case "timeout" -> timeout = Duration.ofMillis(Long.parseLong(words[1]));
+  private Reply serve() throws IOException, ExecutionException, InterruptedException {
+    Reply reply = Reply.ok();
+    switch (request.word(0)) {
+      case "hello" -> reply = new Reply("@ok 1 Java port");
+      case "timeout" -> timeout = Duration.ofMillis(request.number(1));
       case "coordinator" ->
-          transport = Transport.coordinator(words[1], Long.parseLong(words[2]), timeout);
+          transport = Transport.coordinator(request.word(1), request.number(2), timeout);
       case "worker" ->
           transport =
-              Transport.worker(
-                  words[1], Long.parseLong(words[2]), Long.parseLong(words[3]), timeout);
-      case "info" -> results = transport.rank() + " " + transport.worldSize();
+              Transport.worker(request.word(1), request.number(2), request.number(3), timeout);
+      case "info" -> reply = new Reply("@ok " + transport.rank() + " " + transport.worldSize());
       case "send" -> {
-        float[] values = parse(words[2]);
-        transport.send(Long.parseLong(words[1]), values);
+        float[] values = request.values(2);
+        transport.send(request.number(1), values);
         Arrays.fill(values, -1);
       }
-      case "recv" -> results = spell(transport.recv(Long.parseLong(words[1])));
+      case "recv" -> reply = Reply.ok(transport.recv(request.number(1)));
       case "allreduce" -> {
-        buffer = parse(words[1]);
+        buffer = request.values(1);
         transport.allreduceSum(buffer);
-        results = spell(buffer);
+        reply = Reply.ok(buffer);
       }
       case "aggregate" -> {
-        buffer = parse(words[1]);
+        buffer = request.values(1);
         new Aggregator(transport).aggregate(buffer);
-        results = spell(buffer);
+        reply = Reply.ok(buffer);
       }
-      case "buffer" -> results = spell(buffer);
+      case "buffer" -> reply = Reply.ok(buffer);
       case "close" -> {
         if (transport != null) {
           transport.close();
           transport = null;
         }
       }
-      case "pair" -> results = pair(parse(words[1]), parse(words[2]));
-      case "bench" -> results = bench(Integer.parseInt(words[1]), Long.parseLong(words[2]));
-      default -> throw new UnsupportedOperationException(words[0]);
+      case "pair" -> reply = pair(request.values(1), request.values(2));
+      case "bench" -> reply = bench(Math.toIntExact(request.number(1)), request.number(2));
+      default -> reply = new Reply("@unsupported");
     }
-    return results;
+    return reply;
   }
 
-  private String pair(float[] first, float[] second)
+  private Reply pair(float[] first, float[] second)
       throws IOException, ExecutionException, InterruptedException {
     Transport.Pair pair = Transport.loopbackPair(timeout);
     try (Transport coordinator = pair.coordinator();
@@ -100,11 +92,11 @@ public final class Adapter {
         // The worker must not be closed under its call. That ends even if the coordinator's fails.
         working.get();
       }
-      return spell(first) + " " + spell(second);
+      return Reply.ok(first, second);
     }
   }
 
-  private String bench(int count, long rounds) throws IOException {
+  private Reply bench(int count, long rounds) throws IOException {
     var values = new float[count];
     transport.allreduceSum(values);
     long start = System.nanoTime();
@@ -120,20 +112,6 @@ public final class Adapter {
     for (float value : values) {
       sum += (long) value;
     }
-    return nanoseconds + " " + sum;
-  }
-
-  // Bulk copies move the bits as they are, which keeps a signalling NaN.
-  private static float[] parse(String word) {
-    byte[] bits = HexFormat.of().parseHex(word.equals("-") ? "" : word);
-    var values = new float[bits.length / Float.BYTES];
-    ByteBuffer.wrap(bits).asFloatBuffer().get(values);
-    return values;
-  }
-
-  private static String spell(float[] values) {
-    var bits = ByteBuffer.allocate(Float.BYTES * values.length);
-    bits.asFloatBuffer().put(values);
-    return values.length == 0 ? "-" : HexFormat.of().formatHex(bits.array());
+    return new Reply("@ok " + nanoseconds + " " + sum);
   }
 }
