@@ -15,7 +15,7 @@ concurrency:
 jobs:
   tox:
     name: ${{ matrix.environment }}
-    # This image brings rustc, cargo, rustfmt, cc, chromium and chromedriver.
+    # This image brings rustc, cargo, rustfmt, cc, JDK 17, Maven, chromium and chromedriver.
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     strategy:
