@@ -12,8 +12,13 @@ from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
 
 # A heap that other cases have grown would hide the faults that these look for.
-_MEASURING_MEMORY = "growth.*"
+_MEASURING_MEMORY = ("growth.*",)
 _LIMITING_MEMORY = ("limit.huge-count", "limit.world-size", "failure.huge-count")
+# These use a process up, so it had better not be one that has warmed up. Only speed depends on it.
+_SPENDING = (
+    *("deadline.*", "*with-deadline", "frame.no-extra-bytes", "mismatch.no-result"),
+    *("message.*/nobody-listening", "message.*/stalled-worker", "message.*/missing-worker"),
+)
 # Descriptors, since the session has redirected `sys.stdin` and `sys.stderr`.
 _STDIN, _STDERR = 0, 2
 
@@ -23,7 +28,7 @@ def world_for(case: Case, settings: Settings, spares: Spares | None = None) -> W
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
     )
     # A known failure would only be run twice.
-    if not (settings.lists(case) or case.matches(_MEASURING_MEMORY)):
+    if not (settings.lists(case) or any(map(case.matches, _MEASURING_MEMORY + _SPENDING))):
         world.pool.spares = spares
         world.pool.limits_memory = case.rule.id in _LIMITING_MEMORY
     if settings.shows_log:

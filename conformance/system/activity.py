@@ -104,7 +104,17 @@ def _has_active_thread(pid: int) -> bool:
     # psutil gives the state of the main thread only.
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):  # noqa: PTH208 - this is a hot path
-            with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", 0) as file:  # noqa: PTH123
-                if file.read(512).rpartition(b") ")[2][:1] in _ACTIVE_STATES:
-                    return True
+            if _state_of(f"/proc/{pid}/task/{thread}/stat") in _ACTIVE_STATES:
+                return True
     return False
+
+
+def _state_of(path: str) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 512).rpartition(b") ")[2][:1]
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""

@@ -12,7 +12,7 @@ class Spares:
         self._waiting: list[tuple[Implementation, AdapterProcess]] = []
 
     def take(self, implementation: Implementation, *, limited: bool) -> AdapterProcess | None:
-        """The one that served last, since it is the warmest. A memory limit is permanent."""
+        """The one that has served most, since it is the warmest. A memory limit is permanent."""
         for entry in reversed(self._waiting):
             if (entry[0], entry[1].has_memory_limit) == (implementation, limited):
                 self._waiting.remove(entry)
@@ -21,6 +21,7 @@ class Spares:
 
     def keep(self, implementation: Implementation, process: AdapterProcess) -> None:
         self._waiting.append((implementation, process))
+        self._waiting.sort(key=lambda entry: entry[1].cases_passed)
         if len(self._waiting) > _MOST:
             self._waiting.pop(0)[1].dispose()
 
