@@ -114,6 +114,10 @@ class _Controller:
         if not (session.config.option.collectonly or self._plan.settings.debug):
             self._holder.start([item.nodeid for item in session.items])
 
+    def pytest_report_header(self) -> str:
+        names = ", ".join(it.name for it in self._plan.settings.implementations)
+        return printable(f"tcpreduce: cases and the world fixture test {names}")
+
     def pytest_unconfigure(self) -> None:
         self._holder.stop()
 

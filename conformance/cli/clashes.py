@@ -8,7 +8,7 @@ from itertools import combinations
 from pathlib import Path
 
 from conformance.cli.inputs import Input, inputs_of
-from conformance.cli.outputs import tried_out
+from conformance.cli.outputs import is_stored, tried_out
 from conformance.model.errors import NoVerdictError
 
 # How each kind of file that the command writes begins.
@@ -19,6 +19,13 @@ _OLD_OUTPUT = re.compile(
     rb"|\s*<!doctype html>(?s:.*) - tcpreduce conformance</title>"
 )
 _BEGINNING = 4096
+# A port has more sources than its command names, and none of these is ever a report.
+_SOURCE_SUFFIXES = {
+    *(".c", ".cc", ".cpp", ".cs", ".go", ".h", ".hpp", ".jar", ".java", ".js", ".kt", ".mjs"),
+    *(".py", ".rb", ".rs", ".sh", ".swift", ".toml", ".ts", ".zig"),
+}
+# A script, and a program of Linux or macOS.
+_PROGRAM_STARTS = (b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 
 
 def require_harmless(
@@ -40,11 +47,23 @@ def require_harmless(
             _require_apart(path, inputs)
         if listing:
             _require_apart(listing, [it for it in inputs if not it.may_be_list])
+    for path in outputs:
+        _require_no_code(path)
+
+
+def _require_no_code(output: Path) -> None:
+    start = _beginning(output) if is_stored(output) else b""
+    is_source = start and output.resolve().suffix in _SOURCE_SUFFIXES
+    if start.startswith(_PROGRAM_STARTS) or (is_source and not _OLD_OUTPUT.match(start)):
+        hint = "write the output to another file; an adapter's command goes after --"
+        raise NoVerdictError(f"cannot write {output}: it is a program, or the source of one", hint)
 
 
 def _require_apart(output: Path, inputs: Sequence[Input]) -> None:
     for it in inputs if output.is_file() else []:
-        if _is_same(output, it.path) and not (it.is_guess and _is_old_output(output)):
+        if _is_same(output, it.path) and not (
+            it.is_guess and _OLD_OUTPUT.match(_beginning(output))
+        ):
             cause = f"{output} is given twice: as an output, and it is {it.role}"
             raise NoVerdictError(cause, "write the output to another file")
 
@@ -55,7 +74,7 @@ def _is_same(first: Path, second: Path) -> bool:
     return False
 
 
-def _is_old_output(path: Path) -> bool:
+def _beginning(path: Path) -> bytes:
     with suppress(OSError), path.open("rb") as file:
-        return bool(_OLD_OUTPUT.match(file.read(_BEGINNING)))
-    return False
+        return file.read(_BEGINNING)
+    return b""

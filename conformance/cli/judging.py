@@ -109,6 +109,8 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
         shows_log=options.shows_log,
     )
     last_failed = LastFailed(wanted)
+    if options.debug:
+        wanted = replace(wanted, implementations=[replace(implementations[0], reuse=False)])
     if options.lf:
         wanted = last_failed.narrow(wanted, terminal.say)
         run.seed = wanted.seed
@@ -139,11 +141,10 @@ def _for_debugging(wanted: Settings) -> Settings:
     """Of the cases that last failed, the first is the most basic."""
     cases = [case.id for case in cases_of(wanted) if wanted.selects(case)]
     if len(cases) > 1 and not wanted.case_ids:
-        hint = f"add --case {cases[0]}, or --lf for the first that last failed"
+        hint = f"choose one, as in --case {cases[0]}; after a failure, --lf takes the first"
         raise NoVerdictError(f"--debug runs one case, and {len(cases)} are selected", hint)
     return replace(
         wanted,
-        implementations=[replace(it, reuse=False) for it in wanted.implementations],
         case_ids=cases[:1],
         debug=True,
         shows_log=True,

@@ -3,8 +3,8 @@
 import argparse
 import shlex
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from conformance.cli.clashes import require_harmless
@@ -14,6 +14,7 @@ from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
 from conformance.runner import known_failures
+from conformance.runner.config import load_config
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -26,9 +27,26 @@ def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 def check_outputs(options: argparse.Namespace) -> None:
     """Call it before `reported`, which would write the refusal over the file that it protects."""
     listing = getattr(options, "write_known_failures", None)
+    _require_no_name_taken_for_a_file(options)
     require_harmless(options, list(_paths(options).values()), listing)
     if listing:
         _old_list(listing)
+
+
+def _require_no_name_taken_for_a_file(options: argparse.Namespace) -> None:
+    """`run --json my-port` would judge the reference, and pass."""
+    paths = _paths(options)
+    if options.names or options.adapter or getattr(options, "python", None) or not paths:
+        return
+    configured: Collection[str] = ()
+    # The run itself tells of a bad configuration, and one that is a pipe can be read only once.
+    with suppress(NoVerdictError):
+        if options.config is None or options.config.is_file():
+            configured = load_config(options.config).implementations
+    for flag, path in paths.items():
+        if str(path) in configured:
+            cause = f"--{flag} needs a file, and {path} is the name of an implementation"
+            raise NoVerdictError(cause, f"write {path} --{flag} FILE")
 
 
 def write_known_failures(path: Path, run: Run) -> None:

@@ -1,6 +1,7 @@
 """The adapter of a Python class that is shaped like `TcpTransport`."""
 
 import functools
+import importlib
 import inspect
 import os
 import pkgutil
@@ -8,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,18 @@ class ClassLibrary:
         self.name = name
 
     def load(self) -> None:
-        self._module = pkgutil.resolve_name(f"{self.name.partition(':')[0]}:")
+        """Afterwards its name is the module's file, so that a report shows what was judged."""
+        module = self.name.partition(":")[0]
+        self._module = importlib.import_module(module)
         self._class = pkgutil.resolve_name(self.name)
         if not (hasattr(self._class, "coordinator") or hasattr(self._class, "worker")):
             raise TypeError(f"{self.name} has neither `coordinator` nor `worker`")
+        loaded, here = Path(self._module.__file__ or module), Path.cwd()
+        own = here.joinpath(*module.split(".")).with_suffix(".py")
+        # An installed package wins over a folder that has no __init__.py.
+        if "." in module and own.is_file() and not loaded.is_relative_to(own.parent):
+            raise ImportError(f"{loaded} hides {own}; give your package an __init__.py")
+        self.name = str(loaded.relative_to(here) if loaded.is_relative_to(here) else loaded)
 
     def takes_deadlines(self) -> bool:
         joins = [getattr(self._class, role, None) for role in ("coordinator", "worker")]
@@ -154,20 +163,19 @@ def _takes_third_argument(join: Callable[..., object]) -> bool:
     )
 
 
-def _enter(folder: str, name: str) -> None:
+def _enter(name: str, folder: str, path: list[str]) -> None:
     os.chdir(folder)
-    sys.path.insert(0, folder)
+    sys.path[:0] = [str(Path.cwd()), *path]
     sys.dont_write_bytecode = True
-    # A forked adapter may have loaded a package of that name already, such as the reference.
-    package = name.partition(":")[0].partition(".")[0]
-    if PathFinder.find_spec(package, [folder]):
-        for loaded in [it for it in sys.modules if it.partition(".")[0] == package]:
-            del sys.modules[loaded]
+    # A forked adapter may have the reference loaded, which would pass for a port of that name.
+    packages = ("tcpreduce", name.partition(":")[0].partition(".")[0])
+    for loaded in [it for it in sys.modules if it.partition(".")[0] in packages]:
+        del sys.modules[loaded]
 
 
 def main(arguments: list[str]) -> None:
-    name, folder = arguments
-    _enter(folder, name)
+    name, folder, *path = arguments
+    _enter(name, folder, path)
     # The class may print or read as it likes, and cannot touch a request or a reply.
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

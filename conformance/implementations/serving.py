@@ -1,5 +1,6 @@
 """The adapter protocol for a transport written in Python."""
 
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -80,7 +81,7 @@ class Server:
         return str(error)
 
     def on_hello(self, version: bytes) -> list[bytes]:
-        return [b"1", self.library.name.encode()]
+        return [b"1", os.fsencode(self.library.name)]
 
     def on_timeout(self, milliseconds: bytes) -> None:
         self.timeout = int(milliseconds) / 1000

@@ -46,6 +46,8 @@ class CaseResult:
     rerun: str | None = None
     # Something that a pass tolerated, and that the user would want to know.
     note: str | None = None
+    # Whether it failed in a process that had served earlier cases, and passed in a fresh one.
+    is_only_when_reused: bool = False
 
     def exit_status(self, *, strict: bool) -> int:
         if self.outcome == "error":

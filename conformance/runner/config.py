@@ -45,6 +45,10 @@ class Config:
         )
         if "/" in name or Path(name).is_file():
             hint = f"a command goes after two dashes: -- {shlex.quote(name)}"
+        elif _CLASS_NAME.fullmatch(name) and not name.startswith(MUTANT_PREFIX):
+            hint = (
+                f'a Python class is `run --python {name}`, or python = "{name}" in a configuration'
+            )
         raise NoVerdictError(
             f"no implementation is called {name}: it is not built in, and {where}", hint
         )
@@ -67,6 +71,8 @@ def _with_class(implementation: Implementation, name: str) -> Implementation:
         # Variables such as PYTHONPATH count only as a process starts, so it cannot be forked.
         command = [sys.executable, "-P", "-m", _PYTHON_ADAPTER, *arguments]
         return replace(implementation, python=name, command=command)
+    # As it is now: pytest will put the installed packages in front of the user's PYTHONPATH.
+    arguments += map(str, sys.path)
     return replace(implementation, python=name, module=_PYTHON_ADAPTER, command=arguments)
 
 

@@ -20,6 +20,7 @@ class _Failure:
     case: str
     seed: int
     thorough: bool
+    needs_reuse: bool
 
 
 class LastFailed:
@@ -38,6 +39,11 @@ class LastFailed:
         if not failures:
             announce("--lf: no failure is on record, so no case is left out")
             return settings
+        is_reusing = any(it.reuse for it in settings.implementations)
+        if is_reusing and any(it.needs_reuse for it in failures):
+            # Alone it would pass, with nothing mended.
+            announce("--lf: a case failed only in a reused process, so no case is left out")
+            return settings
         announce(f"--lf: {count_of_cases(len(failures))} did not pass last time")
         return replace(
             settings,
@@ -51,7 +57,7 @@ class LastFailed:
         ran = {it.case.id for it in results}
         failures = [it for it in self._read() if it.case not in ran]
         failures += [
-            _Failure(it.case.id, settings.seed, settings.thorough)
+            _Failure(it.case.id, settings.seed, settings.thorough, it.is_only_when_reused)
             for it in results
             if it.is_problem
         ]

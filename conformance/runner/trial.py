@@ -66,8 +66,9 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         result = replace(result, outcome="known-failure")
     if violation and earlier_cases:
         trigger, rerun = f"after {count_of_cases(earlier_cases)}", settings.rerun_with_reuse()
+        result = replace(result, is_only_when_reused=True, diagnosis=ONLY_WHEN_REUSED)
         # With no violation the judge explains nothing: its experiments are on fresh processes.
-        return Trial(replace(result, diagnosis=ONLY_WHEN_REUSED, trigger=trigger, rerun=rerun))
+        return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
         result = replace(result, rerun=settings.rerun_command(case))
     return Trial(result, violation)

@@ -82,8 +82,9 @@ class ForkServer:
             "OPENBLAS_NUM_THREADS": "1",
             **(variables or {}),
         }
-        # The tracker is shared, so it must not get that environment.
-        multiprocessing.resource_tracker.ensure_running()
+        # The tracker is shared, so it gets no more of that environment than it needs.
+        with changed_environment({"PYTHONSAFEPATH": "1"}):
+            multiprocessing.resource_tracker.ensure_running()
         with _short_temporary_folder(), changed_environment(environment), _user_settings_kept():
             self.folder = multiprocessing.util.get_temp_dir()
             reaper.watch_folder(self.folder)

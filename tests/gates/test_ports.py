@@ -15,10 +15,11 @@ from tests.support import require_program
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", ["go", "c", "node", "java"])
-def test_the_port_passes_every_rule(tmp_path, name):
+@pytest.mark.parametrize("words", ["go", "c", "node --reuse", "java --reuse"])
+def test_the_port_passes_every_rule(tmp_path, words):
+    name, *flags = words.split()
     require_program(RECIPES[name].tool)
-    finished = run_command(tmp_path, "run", name, "--strict")
+    finished = run_command(tmp_path, "run", name, "--strict", *flags)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
 
 

@@ -169,3 +169,16 @@ def test_an_old_report_may_be_replaced_even_if_a_command_has_its_name():
     for old in [timings.as_json([]), *(it(run) for it in RENDERERS.values() for run in runs)]:
         Path("results").write_text(old, encoding="utf-8")
         assert accepts("results"), old[:200]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("transport.py", b"x = 1"), ("tool", b"#!/bin/sh"), ("elf", b"\x7fELF")]
+)
+def test_code_that_no_command_names_is_not_replaced(refused, name, content):
+    Path(name).write_bytes(content)
+    refused("run", "--json", name, said="a program, or the source of one")
+    refused("vectors", name, said="a program, or the source of one")
+
+
+def test_a_name_is_not_taken_for_the_file_of_a_report(refused):
+    refused("run", "--json", "listed", said="write listed --json FILE")

@@ -47,6 +47,14 @@ def test_a_case_stays_on_record_until_it_passes():
     assert narrowed() == SETTINGS
 
 
+def test_a_failure_of_reuse_is_rerun_with_the_cases_before_it():
+    reusing = Settings([replace(SETTINGS.implementations[0], reuse=True)])
+    failure = CaseResult(CASES[A_MUST], "fail", is_only_when_reused=True)
+    LastFailed(reusing).update(reusing, [failure])
+    assert narrowed(reusing) == reusing
+    assert narrowed().case_ids == [A_MUST]
+
+
 def test_each_implementation_and_folder_has_its_own_record():
     record({A_MUST: "fail"})
     for change in ({"name": "other"}, {"folder": "/elsewhere"}):

@@ -11,7 +11,7 @@ import hypothesis
 from conformance.harness.generation import arrays
 
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=200, database=None, deadline=None, derandomize=False)
+@hypothesis.settings(max_examples=400, database=None, deadline=None, derandomize=False)
 @hypothesis.given(arrays(16))
 def show(values):
     print(*values)
@@ -32,7 +32,7 @@ def words(tmp_path_factory):
 
 def test_values_cover_signs_and_exponents(words):
     exponents = words >> 23 & 0xFF
-    assert len(set(exponents)) > 100
+    assert len(set(exponents)) > 140
     assert 0.3 < np.mean(words >> 31) < 0.7
     assert 0.1 < np.mean(exponents == 0) < 0.4
     assert np.mean((exponents > 0) & (exponents < 255)) > 0.5

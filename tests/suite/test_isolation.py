@@ -22,7 +22,7 @@ def test_the_users_pytest_set_up_is_ignored_and_no_file_is_left(tmp_path, worker
     folder, temporary = tmp_path / "project", tmp_path / ("long" * 30)
     (folder / "conformance").mkdir(parents=True)
     temporary.mkdir()
-    for name in ("conftest.py", "numpy.py", "random.py", "conformance/__init__.py"):
+    for name in ("conftest.py", "numpy.py", "random.py", "select.py", "conformance/__init__.py"):
         (folder / name).write_text(TRAP)
     (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag\n")
     (folder / "pyproject.toml").write_text("[broken")
@@ -31,6 +31,7 @@ def test_the_users_pytest_set_up_is_ignored_and_no_file_is_left(tmp_path, worker
     arguments = ["run", "-n", workers, "--case", A_MUST, "--case", GENERATED]
     finished = run_command(folder, *arguments, environment=environment)
     assert finished.outcomes == {A_MUST: "pass", GENERATED: "pass"}
+    assert "was loaded" not in finished.output
     assert sorted(tmp_path.rglob("*")) == before
 
 

@@ -126,6 +126,22 @@ def test_a_class_that_does_not_load_gives_the_cause(tmp_path, name, said):
     assert said in str(caught.value)
 
 
+def test_a_folder_that_an_installed_package_hides_is_refused(tmp_path):
+    (tmp_path / "tcpreduce").mkdir()
+    (tmp_path / "tcpreduce/transport.py").touch()
+    with pytest.raises(NoVerdictError, match=r"hides .* give your package an __init__\.py"):
+        preflight(from_class("tcpreduce.transport:TcpTransport"), 30)
+
+
+def test_pythonpath_comes_before_the_installed_package(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/tcpreduce.py").write_text("class TcpTransport:\n    worker = None\n")
+    flags = ["--python=tcpreduce:TcpTransport", "--case", A_MUST]
+    finished = run_command(tmp_path, "run", *flags, environment={"PYTHONPATH": "src"})
+    assert finished.status == 1
+    assert finished.report["adapters"] == {"tcpreduce:TcpTransport": "src/tcpreduce.py"}
+
+
 def test_the_reference_has_every_optional_call(tmp_path):
     cases = ["deadline.call/worker/silent-recv", "info.worker-world-size", "*aggregat*", "*pair*"]
     flags = ["--strict", *(f"--case={case}" for case in cases)]

@@ -150,6 +150,7 @@ def test_a_plain_assert_in_a_case_is_an_ordinary_failure():
         (["run", "--json", "no/such/folder.json"], "there is no folder"),
         (["run", "--json", "a", "--known-failures", "a"], "given twice"),
         (["run", "-x", "--write-known-failures", "a"], "needs a complete run"),
+        (["run", "port:Transport"], "--python port:Transport"),
         (["run", "--debug"], "--debug runs one case"),
         (["run", "--python", "a:B", "go"], "judges one implementation"),
         (["mutants", "avrages"], "did you mean averages?"),
