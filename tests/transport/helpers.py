@@ -89,7 +89,11 @@ def connect(address):
 
 def call(address, first_bytes=b""):
     sock = connect(address)
-    sock.sendall(first_bytes)
+    try:
+        sock.sendall(first_bytes)
+    except OSError:
+        sock.close()
+        raise
     return sock
 
 

@@ -235,7 +235,10 @@ def test_having_no_descriptors_is_a_quick_error(address, join, message):
 @with_a_scripted_peer
 def test_running_out_of_descriptors_while_joining_is_a_quick_error(transport, address):
     if transport.rank:
-        with call(address, word(1)), call(address, word(2)), call(address, word(3)):
+        with call(address, word(1)), call(address, word(2)), contextlib.ExitStack() as third:
+            # Its arrival ends the join, which may reset it before it has written.
+            with contextlib.suppress(ConnectionError):
+                third.enter_context(call(address, word(3)))
             transport.barrier()
         return
     message = r"waiting for rank 3 to join: \[Errno 24\]"
