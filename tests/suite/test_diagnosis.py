@@ -7,10 +7,13 @@ from dataclasses import replace
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.cases.samples import STRAYS
+from conformance.diagnosis.diagnose import diagnose
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments, OutOfTimeError
 from conformance.diagnosis.scenario import Scenario, Step
 from conformance.diagnosis.trigger import find_trigger
+from conformance.harness.world import World
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.implementation import Implementation
 from conformance.model.results import CaseResult, Run
@@ -195,3 +198,19 @@ def test_a_generated_hang_ends_in_a_failure_with_an_example(tmp_path):
     assert failure["kind"] == "hang"
     assert any(words in failure["example"] for words in ("send 0 []", " of 0 elements"))
     assert ("shrunk from a hang" in failure["example"]) == ("a shortened wait" in failure["seen"])
+
+
+def test_a_pause_before_a_stray_speaks_is_not_taken_for_a_timeout():
+    port = all_mutants()["short-tls-hello-is-a-rank"].implementation
+
+    def stray_after_a_pause():
+        joining = world.start_coordinator(2)
+        stray = world.connect("scripted stray")
+        world.loop.pause(0.1)
+        stray.write(STRAYS["short-tls"][0], "no rank")
+        joining.expect_ok()
+
+    with World(port, "coordinator", 30) as world:
+        violation = world.attempt(stray_after_a_pause)
+    evidence = Evidence(violation, Experiments(port, 30), "join.strays-ignored")
+    assert diagnose(evidence).text == "a stray connection ends the join"

@@ -1,5 +1,6 @@
 """`--python MODULE:CLASS`, and the configuration's `python`."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -137,7 +138,8 @@ def test_pythonpath_comes_before_the_installed_package(tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/tcpreduce.py").write_text("class TcpTransport:\n    worker = None\n")
     flags = ["--python=tcpreduce:TcpTransport", "--case", A_MUST]
-    finished = run_command(tmp_path, "run", *flags, environment={"PYTHONPATH": "src"})
+    path = os.pathsep.join(filter(None, ["src", os.environ.get("PYTHONPATH")]))
+    finished = run_command(tmp_path, "run", *flags, environment={"PYTHONPATH": path})
     assert finished.status == 1
     assert finished.report["adapters"] == {"tcpreduce:TcpTransport": "src/tcpreduce.py"}
 

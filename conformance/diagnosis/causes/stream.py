@@ -276,6 +276,9 @@ def writer_not_released(e: Evidence) -> object:
 def short_timeout(e: Evidence) -> object:
     if e.kind != "error" or e.has_deadline or any(it.hung_up for it in e.connections):
         return False
+    # The scenario leaves out what a stray has said, so its pass would not point to the pause.
+    if e.verb == "coordinator" and any(it.rank is not None for it in e.strays):
+        return False
     return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.scenario)
 
 
