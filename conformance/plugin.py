@@ -19,7 +19,7 @@ from conformance.implementations.builtin import REFERENCE, prepare
 from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.reports.text import describe, printable
+from conformance.reports.text import describe, printable, say
 from conformance.runner import options
 from conformance.runner.config import from_class, from_command, load_config
 from conformance.runner.hang_budget import HangBudget
@@ -33,6 +33,7 @@ from conformance.runner.worlds import world_for
 from conformance.system.processes import exit_with_parent
 from conformance.system.spares import Spares
 from conformance.testing import world as own_world
+from conformance.testing.marker import parameters_of
 
 pytest_plugins = ["conformance.testing.plugin"]
 
@@ -172,7 +173,7 @@ def world(
     The suite's own cases get the harness itself, and any other test its public part.
     """
     settings = pytestconfig.stash[SETTINGS]
-    built = [prepare(it, settings.rust_source, _say) for it in settings.implementations]
+    built = [prepare(it, settings.rust_source, say) for it in settings.implementations]
     settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
     if tcpreduce_case:
         with world_for(tcpreduce_case, settings, pytestconfig.stash[_SPARES]) as started:
@@ -243,12 +244,8 @@ def pytest_runtest_makereport(
     return report
 
 
-def _say(text: str) -> None:
-    print(printable(text))
-
-
 def _case_of(item: pytest.Item) -> Case | None:
-    case = item.callspec.params.get("tcpreduce_case") if hasattr(item, "callspec") else None
+    case = parameters_of(item).get("tcpreduce_case")
     return case if isinstance(case, Case) else None
 
 
@@ -277,4 +274,4 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     if implementation is REFERENCE and not (given.case or given.known_failures):
         # There is nothing to check, and the session may have none of our tests.
         return Plan(wanted, wanted, {})
-    return make_plan(wanted, given.known_failures, _say)
+    return make_plan(wanted, given.known_failures, say)

@@ -12,7 +12,7 @@ from conformance.implementations.builtin import prepare
 from conformance.model.measurement import Measurement
 from conformance.reports import timings
 from conformance.reports.summary import source_lines
-from conformance.reports.text import printable
+from conformance.reports.text import say
 from conformance.runner.bench import joined, measure
 from conformance.runner.options import positive_seconds
 from conformance.runner.planning import timeout_for
@@ -70,24 +70,20 @@ def _counts(text: str) -> list[int]:
     return counts
 
 
-def _say(text: str) -> None:
-    print(printable(text), flush=True)
-
-
 def _execute(options: argparse.Namespace) -> int:
     if options.json:
         require_harmless(options, [options.json])
-    chosen, left_out = choose_many(options, _say)
+    chosen, left_out = choose_many(options, say)
     timeout = options.timeout or timeout_for(chosen)
-    built = [prepare(it, options.rust_source, _say) for it in chosen]
+    built = [prepare(it, options.rust_source, say) for it in chosen]
     for implementation in built:
         preflight(implementation, timeout)
     for name, reason in left_out.items():
-        _say(f"# left out {name}: {reason}")
+        say(f"# left out {name}: {reason}")
     sources = {it.name: it.source for it in built if it.source}
     for line in source_lines(sources):
-        _say(f"# {line}")
-    _say(timings.HEADER)
+        say(f"# {line}")
+    say(timings.HEADER)
     measurements: list[Measurement] = []
     try:
         for ranks in options.ranks:
@@ -97,11 +93,11 @@ def _execute(options: argparse.Namespace) -> int:
                 for count in options.sizes:
                     new = measure(contenders, ranks, count, options.turns, options.turn_seconds)
                     measurements += new
-                    _say("\n".join(map(timings.row, new)))
+                    say("\n".join(map(timings.row, new)))
     finally:
         if options.json:
             write_output(options.json, timings.as_json(measurements))
     stalled = [it for it in measurements if it.size <= 4096 and it.time > _NAGLE_MICROSECONDS]
     for name in dict.fromkeys(it.implementation for it in stalled if it.ranks <= 8):
-        _say(f"# hint: tiny rounds of {name} take tens of milliseconds; is TCP_NODELAY set?")
+        say(f"# hint: tiny rounds of {name} take tens of milliseconds; is TCP_NODELAY set?")
     return 0 if all(it.is_right for it in measurements) else 1

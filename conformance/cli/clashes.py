@@ -10,6 +10,7 @@ from pathlib import Path
 from conformance.cli.inputs import Input, inputs_of
 from conformance.cli.outputs import is_stored, tried_out
 from conformance.model.errors import NoVerdictError
+from conformance.runner.textfile import read_start
 
 # How each kind of file that the command writes begins.
 _OLD_OUTPUT = re.compile(
@@ -75,6 +76,6 @@ def _is_same(first: Path, second: Path) -> bool:
 
 
 def _beginning(path: Path) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(_BEGINNING)
+    with suppress(NoVerdictError):
+        return read_start(path, _BEGINNING)
     return b""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conformance.implementations.starter import STARTERS, Starter
 from conformance.model.errors import NoVerdictError
-from conformance.reports.text import printable
+from conformance.reports.text import say
 
 _NAME = "my-port"
 
@@ -48,11 +48,11 @@ def _execute(options: argparse.Namespace) -> int:
     # The first run's build would overwrite its products.
     _require_room(folder, [*files, *starter.products])
     _write_all(folder, files)
-    print(printable(f"wrote {', '.join(files)} in {folder}"))
+    say(f"wrote {', '.join(files)} in {folder}")
     print(f"{next(iter(files))} calls {starter.transport}. Next:")
     if folder.resolve() != Path.cwd():
         place = f"./{folder}" if str(folder).startswith("-") else str(folder)
-        print(printable(f"  cd {shlex.quote(place)}"))
+        say(f"  cd {shlex.quote(place)}")
     print(f"  tcpreduce-conformance run {_NAME}")
     print(f"  tcpreduce-conformance interop reference {_NAME}")
     return 0

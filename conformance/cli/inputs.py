@@ -23,7 +23,7 @@ from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.config import from_command, load_config
 from conformance.runner.known_failures import SHIPPED
-from conformance.runner.textfile import MOST_BYTES
+from conformance.runner.textfile import read_start
 
 _CONFIG_NAMES = ("tcpreduce.toml", "pyproject.toml")
 # As in --script=FILE, a class path, or javac's @FILE.
@@ -79,9 +79,9 @@ def _configured(path: Path) -> Iterator[Input]:
 
 def _mentioned_in(config: Path) -> Iterator[Input]:
     """A configuration that cannot be loaded still names files, so any word may be one."""
-    with suppress(OSError), config.open("rb") as file:
+    with suppress(NoVerdictError, OSError):
         # Without its zero bytes, UTF-16 is near enough to ASCII.
-        text = os.fsdecode(file.read(MOST_BYTES).replace(b"\0", b""))
+        text = os.fsdecode(read_start(config).replace(b"\0", b""))
         if len(text) > _MOST_CHARACTERS:
             text = text[max(text.find("implementations"), 0) :][:_MOST_CHARACTERS]
         values = {*map("".join, _QUOTED.findall(text)), *re.split(r"[\s=\"']+", text)}

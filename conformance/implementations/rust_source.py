@@ -46,11 +46,14 @@ def find_source(path: str | Path) -> Path:
 
 def read_source(path: str | Path) -> bytes:
     """It may differ from every published one."""
-    file = find_source(path)
+    return _read(find_source(path))
+
+
+def _read(file: Path, hint: str = "") -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
-        raise NoVerdictError(f"cannot read {file}: {error.strerror}") from None
+        raise NoVerdictError(f"cannot read {file}: {error.strerror}", hint) from None
 
 
 def published_source(announce: Announce, version: str = VERSION) -> bytes:
@@ -70,10 +73,7 @@ def published_source(announce: Announce, version: str = VERSION) -> bytes:
 def _verified(path: Path, version: str) -> bytes:
     """Only one version is pinned. The others rest on cargo's check against its registry."""
     hint = f"delete its folder to fetch it again; {_OFFLINE_HINT}"
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise NoVerdictError(f"cannot read {path}: {error.strerror}", hint) from None
+    source = _read(path, hint)
     if version == VERSION and hashlib.sha256(source).hexdigest() != SHA256:
         cause = f"{path} is not the published file: its SHA-256 should be {SHA256}"
         raise NoVerdictError(cause, hint)

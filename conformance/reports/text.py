@@ -32,6 +32,10 @@ def printable(text: str) -> str:
     return without_commands(text, "\\x{:02x}")
 
 
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
 def without_commands(text: str, escape: str) -> str:
     """`escape` formats the code of one character of each command."""
     return _COMMAND.sub(lambda found: found[0][:-1] + escape.format(ord(found[0][-1])), text)

@@ -15,7 +15,7 @@ from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED
 from conformance.runner.options import LONGEST_TIMEOUT
-from conformance.runner.textfile import MOST_BYTES, parse_toml, read_text
+from conformance.runner.textfile import parse_toml, read_start, read_text
 
 # An implementation has exactly one of these.
 _KINDS = ("command", "python", "rust-source")
@@ -85,19 +85,11 @@ def load_config(path: Path | None = None) -> Config:
         if own.is_file():
             return _Reader(own).config()
         # A pyproject.toml that is broken elsewhere is no concern of ours.
-        if shared.is_file() and _mentions_us(shared):
+        if shared.is_file() and b"tcpreduce" in read_start(shared).replace(b"\0", b""):
             config = _Reader(shared).config()
             if config.implementations:
                 return config
     return Config(None, {})
-
-
-def _mentions_us(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return b"tcpreduce" in file.read(MOST_BYTES).replace(b"\0", b"")
-    except OSError as error:
-        raise NoVerdictError(f"cannot read {path}: {error.strerror}") from None
 
 
 class _Reader:

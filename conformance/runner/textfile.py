@@ -21,13 +21,17 @@ _TOKEN = re.compile(
 )
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it; any line ends."""
+def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            return file.read(size)
     except OSError as error:
         raise NoVerdictError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it; any line ends."""
+    data = read_start(path, MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise NoVerdictError(f"cannot read {path}: it is larger than the limit of 1 MiB")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -18,13 +18,6 @@ from conformance.system.reaper import MARK_VARIABLE, Reaper
 _SECONDS_TO_TIDY_UP = 2
 
 
-class _BuildReaper(Reaper):
-    def call_off(self) -> None:
-        """After this, `dismiss` kills nothing."""
-        self._process.kill()
-        self._process.wait()
-
-
 def run_build(
     command: Sequence[str], folder: Path | str | None, environment: Mapping[str, str]
 ) -> tuple[int, str]:
@@ -33,7 +26,7 @@ def run_build(
     with tempfile.TemporaryFile() as log:
         # A script's `> /dev/stderr` opens the file again, with a position of its own.
         fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
-        reaper = _BuildReaper()
+        reaper = Reaper()
         try:
             process = subprocess.Popen(
                 command,
@@ -51,7 +44,7 @@ def run_build(
     return status, output.decode(errors="backslashreplace")
 
 
-def _wait_for(process: subprocess.Popen[bytes], reaper: _BuildReaper) -> int:
+def _wait_for(process: subprocess.Popen[bytes], reaper: Reaper) -> int:
     try:
         reaper.watch_group(process.pid)
         status = process.wait()

@@ -50,6 +50,11 @@ class Reaper:
             self._tell(path, watched=False)
         self._process.communicate()
 
+    def call_off(self) -> None:
+        """After this, `dismiss` kills nothing."""
+        self._process.kill()
+        self._process.wait()
+
     def _tell(self, what: int | str, *, watched: bool) -> None:
         assert self._process.stdin is not None
         self._process.stdin.write(json.dumps([what, watched]).encode() + b"\n")

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from conformance.testing.marker import is_given
+from conformance.testing.marker import is_given, parameters_of
 
 
 class TransportPlaceholder:
@@ -76,7 +76,7 @@ def _adjust_settings(test: Any, patch: pytest.MonkeyPatch) -> None:
 
 
 def _label(item: pytest.Function, name: str) -> str:
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters = parameters_of(item)
     if name not in item.funcargs:
         return f"argument {name!r}"
     # An indirect parameter is a fixture's, and differs from the value that the test gets.

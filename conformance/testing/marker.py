@@ -32,15 +32,13 @@ def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float |
     """Raise a TypeError or a ValueError unless this test can run in ranks."""
     marker = read_marker(mark)
     # pytest leaves the calling of a TestCase's methods to unittest.
-    is_function = isinstance(item, pytest.Function)
-    if not is_function or hasattr(item.cls, "skipTest"):  # type: ignore[attr-defined]
+    if not isinstance(item, pytest.Function) or hasattr(item.cls, "skipTest"):
         raise TypeError("it needs a plain test function or method; elsewhere, call run_ranks")
-    assert isinstance(item, pytest.Function)
     check_function(item.obj.hypothesis.inner_test if is_given(item) else item.obj)
     owners = [node for node, _ in item.iter_markers_with_node("ranks")]
     if owners.count(owners[0]) > 1:
         raise ValueError("the test has two of them; give all the sizes in one, as in ranks(2, 4)")
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    parameters = parameters_of(item)
     if "transport" in parameters:
         raise ValueError(
             "it provides `transport`, so the test cannot have a parameter of that name"
@@ -52,6 +50,10 @@ def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float |
         size = marker.sizes[0]
     assert isinstance(size, int)
     return size, marker.timeout
+
+
+def parameters_of(item: pytest.Item) -> dict[str, object]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 def is_given(item: pytest.Function) -> bool:

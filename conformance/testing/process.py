@@ -69,11 +69,6 @@ class RankProcess:
         """Once the process has been made to dump them."""
         self.outcome = self._with_stacks(Ending.STILL_RUNNING, "was still running")
 
-    def kill(self) -> None:
-        kill_group(self.child.pid)
-        # It may not have made its group yet.
-        self.child.kill()
-
     def _answer(self, message: Ready | Comparison | Outcome) -> None:
         if isinstance(message, Ready):
             self.is_ready = True
@@ -88,7 +83,9 @@ class RankProcess:
         return Outcome(ending, self._last_seen, summary, text, text, None, is_in_transport)
 
     def _dispose(self) -> None:
-        self.kill()
+        kill_group(self.child.pid)
+        # It may not have made its group yet.
+        self.child.kill()
         self.child.wait()
         reaper().release_group(self.child.pid)
 

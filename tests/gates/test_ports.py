@@ -1,8 +1,6 @@
 import shutil
-import socket
 import subprocess
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 
@@ -12,6 +10,7 @@ from conformance.model.implementation import Implementation
 from conformance.system.leases import Lease
 from tests.command import A_MUST, run_command, script
 from tests.support import require_program
+from tests.transport.helpers import call, word
 
 
 @pytest.mark.timeout(900)
@@ -32,16 +31,6 @@ def test_the_rust_starter_passes_every_rule(tmp_path):
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
 
 
-def connect_as(rank, port):
-    for _ in range(3000):
-        with suppress(ConnectionRefusedError):
-            connection = socket.create_connection(("127.0.0.1", port), timeout=20)
-            connection.sendall(rank.to_bytes(4, "little"))
-            return connection
-        time.sleep(0.01)
-    pytest.fail("the coordinator never listened")
-
-
 def test_the_rust_starter_releases_a_blocked_writer_when_another_peer_times_out(tmp_path):
     assert run_command(tmp_path, "init", "--language=rust", ".").status == 0
     subprocess.run(
@@ -56,7 +45,9 @@ def test_the_rust_starter_releases_a_blocked_writer_when_another_peer_times_out(
         )
         stack.enter_context(adapter)
         stack.callback(adapter.kill)
-        _, writer = [stack.enter_context(connect_as(rank, lease.port)) for rank in (1, 2)]
+        address = f"127.0.0.1:{lease.port}"
+        _, writer = [stack.enter_context(call(address, word(rank))) for rank in (1, 2)]
+        writer.settimeout(20)
         with pytest.raises(ConnectionError):
             writer.sendall(bytes(2**27))
         assert b"@error rank 1: timed out" in adapter.stdout.read()

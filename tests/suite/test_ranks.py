@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 
 from conformance.testing import RankFailure, run_ranks
 from tcpreduce import LengthMismatchError, PeerClosedError
+from tests.suite.test_cleanup import wait_for
 
 
 def failure_of(function, size, *args, **options):
@@ -67,19 +68,14 @@ def test_large_values_cross_both_ways_and_shared_ones_stay_shared():
 def test_worlds_in_two_threads_leave_each_other_alone(tmp_path):
     def outlast(_):
         (tmp_path / "started").touch()
-        wait_for_file(tmp_path / "other ended")
+        assert wait_for((tmp_path / "other ended").exists)
         return "alive"
 
     with ThreadPoolExecutor() as pool:
         longer = pool.submit(run_ranks, outlast, 1)
-        run_ranks(lambda _: wait_for_file(tmp_path / "started"), 1)
+        assert run_ranks(lambda _: wait_for((tmp_path / "started").exists), 1) == [True]
         (tmp_path / "other ended").touch()
         assert longer.result() == ["alive"]
-
-
-def wait_for_file(path):
-    while not path.exists():
-        time.sleep(0.005)
 
 
 def test_a_rank_sees_the_surroundings_as_they_are_now(monkeypatch, tmp_path):
@@ -336,10 +332,7 @@ def test_no_descendant_and_no_descriptor_is_left():
     descriptors = psutil.Process().num_fds()
     [pids] = run_ranks(scatter, 1)
     assert psutil.Process().num_fds() <= descriptors
-    give_up = time.monotonic() + 60
-    while any(map(is_running, pids)):
-        assert time.monotonic() < give_up
-        time.sleep(0.01)
+    assert wait_for(lambda: not any(map(is_running, pids)))
 
 
 def is_running(pid):
