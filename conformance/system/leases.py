@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from conformance.system import sock_diag
+from conformance.system.processes import starting
 
 _RANGE = range(10_000, 65_536)
 _EPHEMERAL_SETTING = Path("/proc/sys/net/ipv4/ip_local_port_range")
@@ -123,7 +124,8 @@ def is_listened_on(host: str, port: int) -> bool:
 
 def _bind_error(host: str, port: int, *, reuse: bool) -> int | None:
     try:
-        with socket.socket(family_of(host)) as probe:
+        # A child that another thread is starting would keep the probe, and so the port, bound.
+        with starting, socket.socket(family_of(host)) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
             probe.bind((host, port))
     except OSError as error:

@@ -33,7 +33,7 @@ _LARGEST_REUSED_BLOCK = 2**25 - 2**13
 _fork_servers: list[ForkServer] = []
 _serial = itertools.count()
 # Holds run in threads, and the reaper and the fork server are made on first use.
-_starting = threading.Lock()
+starting = threading.Lock()
 
 
 @functools.cache
@@ -62,7 +62,7 @@ class AdapterProcess:
     def __init__(self, implementation: Implementation) -> None:
         descriptor_limit()
         _keep_freed_memory()
-        with _starting:
+        with starting:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
         self.cases_passed = 0
         # Whether it is in a state that a later case must not inherit.
@@ -75,7 +75,7 @@ class AdapterProcess:
         self.errors, its_errors = os.pipe()
         self.pipes = [self.input, self.output, self.errors]
         try:
-            with _starting:
+            with starting:
                 self._leader = self._start(implementation, [its_input, its_output, its_errors])
         except BaseException:
             self._close_pipes()

@@ -10,7 +10,9 @@ import pytest
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
+from conformance.model.implementation import Implementation
 from conformance.system import leases
+from conformance.system.processes import AdapterProcess
 from tests.command import A_MUST, ROOT, mutant_command, pytest_session, run_command, script
 
 GENERATED = "frame.bits-preserved/worker/generated"
@@ -61,6 +63,23 @@ def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
             with pytest.raises(OSError, match="no free port"):
                 leases.Lease()
     leased.release()
+
+
+def test_a_new_lease_is_free_while_another_thread_starts_adapters():
+    """A child has a copy of every open socket until it has started, that of a probe included."""
+
+    def start_adapters():
+        for _ in range(100):
+            AdapterProcess(Implementation("brief", ["true"])).dispose()
+
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(start_adapters)
+        while not starting.done():
+            lease = leases.Lease()
+            is_taken = leases.is_listened_on("127.0.0.1", lease.port)
+            lease.release()
+            assert not is_taken
+        starting.result()
 
 
 @pytest.mark.parametrize("role", ["coordinator", "worker"])
