@@ -6,18 +6,24 @@ import inspect
 import os
 import pkgutil
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NoReturn
 
 import numpy as np
 
+from conformance.implementations.python_bugs import find_bug
 from conformance.implementations.serving import Floats, Server, UnsupportedError
 
 _DEADLINES = ("join_timeout", "timeout")
 _OWN_FRAMES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
+_INSTALLED = (f"{Path(os.__file__).parent}{os.sep}", f"{Path(np.__file__).parents[1]}{os.sep}")
 
 
 class ClassLibrary:
@@ -25,6 +31,7 @@ class ClassLibrary:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.is_loaded = False
 
     def load(self) -> None:
         """Afterwards its name is the module's file, so that a report shows what was judged."""
@@ -39,6 +46,7 @@ class ClassLibrary:
         if "." in module and own.is_file() and not loaded.is_relative_to(own.parent):
             raise ImportError(f"{loaded} hides {own}; give your package an __init__.py")
         self.name = str(loaded.relative_to(here) if loaded.is_relative_to(here) else loaded)
+        self.is_loaded = True
 
     def takes_deadlines(self) -> bool:
         joins = [getattr(self._class, role, None) for role in ("coordinator", "worker")]
@@ -77,7 +85,10 @@ class Wrapped:
 
     @property
     def world_size(self) -> int | None:
-        size = _value(getattr(self.inner, "world_size", None))
+        try:
+            size = _value(_member(self.inner, "world_size"))
+        except UnsupportedError:
+            return None
         return None if size is None else int(size)
 
     def send(self, peer: int, data: Floats) -> None:
@@ -89,16 +100,21 @@ class Wrapped:
             if (values := np.asarray(returned, np.float32)).ndim == 1:
                 return values
         # An error reply would pass the cases in which `recv` must raise.
-        sys.exit(f"recv returned {returned!r:.200}, which is not a flat array of floats")
+        _crash(f"recv returned {returned!r:.200}, which is not a flat array of floats\n")
 
     def allreduce_sum(self, data: Floats) -> None:
-        _member(self.inner, "allreduce_sum")(data)
+        try:
+            _member(self.inner, "allreduce_sum")(data)
+        except Exception as error:
+            # In a `pair`, the other end would wait for ever, or its error would hide this one.
+            _crash_on_bug(error)
+            raise
 
     def close(self) -> None:
         """With no `close`, dropping the transport closes it, as in the original."""
         inner, self.inner = self.inner, None
-        if hasattr(inner, "close"):
-            inner.close()
+        with suppress(UnsupportedError):
+            _member(inner, "close")()
 
 
 class ClassServer(Server):
@@ -114,20 +130,47 @@ class ClassServer(Server):
         super().on_timeout(milliseconds)
 
     def message_of(self, error: Exception) -> str:
-        # Any exception is an error reply, so the log must show which one it was.
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
-            frames = frames.tb_next
-        lines = traceback.format_exception(type(error), error, frames)
-        # With its heading, it would read as a crash.
+        # A class that does not load gets an error reply, which ends the run with the reason.
+        if self.library.is_loaded:
+            _crash_on_bug(error)
+        # With its heading, the traceback would read as a crash.
+        lines = _traceback(error)
         sys.stderr.writelines(line for line in lines if not line.startswith("Traceback "))
         return str(error) or type(error).__name__
+
+
+def _traceback(error: BaseException) -> list[str]:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+        frames = frames.tb_next
+    return traceback.format_exception(type(error), error, frames)
+
+
+def _crash_on_bug(error: BaseException) -> None:
+    if bug := find_bug(error):
+        _crash("".join(_traceback(bug)))
+
+
+def _crash(last_words: str) -> NoReturn:
+    sys.stderr.write(last_words)
+    sys.stderr.flush()
+    # An ordinary exit would wait for the port's threads.
+    os._exit(1)
+
+
+def _thread_failed(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_value:
+        _crash_on_bug(failure.exc_value)
+    threading.__excepthook__(failure)
 
 
 def _member(owner: object, name: str) -> Any:
     try:
         return getattr(owner, name)
-    except AttributeError:
+    except AttributeError as error:
+        # A property that misses some other attribute is there, and has a bug.
+        if error.name != name:
+            raise
         raise UnsupportedError from None
 
 
@@ -163,10 +206,22 @@ def _takes_third_argument(join: Callable[..., object]) -> bool:
     )
 
 
+def _current_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+    """Python's own check of a .pyc file misses an edit that keeps the size and the second."""
+    source = Path(loader.path)
+    with suppress(OSError):
+        is_installed = loader.path.startswith(_INSTALLED)
+        compiled = Path(cache_from_source(loader.path))
+        if not is_installed and source.stat().st_ctime_ns >= compiled.stat().st_mtime_ns:
+            return loader.source_to_code(source.read_bytes(), loader.path)
+    return super(SourceFileLoader, loader).get_code(name)
+
+
 def _enter(name: str, folder: str, path: list[str]) -> None:
     os.chdir(folder)
     sys.path[:0] = [str(Path.cwd()), *path]
     sys.dont_write_bytecode = True
+    SourceFileLoader.get_code = _current_code  # type: ignore[method-assign, assignment]
     # A forked adapter may have the reference loaded, which would pass for a port of that name.
     packages = ("tcpreduce", name.partition(":")[0].partition(".")[0])
     for loaded in [it for it in sys.modules if it.partition(".")[0] in packages]:
@@ -181,6 +236,7 @@ def main(arguments: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    threading.excepthook = _thread_failed
     ClassServer(ClassLibrary(name)).serve(requests, replies)
 
 

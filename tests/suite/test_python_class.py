@@ -1,12 +1,15 @@
 """`--python MODULE:CLASS`, and the configuration's `python`."""
 
 import os
+import py_compile
+import struct
 from dataclasses import replace
 
 import pytest
 
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.implementations.python_bugs import find_bug
 from conformance.model.errors import NoVerdictError
 from conformance.model.violation import ViolationError
 from conformance.runner.config import from_class, load_config
@@ -59,6 +62,37 @@ class Swallows(Bare):
 class Deaf(Bare):
     recv = property()
 """
+BUGGY = """
+import threading
+from port import Bare
+
+
+class Buggy(Bare):
+    world_size = property(lambda self: self.inner.wrold_size)
+
+    @classmethod
+    def coordinator(cls, address):
+        pass
+
+    def recv(self, peer):
+        # A thread that never ends must not turn the crash into a hang.
+        threading.Thread(target=threading.Event().wait).start()
+        if peer:
+            threading.Thread(target=lambda: in_a_thread).start()
+            threading.Event().wait()
+        raise PortEror
+
+    def close(self):
+        import in_close
+
+
+def loopback_pair():
+    class End:
+        def __init__(self, call):
+            self.allreduce_sum = call
+
+    return End(lambda data: threading.Event().wait()), End(lambda data: in_one_end)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -90,13 +124,106 @@ def test_a_missing_call_is_unsupported_and_not_an_error():
         assert status_of(ScriptedWorld.join(world).rank.recv(0)) == "unsupported"
 
 
-def test_any_exception_is_an_error_reply_with_its_traceback_in_the_log(tmp_path):
+def test_a_reported_exception_is_an_error_reply_with_its_traceback_in_the_log(tmp_path):
     config = '[implementations.mine]\npython = "port:Raises"\nenvironment = { KEY = "ours" }'
     (tmp_path / "tcpreduce.toml").write_text(config)
     with World(load_config().find("mine"), "worker", 30) as world:
         assert ScriptedWorld.join(world).rank.recv(0).expect_error() == "'ours'"
         assert "KeyError: 'ours'" in world.log()
         assert "python_class" not in world.log()
+
+
+class OwnError(AttributeError, TypeError):
+    def __init__(self, message):
+        super().__init__(message)
+
+
+def raised_by(code):
+    with pytest.raises(Exception) as caught:  # noqa: PT011 - any kind will do
+        exec(code, {"struct": struct, "OwnError": OwnError})
+    return caught.value
+
+
+def handling(first, then):
+    return f"try: {first}\nexcept Exception as error: {then}"
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [
+        ("undefined", NameError),
+        ("def f(): x += 1\nf()", UnboundLocalError),
+        ("None.close()", AttributeError),
+        ("import nowhere", ModuleNotFoundError),
+        ("def f(): f()\nf()", RecursionError),
+        ("len(1, 2)", TypeError),
+        ("raise ValueError('rank ' + 1)", TypeError),
+        ("raise 'text'", TypeError),
+        ("raise OwnError", TypeError),
+        ("1 / 0", ZeroDivisionError),
+        (handling("raise OSError", "raise Undefined(error)"), NameError),
+        (handling("len(1)", "raise error"), TypeError),
+        (handling("undefined", "raise OwnError('failed') from error"), NameError),
+        (handling("undefined", "raise OSError from None"), NameError),
+        (handling("len(1)", "raise ExceptionGroup('', [OSError(), error])"), TypeError),
+    ],
+)
+def test_an_exception_that_can_only_be_a_bug_is_found(code, kind):
+    assert type(find_bug(raised_by(code))) is kind
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        *(f"raise {kind}('no')" for kind in ("ValueError", "TypeError", "RuntimeError", "OSError")),
+        "raise OwnError('no')",
+        "error = TypeError('no'); raise error",
+        "assert 0 > 0",
+        "[][1]",
+        "{}[1]",
+        "struct.pack('<I', 2**40)",
+        "(2**40).to_bytes(4)",
+        "raise ExceptionGroup('', [OSError(), TypeError()])",
+        "error = OSError(); raise error from error",
+        handling("raise TypeError('no')", "raise"),
+        handling("None.send", "raise OSError('closed') from error"),
+        handling("import faster", "raise OSError"),
+    ],
+)
+def test_an_error_that_a_port_reports_is_no_bug(code):
+    assert find_bug(raised_by(code)) is None
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["recv", 0], "NameError: name 'PortEror'"),
+        (["recv", 1], "NameError: name 'in_a_thread'"),
+        (["info"], "no attribute 'wrold_size'"),
+        (["close"], "No module named 'in_close'"),
+        (["coordinator", "127.0.0.1:0", 1], "takes 2 positional arguments"),
+        (["pair", bits([1]), bits([1])], "NameError: name 'in_one_end'"),
+    ],
+)
+def test_a_bug_is_a_crash_with_its_traceback_in_the_log(tmp_path, words, said):
+    (tmp_path / "buggy.py").write_text(BUGGY)
+    with World(from_class("buggy:Buggy"), "worker", 30) as world:
+        rank = ScriptedWorld.join(world).rank
+        with pytest.raises(ViolationError) as caught:
+            rank.request(*words).expect_error()
+        assert caught.value.violation.kind == "crash"
+        assert said in world.log()
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_judged(tmp_path):
+    source = tmp_path / "edited.py"
+    source.write_text("raise OSError('old')")
+    py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    before = source.stat()
+    source.write_text("raise OSError('new')")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(NoVerdictError, match="cannot load edited:Port: new"):
+        preflight(from_class("edited:Port"), 30)
 
 
 def test_a_result_that_is_no_array_cannot_pass_for_an_error():

@@ -28,7 +28,12 @@ public final class Adapter {
     try {
       return serve();
     } catch (IOException | IllegalArgumentException | ExecutionException e) {
-      return new Reply("@error " + e.getMessage());
+      Throwable failure = e instanceof ExecutionException ? e.getCause() : e;
+      if (failure instanceof IOException || failure instanceof IllegalArgumentException) {
+        return new Reply("@error " + failure.getMessage());
+      }
+      // A bug must end the process. As an error reply, it would pass the cases that expect one.
+      throw new IllegalStateException(failure);
     }
   }
 

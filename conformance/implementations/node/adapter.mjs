@@ -98,9 +98,16 @@ async function serve(name, ...words) {
     return results ? `@ok ${results}` : "@ok";
   } catch (error) {
     if (error instanceof Unsupported) return "@unsupported";
-    if (error instanceof TransportError) return `@error ${error.message}`;
-    throw error;
+    if (!(error instanceof TransportError) || wrapsBug(error)) throw error;
+    return `@error ${error.message}`;
   }
+}
+
+// A bug must end the process. As an error reply, it would pass the cases that expect one.
+function wrapsBug({ cause }) {
+  if (cause instanceof ReferenceError || cause instanceof TypeError)
+    return true;
+  return cause instanceof Error && wrapsBug(cause);
 }
 
 for await (const line of createInterface({ input: process.stdin })) {
