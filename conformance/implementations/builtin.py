@@ -10,6 +10,7 @@ from pathlib import Path
 
 from conformance.implementations import rust_source
 from conformance.implementations.cache import Announce, cached, require_tool, run_tool
+from conformance.implementations.cargo_build import with_built_program
 from conformance.model.implementation import Implementation
 
 SOURCES = Path(__file__).parent
@@ -27,6 +28,8 @@ JVM_FLAGS = [
     *("-Xmn16m", "-Xms64m", "-Xmx1g"),
 ]
 _JDK_HINT = "install a JDK, version 17 or later (https://adoptium.net); a JRE has no compiler"
+# A go.work in a folder above must not adopt the Go port's module.
+_OWN_MODULE = {"GOWORK": "off"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Recipe:
     script: str = ""
     version_argument: str = "--version"
     build_hint: str = ""
+    # The environment variables that change what the tool builds.
+    variables: tuple[str, ...] = ()
 
 
 RECIPES = {
@@ -55,6 +60,7 @@ RECIPES = {
         "cc",
         "install a C compiler: gcc or clang",
         shlex.split("-std=c11 -O2 -pthread -o adapter adapter.c join.c sockets.c transport.c"),
+        variables=("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "SDKROOT"),
     ),
     "node": Recipe(
         "node", "install Node.js 20 or later (https://nodejs.org)", script="adapter.mjs"
@@ -91,7 +97,7 @@ def prepare(
         announce(f"building {name}")
         hint = "this is the `build` command of the configuration"
         run_tool(implementation.build, implementation.folder, hint, implementation.environment)
-        implementation = replace(implementation, build=[])
+        implementation = replace(with_built_program(implementation), build=[])
     if implementation.command or implementation.module:
         return implementation
     if implementation.rust_source:
@@ -133,14 +139,22 @@ def _built(name: str, language: str, more_files: dict[str, bytes], announce: Ann
         announce(f"building the {name} adapter with {_first_line(version)}")
         for file_name, content in files.items():
             (folder / file_name).write_bytes(content)
-        # A go.work above the cache folder must not adopt this module.
-        run_tool([tool, *recipe.build], folder, recipe.build_hint, {"GOWORK": "off"})
+        run_tool([tool, *recipe.build], folder, recipe.build_hint, _OWN_MODULE)
 
-    setting = [version, platform.system(), platform.machine(), *recipe.build, *files]
+    setting = [tool, version, platform.system(), platform.machine(), *recipe.build, *files]
+    setting += _go_settings(tool) if language == "go" else []
+    setting += [os.environ.get(variable, "") for variable in recipe.variables]
     folder = cached(language, [*map(os.fsencode, setting), *files.values()], build)
     if language == "java":
         return [_java_beside(tool), *JVM_FLAGS, "-cp", str(folder), "Adapter"]
     return [str(folder / "adapter")]
+
+
+def _go_settings(go: str) -> list[str]:
+    """Such as GOARCH and GOFLAGS, whether from the environment or from `go env -w`."""
+    lines = run_tool([go, "env"], SOURCES / "go", "", _OWN_MODULE).splitlines()
+    # One names a temporary folder, and the other the place where the suite is installed.
+    return [line for line in lines if not line.startswith(("GOGCCFLAGS=", "GOMOD="))]
 
 
 def _first_line(version: str) -> str:

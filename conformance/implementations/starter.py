@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conformance.implementations.builtin import JAVAC_FLAGS, JVM_FLAGS, RECIPES, SOURCES
@@ -46,7 +46,8 @@ def _interpreted(interpreter: str, adapter: Path) -> Starter:
 def _python() -> Starter:
     starter = _interpreted("python3", _STARTERS / "python" / "adapter.py")
     starter.files["adapter.py"] = starter.files["adapter.py"].replace(_PYTHON_PACKAGE, b"")
-    return starter
+    # Python's own check of a .pyc file misses an edit that keeps the size and the second.
+    return replace(starter, build=shlex.split("python3 -m compileall -q -f -l ."))
 
 
 def _java() -> Starter:
@@ -72,7 +73,7 @@ def _cargo() -> Starter:
             "Cargo.toml": (_STARTERS / "cargo" / "Cargo.toml").read_bytes(),
         },
         ["target/release/adapter"],
-        # The user's settings may name another folder, where the command would not look.
+        # The user's settings may name a folder that other projects' adapters share.
         ["cargo", "build", "--release", "--target-dir", "target"],
         ("Cargo.lock", "target"),
         "the crate that Cargo.toml names, whose first build takes minutes",

@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from conformance.implementations import rust_source
+from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import CACHE_VARIABLE, cached, run_tool
 from conformance.model.errors import NoVerdictError
+from conformance.model.implementation import Implementation
 from tests.command import run_command, script
+from tests.support import require_program
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +42,33 @@ def test_a_failed_build_is_not_kept():
     with pytest.raises(NoVerdictError):
         cached("x", [], fail)
     assert list(cached("x", [], lambda folder: None).iterdir()) == []
+
+
+def test_a_built_in_port_is_built_again_under_other_settings(tmp_path, monkeypatch):
+    script(tmp_path, 'case $1 in env) echo "GOARCH=$GOARCH"; echo "GOGCCFLAGS=$$" ;; esac', "go")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    commands = []
+    for architecture in ("amd64", "386", "amd64"):
+        monkeypatch.setenv("GOARCH", architecture)
+        commands.append(prepare(BUILT_IN["go"], None, print).command)
+    assert commands[0] == commands[2] != commands[1]
+
+
+def test_the_program_that_cargo_has_just_built_is_started(tmp_path):
+    require_program("cargo")
+    crate = tmp_path / "my port"
+    (crate / "src").mkdir(parents=True)
+    (crate / "Cargo.toml").write_text('[package]\nname = "adapter"\nversion = "0.1.0"\n')
+    (crate / "src/main.rs").write_text('fn main() { print!("new") }')
+    (crate / "target/release").mkdir(parents=True)
+    script(crate / "target/release", "echo old", "adapter")
+    host = re.search(r"host: (.*)", run_tool(["cargo", "-vV"], crate))[1]
+    words = ["target/release/adapter"], ["cargo", "build", "--release", "--target-dir", "target"]
+    lines = [["/bin/sh", "-c", f"true && {' '.join(command)}"] for command in words]
+    for command, build in (words, lines):
+        settings = {"CARGO_BUILD_TARGET": host}
+        port = Implementation("mine", command, None, str(crate), settings, build)
+        assert run_tool(prepare(port, None, print).command, crate) == "new"
 
 
 def test_without_rust_the_command_says_what_to_install(tmp_path):

@@ -8,11 +8,16 @@ import shutil
 import subprocess
 import sys
 from array import array
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from conformance.implementations.builtin import SOURCES
+from conformance.cli import main
+from conformance.implementations.builtin import SOURCES, prepare
+from conformance.implementations.cache import run_tool
 from conformance.implementations.starters.python.adapter import spell
 from conformance.runner.config import load_config
 from tests.command import A_MUST, run_command
@@ -52,7 +57,14 @@ def command(*words, folder):
 
 
 def init(language, target, folder):
-    return command("init", "--language", language, target, folder=folder)
+    """In this process, which saves starting a Python for each test."""
+    out, errors = StringIO(), StringIO()
+    with chdir(folder), redirect_stdout(out), redirect_stderr(errors), mock.patch("signal.signal"):
+        try:
+            status = main(["init", "--language", language, target])
+        except SystemExit as refusal:
+            status = refusal.code
+    return subprocess.CompletedProcess([], status, out.getvalue(), errors.getvalue())
 
 
 def contents(folder):
@@ -92,6 +104,30 @@ def test_the_python_starter_needs_only_the_standard_library(tmp_path):
         without_packages, cwd=tmp_path, input=requests, capture_output=True, text=True
     )
     assert served.stdout.splitlines()[1:] == ["@ok", "@ok 3f800000"], served.stderr
+
+
+def test_the_python_starter_runs_an_edit_that_keeps_the_size_and_the_time(tmp_path):
+    init("python", ".", tmp_path)
+    port = load_config(tmp_path / "tcpreduce.toml").find("my-port")
+    source = tmp_path / "transport.py"
+    for word in ("old", "new"):
+        source.write_text(f"print('{word}'); raise SystemExit")
+        os.utime(source, (1e9, 1e9))
+        command = prepare(port, None, print).command
+        assert run_tool(command, tmp_path, "", {"PYTHONDONTWRITEBYTECODE": ""}) == f"{word}\n"
+
+
+def test_a_bug_that_the_node_starter_wraps_is_no_error_reply(tmp_path):
+    require_program("node")
+    init("node", ".", tmp_path)
+    source = tmp_path / "join.mjs"
+    source.write_text(source.read_text().replace("throw new Error(", "throw new Eror("))
+    requests = "coordinator 127.0.0.1:0 0\nworker nowhere 1 2\n"
+    served = subprocess.run(
+        ["node", "adapter.mjs"], cwd=tmp_path, input=requests, capture_output=True, text=True
+    )
+    assert (served.returncode, served.stdout) == (1, "@error world_size must be > 0\n")
+    assert "ReferenceError: Eror" in served.stderr
 
 
 def test_the_cargo_starter_links_the_checkout_that_its_manifest_suggests(tmp_path):
@@ -141,7 +177,7 @@ def test_the_python_starter_takes_doubles_too(convert):
 
 
 def test_every_commented_setting_works_once_it_is_turned_on(tmp_path):
-    init("python", ".", tmp_path)
+    init("node", ".", tmp_path)
     path = tmp_path / "tcpreduce.toml"
     path.write_text(re.sub(r"^# (?=[\w-]+ = )", "", path.read_text(), flags=re.MULTILINE))
     port = load_config(path).find("my-port")
