@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from conformance.cli.bench import add_measuring_options
-from conformance.cli.outputs import require_writable, write_output
+from conformance.cli.bench import add_measuring_options, check_timings_file, write_timings
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import require_tool, run_tool
 from conformance.model.errors import NoVerdictError
@@ -134,14 +133,14 @@ def main() -> int:
     add_measuring_options(parser)
     options = parser.parse_args()
     if options.json:
-        require_writable(options.json)
+        check_timings_file(options.json)
     measurements = []
     with tempfile.TemporaryDirectory() as workplace, busy_processes(options.busy):
         for measurement in compare(options, Path(workplace)):
             measurements.append(measurement)
             print(timings.row(measurement), flush=True)
     if options.json:
-        write_output(options.json, timings.as_json(measurements))
+        write_timings(options.json, measurements)
     return 0 if all(it.is_right for it in measurements) else 1
 
 

@@ -1,13 +1,18 @@
 """Running `tcpreduce-conformance` as a user does, and small fake adapters to run it on."""
 
+import io
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+
+from conformance.cli import main
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "conformance"]
@@ -50,6 +55,35 @@ def run_command(folder, *arguments, environment=None, command=COMMAND):
     report_path.unlink(missing_ok=True)
     assert not re.search(r"Traceback|\wWarning: ", finished.stdout), finished.stdout
     return Finished(finished.returncode, finished.stdout, report)
+
+
+@contextmanager
+def kept_handlers():
+    """Undo what the command does to signals, when it runs in the test's own process."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def refusal_of(*arguments):
+    """Run the command in this process, and return its error. It must change no file here."""
+
+    def contents():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    before, errors = contents(), io.StringIO()
+    with kept_handlers(), redirect_stdout(io.StringIO()), redirect_stderr(errors):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as ending:
+            status = ending.code
+    assert status == 2, errors.getvalue()
+    assert "Traceback" not in errors.getvalue()
+    assert contents() == before
+    return errors.getvalue()
 
 
 def pytest_session(folder, *arguments):

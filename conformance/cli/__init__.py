@@ -1,23 +1,58 @@
 """The `tcpreduce-conformance` command."""
 
 import argparse
-import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from conformance.cli import bench, decode, init, judging, mutants, probe, rules, soak, vectors
 from conformance.cli.ignored import StoreLast
+from conformance.cli.streams import ReaderGoneError, complain, guarded_streams
 from conformance.model.errors import NoVerdictError
-from conformance.reports.text import printable
+from conformance.system.limits import limit_behind
+from conformance.system.versions import suite_version
 
 _NO_VERDICT = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        with guarded_streams():
+            options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+            _treat_endings_as_interrupts()
+            status: int = options.execute(options)
+    except ReaderGoneError:
+        pass
+    except NoVerdictError as error:
+        complain(f"error: {error}")
+    except KeyboardInterrupt:
+        complain("error: interrupted")
+    except OSError as error:
+        complain(f"error: {limit_behind(error) or error}")
+    except Exception:
+        # Left to Python it would exit with 1, which here says that the port does not conform.
+        complain(traceback.format_exc().rstrip())
+    else:
+        return status
+    return _NO_VERDICT
+
+
+def _treat_endings_as_interrupts() -> None:
+    """The reports are then still written when CI cancels the job, or the terminal closes."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Under nohup, a hang-up is meant to be ignored.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _on_hangup)
+
+
+def _on_hangup(*_: object) -> None:
+    # The shell and the kernel each send one, and the second would cut the reports short.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     own, adapter = words, None
     if "--" in words:
         own, adapter = words[: words.index("--")], words[words.index("--") + 1 :]
@@ -36,27 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif adapter is not None and not (adapter and hasattr(options, "names")):
         parser.error("only run, interop, soak, bench and probe take `--`, and a command follows it")
     options.adapter = adapter
-    # A CI system cancels a job with SIGTERM, and the reports should still be written.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    try:
-        status: int = options.execute(options)
-        sys.stdout.flush()
-    except NoVerdictError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-    except KeyboardInterrupt:
-        print("error: interrupted", file=sys.stderr)
-    except BrokenPipeError:
-        # The reader has gone, as `head` does; keep Python's last flush from complaining.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except Exception:
-        # Left to Python it would exit with 1, which here says that the port does not conform.
-        traceback.print_exc()
-    else:
-        return status
-    return _NO_VERDICT
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 it conforms, 1 it does not, 2 no verdict.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('tcpreduce')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {suite_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:

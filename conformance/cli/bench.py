@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from conformance.cli.choosing import add_choice_options, choose_many
-from conformance.cli.clashes import require_harmless
-from conformance.cli.outputs import write_output
+from conformance.cli.output_kinds import TIMINGS
+from conformance.cli.outputs import require_replaceable, require_writable, write_output
 from conformance.implementations.builtin import prepare
 from conformance.model.measurement import Measurement
 from conformance.reports import timings
@@ -15,9 +15,10 @@ from conformance.reports.summary import source_lines
 from conformance.reports.text import say
 from conformance.runner.bench import joined, measure
 from conformance.runner.options import positive_seconds
-from conformance.runner.planning import timeout_for
+from conformance.runner.planning import require_use_of, timeout_for
 from conformance.runner.preflight import preflight
 from conformance.spec.rules import MAX_WORLD_SIZE
+from conformance.system.versions import platform_words, suite_version
 
 _SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -70,10 +71,20 @@ def _counts(text: str) -> list[int]:
     return counts
 
 
+def check_timings_file(path: Path) -> None:
+    require_writable([path])
+    require_replaceable(path, TIMINGS)
+
+
+def write_timings(path: Path, measurements: list[Measurement]) -> None:
+    write_output(path, TIMINGS, timings.as_json(measurements, suite_version(), platform_words()))
+
+
 def _execute(options: argparse.Namespace) -> int:
     if options.json:
-        require_harmless(options, [options.json])
+        check_timings_file(options.json)
     chosen, left_out = choose_many(options, say)
+    require_use_of(options.rust_source, chosen)
     timeout = options.timeout or timeout_for(chosen)
     built = [prepare(it, options.rust_source, say) for it in chosen]
     for implementation in built:
@@ -96,7 +107,7 @@ def _execute(options: argparse.Namespace) -> int:
                     say("\n".join(map(timings.row, new)))
     finally:
         if options.json:
-            write_output(options.json, timings.as_json(measurements))
+            write_timings(options.json, measurements)
     stalled = [it for it in measurements if it.size <= 4096 and it.time > _NAGLE_MICROSECONDS]
     for name in dict.fromkeys(it.implementation for it in stalled if it.ranks <= 8):
         say(f"# hint: tiny rounds of {name} take tens of milliseconds; is TCP_NODELAY set?")

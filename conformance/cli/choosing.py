@@ -2,7 +2,7 @@
 
 import argparse
 
-from conformance.cli.ignored import warn_of_choices
+from conformance.cli.ignored import warn_of_repeats
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import Announce
 from conformance.model.errors import NoVerdictError
@@ -11,6 +11,7 @@ from conformance.runner.config import from_class, from_command, load_config
 from conformance.runner.options import CHOOSING, declare
 
 COMMAND_NAME = "command"
+DEFAULT_HELP = "default: the one that is configured, or else the reference"
 
 
 def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None:
@@ -20,13 +21,7 @@ def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None
     declare(add, CHOOSING)
 
 
-def choose_one(options: argparse.Namespace, announce: Announce) -> Implementation:
-    chosen = _only_one(options, announce)
-    warn_of_choices(options, [chosen.name])
-    return chosen
-
-
-def _only_one(options: argparse.Namespace, announce: Announce) -> Implementation:
+def choose_one(options: argparse.Namespace) -> Implementation:
     python = getattr(options, "python", None)
     if len(options.names) + bool(options.adapter) + (python is not None) > 1:
         hint = "give one name, --python, or a whole command after --; `interop` takes several"
@@ -36,10 +31,7 @@ def _only_one(options: argparse.Namespace, announce: Announce) -> Implementation
     if options.adapter:
         return from_command(options.adapter)
     config = load_config(options.config)
-    if not options.names and config.implementations:
-        yours = ", ".join(config.implementations)
-        announce(f"note: with no name this judges the reference, not {yours}")
-    return config.find(options.names[0] if options.names else "reference")
+    return config.find(*options.names) if options.names else config.default()
 
 
 def choose_many(
@@ -51,8 +43,6 @@ def choose_many(
     left_out = {}
     if not options.names:
         for name, implementation in BUILT_IN.items():
-            if name in config.implementations:
-                continue
             try:
                 prepare(implementation, options.rust_source, announce)
             except NoVerdictError as error:
@@ -66,10 +56,10 @@ def choose_many(
     return _with_command(chosen, options), left_out
 
 
-def choose_named(options: argparse.Namespace, announce: Announce) -> list[Implementation]:
-    """Those that are named or given after `--`, or else the reference."""
+def choose_named(options: argparse.Namespace) -> list[Implementation]:
+    """Those that are named or given after `--`, or else the one that `run` would judge."""
     if not options.names and not options.adapter:
-        return [choose_one(options, announce)]
+        return [choose_one(options)]
     config = load_config(options.config)
     chosen = [config.find(name) for name in dict.fromkeys(options.names)]
     return _with_command(chosen, options)
@@ -78,7 +68,7 @@ def choose_named(options: argparse.Namespace, announce: Announce) -> list[Implem
 def _with_command(
     chosen: list[Implementation], options: argparse.Namespace
 ) -> list[Implementation]:
-    warn_of_choices(options, [it.name for it in chosen])
+    warn_of_repeats(options.names)
     if not options.adapter:
         return chosen
     if any(implementation.name == COMMAND_NAME for implementation in chosen):

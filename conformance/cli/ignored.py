@@ -1,15 +1,18 @@
-"""Warnings about what a command line says to no effect."""
+"""What a command line says to no effect: a warning or, if a verdict could mislead, an error."""
 
 import argparse
-import sys
 from collections import Counter
 from typing import Any
 
-from conformance.reports.text import printable
+from conformance.cli.streams import complain
+from conformance.reports.formats import RENDERERS
+
+# A second value would leave the first one unjudged, or its file with an earlier run's verdict.
+_ONLY_ONCE = ("python", "rust_source", "write_known_failures", *RENDERERS)
 
 
 def warn(text: str) -> None:
-    print(printable(f"warning: {text}"), file=sys.stderr)
+    complain(f"warning: {text}")
 
 
 class StoreLast(argparse.Action):
@@ -25,15 +28,15 @@ class StoreLast(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         if self.was_given and (earlier := getattr(namespace, self.dest)) != values:
+            if self.dest in _ONLY_ONCE:
+                parser.error(f"{option_string} is given twice, and takes only one value")
             warn(f"{option_string} {earlier} is ignored: only the last {option_string} counts")
         self.was_given = True
         setattr(namespace, self.dest, values)
 
 
-def warn_of_choices(options: argparse.Namespace, chosen: list[str]) -> None:
-    for name, count in Counter(options.names).items():
+def warn_of_repeats(names: list[str]) -> None:
+    for name, count in Counter(names).items():
         if count > 1:
             how = "; for two sources, configure two names with rust-source" * (name == "rust")
             warn(f"{name} is named {count} times, and counts once{how}")
-    if options.rust_source and "rust" not in chosen:
-        warn(f"--rust-source {options.rust_source} is ignored: it applies only to the name rust")

@@ -7,13 +7,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from conformance.cli.choosing import add_choice_options, choose_many, choose_one
-from conformance.cli.reporting import (
-    add_report_options,
-    check_outputs,
-    reported,
-    write_known_failures,
-)
+from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_many, choose_one
+from conformance.cli.reporting import add_report_options, check_outputs, reported
+from conformance.cli.rewriting import ListRewriter
+from conformance.implementations.builtin import REFERENCE
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
@@ -22,10 +19,11 @@ from conformance.runner.last_failed import LastFailed
 from conformance.runner.options import JUDGING, PYTHON, declare
 from conformance.runner.planning import cases_of, make_plan, settings_from
 from conformance.runner.settings import Settings
+from conformance.system.limits import require_descriptors_for_whole_run
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, "default: reference")
+    add_choice_options(parser, DEFAULT_HELP)
     declare(parser.add_argument, PYTHON)
     _add_judging_options(parser)
     _add_editing_options(parser).add_argument(
@@ -87,30 +85,39 @@ def _execute(options: argparse.Namespace) -> int:
     with reported(
         options, terminal, verbose=options.verbose, stopped_early=options.exitfirst
     ) as run:
-        _judge(options, run, terminal)
-    if (path := options.write_known_failures) and run.verdict != "error":
-        write_known_failures(path, run)
+        wanted, rewriter = _settings(options, run, terminal), None
+        if path := options.write_known_failures:
+            is_named = bool(options.names) or wanted.implementations[0].name != REFERENCE.name
+            rewriter = ListRewriter(path, wanted, options.config, is_named)
+        _judge(options, wanted, run, terminal)
+    if rewriter and run.verdict != "error":
+        rewriter.write(run.results)
         terminal.say(f"wrote {path}")
     return run.exit_status
 
 
-def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
+def _settings(options: argparse.Namespace, run: Run, terminal: Terminal) -> Settings:
     if options.interop:
         implementations, run.left_out = choose_many(options, terminal.say)
         run.members = [implementation.name for implementation in implementations]
     else:
-        implementations = [choose_one(options, terminal.say)]
+        implementations = [choose_one(options)]
     run.implementation = ", ".join(implementation.name for implementation in implementations)
     typed = ["--python", options.python] if options.python else options.names
-    wanted = replace(
+    if not (typed or options.adapter or options.interop):
+        typed = [run.implementation]
+    return replace(
         settings_from(options, implementations, typed, options.adapter or []),
         interop=options.interop,
         every_hang=options.every_hang or bool(options.write_known_failures),
         shows_log=options.shows_log,
     )
+
+
+def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Terminal) -> None:
     last_failed = LastFailed(wanted)
     if options.debug:
-        wanted = replace(wanted, implementations=[replace(implementations[0], reuse=False)])
+        wanted = replace(wanted, implementations=[replace(wanted.implementations[0], reuse=False)])
     if options.lf:
         wanted = last_failed.narrow(wanted, terminal.say)
         run.seed = wanted.seed
@@ -118,6 +125,8 @@ def _judge(options: argparse.Namespace, run: Run, terminal: Terminal) -> None:
         wanted = _for_debugging(wanted)
     cases = cases_of(wanted)
     run.total = len(cases)
+    if not wanted.interop and all(map(wanted.selects, cases)):
+        require_descriptors_for_whole_run()
     # A list that is being written is not read: it may be missing, or out of date.
     listing = "" if options.write_known_failures else options.known_failures
     plan = make_plan(wanted, listing, terminal.say)

@@ -1,20 +1,52 @@
-"""Writing a file that the command is asked for, so that a failure leaves the old one intact."""
+"""Writing a file that the command is asked for, so that no file of the user's is lost."""
 
 import errno
 import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import combinations
 from pathlib import Path
 
+from conformance.cli.output_kinds import Kind
 from conformance.model.errors import NoVerdictError
+from conformance.runner.textfile import read_text
+
+# Several times the size of the largest report.
+_LARGEST_OUTPUT = 2**27
+
+
+def require_writable(paths: Sequence[Path]) -> None:
+    """Refuse now what would fail after the run."""
+    with ExitStack() as stack:
+        # While they all exist, the file system itself says which names are one file.
+        for path in paths:
+            stack.enter_context(_tried_out(path))
+        for first, second in combinations(paths, 2):
+            if first.samefile(second) and not first.is_char_device():
+                also = "" if first == second else f", also as {second}"
+                hint = "each output needs a file of its own"
+                raise NoVerdictError(f"{first} is given twice{also}", hint)
+
+
+def require_replaceable(path: Path, kind: Kind) -> None:
+    """An output replaces only an empty file, or an earlier output of its kind."""
+    if not is_stored(path):
+        return
+    # A file that cannot be read as text is not ours.
+    with suppress(NoVerdictError):
+        text = read_text(path, _LARGEST_OUTPUT).strip()
+        if not text or kind.recognises(text):
+            return
+    cause = f"cannot write {path}: it is neither empty nor an earlier {kind.name}"
+    raise NoVerdictError(cause, "name another file, or delete this one first")
 
 
 @contextmanager
-def tried_out(path: Path) -> Iterator[None]:
-    """Refuse now what would fail after the run. A new file exists only within the block."""
+def _tried_out(path: Path) -> Iterator[None]:
+    """Open the file for writing. A new file exists only within the block."""
     with _explained(path):
         if path.is_dir():
             raise NoVerdictError(f"cannot write {path}: it is a folder")
@@ -33,17 +65,19 @@ def tried_out(path: Path) -> Iterator[None]:
             path.resolve().unlink(missing_ok=True)
 
 
-def require_writable(path: Path) -> None:
-    with tried_out(path):
-        pass
-
-
 def is_stored(path: Path) -> bool:
     """Whether it has content to replace, unlike a device, a pipe or our redirected output."""
     return path.is_file() and _open_descriptor(path) is None
 
 
-def write_output(path: Path, text: str) -> None:
+def write_output(path: Path, kind: Kind, text: str) -> None:
+    # Something else, such as the port's build, may have written there since the run began.
+    require_replaceable(path, kind)
+    write_text(path, text)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace the file whole or not at all, whatever it holds."""
     data = text.encode(errors="backslashreplace")
     with _explained(path):
         if (descriptor := _open_descriptor(path)) is not None:

@@ -5,16 +5,20 @@ import shlex
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from conformance.cli.clashes import require_harmless
-from conformance.cli.outputs import is_stored, write_output
+from conformance.cli.output_kinds import REPORTS
+from conformance.cli.outputs import is_stored, require_replaceable, require_writable, write_output
+from conformance.implementations.builtin import BUILT_IN
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
-from conformance.runner import known_failures
 from conformance.runner.config import load_config
+from conformance.system.versions import platform_words, suite_version
+
+_UNFINISHED = "the run has not ended, or was killed"
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -25,18 +29,17 @@ def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    """Call it before `reported`, which would write the refusal over the file that it protects."""
-    listing = getattr(options, "write_known_failures", None)
+    """Call it before `reported`, so that a refused command changes no file."""
+    reports, listing = _paths(options), getattr(options, "write_known_failures", None)
     if hasattr(options, "names"):
-        _require_no_name_taken_for_a_file(options)
-    require_harmless(options, list(_paths(options).values()), listing)
-    if listing:
-        _old_list(listing)
+        _require_no_name_taken_for_a_file(options, reports)
+    require_writable([*reports.values(), *filter(None, [listing])])
+    for name, path in reports.items():
+        require_replaceable(path, REPORTS[name])
 
 
-def _require_no_name_taken_for_a_file(options: argparse.Namespace) -> None:
-    """`run --json my-port` would judge the reference, and pass."""
-    paths = _paths(options)
+def _require_no_name_taken_for_a_file(options: argparse.Namespace, paths: dict[str, Path]) -> None:
+    """`run --json go` would judge another implementation than the one that was meant."""
     if options.names or options.adapter or getattr(options, "python", None) or not paths:
         return
     configured: Collection[str] = ()
@@ -45,17 +48,9 @@ def _require_no_name_taken_for_a_file(options: argparse.Namespace) -> None:
         if options.config is None or options.config.is_file():
             configured = load_config(options.config).implementations
     for flag, path in paths.items():
-        if str(path) in configured:
+        if str(path) in (*configured, *BUILT_IN):
             cause = f"--{flag} needs a file, and {path} is the name of an implementation"
             raise NoVerdictError(cause, f"write {path} --{flag} FILE")
-
-
-def write_known_failures(path: Path, run: Run) -> None:
-    write_output(path, known_failures.updated_text(_old_list(path), run.results))
-
-
-def _old_list(path: Path) -> str:
-    return known_failures.read_for_rewriting(path) if is_stored(path) else ""
 
 
 @contextmanager
@@ -67,10 +62,14 @@ def reported(
     stopped_early: bool = False,
     subject: str = "",
 ) -> Iterator[Run]:
-    subject = subject or ", ".join(options.names) or shlex.join(options.adapter or ["reference"])
-    run = Run(subject, strict=options.strict, seed=options.seed)
-    start = time.monotonic()
+    subject = subject or ", ".join(options.names) or shlex.join(options.adapter or [])
+    run = Run(subject or "(not yet chosen)", strict=options.strict, seed=options.seed)
+    run.suite_version, run.platform = suite_version(), platform_words()
+    paths, start = _paths(options), time.monotonic()
     try:
+        # A killed process writes nothing, and the last run's verdict must not pass for its own.
+        earlier = {name: path for name, path in paths.items() if is_stored(path)}
+        _write_reports(earlier, replace(run, error=_UNFINISHED))
         yield run
     except BaseException as error:
         run.error = (
@@ -79,19 +78,19 @@ def reported(
         raise
     finally:
         run.seconds = time.monotonic() - start
-        failures = _write_reports(options, run)
+        failures = _write_reports(paths, run)
         if run.results:
             terminal.report(run, verbose=verbose, stopped_early=stopped_early)
         if failures:
             raise NoVerdictError("\n".join(filter(None, [run.error, *failures])))
 
 
-def _write_reports(options: argparse.Namespace, run: Run) -> list[str]:
+def _write_reports(paths: dict[str, Path], run: Run) -> list[str]:
     """Write all that can be written, and return why the others could not."""
     failures = []
-    for name, path in _paths(options).items():
+    for name, path in paths.items():
         try:
-            write_output(path, RENDERERS[name](run))
+            write_output(path, REPORTS[name], RENDERERS[name](run))
         except NoVerdictError as error:
             failures.append(str(error))
     return failures

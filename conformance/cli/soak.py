@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from conformance.cli.choosing import add_choice_options, choose_named
+from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_named
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.errors import NoVerdictError
 from conformance.reports.summary import gating_words
@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_LINES = (1, 30)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, "default: reference")
+    add_choice_options(parser, DEFAULT_HELP)
     add = parser.add_argument_group("soaking").add_argument
     add("--seconds", metavar="N", help=f"how long to play (default: {_DEFAULT_SECONDS})")
     add("--seed", metavar="N", default="0", help="picks the schedules (default: 0)")
@@ -43,7 +43,7 @@ def _execute(options: argparse.Namespace) -> int:
     check_outputs(options)
     terminal = Terminal(sys.stdout)
     with reported(options, terminal, verbose=True) as run:
-        implementations = choose_named(options, terminal.say)
+        implementations = choose_named(options)
         run.implementation = ", ".join(it.name for it in implementations)
         wanted = settings_from(options, implementations, options.names, options.adapter or [])
         plan = make_plan(wanted, "", terminal.say)

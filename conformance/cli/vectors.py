@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from conformance.cli.clashes import require_harmless
-from conformance.cli.outputs import write_output
+from conformance.cli.output_kinds import VECTORS
+from conformance.cli.outputs import require_writable, write_output
 from conformance.spec.vectors import golden_vectors
 
 
@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _execute(options: argparse.Namespace) -> int:
     text = json.dumps(golden_vectors(), indent=2) + "\n"
     if options.file:
-        require_harmless(options, [options.file])
-        write_output(options.file, text)
+        require_writable([options.file])
+        write_output(options.file, VECTORS, text)
     else:
         print(text, end="")
     return 0

@@ -1,6 +1,5 @@
 """The results of a run, and the verdict that follows from them. No rendering."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -82,6 +81,8 @@ class CaseResult:
     @property
     def title(self) -> str:
         """What it shares with other results of the same cause."""
+        if self.outcome == "unexpected-pass":
+            return "the list of known failures is out of date"
         subject = "set-up" if self.in_setup else self.case.rule.id
         subject = self.other_rule.id if self.other_rule else subject
         return self.diagnosis or f"{subject}: {self.kind or self.outcome}"
@@ -116,6 +117,9 @@ class Cell:
 @dataclass
 class Run:
     implementation: str
+    # Of the suite that made this run.
+    suite_version: str = ""
+    platform: str = ""
     strict: bool = False
     seed: int = 0
     # Whether a process could serve more than one case.
@@ -141,8 +145,12 @@ class Run:
     seconds: float = 0.0
 
     @property
+    def has_evidence(self) -> bool:
+        return any(result.outcome != "skipped" for result in self.results)
+
+    @property
     def exit_status(self) -> int:
-        if self.error or not self.results:
+        if self.error or not self.has_evidence:
             return 2
         return max(result.exit_status(strict=self.strict) for result in self.results)
 
@@ -153,10 +161,6 @@ class Run:
     @property
     def complete(self) -> bool:
         return not (self.error or self.unjudged) and len(self.results) == self.total
-
-    @property
-    def counts(self) -> Counter[Outcome]:
-        return Counter(result.outcome for result in self.results)
 
     @property
     def notes(self) -> dict[str, list[CaseResult]]:
@@ -176,9 +180,13 @@ class Run:
         return result.exit_status(strict=self.strict) > 0
 
     def causes(self) -> list[ProblemGroup]:
-        """Those that raise the exit status first, and otherwise in the order of the results."""
+        """Failures, then a stale list, then warnings; each kind in the order of the results."""
+
+        def urgency(result: CaseResult) -> tuple[bool, bool]:
+            return not self.gates(result), result.outcome == "unexpected-pass"
+
         groups: dict[str, list[CaseResult]] = {}
-        for result in sorted(self.results, key=lambda result: not self.gates(result)):
+        for result in sorted(self.results, key=urgency):
             if result.is_problem:
                 groups.setdefault(result.title, []).append(result)
         return [ProblemGroup(title, its, self.gates(its[0])) for title, its in groups.items()]

@@ -16,6 +16,8 @@ def render(run: Run) -> str:
     report: dict[str, Any] = {
         "schema": SCHEMA,
         "implementation": run.implementation,
+        "suite_version": run.suite_version,
+        "platform": run.platform,
         "verdict": run.verdict,
         "complete": run.complete,
         "error": run.error,

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.model.results import CaseResult, Run
-from conformance.reports.summary import by_group, why_incomplete, why_no_verdict
+from conformance.reports.summary import by_group, outcome_word, why_incomplete, why_no_verdict
 from conformance.reports.text import describe, printable
 
 _TAG_BY_STATUS = ("skipped", "failure", "error")
@@ -59,7 +59,7 @@ def _case(run: Run, result: CaseResult) -> Element:
 
 
 def _reason(run: Run, result: CaseResult) -> str:
-    label = "warning" if result.is_problem and not run.gates(result) else result.outcome
+    label = outcome_word(run, result)
     return ": ".join(filter(None, [label, result.diagnosis, result.trigger, result.full_message]))
 
 
@@ -67,6 +67,8 @@ def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element
     suite = Element("testsuite", name=f"{run.implementation}: {name}")
     facts = {
         "implementation": run.implementation,
+        "suite_version": run.suite_version,
+        "platform": run.platform,
         "verdict": run.verdict,
         "complete": str(run.complete).lower(),
         "strict": str(run.strict).lower(),

@@ -42,7 +42,8 @@ def _blocks(run: Run) -> Iterator[str]:
     if run.error:
         yield f"**No verdict:**\n\n{_fenced(printable(run.error).splitlines())}"
     yield "\n".join(
-        [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
+        [f"- {_code(summary.suite_words(run))}"]
+        + [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
         + [
             f"- {_code(name)} is built from {_code(it['origin'])} (SHA-256 {_code(it['sha256'])})"
             for name, it in run.sources.items()

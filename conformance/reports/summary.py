@@ -27,7 +27,9 @@ def verdict_words(run: Run) -> str:
 
 def why_no_verdict(run: Run) -> str | None:
     """None also if cases ended in `error`: each of those has its own message."""
-    return run.error or (None if run.results else "no case ran")
+    if run.error or run.has_evidence:
+        return run.error
+    return "every case was skipped" if run.results else "no case ran"
 
 
 def why_incomplete(run: Run) -> str | None:
@@ -41,7 +43,15 @@ def why_incomplete(run: Run) -> str | None:
 
 
 def outcome_word(run: Run, result: CaseResult) -> str:
-    return "warning" if result.is_uncertain and not run.gates(result) else result.outcome
+    return "warning" if result.is_problem and not run.gates(result) else result.outcome
+
+
+def outcome_counts(run: Run) -> list[tuple[str, int]]:
+    return Counter(outcome_word(run, result) for result in run.results).most_common()
+
+
+def suite_words(run: Run) -> str:
+    return f"tcpreduce {run.suite_version} on {run.platform}"
 
 
 def gating_words(run: Run) -> str:
@@ -127,8 +137,7 @@ def matrix(run: Run) -> dict[str, list[Cell]]:
 
 def tally_words(run: Run) -> str:
     """Such as "640 pass, 3 fail, 2 not run"."""
-    counts = Counter(outcome_word(run, result) for result in run.results)
-    parts = [f"{count} {outcome}" for outcome, count in counts.most_common()]
+    parts = [f"{count} {outcome}" for outcome, count in outcome_counts(run)]
     if run.selected > len(run.results):
         parts.append(f"{run.selected - len(run.results)} not run")
     if run.total > run.selected > 0:

@@ -137,8 +137,10 @@ class Terminal:
             self.say(f"left out {name}: {reason}", "yellow")
         for message in dict.fromkeys(r.message for r in run.results if r.outcome == "skipped"):
             self.say(f"skipped: {message}", "dim")
-        for reason, rules in summary.unjudged(run).items():
-            self.say(f"not judged, since {reason}: {rules}", "dim")
+        # These qualify a pass. After a failure they would only push its cause off the screen.
+        if run.verdict != "fail":
+            for reason, rules in summary.unjudged(run).items():
+                self.say(f"not judged, since {reason}: {rules}", "dim")
         for note in summary.notes(run):
             self.say(f"note: {note}", "yellow")
         warnings = [r for r in run.results if r.is_problem and not run.gates(r)]
@@ -149,15 +151,17 @@ class Terminal:
             self.say(f"warning: {count} {what}; --strict would gate", "yellow")
         if not run.error and run.selected > len(run.results) and not stopped_early:
             self.say("after many hangs, the other cases were not run; --every-hang runs them all")
+        self.say(summary.suite_words(run), "dim")
         line = f"{summary.verdict_words(run)}: {summary.tally_words(run)} in {run.seconds:.1f} s"
         self.say(line, _VERDICT_STYLES[run.verdict])
 
 
 def _worth_detail(causes: list[ProblemGroup]) -> list[ProblemGroup]:
     """Many failed `must` cases are mostly one fault. Failed `should` rules are each their own."""
-    gating = [cause for cause in causes if cause.gates]
+    stale = [cause for cause in causes if cause.results[0].outcome == "unexpected-pass"]
+    gating = [cause for cause in causes if cause.gates and cause not in stale]
     musts = [cause for cause in gating if cause.results[0].case.rule.level == "must"]
-    return musts[:_DETAILED_MUST_CAUSES] or gating[:_DETAILED_SHOULD_CAUSES]
+    return (musts[:_DETAILED_MUST_CAUSES] or gating[:_DETAILED_SHOULD_CAUSES]) + stale
 
 
 def _headline(cause: ProblemGroup) -> str:

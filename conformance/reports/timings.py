@@ -22,9 +22,10 @@ def row(it: Measurement) -> str:
     )
 
 
-def as_json(measurements: Sequence[Measurement]) -> str:
+def as_json(measurements: Sequence[Measurement], suite_version: str, platform: str) -> str:
     results = [
         asdict(it) | {"size": it.size, "time_us": it.time, "algbw": it.algbw, "busbw": it.busbw}
         for it in measurements
     ]
-    return json.dumps({"schema": SCHEMA, "results": results}, indent=2) + "\n"
+    document = {"schema": SCHEMA, "suite_version": suite_version, "platform": platform}
+    return json.dumps({**document, "results": results}, indent=2) + "\n"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from conformance.implementations.builtin import BUILT_IN, built_in
+from conformance.implementations.builtin import BUILT_IN, REFERENCE, built_in
 from conformance.implementations.mutants.registry import MUTANT_PREFIX, all_mutants
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.implementation import Implementation
@@ -22,8 +22,6 @@ _KINDS = ("command", "python", "rust-source")
 _KEYS = (*_KINDS, "build", "folder", "environment", "known-failures", "timeout", "reuse")
 _PYTHON_ADAPTER = "conformance.implementations.python_class"
 _CLASS_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-# A built-in that came later gives way to a configured implementation of its name.
-_RESERVED = ("reference", "rust", "go", "c", "node")
 # A name becomes part of interop case ids, which are safe in a shell and a glob.
 _NAME = re.compile(r"\w[\w.-]*")
 
@@ -33,11 +31,18 @@ class Config:
     path: Path | None
     implementations: dict[str, Implementation]
 
+    def default(self) -> Implementation:
+        """What is judged when nothing is named: the user's own port, or else the reference."""
+        if len(self.implementations) > 1:
+            cause = f"{self.path} has several implementations: {', '.join(self.implementations)}"
+            raise NoVerdictError(cause, "name the one to judge, or `reference`")
+        return next(iter(self.implementations.values()), REFERENCE)
+
     def find(self, name: str) -> Implementation:
         known = BUILT_IN | self.implementations
         if name.startswith(MUTANT_PREFIX):
             known = {m.implementation.name: m.implementation for m in all_mutants().values()}
-        if found := self.implementations.get(name) or built_in(name) or known.get(name):
+        if found := built_in(name) or known.get(name):
             return found
         where = f"{self.path} does not have it" if self.path else "no tcpreduce.toml was found"
         hint = did_you_mean(
@@ -76,11 +81,12 @@ def _with_class(implementation: Implementation, name: str) -> Implementation:
     return replace(implementation, python=name, module=_PYTHON_ADAPTER, command=arguments)
 
 
-def load_config(path: Path | None = None) -> Config:
-    """The given file, or else the nearest one in this folder or above it."""
+def load_config(path: Path | None = None, start: Path | None = None) -> Config:
+    """The given file, or else the nearest one in or above `start`, or the working folder."""
     if path is not None:
         return _Reader(path.absolute()).config()
-    for folder in (Path.cwd(), *Path.cwd().parents):
+    start = start or Path.cwd()
+    for folder in (start, *start.parents):
         own, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
         if own.is_file():
             return _Reader(own).config()
@@ -106,7 +112,7 @@ class _Reader:
         return Config(self._path, {name: self._entry(name, tables[name]) for name in tables})
 
     def _entry(self, name: str, value: object) -> Implementation:
-        if name in _RESERVED:
+        if name in BUILT_IN:
             raise self._error(f"{name} is a built-in name", f"call yours my-{name}", name)
         if not _NAME.fullmatch(name):
             raise self._error(f"{name!r} is no name", "use letters, digits, '.', '_' and '-'", name)

@@ -1,77 +1,48 @@
 """Known-failures files: one glob a line, and `#` comments."""
 
-import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from conformance.cases.registry import all_cases
 from conformance.implementations.builtin import SOURCES
-from conformance.model.case import BOTH, WORLD, Case
+from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.results import CaseResult
 from conformance.runner.textfile import read_text
-from conformance.spec.rules import GROUPS, RULES
+from conformance.spec.rules import RULES
 
+SHIPPED_PREFIX = "builtin:"
 SHIPPED = {"builtin:rust": SOURCES / "rust-known-failures.txt"}
 
 # Each glob is tried on each case.
 _MOST_GLOBS = 5000
 _LONGEST_GLOB = 300
-# Even a stale or misspelt glob has a group of rules, or a role, where an id has one.
-_LIKE_A_GLOB = re.compile(
-    rf"({'|'.join(GROUPS)})\.\S+|[\w-]+\.\*|[^\s/]+/(coordinator|worker|world|pair|mixed)/\S+"
-)
+_HEADING = "# Known failures of: "
+_HEADING_LINE = re.compile(rf"^[ \t]*{_HEADING}(.*)$", re.MULTILINE)
 
 
-@functools.cache
-def _first_release() -> frozenset[str]:
-    return frozenset(Path(__file__).with_name("first_release_cases.txt").read_text().split())
+def heading(owner: str) -> str:
+    """The comment that says whose failures a list holds, such as those of `run my-port`."""
+    return _HEADING + owner
 
 
-def _is_later(case: Case) -> bool:
-    """The cases of `interop` have other roles, and are all of the first release."""
-    return case.role in BOTH + WORLD and case.id not in _first_release()
-
-
-def predicts_failure(glob: str, case: Case) -> bool:
-    """Whether a pass makes this line stale. A pattern cannot have meant cases that came later."""
-    return glob == case.id if _is_later(case) else case.matches(glob)
-
-
-def excuses_unsupported(glob: str, case: Case) -> bool:
-    """A later case that needs an optional request is no news, if its rule is listed already."""
-    return _is_later(case) and any(it.matches(glob) for it in all_cases() if it.rule == case.rule)
+def owner_of(text: str) -> str | None:
+    found = _HEADING_LINE.search(text)
+    return _one_line(found[1]) if found else None
 
 
 def read_globs(name: str, cases: Sequence[Case]) -> list[str]:
-    if name.startswith("builtin:") and name not in SHIPPED:
+    if name.startswith(SHIPPED_PREFIX) and name not in SHIPPED:
         raise NoVerdictError(f"no list is shipped as {name}", f"there is {', '.join(SHIPPED)}")
     path = SHIPPED.get(name, Path(name))
-    globs = _numbered_globs(read_text(path), path)
+    globs = numbered_globs(read_text(path), path)
     for glob, number in globs.items():
         require_match(glob, cases, f"{path}:{number}")
     return list(globs)
 
 
-def read_for_rewriting(path: Path) -> str:
-    """Rewriting drops the lines that match no case, which in any other file is all of them."""
-    text = read_text(path)
-    globs = _numbered_globs(text, path)
-    strangers = [number for glob, number in globs.items() if not _could_be_listed(glob)]
-    if len(strangers) > len(globs) / 2:
-        cause = f"{path}:{strangers[0]}: this is not a known-failures list, so it is not rewritten"
-        raise NoVerdictError(cause, "name another file, or delete this one first")
-    return text
-
-
-def _could_be_listed(glob: str) -> bool:
-    if _LIKE_A_GLOB.fullmatch(glob):
-        return True
-    return bool(set(glob) & set("*?[")) and any(case.matches(glob) for case in all_cases())
-
-
-def _numbered_globs(text: str, path: Path) -> dict[str, int]:
+def numbered_globs(text: str, path: Path) -> dict[str, int]:
+    """Each glob, with the number of its first line."""
     globs: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if glob := _glob_of(line):
@@ -104,33 +75,35 @@ def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
     raise NoVerdictError(f"{place}: {glob} matches no case", hint)
 
 
-def updated_text(old_text: str, results: Sequence[CaseResult]) -> str:
-    """A list of exactly these failures, with the lines that still hold and the user's comments."""
-    passes = [result for result in results if result.outcome in ("pass", "unexpected-pass")]
-    others = [result for result in results if result.outcome not in ("pass", "unexpected-pass")]
-    failures = [r for r in results if r.outcome in ("fail", "unsupported", "known-failure")]
+def updated_text(old_text: str, results: Sequence[CaseResult], owner: str) -> str:
+    """The list with these failures added, and without the lines that a pass has made stale."""
+    # A listed case gets a fresh process, so one that fails only in a reused process would pass.
+    passes = [
+        result for result in results if result.outcome == "pass" or result.is_only_when_reused
+    ]
     # Not splitlines, which also splits a comment at a form feed.
     old_lines = old_text.removesuffix("\n").split("\n") if old_text else []
-    globs = {
-        glob
-        for glob in set(map(_glob_of, old_lines))
-        if any(result.case.matches(glob) for result in others)
-        and not any(predicts_failure(glob, result.case) for result in passes)
-    }
+    old_globs = set(map(_glob_of, old_lines)) - {""}
+    stale = {glob for glob in old_globs if any(result.case.matches(glob) for result in passes)}
     # A rule's text is our own comment, and one that many lines share is kept once.
     needless = {"", *(_one_line(rule.text) for rule in RULES.values())}
     lines = []
     for line in old_lines:
-        glob, comment = _glob_of(line), line.partition("#")[2].strip()
-        if not glob or glob in globs:
+        comment = line.partition("#")[2].strip()
+        if _glob_of(line) not in stale and not _HEADING_LINE.match(line):
             lines.append(line)
-        elif comment not in needless:
+        elif _glob_of(line) and comment not in needless:
             lines.append(f"# no longer listed: {line.strip()}")
             needless.add(comment)
-    for result in failures:
-        if not any(map(result.case.matches, globs)):
+    for result in results:
+        # A case that this host skipped was not tested, so it stays listed if it was.
+        was_listed = result.outcome == "skipped" and any(map(result.case.matches, stale))
+        is_due = was_listed or (result.is_problem and not result.is_only_when_reused)
+        if is_due and not any(map(result.case.matches, old_globs - stale)):
             reason = _one_line(result.diagnosis or result.case.rule.text)
             lines.append(f"{result.case.id}  # {reason}")
+    if any(map(_glob_of, lines)):
+        lines.insert(0, heading(owner))
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -15,7 +15,10 @@ from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
 from conformance.runner.preflight import preflight, require_start
 from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
-from conformance.system.limits import task_shortage
+from conformance.system.limits import require_descriptors, task_shortage
+
+# Most cases have a world of at most this size.
+_ORDINARY_WORLD = 8
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,18 @@ def cases_of(settings: Settings) -> list[Case]:
     return interop_cases(names) if settings.interop else all_cases()
 
 
+def require_use_of(rust_source: str | None, implementations: Sequence[Implementation]) -> None:
+    """A run that ignored this source would pass without having judged it."""
+    if rust_source and not any(member.name == "rust" for member in implementations):
+        cause = f"nothing would judge {rust_source}: --rust-source applies only to the name rust"
+        raise NoVerdictError(cause, "add that name, as in `run rust --rust-source PATH`")
+
+
 def settings_from(
     options: Namespace, implementations: list[Implementation], names: list[str], command: list[str]
 ) -> Settings:
     """From the shared options, and the names or the command as they were typed."""
+    require_use_of(options.rust_source, implementations)
     if getattr(options, "reuse", False):
         implementations = [replace(it, reuse=True) for it in implementations]
     return Settings(
@@ -66,12 +77,13 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     if known_failures is None and not wanted.interop:
         known_failures = wanted.implementations[0].known_failures
     globs = read_globs(known_failures, cases) if known_failures else []
+    require_descriptors(_ORDINARY_WORLD)
     if limit := task_shortage():
         raise NoVerdictError(limit, "raise it: a run needs a few hundred")
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
     greet = require_start if wanted.debug else preflight
     greetings = {it.name: greet(it, wanted.timeout) for it in built}
-    unbuilt = replace(wanted, known_failures=globs)
+    unbuilt = replace(wanted, known_failures=globs, known_failures_file=known_failures or "")
     if len(built) == 1 and not (wanted.interop or wanted.debug):
         sleeps, computes = measure_delays(built[0], wanted.timeout)
         built = [replace(built[0], sleeps=sleeps, computes=computes)]

@@ -37,6 +37,7 @@ class _Listener:
         self._judge = judge
         self.was_interrupted = False
         self.trouble: list[str] = []
+        self.refusal: NoVerdictError | None = None
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[PLAN], config.stash[JUDGE] = self._plan, self._judge
@@ -48,6 +49,11 @@ class _Listener:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.trouble.append(report.longreprtext)
+
+    def pytest_internalerror(self, excinfo: Any) -> None:
+        # Showing a result can fail, as it does when standard output is full.
+        if isinstance(excinfo.value, NoVerdictError):
+            self.refusal = excinfo.value
 
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
         # pytest and xdist also stop a session by raising their own subclasses.
@@ -71,6 +77,8 @@ def run_session(plan: Plan, judge: Judge, flags: list[str]) -> None:
         status = pytest.main(arguments, plugins=[listener])
     if listener.was_interrupted:
         raise KeyboardInterrupt
+    if listener.refusal:
+        raise listener.refusal
     if listener.trouble or status not in (0, 1, 2):
         lines = ("\n".join(listener.trouble) or output.getvalue()).strip().splitlines()
         raise NoVerdictError("pytest could not run the cases", "", "\n".join(lines[-_SHOWN_LINES:]))

@@ -9,7 +9,7 @@ import pytest
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.case import Case
 from conformance.model.implementation import Implementation
-from conformance.runner.known_failures import excuses_unsupported, predicts_failure
+from conformance.runner.known_failures import SHIPPED
 
 DEFAULT_TIMEOUT = 5.0
 
@@ -24,7 +24,9 @@ class Settings:
     case_globs: list[str] = field(default_factory=list)
     # Unless it is empty, only these of the cases that the globs select.
     case_ids: list[str] = field(default_factory=list)
+    # The globs of the known failures, and the list that they came from.
     known_failures: list[str] = field(default_factory=list)
+    known_failures_file: str = ""
     timeout: float = DEFAULT_TIMEOUT
     seed: int = 0
     thorough: bool = False
@@ -48,20 +50,29 @@ class Settings:
         """Whether the case is a known failure."""
         return any(map(case.matches, self.known_failures))
 
-    def excuses(self, case: Case, kind: str) -> bool:
-        globs = self.known_failures if kind == "unsupported" else []
-        return self.lists(case) or any(excuses_unsupported(glob, case) for glob in globs)
-
-    def expects_failure(self, case: Case) -> bool:
-        return any(predicts_failure(glob, case) for glob in self.known_failures)
-
-    def rerun_command(self, case: Case) -> str:
-        return self._repeating(["--case", case.id] + ["--strict"] * (case.rule.level == "should"))
+    def rerun_command(self, case: Case, *, with_list: bool) -> str:
+        """Without the list, a known failure shows its evidence."""
+        flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
+        return self._repeating(flags + (self._list_flags() if with_list else []))
 
     def rerun_with_reuse(self) -> str:
         """The earlier cases are part of what fails, so all of them run again, in one process."""
         flags = ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
-        return self._repeating(flags + ["--strict"] * self.strict)
+        return self._repeating(flags + ["--strict"] * self.strict + self._list_flags())
+
+    def advice_on_stale_list(self) -> str:
+        if self.known_failures_file in SHIPPED:
+            command = self._repeating(["--write-known-failures", "known-failures.txt"])
+            return f"write a list of your own with `{command}`"
+        command = self._repeating(["--write-known-failures", self.known_failures_file])
+        return f"rewrite the list with `{command}`"
+
+    def _list_flags(self) -> list[str]:
+        """A run reads the list that is configured for it without being told to."""
+        configured = None if self.interop else self.implementations[0].known_failures
+        if self.known_failures_file == (configured or ""):
+            return []
+        return ["--known-failures", self.known_failures_file]
 
     def _repeating(self, flags: list[str]) -> str:
         flags += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)

@@ -29,11 +29,12 @@ def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
         raise NoVerdictError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it; any line ends."""
-    data = read_start(path, MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
-        raise NoVerdictError(f"cannot read {path}: it is larger than the limit of 1 MiB")
+    data = read_start(path, most_bytes + 1)
+    if len(data) > most_bytes:
+        limit = f"{most_bytes // 2**20} MiB"
+        raise NoVerdictError(f"cannot read {path}: it is larger than the limit of {limit}")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

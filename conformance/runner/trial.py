@@ -59,10 +59,10 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     except Exception as error:
         violation, result = None, _no_verdict(case, error)
     result = replace(result, seconds=time.monotonic() - start)
-    if result.outcome == "pass" and settings.expects_failure(case):
-        message = "it is listed as a known failure, but passed: take it off the list"
+    if result.outcome == "pass" and settings.lists(case):
+        message = f"it is listed as a known failure, but passed: {settings.advice_on_stale_list()}"
         result = replace(result, outcome="unexpected-pass", message=message)
-    elif violation and settings.excuses(case, violation.kind):
+    elif violation and settings.lists(case):
         result = replace(result, outcome="known-failure")
     if violation and earlier_cases:
         trigger, rerun = f"after {count_of_cases(earlier_cases)}", settings.rerun_with_reuse()
@@ -70,7 +70,8 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         # With no violation the judge explains nothing: its experiments are on fresh processes.
         return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
-        result = replace(result, rerun=settings.rerun_command(case))
+        rerun = settings.rerun_command(case, with_list=result.outcome != "known-failure")
+        result = replace(result, rerun=rerun)
     return Trial(result, violation)
 
 

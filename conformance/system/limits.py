@@ -10,6 +10,9 @@ from pathlib import Path
 
 import psutil
 
+from conformance.model.errors import NoVerdictError
+from conformance.spec.rules import MAX_WORLD_SIZE
+
 _WANTED_DESCRIPTORS = 4096
 # What a runtime and the suite have open, besides the connections of a world.
 SPARE_DESCRIPTORS = 64
@@ -21,7 +24,7 @@ _AMPLE_TASKS = 10_000
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-class HostLimitError(Exception):
+class HostLimitError(NoVerdictError):
     pass
 
 
@@ -38,6 +41,12 @@ def descriptor_limit() -> int:
 def require_descriptors(count: int) -> None:
     if count + SPARE_DESCRIPTORS > descriptor_limit():
         raise HostLimitError(_too_few_descriptors())
+
+
+def require_descriptors_for_whole_run() -> None:
+    needed = MAX_WORLD_SIZE + SPARE_DESCRIPTORS
+    if needed > descriptor_limit():
+        raise HostLimitError(f"{_too_few_descriptors()}: a whole run needs {needed}")
 
 
 def task_shortage() -> str | None:

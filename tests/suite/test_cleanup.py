@@ -7,12 +7,16 @@ import subprocess
 import time
 import uuid
 from contextlib import suppress
+from itertools import product
 
 import psutil
 import pytest
 
+from conformance.reports import json_report
 from tests.command import A_MUST, COMMAND, greeting_then, run_command
+from tests.suite.fixtures.report_runs import result, run_of
 
+FROM_A_TERMINAL = (signal.SIGINT, signal.SIGHUP)
 TAG = "TCPREDUCE_TEST_TAG"
 # Children in the group, outside it, and without the environment; then a hang.
 UNRULY = (
@@ -57,7 +61,7 @@ def start(folder, tag, *arguments):
         env={**os.environ, TAG: tag, "TMPDIR": str(folder / "tmp")},
         stdout=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in FROM_A_TERMINAL],
     )
 
 
@@ -69,19 +73,25 @@ def test_nothing_is_left_after_a_hang(tmp_path, tag):
     assert wait_for(lambda: not tagged(tag))
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize(
+    ("ending", "workers"),
+    [*product([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], "02"), (signal.SIGHUP, "2")],
+    ids=str,
+)
 def test_nothing_is_left_after_a_signal(tmp_path, tag, ending, workers):
+    earlier = json_report.render(run_of(result("pass")))
+    (tmp_path / "report.json").write_text(earlier)
     run = start(tmp_path, tag, "-n", workers, "--", greeting_then(tmp_path, UNRULY))
     assert wait_for((tmp_path / "hanging").exists)
     # A terminal signals the whole group; a CI system or the kernel, one process.
-    (os.killpg if ending == signal.SIGINT else os.kill)(run.pid, ending)
+    (os.killpg if ending in FROM_A_TERMINAL else os.kill)(run.pid, ending)
     status = run.wait(60)
     assert wait_for(lambda: not tagged(tag))
     assert list((tmp_path / "tmp").iterdir()) == []
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["verdict"], report["complete"]) == ("error", False)
     if ending != signal.SIGKILL:
-        report = json.loads((tmp_path / "report.json").read_text())
-        assert (status, report["verdict"], report["complete"]) == (2, "error", False)
+        assert (status, report["error"]) == (2, "interrupted")
 
 
 def test_multiprocessing_ranks_do_not_outlive_a_sigkill(tmp_path, tag):

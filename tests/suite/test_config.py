@@ -3,11 +3,11 @@ from argparse import Namespace
 
 import pytest
 
-from conformance.cli.choosing import choose_many
+from conformance.cli.choosing import choose_one
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.config import load_config
-from tests.command import A_SHOULD, mutant_command, run_command
+from tests.command import A_SHOULD, mutant_command, refusal_of, run_command
 
 SAMPLE = """\
 # Our port
@@ -51,15 +51,27 @@ def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
     assert list(load_config().implementations) == ["near"]
 
 
-def test_a_configured_java_comes_before_the_built_in_one(tmp_path, monkeypatch):
-    (tmp_path / "tcpreduce.toml").write_text('[implementations.java]\ncommand = ["mine"]')
+def chosen_without_a_name():
+    return choose_one(Namespace(config=None, names=[], adapter=None)).name
+
+
+def test_with_no_name_the_configured_port_is_judged(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", "")
-    assert load_config().find("java").command == ["mine"]
-    options = Namespace(config=None, names=[], rust_source=None, adapter=None)
-    chosen, left_out = choose_many(options, print)
-    assert [it.command for it in chosen if it.name == "java"] == [["mine"]]
-    assert "java" not in left_out
+    assert chosen_without_a_name() == "reference"
+    (tmp_path / "tcpreduce.toml").write_text('[implementations]\nmine.command = "false"\n')
+    (tmp_path / "src").mkdir()
+    monkeypatch.chdir("src")
+    assert chosen_without_a_name() == "mine"
+    for verb in ("run", "soak"):
+        assert "the adapter of mine failed `hello`" in refusal_of(verb)
+
+
+def test_with_several_ports_and_no_name_they_are_listed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = '[tool.tcpreduce.implementations]\none.command = "x"\ntwo.command = "y"\n'
+    (tmp_path / "pyproject.toml").write_text(config)
+    for verb in ("run", "soak"):
+        assert "has several implementations: one, two" in refusal_of(verb)
 
 
 def test_a_rust_source_is_found_from_the_file(tmp_path):
@@ -76,6 +88,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('[implementations.a]\ncommand = "x"\nknown_failures = "f"', 3, "known-failures?"),
         ('\n[implementation.a]\ncommand = "x"', 2, "did you mean implementations?"),
         ('[implementations.go]\ncommand = "x"', 1, "built-in name"),
+        ('[implementations.java]\ncommand = "x"', 1, "call yours my-java"),
         ('[implementations."a b"]\ncommand = "x"', 1, "is no name"),
         ("[implementations.a]\ntimeout = 1", 1, "has no command"),
         ("[implementations.a]\ncommand = []", 2, "list of words"),

@@ -21,7 +21,7 @@ from conformance.runner.planning import make_plan
 from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial
 from conformance.system import activity, leases, limits, reaper
-from tests.command import A_MUST, COMMAND, greeting_then, mutant_command, run_command
+from tests.command import A_MUST, COMMAND, greeting_then, mutant_command, refusal_of, run_command
 
 CASES = {case.id: case for case in all_cases()}
 HUGE_COUNT = "failure.huge-count/worker/recv-ffffffff"
@@ -107,6 +107,17 @@ def test_a_low_limit_on_open_files_is_named_and_gives_no_verdict(tmp_path):
     assert finished.status == 2
     assert finished.outcomes == {A_MUST: "pass", large: "error", many: "skipped"}
     assert "limit of 256 open files (ulimit -n)" in finished.output
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"),
+    [(363, ["run"]), (64, ["run", "--case", A_MUST]), (64, ["soak"]), (64, ["interop", "c"])],
+)
+def test_too_few_open_files_are_refused_in_one_line(tmp_path, monkeypatch, limit, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(limits, "descriptor_limit", lambda: limit)
+    (line,) = refusal_of(*words).splitlines()
+    assert f"limit of {limit} open files (ulimit -n) is too low" in line
 
 
 @pytest.fixture

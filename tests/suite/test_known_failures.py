@@ -1,16 +1,18 @@
+import shlex
+
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.harness.world import World
+from conformance.implementations.builtin import REFERENCE
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.runner.known_failures import (
-    predicts_failure,
-    read_for_rewriting,
-    read_globs,
-    updated_text,
-)
-from tests.command import A_MUST, A_SHOULD, greeting_then, run_command
+from conformance.runner.known_failures import read_globs, updated_text
+from conformance.runner.settings import Settings
+from conformance.runner.trial import run_trial
+from tests.command import A_MUST, A_SHOULD, run_command
 
+HEADING = "# Known failures of: run port\n"
 CASES = {case.id: case for case in all_cases()}
 
 
@@ -49,6 +51,24 @@ def test_a_listed_case_must_fail(tmp_path):
     assert (failing.status, failing.outcomes) == (0, {A_MUST: "known-failure"})
     passing = run_command(tmp_path, "run", *flags)
     assert (passing.status, passing.outcomes) == (1, {A_MUST: "unexpected-pass"})
+    assert (
+        "`tcpreduce-conformance run reference --write-known-failures known.txt`" in passing.output
+    )
+    again = run_command(tmp_path, *shlex.split(passing.problems[0]["rerun"])[1:])
+    assert (again.status, again.outcomes) == (1, {A_MUST: "unexpected-pass"})
+
+
+def test_no_case_of_a_listed_rule_may_pass():
+    for case in all_cases():
+        with World(REFERENCE, case.role, 5) as world:
+            trial = run_trial(case, world, lambda: None, Settings(known_failures=[case.rule.id]))
+        assert trial.result.outcome == "unexpected-pass", case.id
+
+
+def test_a_shipped_list_is_not_the_one_to_rewrite():
+    settings = Settings(known_failures_file="builtin:rust", typed_choice=["next"], seed=3)
+    command = "run next --write-known-failures known-failures.txt --seed=3"
+    assert command in settings.advice_on_stale_list()
 
 
 def test_rewriting_a_list_keeps_what_still_holds():
@@ -64,47 +84,44 @@ def test_rewriting_a_list_keeps_what_still_holds():
     ]
     old = f"# ours\n{A_MUST}\ninfo.*  # on purpose\nlimit.rank/*\naddress.ipv6\n"
     new = "# ours\ninfo.*  # on purpose\naddress.ipv6\nlimit.rank/worker/4294967296  # why\n"
-    assert updated_text(old, results) == new
+    assert updated_text(old, results, "run port") == HEADING + new
 
 
 def test_rewriting_loses_none_of_the_users_comments():
-    old = f"# page\x0cbreak\n\n{A_MUST}  # ask Ann\n  # indented\ngone.rule # since May"
-    new = updated_text(old, [CaseResult(CASES[A_MUST], "pass")])
-    assert new.split("\n") == [
+    old = f"# page\x0cbreak\n\n{A_MUST}  # ask Ann\n  # indented\nsum.* # since May"
+    new = updated_text(old, [CaseResult(CASES[A_MUST], "pass")], "run port")
+    assert new.removeprefix(HEADING).split("\n") == [
         "# page\x0cbreak",
         "",
         f"# no longer listed: {A_MUST}  # ask Ann",
         "  # indented",
-        "# no longer listed: gone.rule # since May",
+        "sum.* # since May",
         "",
     ]
-    assert updated_text(new, []) == new
+    assert updated_text(new, [], "run port") == new
 
 
 def test_our_own_comments_do_not_pile_up():
-    failures = [CaseResult(case, "fail") for case in all_cases()[:30]]
-    assert updated_text(updated_text("", failures), []) == ""
-    diagnosed = [CaseResult(case, "fail", diagnosis="one bug") for case in all_cases()[:30]]
-    assert updated_text(updated_text("", diagnosed), []).count("\n") == 1
+    def once_mended(diagnosis):
+        cases = all_cases()[:30]
+        failures = [CaseResult(case, "fail", diagnosis=diagnosis) for case in cases]
+        old = updated_text("", failures, "run port")
+        return updated_text(old, [CaseResult(case, "pass") for case in cases], "run port")
+
+    assert once_mended(None) == ""
+    assert once_mended("one bug").count("\n") == 1
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["", "# soon\n", "*\n", "dedline.*\n", "frame.gone\n", "old.rule/pair/a+b\n", "sum.*\noops\n"],
-)
-def test_a_stale_or_misspelt_list_may_be_rewritten(tmp_path, text):
-    (tmp_path / "known.txt").write_text(text)
-    assert read_for_rewriting(tmp_path / "known.txt") == text
+def test_a_skipped_case_stays_listed_when_its_pattern_goes():
+    passing, skipped = (CASES[f"limit.rank/worker/{rank}"] for rank in (2**32, 2**32 + 1))
+    results = [CaseResult(passing, "pass"), CaseResult(skipped, "skipped")]
+    assert updated_text("limit.rank\n", results, "run port").startswith(HEADING + skipped.id)
+    assert updated_text("", results, "run port") == ""
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["numpy\npytest\n", "*.pyc\nbuild/\n", "/*\n *\n */\nint x;\n", "# Notes\nBuy milk.\n", "{}"],
-)
-def test_another_kind_of_file_may_not_be_rewritten(tmp_path, text):
-    (tmp_path / "other").write_text(text)
-    with pytest.raises(NoVerdictError, match=r"other:\d: this is not a known-failures list"):
-        read_for_rewriting(tmp_path / "other")
+def test_a_failure_of_reuse_alone_is_not_listed():
+    failure = CaseResult(CASES[A_MUST], "fail", is_only_when_reused=True)
+    assert updated_text(f"{A_MUST}\n", [failure], "run port") == ""
 
 
 @pytest.mark.parametrize(
@@ -135,42 +152,3 @@ def test_a_written_list_makes_the_same_run_green(tmp_path):
     gated = run_command(tmp_path, *interop, "--known-failures=known.txt")
     assert gated.status == 0
     assert set(gated.outcomes.values()) == {"pass", "known-failure"}
-
-
-LATER = "info.worker-world-size/worker/300"
-
-
-@pytest.mark.parametrize(
-    ("line", "outcome"),
-    [("info.worker-world-size", "pass"), ("info.*/worker/*", "pass"), (LATER, "unexpected-pass")],
-)
-def test_a_later_case_that_passes_is_exempt_unless_listed_by_its_id(tmp_path, line, outcome):
-    (tmp_path / "known.txt").write_text(f"{line}\n")
-    flags = ["--known-failures=known.txt", "--case", LATER, "--case", A_SHOULD]
-    first = "pass" if line == LATER else "unexpected-pass"
-    assert run_command(tmp_path, "run", *flags).outcomes == {LATER: outcome, A_SHOULD: first}
-
-
-def test_a_later_case_may_lack_the_request_that_a_listed_case_of_its_rule_lacks(tmp_path):
-    (tmp_path / "known.txt").write_text("allreduce.loopback-pair/world/sum\n")
-    cases = [
-        "allreduce.loopback-pair/world/beyond-buffers",
-        "deadline.call/worker/drip-reader-send",
-    ]
-    flags = ["--known-failures=known.txt", *(f"--case={it}" for it in cases)]
-
-    def outcomes(reply):
-        return run_command(tmp_path, "run", *flags, "--", greeting_then(tmp_path, reply)).outcomes
-
-    assert outcomes("echo @unsupported") == {cases[0]: "known-failure", cases[1]: "unsupported"}
-    assert outcomes("echo @error")[cases[0]] == "fail"
-
-
-def test_rewriting_keeps_a_pattern_that_only_a_later_case_passes():
-    failing, passing = CaseResult(CASES[A_SHOULD], "fail"), CaseResult(CASES[LATER], "pass")
-    assert updated_text(f"info.*\n{LATER}\n", [failing, passing]) == "info.*\n"
-    assert updated_text("info.*\n", [passing]) == ""
-
-
-def test_the_first_releases_cases_are_all_known():
-    assert sum(predicts_failure("*", case) for case in all_cases()) == 730

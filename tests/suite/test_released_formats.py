@@ -1,7 +1,8 @@
-"""Files that users have kept from release 0.1.0, checked through the command alone.
+"""Files that users have kept from releases 0.1.0 and 0.2.0.
 
-Never regenerate the fixtures. The release wrote the vectors, the timings and the plain list of
-known failures. It writes neither globs nor a configuration with every key, but accepts these.
+Never regenerate the fixtures. The releases wrote the vectors (both the same), the timings and the
+plain lists of known failures. They write neither globs nor a configuration with every key, but
+accept these. The stored reports are opened by test_reports_json.py and test_replacing.py.
 """
 
 import json
@@ -10,6 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from conformance.cases.registry import all_cases
+from conformance.cli.rewriting import ListRewriter
+from conformance.model.results import CaseResult
+from conformance.runner.config import load_config
+from conformance.runner.known_failures import read_globs
+from conformance.runner.settings import Settings
 from tests.command import run_command
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -56,10 +63,30 @@ def test_the_other_forms_in_a_stored_configuration_take_effect(project):
     assert (project / "built.sh").read_text() == ADAPTER
 
 
+def test_the_keys_of_the_second_release_are_read(project):
+    shutil.copy(FIXTURES / "config-0.2.0.toml", project / "tcpreduce.toml")
+    by_class, checkout = load_config(project / "tcpreduce.toml").implementations.values()
+    assert (by_class.python, by_class.reuse) == ("tcpreduce:TcpTransport", True)
+    assert (checkout.rust_source, checkout.known_failures) == (
+        str(project / "port"),
+        "builtin:rust",
+    )
+
+
+@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("known-failures-*")), ids=lambda p: p.name)
+def test_a_stored_list_is_rewritten_with_every_line_that_holds(tmp_path, stored):
+    path = Path(shutil.copy(stored, tmp_path))
+    settings = Settings(known_failures=read_globs(str(path), all_cases()))
+    results = [CaseResult(case, "fail" if settings.lists(case) else "pass") for case in all_cases()]
+    ListRewriter(path, settings, None, is_named=True).write(results)
+    assert path.read_text() == "# Known failures of: run reference\n" + stored.read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "listed"),
     [
         ("known-failures-0.1.0.txt", [LISTED]),
+        ("known-failures-0.2.0.txt", [LISTED, "info.worker-world-size/worker/300"]),
         (
             "known-failures-0.1.0-globs.txt",
             [LISTED, "info.rank/worker/258", "info.world-size/worker/2"],
@@ -75,13 +102,15 @@ def test_a_stored_list_excuses_the_same_cases(project, name, listed):
 def test_the_timings_keep_every_stored_key(tmp_path):
     flags = ["--ranks=2", "--sizes=16", "--turns=2", "--turn-seconds=0.001", "--json=bench.json"]
     assert run_command(tmp_path, "bench", "reference", *flags).status == 0
-    stored, current = load(FIXTURES / "bench-0.1.0.json"), load(tmp_path / "bench.json")
-    assert set(stored) <= set(current)
-    assert current["schema"] == stored["schema"]
-    (old,), (new,) = stored["results"], current["results"]
-    assert {key: type(new.get(key)) for key in old} == {key: type(old[key]) for key in old}
-    for key in old.keys() - {"microseconds", "time_us", "algbw", "busbw"}:
-        assert new[key] == old[key], key
+    current = load(tmp_path / "bench.json")
+    for release in ("0.1.0", "0.2.0"):
+        stored = load(FIXTURES / f"bench-{release}.json")
+        assert set(stored) <= set(current)
+        assert current["schema"] == stored["schema"]
+        (old,), (new,) = stored["results"], current["results"]
+        assert {key: type(new.get(key)) for key in old} == {key: type(old[key]) for key in old}
+        for key in old.keys() - {"microseconds", "time_us", "algbw", "busbw"}:
+            assert new[key] == old[key], key
     assert [type(turn) for turn in new["microseconds"]] == [float, float]
 
 

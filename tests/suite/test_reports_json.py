@@ -1,8 +1,10 @@
 """The JSON report and its published schema."""
 
 import json
+import platform
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 from typing import get_args
@@ -68,6 +70,14 @@ def test_a_stored_report_is_still_valid_and_none_of_its_keys_is_gone():
         assert set(old) <= set(current[name])
 
 
+def test_a_report_of_the_second_release_is_still_valid_and_none_of_its_keys_is_gone():
+    stored = json.loads(STORED.with_name("report-0.2.0.json").read_text())
+    VALIDATOR.validate(stored)
+    current = valid_report(run_of(result("fail"), reused=True))
+    assert set(stored) <= set(current)
+    assert {key for case in stored["cases"] for key in case} <= set(current["cases"][0])
+
+
 def test_keys_may_be_added():
     report = valid_report(interop_run())
     for written in objects_of(report).values():
@@ -88,7 +98,7 @@ def test_a_missing_or_mistyped_key_is_invalid(name, key):
 
 @pytest.mark.parametrize("outcome", get_args(Outcome))
 def test_a_case_gates_if_it_decides_the_verdict(outcome):
-    report = valid_report(run_of(result(outcome, "should")))
+    report = valid_report(run_of(result(outcome, "should"), result("pass")))
     assert report["cases"][0]["gates"] == (report["verdict"] != "pass")
 
 
@@ -136,5 +146,8 @@ def test_the_command_writes_every_report_and_valid_json(tmp_path, arguments, sta
     VALIDATOR.validate(report)
     assert report["verdict"] == verdict
     evidence = "divided by the world size" if report["cases"] else "no-such-adapter"
+    assert report["suite_version"] == version("tcpreduce")
+    assert platform.machine() in report["platform"]
     for name in RENDERERS:
-        assert evidence in (tmp_path / name).read_text(encoding="utf-8")
+        text = (tmp_path / name).read_text(encoding="utf-8")
+        assert all(fact in text for fact in (evidence, report["suite_version"], report["platform"]))

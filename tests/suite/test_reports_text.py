@@ -93,3 +93,30 @@ def test_a_report_names_the_source_and_its_hash(render):
 def test_json_has_sources_only_if_there_are_any():
     assert valid_report(run_of(result("pass"), sources=SOURCES))["sources"] == SOURCES
     assert "sources" not in valid_report(run_of(result("pass")))
+
+
+def test_a_warning_is_not_counted_as_a_failure():
+    warnings = [result("fail", "should", "a"), result("unsupported", "should", "b")]
+    run = run_of(result("pass"), *warnings, suite_version="1.2.3", platform="here")
+    for text in (on_a_terminal(run), RENDERERS["html"](run), RENDERERS["markdown"](run)):
+        assert "2 warning, 1 pass" in text
+        assert "tcpreduce 1.2.3 on here" in text
+        assert not re.search(r'1 fail|>fail<|"fail"', text)
+    run.strict = True
+    assert "FAIL: 1 pass, 1 fail, 1 unsupported" in on_a_terminal(run)
+
+
+@pytest.mark.parametrize("level", ["must", "should"])
+def test_a_real_failure_stands_above_a_stale_list_and_hides_no_advice(level):
+    stale = result("unexpected-pass", variant="listed")
+    run = run_of(stale, result("fail", level, "real"), strict=True)
+    stream = io.StringIO()
+    Terminal(stream).report(run, verbose=False, stopped_early=False)
+    for text in (stream.getvalue(), RENDERERS["markdown"](run), RENDERERS["html"](run)):
+        assert text.index("why real is fail") < text.index("why listed is unexpected-pass")
+
+
+def test_the_terminal_lists_unjudged_rules_only_without_a_failure():
+    unjudged = {"sum.float32": "it is not on the wire"}
+    assert "not judged" in on_a_terminal(run_of(result("pass"), unjudged=unjudged))
+    assert "not judged" not in on_a_terminal(run_of(result("fail"), unjudged=unjudged))

@@ -8,7 +8,7 @@ from conformance.model.results import CaseResult, Run
 from conformance.runner.config import from_command
 from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial
-from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, run_command
+from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, refusal_of, run_command
 
 CASES = {case.id: case for case in all_cases()}
 
@@ -36,6 +36,7 @@ def test_the_exit_status_of_each_outcome(outcome, must, should, strict_should):
 
 def test_a_run_without_results_has_no_verdict():
     assert Run("x").verdict == "error"
+    assert Run("x", results=[CaseResult(CASES[A_SHOULD], "skipped")]).verdict == "error"
 
 
 def test_a_filtered_run_passes_but_is_incomplete(tmp_path):
@@ -148,24 +149,25 @@ def test_a_plain_assert_in_a_case_is_an_ordinary_failure():
         (["run", "--timeout", "nan"], "not a number of seconds"),
         (["run", "-n", "-1"], "neither a number nor auto"),
         (["run", "--json", "no/such/folder.json"], "there is no folder"),
-        (["run", "--json", "a", "--known-failures", "a"], "given twice"),
+        (["run", "--json", "a", "--html", "a"], "given twice"),
         (["run", "-x", "--write-known-failures", "a"], "needs a complete run"),
         (["run", "port:Transport"], "--python port:Transport"),
         (["run", "--debug"], "--debug runs one case"),
         (["run", "--python", "a:B", "go"], "judges one implementation"),
+        (["run", "--python=a:B", "--python=c:D"], "--python is given twice"),
+        (["run", "--rust-source=yscv"], "applies only to the name rust"),
+        (["interop", "reference", "--rust-source=yscv"], "applies only to the name rust"),
+        (["bench", "reference", "--rust-source=yscv"], "applies only to the name rust"),
         (["mutants", "avrages"], "did you mean averages?"),
     ],
 )
-def test_bad_usage_is_refused_before_any_case(tmp_path, arguments, said):
-    finished = run_command(tmp_path, *arguments)
-    assert finished.status == 2
-    assert said in finished.output
-    assert list(tmp_path.iterdir()) == []
+def test_bad_usage_is_refused_before_any_case(tmp_path, monkeypatch, arguments, said):
+    monkeypatch.chdir(tmp_path)
+    assert said in refusal_of(*arguments)
 
 
-def test_what_has_no_effect_gets_a_warning(tmp_path):
-    sources = ["--rust-source=old.rs", "--rust-source=new.rs"]
-    finished = run_command(tmp_path, "interop", "reference", "reference", *sources, "--case=no")
-    assert "old.rs is ignored: only the last --rust-source counts" in finished.output
-    assert "new.rs is ignored: it applies only to the name rust" in finished.output
-    assert "reference is named 2 times, and counts once" in finished.output
+def test_what_has_no_effect_gets_a_warning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    said = refusal_of("interop", "reference", "reference", "--seed=1", "--seed=2", "--case=no")
+    assert "--seed 1 is ignored: only the last --seed counts" in said
+    assert "reference is named 2 times, and counts once" in said

@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from conformance.cli.outputs import write_output
-from conformance.cli.reporting import reported, write_known_failures
+from conformance.cli.outputs import write_text
+from conformance.cli.reporting import reported
+from conformance.cli.rewriting import ListRewriter
 from conformance.model.errors import NoVerdictError
 from conformance.reports.terminal import Terminal
+from conformance.runner.settings import Settings
 from tests.suite.fixtures.report_runs import result, run_of
 
 
@@ -32,6 +34,10 @@ def either_way(request, monkeypatch):
 
     if request.param == "in place":
         monkeypatch.setattr(Path, "replace", refuse)
+
+
+def write_known_failures(path, run):
+    ListRewriter(path, Settings(), None, is_named=True).write(run.results)
 
 
 @contextmanager
@@ -59,7 +65,7 @@ def test_a_file_keeps_its_link_owner_and_permissions(old, text):
     old.chmod(0o640)
     owner = os.getuid() or 1234
     os.chown(old, owner, -1)
-    write_output(link, text)
+    write_text(link, text)
     assert (link.is_symlink(), old.read_text()) == (True, text)
     assert (old.stat().st_mode & 0o777, old.stat().st_uid) == (0o640, owner)
     assert set(old.parent.iterdir()) == {old, link}
@@ -67,12 +73,12 @@ def test_a_file_keeps_its_link_owner_and_permissions(old, text):
 
 def test_a_reader_of_the_old_file_never_sees_half_of_the_new(old):
     with old.open() as reader:
-        write_output(old, "new")
+        write_text(old, "new")
         assert reader.read() == "# the old text\n"
 
 
 def test_a_new_file_has_the_usual_permissions(old):
-    write_output(old.with_name("n" * 255), "new")
+    write_text(old.with_name("n" * 255), "new")
     assert old.with_name("n" * 255).stat().st_mode == old.stat().st_mode
 
 
@@ -85,11 +91,11 @@ def test_a_pipe_is_written_and_not_read(tmp_path):
 
 def test_redirected_output_keeps_what_came_before(capfd, old):
     os.write(1, b"before\n")
-    write_output(Path("/dev/stdout"), "report\n")
+    write_text(Path("/dev/stdout"), "report\n")
     os.write(1, b"after\n")
     assert capfd.readouterr().out == "before\nreport\nafter\n"
     with old.open("a") as log:
-        write_output(Path(f"/dev/fd/{log.fileno()}"), "report\n")
+        write_text(Path(f"/dev/fd/{log.fileno()}"), "report\n")
     assert old.read_text() == "# the old text\nreport\n"
 
 
