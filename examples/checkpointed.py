@@ -30,7 +30,7 @@ def batch_gradients(model: Model, random: np.random.Generator) -> Model:
     task = str(random.choice(list(model)))
     inputs = random.standard_normal((BATCH, model[task].size), np.float32)
     error = inputs @ (model[task] - np.array(TRUE_WEIGHTS[task], np.float32))
-    # Zeros for the other tasks. Left out, their place would go to another rank's gradient.
+    # Zeros for the other tasks. Every rank must bring the same gradients to a step.
     unused = {name: np.zeros_like(weights) for name, weights in model.items()}
     return unused | {task: (2 * inputs.T @ error / BATCH).astype(np.float32)}
 

@@ -1,19 +1,17 @@
 """Gradient aggregation on top of a transport."""
 
-from collections import deque
-from itertools import repeat
-
-import numpy as np
 from numpy.typing import ArrayLike
 
-from tcpreduce import layout
-from tcpreduce.arithmetic import ieee_arithmetic
 from tcpreduce.arrays import readable_floats, writable_floats
-from tcpreduce.buffers import allocate
-from tcpreduce.errors import TransportError
 from tcpreduce.gradients import Gradients, in_order
-from tcpreduce.transport import TcpTransport, check_fits_frame, check_same_layout
-from tcpreduce.wire import Floats
+from tcpreduce.layout import Layout
+from tcpreduce.packing import Packing
+from tcpreduce.transport import TcpTransport, check_same_layout, reduce_gradients
+
+_NO_GRADIENTS = (
+    "got no gradients; a generator or other iterator is empty after its first use, so keep its "
+    "arrays in a list or dict"
+)
 
 
 class TcpAllReduceAggregator:
@@ -43,35 +41,18 @@ class TcpAllReduceAggregator:
         self._reduce(gradients, divisor=world_size)
 
     def check_layout(self, gradients: Gradients) -> None:
-        """Raise TransportError on every rank unless all have the same keys and shapes."""
-        check_same_layout(self._transport, layout.describe(in_order(gradients, readable_floats)))
+        """Raise TransportError on every rank unless all have the same keys, shapes and world size.
+
+        From then on, `sum` and `average` repeat the check whenever their gradients call for it.
+        """
+        layout = Layout.of(*in_order(gradients, readable_floats))
+        if not layout.shapes:
+            check_same_layout(self._transport, layout)  # so that the others learn what is missing
+            raise ValueError(_NO_GRADIENTS)
+        check_same_layout(self._transport, layout)
 
     def _reduce(self, gradients: Gradients, divisor: int) -> None:
-        arrays = [array for _, array in in_order(gradients, writable_floats)]
-        count = sum(array.size for array in arrays)
-        # The all-reduce checks too, but only after the packed copy has been paid for.
-        check_fits_frame(self._transport, count, "the set of gradients")
-        packed = allocate(count).view(np.float32)
-        slots = []
-        start = 0
-        for array in arrays:
-            slots.append(packed[start : start + array.size].reshape(array.shape))
-            slots[-1][...] = array
-            start += array.size
-        try:
-            self._transport.allreduce_sum(packed, out=packed)
-            if divisor > 1:
-                with ieee_arithmetic():
-                    packed /= np.float32(divisor)
-            _copy_all(arrays, slots)
-        except TransportError:
-            raise
-        except BaseException:
-            # The others may have their sums, so a retry here would meet their next round.
-            self._transport.close()
-            raise
-
-
-def _copy_all(targets: list[Floats], sources: list[Floats]) -> None:
-    # The loop runs inside one C call, where no signal handler can stop it halfway.
-    deque(map(np.ndarray.__setitem__, targets, repeat(...), sources), maxlen=0)
+        labels, arrays = in_order(gradients, writable_floats)
+        if not arrays:
+            raise ValueError(_NO_GRADIENTS)
+        reduce_gradients(self._transport, Packing(labels, arrays, divisor))

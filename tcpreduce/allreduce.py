@@ -10,14 +10,13 @@ import select
 from collections.abc import Sequence
 from select import POLLIN, POLLOUT
 
-import numpy as np
-
 from tcpreduce import sockets
 from tcpreduce.arithmetic import Adder
 from tcpreduce.arrays import has_wire_layout
 from tcpreduce.buffers import CHUNK, CHUNK_SIZE, Frame, Scratch
 from tcpreduce.connection import FRAME_START, Connection, write_to_all
 from tcpreduce.deadline import TICK_MS, Deadline
+from tcpreduce.overlap import overlaps_partly
 from tcpreduce.spin import Spinner
 from tcpreduce.watch import Watch
 from tcpreduce.wire import (
@@ -45,7 +44,8 @@ class Reducer(abc.ABC):
     def reduce(self, source: Floats, deadline: Deadline, out: Floats | None = None) -> None:
         """Sum `source` in place, or into `out`, which a failure may leave half written."""
         if not self._peers:
-            result = source
+            # Assignment in numpy goes wrong between some arrays that overlap.
+            result = source.copy() if out is not None and overlaps_partly(source, out) else source
         elif source.shape == self._outbox.shape:
             result = self._reduce_whole(source, deadline)
         elif source.size <= CHUNK:
@@ -53,9 +53,12 @@ class Reducer(abc.ABC):
             self._outbox.resize(source.shape, source.size)
             result = self._reduce_whole(source, deadline)
         else:
-            result = out if out is not None and has_wire_layout(out) else self._scratch.like(source)
+            if out is None or not has_wire_layout(out) or overlaps_partly(source, out):
+                result = self._scratch.like(source)
+            else:
+                result = out
             values = source
-            if not has_wire_layout(source) or np.may_share_memory(source, result):
+            if not has_wire_layout(source):
                 result[...] = source
                 values = result
             self._reduce_streaming(values.ravel(), result.ravel(), deadline)

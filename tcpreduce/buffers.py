@@ -20,7 +20,8 @@ def allocate(count: int) -> Floats:
     Some AMD processors copy several times slower between addresses that nearly line up so.
     """
     memory = np.empty(count + _PAGE // ELEMENT_SIZE, ELEMENT)
-    start = (_PAGE // 2 - memory.__array_interface__["data"][0]) % _PAGE // ELEMENT_SIZE
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    start = (_PAGE // 2 - address) % _PAGE // ELEMENT_SIZE
     return memory[start : start + count]
 
 

@@ -1,20 +1,21 @@
 """Frames over one socket."""
 
 import contextlib
+import errno
 import select
 import socket
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from select import POLLIN, POLLOUT
 
 import numpy as np
 
 from tcpreduce import sockets, waiting_read
 from tcpreduce.buffers import CHUNK, Frame
-from tcpreduce.deadline import TICK, TICK_MS, Deadline
+from tcpreduce.deadline import TICK_MS, Deadline
 from tcpreduce.errors import PeerClosedError
 from tcpreduce.sockets import MAX_TRANSFER, SEND_FLAGS
 from tcpreduce.spin import Spinner
+from tcpreduce.turn import Turn
 from tcpreduce.wire import (
     ELEMENT,
     WORD_SIZE,
@@ -44,8 +45,7 @@ class Connection:
         self.sent = self.received = FRAME_START
         self.poll_readable = sockets.poller_for(sock, POLLIN).poll
         self._poll_writable = sockets.poller_for(sock, POLLOUT).poll
-        self._send_lock = threading.Lock()
-        self._recv_lock = threading.Lock()
+        self.send_turn, self.recv_turn = Turn(str(self)), Turn(str(self))
         waiting_read.allow(sock)
 
     def __str__(self) -> str:
@@ -57,9 +57,9 @@ class Connection:
             data = data[:MAX_TRANSFER]
         try:
             size = self.sock.send(data, SEND_FLAGS)
-        except BlockingIOError:
-            return 0
         except OSError as error:
+            if _would_block(error):
+                return 0
             raise self._lost(error) from error
         self.sent += size
         return size
@@ -70,9 +70,9 @@ class Connection:
             space = space[:MAX_TRANSFER]
         try:
             size = self.sock.recv_into(space)
-        except BlockingIOError:
-            return 0
         except OSError as error:
+            if _would_block(error):
+                return 0
             raise self._lost(error) from error
         if not size:
             raise self._ended(self.received)
@@ -125,23 +125,21 @@ class Connection:
 
     def send_frame(self, values: Floats, deadline: Deadline) -> None:
         header, payload = encode_word(values.size), payload_of(values)
-        with self._turn(self._send_lock, deadline):
-            if values.size <= CHUNK:
-                self.write(memoryview(header + payload), deadline)
-            else:
-                self.write(header, deadline)
-                self.write(payload, deadline)
+        if values.size <= CHUNK:
+            self.write(memoryview(header + payload), deadline)
+        else:
+            self.write(header, deadline)
+            self.write(payload, deadline)
 
     def recv_frame(self, max_elements: int, deadline: Deadline) -> Floats:
-        with self._turn(self._recv_lock, deadline):
-            count = self.read_count(deadline)
-            check_count(count, max_elements, f"the frame from {self}")
-            # A count is only a claim, so the array grows as the values really arrive.
-            values: Floats = np.empty(min(count, CHUNK), ELEMENT)
-            self.read(payload_of(values), deadline)
-            while values.size < count:
-                values.resize(min(count, 2 * values.size), refcheck=False)
-                self.read(payload_of(values)[self.received :], deadline)
+        count = self.read_count(deadline)
+        check_count(count, max_elements, f"the frame from {self}")
+        # A count is only a claim, so the array grows as the values really arrive.
+        values: Floats = np.empty(min(count, CHUNK), ELEMENT)
+        self.read(payload_of(values), deadline)
+        while values.size < count:
+            values.resize(min(count, 2 * values.size), refcheck=False)
+            self.read(payload_of(values)[self.received :], deadline)
         return values.astype(np.float32, copy=False)
 
     def peek_header(self) -> bytes:
@@ -183,21 +181,18 @@ class Connection:
             ):
                 unread -= len(dropped)
 
-    @contextlib.contextmanager
-    def _turn(self, lock: threading.Lock, deadline: Deadline) -> Iterator[None]:
-        """Keep the frames of different threads apart."""
-        while not lock.acquire(timeout=TICK):
-            deadline.check(self)
-        yield
-        # Not released after an error: the next thread would start in the middle of a frame.
-        lock.release()
-
     def _ended(self, offset: int) -> PeerClosedError:
         where = "" if offset == FRAME_START else f" {offset - FRAME_START} bytes into a frame"
         return PeerClosedError(f"{self} closed the connection{where}")
 
     def _lost(self, error: OSError) -> PeerClosedError:
         return PeerClosedError(f"lost the connection to {self}: {error}")
+
+
+def _would_block(error: OSError) -> bool:
+    """Whether the socket itself said so. A signal handler may raise the same after bytes moved."""
+    is_from_handler = error.__traceback__ and error.__traceback__.tb_next
+    return error.errno == errno.EAGAIN and not is_from_handler
 
 
 def write_to_all(

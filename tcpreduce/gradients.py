@@ -1,7 +1,7 @@
 """A model's gradients, in an order that is the same on every rank."""
 
 import itertools
-from collections.abc import Callable, Iterable, KeysView, Mapping, Set
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence, Set, ValuesView
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,31 +14,47 @@ Gradients: TypeAlias = Iterable[ArrayLike] | Mapping[Any, ArrayLike]
 _SET_ITERATOR = type(iter(set[object]()))
 
 
-def in_order(gradients: Gradients, view: Callable[[object], Floats]) -> list[tuple[object, Floats]]:
-    """Each gradient's key or position, with its `view`."""
-    labelled: Iterable[tuple[object, object]]
+def in_order(
+    gradients: Gradients, view: Callable[[object], Floats]
+) -> tuple[Sequence[object], list[Floats]]:
+    """Return the gradients' keys or positions, and the `view` of each."""
+    labels, members = _labelled(gradients)
+    arrays: list[Floats] = []
+    try:
+        for member in members:
+            arrays.append(view(member))
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"gradient {labels[len(arrays)]!r}: {error}") from error
+    return labels, arrays
+
+
+def _labelled(gradients: Gradients) -> tuple[Sequence[object], Sequence[object]]:
+    if type(gradients) is list:
+        return range(len(gradients)), gradients
     if isinstance(gradients, Mapping):
         # Ranks may have filled their dicts in different orders.
-        labelled = [(key, gradients[key]) for key in _sorted_keys(gradients)]
-    elif hasattr(gradients, "shape"):
+        keys = _sorted_keys(gradients)
+        # A tensor can be the only key. Its values do not name it.
+        labels = range(1) if len(keys) == 1 and _is_tensor(keys[0]) else keys
+        return labels, [gradients[key] for key in keys]
+    if hasattr(gradients, "shape"):
         raise TypeError("expected a list or dict of arrays; for one array, use allreduce_sum")
-    elif isinstance(gradients, Set | _SET_ITERATOR) and not isinstance(gradients, KeysView):
+    if isinstance(gradients, Set | _SET_ITERATOR) and not isinstance(gradients, KeysView):
         raise TypeError(
             "expected a list or dict of arrays, got a set, which each rank would order differently"
         )
-    else:
-        labelled = enumerate(gradients)
-    arrays = []
-    for label, gradient in labelled:
-        try:
-            arrays.append((label, view(gradient)))
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"gradient {label!r}: {error}") from error
-    return arrays
+    # An iterator is used up even if a gradient is refused, so a second try cannot get just a part.
+    members = list(gradients)
+    # The names behind `dict.values()` let `check_layout` see a difference in order.
+    names = list(getattr(gradients, "mapping", ())) if isinstance(gradients, ValuesView) else []
+    is_named = names and all(isinstance(name, str) for name in names)
+    return names if is_named else range(len(members)), members
 
 
 def _sorted_keys(gradients: Mapping[Any, object]) -> list[Any]:
+    if set(map(type, gradients)) == {str}:
+        return sorted(gradients)
     advice = "the gradients' keys must sort the same way on every rank, as names do"
     # Tensors sort by their values, which may tie or differ between ranks.
     if len(gradients) > 1 and any(map(_is_tensor, gradients)):

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tcpreduce import broadcast, launchers, layout
+from tcpreduce import broadcast, launchers
 from tcpreduce.accept import WorkerAcceptor, accept_workers, listen
 from tcpreduce.address import Endpoint, format_address
 from tcpreduce.allreduce import CoordinatorReducer, WorkerReducer
@@ -21,7 +21,9 @@ from tcpreduce.connection import Connection
 from tcpreduce.deadline import Deadline, check_timeout, log
 from tcpreduce.dial import reach_coordinator
 from tcpreduce.errors import PeerIndexError, RankError, TransportError
+from tcpreduce.layout import Agreement, Layout
 from tcpreduce.lifecycle import Lifecycle
+from tcpreduce.packing import Packing
 from tcpreduce.spin import Spinner, has_a_core_each
 from tcpreduce.wire import (
     ELEMENT,
@@ -68,6 +70,7 @@ class TcpTransport:
         self._world_size = world_size
         self._max_elements = max_elements
         self._lifecycle = Lifecycle(peers, timeout)
+        self._agreement = Agreement(peers, rank, world_size)
         self._scratch = Scratch()
         spinner = Spinner() if has_a_core_each(world_size or rank + 1) else None
         reducer = WorkerReducer if rank else CoordinatorReducer
@@ -166,13 +169,14 @@ class TcpTransport:
         """
         connection = self._peer(peer)
         values = sendable_floats(data)
-        check_fits_frame(self, values.size, "the array")
+        check_count(values.size, self._max_elements, "the array")
         flat = np.ascontiguousarray(values, ELEMENT).ravel()
-        self._lifecycle.run(connection.send_frame, flat)
+        self._lifecycle.run(connection.send_frame, flat, connection.send_turn)
 
     def recv(self, peer: int) -> Floats:
         """Return a peer's next frame as a new, flat float32 array."""
-        return self._lifecycle.run(self._peer(peer).recv_frame, self._max_elements)
+        connection = self._peer(peer)
+        return self._lifecycle.run(connection.recv_frame, self._max_elements, connection.recv_turn)
 
     def allreduce_sum(self, data: ArrayLike, *, out: ArrayLike | None = None) -> None:
         """Replace `data` with its sum over all ranks, added in rank order.
@@ -188,14 +192,14 @@ class TcpTransport:
                 raise ValueError(f"out has shape {target.shape}, but data has {source.shape}")
             reduce = functools.partial(self._reducer.reduce, out=target)
         if source.size > self._max_elements:
-            check_fits_frame(self, source.size, "the array")
-        self._lifecycle.run(reduce, source, exclusive=True)
+            check_count(source.size, self._max_elements, "the array")
+        self._lifecycle.run(reduce, source)
 
     def broadcast(self, data: ArrayLike) -> None:
         """Replace `data` with rank 0's, bit for bit. If this raises, `data` is unchanged."""
         array = writable_floats(data)
-        check_fits_frame(self, array.size, "the array")
-        self._lifecycle.run(self._broadcast, array, exclusive=True)
+        check_count(array.size, self._max_elements, "the array")
+        self._lifecycle.run(self._broadcast, array)
 
     def barrier(self) -> None:
         """Return once every rank has called this."""
@@ -226,6 +230,13 @@ class TcpTransport:
         # A barrier, so that no rank succeeds unless all have the values.
         self._reducer.reduce(_NOTHING, deadline)
         array[...] = result  # free when they are the same array
+
+    def _reduce_gradients(self, packing: Packing, deadline: Deadline) -> None:
+        if self._agreement.has_begun:
+            self._agreement.check_if_new(Layout.of(packing.labels, packing.arrays), deadline)
+        packed = packing.pack()
+        self._reducer.reduce(packed, deadline, packed)
+        packing.unpack(packed)
 
     def _peer(self, index: int) -> Connection:
         index = _integer("peer", index)
@@ -261,19 +272,14 @@ def loopback_pair(
     )
 
 
-def check_fits_frame(transport: TcpTransport, count: int, subject: str) -> None:
-    """Raise if `count` is over the transport's limit. A method would add to the public API."""
-    check_count(count, transport._max_elements, subject)
+# The aggregator's two calls. As methods, they would add to the public API.
+def check_same_layout(transport: TcpTransport, layout: Layout) -> None:
+    transport._lifecycle.run(transport._agreement.check, layout)
 
 
-def check_same_layout(transport: TcpTransport, own_layout: str) -> None:
-    """Raise on every rank unless all bring the same layout."""
-    peers, rank = transport._peers, transport._rank
-    if rank:
-        check = functools.partial(layout.check_as_worker, peers[0], rank)
-    else:
-        check = functools.partial(layout.check_as_coordinator, peers)
-    transport._lifecycle.run(check, own_layout, exclusive=True)
+def reduce_gradients(transport: TcpTransport, packing: Packing) -> None:
+    check_count(packing.count, transport._max_elements, "the set of gradients")
+    transport._lifecycle.run(transport._reduce_gradients, packing)
 
 
 def _integer(name: str, value: int) -> int:

@@ -24,6 +24,9 @@ MAX_COUNT = 2**32 - 1
 MAX_WORLD_SIZE = 2**24
 # The starts of a TLS handshake record, of any version, that is shorter than 256 bytes.
 _SHORT_TLS_HELLOS = {bytes([0x16, 3, minor, 0]) for minor in range(5)}
+_EMPTY_FRAME_HINT = (
+    "; barrier, broadcast and check_layout start with 0, and so does a later sum of other gradients"
+)
 
 encode_word = struct.Struct("<I").pack
 
@@ -50,7 +53,7 @@ def length_mismatch(
 ) -> LengthMismatchError:
     """The error for a header that differs from this rank's own."""
     ours, theirs = decode_word(expected), decode_word(got)
-    hint = "" if ours and theirs else "; barrier, broadcast and check_layout start with 0"
+    hint = "" if ours and theirs else _EMPTY_FRAME_HINT
     return LengthMismatchError(
         f"allreduce length mismatch: expected {ours}, got {theirs} from {sender}{hint}"
     )

@@ -3,7 +3,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from tcpreduce import FrameTooLargeError, PeerClosedError, TcpAllReduceAggregator, aggregator
+from tcpreduce import FrameTooLargeError, PeerClosedError, TcpAllReduceAggregator, packing
 from tests.transport.helpers import (
     STREAMED,
     Background,
@@ -64,7 +64,7 @@ def test_a_failed_round_changes_no_gradient(lab):
 def test_ctrl_c_after_the_round_changes_nothing_and_closes_the_transport(lab, monkeypatch):
     coordinator, worker = lab.scripted_workers(2)
     worker.sendall(frame([10]))
-    monkeypatch.setattr(aggregator, "ieee_arithmetic", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(packing, "ieee_arithmetic", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         TcpAllReduceAggregator(coordinator).average([gradient := floats(1)])
     assert gradient == 1
@@ -83,6 +83,8 @@ def test_an_average_needs_the_world_size(lab):
         ({"w": floats(1), "bias": np.ones(1)}, TypeError, "gradient 'bias': .*float64"),
         ([floats(1), None], TypeError, "gradient 1: .*NoneType"),
         ([np.frombuffer(bytes(4), np.float32)], ValueError, "gradient 0: .*read-only"),
+        ([], ValueError, "got no gradients"),
+        ({}, ValueError, "got no gradients"),
         (floats(1, 2), TypeError, "use allreduce_sum"),
         ([floats(1, 2), floats(3, 4)], FrameTooLargeError, "4 elements"),
     ],
@@ -92,10 +94,39 @@ def test_a_bad_gradient_is_named(lab, gradients, error, message):
         TcpAllReduceAggregator(lab.pair(max_elements=3)[0]).sum(gradients)
 
 
+class OneShot:
+    """An iterable that is no iterator, and yet is empty after its first use."""
+
+    def __init__(self, arrays):
+        self._arrays = iter(arrays)
+
+    def __iter__(self):
+        return self._arrays
+
+
+@pytest.mark.parametrize("first", ["sum", "check_layout"])
+@pytest.mark.parametrize("second", ["sum", "average", "check_layout"])
+@pytest.mark.parametrize("make", [iter, lambda arrays: (array for array in arrays), OneShot])
+def test_gradients_that_are_used_up_are_refused(lab, make, first, second):
+    aggregator, gradients = TcpAllReduceAggregator(*lab.world(1)), make([floats(1)])
+    getattr(aggregator, first)(gradients)
+    with pytest.raises(ValueError, match="empty after its first use"):
+        getattr(aggregator, second)(gradients)
+    aggregator.sum([floats(1)])
+
+
+def test_a_second_try_does_not_sum_the_rest_of_an_iterator(lab):
+    aggregator, gradients = TcpAllReduceAggregator(*lab.world(1)), iter([None, floats(1)])
+    with pytest.raises(TypeError, match="gradient 0"):
+        aggregator.sum(gradients)
+    with pytest.raises(ValueError, match="no gradients"):
+        aggregator.sum(gradients)
+
+
 def test_too_many_gradients_are_refused_before_they_are_copied(lab, monkeypatch):
     coordinator, worker = lab.scripted_workers(2, max_elements=3)
     with monkeypatch.context() as patch:
-        patch.setattr(aggregator, "allocate", lambda count: pytest.fail("a copy was made"))
+        patch.setattr(packing, "allocate", lambda count: pytest.fail("a copy was made"))
         with pytest.raises(FrameTooLargeError, match=r"^the set of gradients has 4 .* limit of 3"):
             TcpAllReduceAggregator(coordinator).sum([floats(1, 2), floats(3, 4)])
     worker.sendall(frame([10, 20, 30]))

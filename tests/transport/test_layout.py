@@ -3,8 +3,24 @@
 import numpy as np
 import pytest
 
-from tcpreduce import TcpAllReduceAggregator, TransportError, TransportTimeoutError
-from tests.transport.helpers import Background, allreduce_together, floats, read_to_end, word
+from tcpreduce import (
+    TcpAllReduceAggregator,
+    TcpTransport,
+    TransportError,
+    TransportTimeoutError,
+    loopback_pair,
+)
+from tests.transport.helpers import (
+    Background,
+    allreduce_together,
+    floats,
+    frame,
+    read_to_end,
+    word,
+)
+
+BIAS = {"bias": floats(0, 0)}
+BIAS_LAYOUT = b"layout\ntcpreduce 0.3 or later, and a world of 2\n'bias' of shape (2,)"
 
 
 class Tensor:
@@ -21,6 +37,11 @@ class Tensor:
 
     def __lt__(self, other):
         return self.array[0] < other.array[0]
+
+
+class Lines:
+    def __repr__(self):
+        return "two\nlines"
 
 
 def zeros(*shape):
@@ -67,7 +88,8 @@ def test_ordered_containers_are_summed(lab, make):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        ({}, []),
+        ({Tensor(1): zeros(1)}, {Tensor(2): zeros(1)}),
+        ({Lines(): zeros(1)}, {Lines(): zeros(1)}),
         ({"a": zeros(2, 3), "größe\n\0": zeros()}, {"größe\n\0": zeros(), "a": zeros(3, 2).T}),
         ({(0, "w"): zeros(1)}, {(np.int64(0), np.str_("w")): zeros(1)}),
         ([floats(1)], [np.frombuffer(bytes(4), np.float32)]),
@@ -124,18 +146,96 @@ def test_a_difference_is_the_same_error_on_every_rank(lab, odd_rank, ours, their
             transport.allreduce_sum(floats(1))
 
 
+def test_the_values_of_dicts_that_were_filled_in_different_orders_differ(lab):
+    models = [{name: zeros(1) for name in order}.values() for order in ("ab", "ba")]
+    for call in start_checks(lab.pair(), models):
+        with pytest.raises(TransportError, match="in another order"):
+            call.result()
+
+
+@pytest.mark.parametrize("told", [2, 4])
+def test_a_worker_that_was_told_another_world_size_fails_every_rank(lab, told):
+    joining = lab.start_coordinator(3)
+    workers = [lab.worker(1, told), lab.worker(2)]
+    for call in start_checks([joining.result(), *workers], [[zeros(1)]] * 3):
+        with pytest.raises(TransportError, match=f"size: it is 3, but rank 1 was told {told}$"):
+            call.result()
+
+
+def test_a_worker_need_not_know_the_world_size(lab):
+    joining, worker = lab.start_coordinator(2), lab.worker(1)
+    calls = start_checks([joining.result(), worker], [[zeros(1)]] * 2)
+    assert [call.result() for call in calls] == [None, None]
+
+
+OTHER_CALLS = {
+    "allreduce_sum": TcpTransport.allreduce_sum,
+    "broadcast": TcpTransport.broadcast,
+    "barrier": lambda transport, _: transport.barrier(),
+    "sum": lambda transport, array: TcpAllReduceAggregator(transport).sum([array]),
+    "average": lambda transport, array: TcpAllReduceAggregator(transport).average([array]),
+}
+
+
 @pytest.mark.parametrize("checker", [0, 1])
+@pytest.mark.parametrize("other", OTHER_CALLS)
+def test_no_other_call_fits_a_check(checker, other):
+    lengths = [0, 1, 2, len(BIAS_LAYOUT) // 4]  # those of the check's frames, and its gradient's
+    for length in [0] if other == "barrier" else lengths:
+        world, array = loopback_pair(), np.ones(length, np.float32)
+        with world[0], world[1]:
+            checking = Background(TcpAllReduceAggregator(world[checker]).check_layout, BIAS)
+            if checker == 1 and length == 0 and other != "broadcast":
+                # A round of nothing has no value to get wrong. The next call fails instead.
+                OTHER_CALLS[other](world[0], array)
+            with pytest.raises(TransportError):
+                OTHER_CALLS[other](world[1 - checker], array)
+            with pytest.raises(TransportError):
+                checking.result()
+        assert (array == 1).all()
+
+
+def start_steps(world, steps_by_rank):
+    """Each rank checks its first gradients, and averages each of the others."""
+
+    def train(transport):
+        first, *steps = steps_by_rank[transport.rank]
+        TcpAllReduceAggregator(transport).check_layout(first)
+        for gradients in steps:
+            TcpAllReduceAggregator(transport).average(gradients)
+
+    return [Background(train, transport) for transport in world]
+
+
+def filled(names, value):
+    return {name: floats(value) for name in names}
+
+
 @pytest.mark.parametrize(
-    ("other", "arguments"),
-    [("allreduce_sum", [zeros(2)]), ("broadcast", [zeros(3)]), ("barrier", [])],
+    "plans",
+    [
+        ("xy x", "xy y"),  # each leaves out another gradient
+        ("x x", "x y"),
+        ("x y", "x x"),
+        ("x y x", "x y y"),  # both have been agreed on before
+        ("x y xy y", "x y xy x"),
+    ],
 )
-def test_a_rank_that_skips_the_check_makes_it_fail(lab, checker, other, arguments):
-    world = lab.pair()
-    skipping = Background(getattr(world[1 - checker], other), *arguments)
-    with pytest.raises(TransportError):
-        Background(TcpAllReduceAggregator(world[checker]).check_layout, [zeros(2)]).result()
-    skipping.thread.join()
-    assert not any(array.any() for array in arguments)
+def test_gradients_that_come_to_differ_after_a_check_are_never_mixed(lab, plans):
+    steps = [[filled(names, rank) for names in plans[rank].split()] for rank in range(2)]
+    for rank, call in enumerate(start_steps(lab.pair(), steps)):
+        with pytest.raises(TransportError, match=r"disagree|other gradients|rank 0"):
+            call.result()
+        assert steps[rank][-1] == filled(steps[rank][-1], rank)
+
+
+def test_gradients_may_change_on_all_ranks_at_once(lab):
+    plan = ["abc", "ab", "c", "ab", "bc", "ab"]
+    many = [range(count) for count in range(1, 70)]  # more than are remembered
+    steps = [[filled(names, rank) for names in [*plan, *many, *plan]] for rank in range(2)]
+    for rank, call in enumerate(start_steps(lab.pair(), steps)):
+        call.result()
+        assert all(gradients == filled(gradients, 0.5) for gradients in steps[rank][1:])
 
 
 def test_a_silent_peer_is_named_at_the_deadline(facing):
@@ -144,11 +244,16 @@ def test_a_silent_peer_is_named_at_the_deadline(facing):
         TcpAllReduceAggregator(transport).check_layout([zeros(1)])
 
 
-def test_the_bytes_of_a_check(facing):
+def test_the_bytes_of_a_check_and_of_the_sums_after_it(facing):
     transport, peer = facing()
-    from_coordinator = word(7) + b"layout\n'bias' of shape (2,)\0" + word(0)
-    from_worker = word(0) * 2
+    same = word(1) + b"ok\0\0"
+    sums = frame([0, 0]) * 2  # with no further check
+    from_coordinator = word(len(BIAS_LAYOUT) // 4) + BIAS_LAYOUT + same + sums
+    from_worker = word(0) + same + sums
     peer.sendall(from_coordinator if transport.rank else from_worker)
     with transport:
-        TcpAllReduceAggregator(transport).check_layout({"bias": zeros(2)})
+        aggregator = TcpAllReduceAggregator(transport)
+        aggregator.check_layout(BIAS)
+        for _ in range(2):
+            aggregator.sum({"bias": zeros(2)})
     assert read_to_end(peer) == (from_worker if transport.rank else from_coordinator)

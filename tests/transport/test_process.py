@@ -19,7 +19,7 @@ from tcpreduce import (
     TransportTimeoutError,
     loopback_pair,
 )
-from tests.transport.helpers import call, expect_frame, frame, read_to_end, word
+from tests.transport.helpers import call, expect_frame, floats, frame, read_to_end, word
 
 alone = pytest.mark.ranks(1)
 # Rank 0 is under test. Rank 1 plays its peers with raw sockets, and `transport` keeps them in step.
@@ -131,13 +131,48 @@ def test_ctrl_c_ends_a_round_and_releases_the_peer(transport, address, closes, c
 
 @alone
 def test_a_signal_handler_never_sees_some_gradients_summed_and_others_not(transport):
-    transport.allreduce_sum = lambda data, out: np.add(data, 1, out)
+    transport._reducer.reduce = lambda data, _, out: np.add(data, 1, out)
     gradients = [np.zeros(2**14, np.float32) for _ in range(64)]
     differences = []
     with alarms(0.0003, lambda *_: differences.append(gradients[0][0] - gradients[-1][0])):
         while len(differences) < 300 or gradients[0][0] < 20:
             TcpAllReduceAggregator(transport).sum(gradients)
     assert not any(differences)
+
+
+@alone
+def test_two_signals_at_once_leave_no_round_half_done():
+    both = {signal.SIGINT, signal.SIGTERM}
+
+    def deliver_both(*_):
+        signal.pthread_sigmask(signal.SIG_BLOCK, both)
+        for number in both:
+            signal.signal(number, signal.default_int_handler)
+            signal.raise_signal(number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, both)
+
+    def interrupted_round():
+        try:
+            worker.allreduce_sum(floats(2))
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [])  # runs any handler that is still due
+
+    coordinator, worker = loopback_pair()
+    worker._peers[0].read_whole = deliver_both  # once the frame is out
+    with coordinator, worker:
+        with pytest.raises(KeyboardInterrupt):
+            interrupted_round()
+        with pytest.raises(TransportError, match="earlier error: KeyboardInterrupt"):
+            worker.allreduce_sum(floats(200))
+
+
+@alone
+def test_a_handler_that_would_wait_for_the_call_it_interrupted_fails_at_once():
+    waiting, silent = loopback_pair(timeout=None)
+    waiting._peers[0].poll_readable = lambda _: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, lambda *_: waiting.recv(0))
+    with waiting, silent, pytest.raises(TransportError, match="its own call on rank 1"):
+        waiting.recv(0)
 
 
 @with_a_scripted_peer

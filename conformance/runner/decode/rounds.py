@@ -30,6 +30,10 @@ class Exchange(NamedTuple):
         # Each worker asks with an empty frame. `check_layout` starts in the same way.
         return "broadcast" if asked == {0} and len(answered) == 1 else "mismatch"
 
+    def is_layout(self) -> bool:
+        """Whether this broadcast starts a `check_layout`, which needs no barrier after it."""
+        return all(frame.start.startswith(b"layout\n", 4) for frame in self.answers.values())
+
     def slowest(self, since: float) -> tuple[int, float]:
         """The rank that the others waited for, and how long. The last round ended at `since`."""
         starts = sorted([(frame.began, rank) for rank, frame in self.sent.items()])

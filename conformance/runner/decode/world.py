@@ -100,7 +100,9 @@ class WorldDecoder:
         if self._open_broadcast and kind != "barrier":
             # Without its barrier, it was a round in which the workers' arrays were empty.
             self.note(rounds.different_lengths(self._open_broadcast))
-        self._open_broadcast = exchange if kind == "broadcast" else None
+        self._open_broadcast = (
+            exchange if kind == "broadcast" and not exchange.is_layout() else None
+        )
         if kind == "mismatch":
             self.note(rounds.different_lengths(exchange))
         elif len({frame.checksum for frame in exchange.answers.values()}) > 1:

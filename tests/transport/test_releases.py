@@ -1,16 +1,22 @@
-"""Worlds in which some ranks run release 0.1.0, which the fixture holds unchanged."""
+"""Worlds in which some ranks run an earlier release, which the fixtures hold unchanged."""
 
 import hashlib
 from pathlib import Path
 
 import pytest
 
-from tests.transport.helpers import STREAMED, sample
+from tcpreduce import TcpAllReduceAggregator, TransportError
+from tests.transport.helpers import STREAMED, floats, sample
 
-RELEASE = {
-    "PYTHONPATH": str(Path(__file__).parent / "fixtures" / "tcpreduce-0.1.0.zip"),
-    "PYTHONSAFEPATH": "1",  # or the checkout would come first
-}
+
+def release(number):
+    return {
+        "PYTHONPATH": str(Path(__file__).parent / "fixtures" / f"tcpreduce-{number}.zip"),
+        "PYTHONSAFEPATH": "1",  # or the checkout would come first
+    }
+
+
+RELEASE = release("0.1.0")
 COUNTS = [0, 1, 1024, 2**17, 2**17 + 1, STREAMED, 3]
 
 RANK = f"""
@@ -50,6 +56,31 @@ def test_old_and_new_ranks_work_and_fail_together(lab, releases):
     for count in COUNTS:
         digest.update(sample(count, 0) + sample(count, 1) + sample(count, 2))
     errors = ["LengthMismatchError", "PeerClosedError", "PeerClosedError"]
-    for rank, release, error in zip(ranks, releases, errors, strict=True):
-        expected = [release, digest.hexdigest(), "6.0 1.0 1.0", error]
+    for rank, age, error in zip(ranks, releases, errors, strict=True):
+        expected = [age, digest.hexdigest(), "6.0 1.0 1.0", error]
         assert lab.output_of(rank).splitlines() == expected
+
+
+@pytest.mark.parametrize("old_rank", [0, 1])
+def test_with_release_0_2_0_only_the_check_of_a_layout_fails(lab, old_rank):
+    code = """
+        with TcpTransport.from_env() as transport:
+            aggregator, weights = TcpAllReduceAggregator(transport), np.full(2, 2, np.float32)
+            aggregator.average({"w": weights})
+            transport.broadcast(weights)
+            transport.barrier()
+            try:
+                aggregator.check_layout({"w": weights})
+            except TransportError as error:
+                print(*weights, error)
+    """
+    old = lab.start_python(code, RANK=str(old_rank), WORLD_SIZE="2", **release("0.2.0"))
+    transport = lab.start_coordinator(2).result() if old_rank else lab.worker(1, 2)
+    aggregator, weights = TcpAllReduceAggregator(transport), floats(4, 4)
+    aggregator.average({"w": weights})
+    transport.broadcast(weights)
+    transport.barrier()
+    with pytest.raises(TransportError, match=r"tcpreduce 0\.3 or later") as caught:
+        aggregator.check_layout({"w": weights})
+    assert weights.tolist() == [3, 3]
+    assert lab.output_of(old) == f"3.0 3.0 {caught.value}"
