@@ -1,53 +1,102 @@
 """What torchrun, mpirun and Slurm tell a process through its environment."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tcpreduce.address import format_address
 from tcpreduce.errors import TransportError
 
-_SLURM = ("SLURM_PROCID", "SLURM_NTASKS")
+
+class Variables(NamedTuple):
+    rank: str
+    size: str
+
+
+_PLAIN = Variables("RANK", "WORLD_SIZE")
+_OPEN_MPI = Variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+_PMI = Variables("PMI_RANK", "PMI_SIZE")
+_SLURM_STEP = Variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+_SLURM_JOB = Variables("SLURM_PROCID", "SLURM_NTASKS")
 # Slurm is last: the others are often started inside its jobs, and inherit its variables.
-_RANK_AND_SIZE = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    _SLURM,
-)
+_IN_ORDER = (_PLAIN, _OPEN_MPI, _PMI, _SLURM_STEP, _SLURM_JOB)
+# Slurm keeps the step ids from here up for batch scripts, interactive shells and the like.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_SRUN_ADVICE = "start it with srun, or set RANK=0 and WORLD_SIZE=1 to run it alone"
 # torchrun's own store listens on MASTER_PORT, and the ports next to it are where people put
 # a second job.
 _PORT_OFFSET = 1000
 
 
 def find_rank_and_size(environ: Mapping[str, str]) -> tuple[int, int]:
-    rank, size = _first_pair(environ)
-    return _number(environ, rank), _number(environ, size)
-
-
-def find_doubt(environ: Mapping[str, str]) -> str | None:
-    """A reason to think that the world is not the one that the user started."""
+    """Raise if the variables show that this is not the world that the user started."""
     chosen = _first_pair(environ)
-    rank, size = find_rank_and_size(environ)
-    if chosen == _SLURM and size > 1 and rank == 0 and not environ.get("SLURM_STEP_ID"):
-        return "SLURM_STEP_ID is not set, so this may be the only process; start it with srun"
-    for pair in _RANK_AND_SIZE:
-        # -1 for what is unset: half a pair is evidence too.
-        other_rank, other_size = (
-            int(text) if (text := environ.get(name, "")).isdecimal() else -1 for name in pair
+    rank, size = _number(environ, chosen.rank), _number(environ, chosen.size)
+    if chosen in (_SLURM_STEP, _SLURM_JOB):
+        is_alone = size == 1 or _hint(environ, "SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
+        if is_alone and (tasks := _hint(environ, "SLURM_NTASKS")) > 1:
+            raise TransportError(
+                f"Slurm started only this process, in a job of SLURM_NTASKS={tasks}; {_SRUN_ADVICE}"
+            )
+    if names := _find_contradiction(environ, chosen, rank, size):
+        raise TransportError(
+            f"{describe(environ)}, but that contradicts {_settings(environ, *names)}; "
+            "unset those that are stale"
         )
-        # A smaller world is normal: one launcher may start another on each machine.
-        is_larger = other_size > size or other_rank >= size
-        # Everything that a batch script starts inherits its SLURM_PROCID of 0.
-        is_inherited = pair == _SLURM and other_rank == 0
-        has_another_rank = other_size == size and other_rank not in (-1, rank) and not is_inherited
-        if is_larger or has_another_rank:
-            return f"that contradicts {_settings(environ, *pair)}; unset those that are stale"
-    return None
+    return rank, size
+
+
+def may_lack_srun(environ: Mapping[str, str]) -> bool:
+    """Whether this looks like a batch script's only process. It could also be a real rank 0."""
+    return (
+        _first_pair(environ) == _SLURM_JOB
+        and not _was_started_by_srun(environ)
+        and _hint(environ, "SLURM_NTASKS") > 1
+    )
 
 
 def describe(environ: Mapping[str, str]) -> str:
     """Where the rank and world size came from, and any doubt about them."""
     source = f"the rank and world size come from {_settings(environ, *_first_pair(environ))}"
-    return f"{source}, but {doubt}" if (doubt := find_doubt(environ)) else source
+    if may_lack_srun(environ):
+        return f"{source}, but SLURM_STEP_ID is not set, so this may be alone; {_SRUN_ADVICE}"
+    return source
+
+
+def _find_contradiction(
+    environ: Mapping[str, str], chosen: Variables, rank: int, size: int
+) -> tuple[str, ...]:
+    """The variables that show a larger world, or another place in this one."""
+    if _hint(environ, "LOCAL_WORLD_SIZE") > size:
+        return ("LOCAL_WORLD_SIZE",)
+    if chosen == _PLAIN and environ.get("TORCHELASTIC_RUN_ID"):
+        return ()  # torchrun numbers its own processes, whatever started it
+    slurm = _SLURM_STEP if environ.get(_SLURM_STEP.size) else _SLURM_JOB
+    others = [_PLAIN, _OPEN_MPI]
+    # srun may repeat its own variables under the names of PMI.
+    if [environ.get(name) for name in _PMI] != [environ.get(name) for name in slurm]:
+        others.append(_PMI)
+    # Ranks inherit Slurm's variables from the shell of task 0, or from the helper that mpirun
+    # starts on each machine of the job. Neither says anything about a world of several.
+    is_inherited = chosen in (_OPEN_MPI, _PMI) or _hint(environ, slurm.rank) == 0
+    if _was_started_by_srun(environ) and not (is_inherited and size > 1):
+        others.append(slurm)
+    for other in others:
+        other_rank, other_size = _hint(environ, other.rank), _hint(environ, other.size)
+        # A smaller world is normal: one launcher may start another on each machine.
+        is_larger = other_size > size or other_rank >= size
+        has_another_rank = other_size == size and other_rank not in (-1, rank)
+        if other != chosen and (is_larger or has_another_rank):
+            return other
+    return ()
+
+
+def _was_started_by_srun(environ: Mapping[str, str]) -> bool:
+    """False in a batch script or an interactive shell, where SLURM_NTASKS is only what is free."""
+    return (
+        0 <= _hint(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP
+        or _hint(environ, _SLURM_STEP.size) > 1
+        or _hint(environ, _SLURM_STEP.rank) > 0
+    )
 
 
 def find_address(environ: Mapping[str, str]) -> str:
@@ -63,11 +112,11 @@ def find_address(environ: Mapping[str, str]) -> str:
     )
 
 
-def _first_pair(environ: Mapping[str, str]) -> tuple[str, str]:
-    for rank, size in _RANK_AND_SIZE:
-        if environ.get(rank) and environ.get(size):
-            return rank, size
-    expected = ", ".join("/".join(pair) for pair in _RANK_AND_SIZE)
+def _first_pair(environ: Mapping[str, str]) -> Variables:
+    for pair in _IN_ORDER:
+        if environ.get(pair.rank) and environ.get(pair.size):
+            return pair
+    expected = ", ".join("/".join(pair) for pair in _IN_ORDER)
     raise TransportError(
         "found no rank and world size in the environment; start the program with torchrun, "
         f"mpirun or srun, or set one of these pairs: {expected}"
@@ -76,6 +125,12 @@ def _first_pair(environ: Mapping[str, str]) -> tuple[str, str]:
 
 def _settings(environ: Mapping[str, str], *names: str) -> str:
     return " and ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
+
+
+def _hint(environ: Mapping[str, str], name: str) -> int:
+    """The value of a variable that is only evidence, or -1 if it is unset or no number."""
+    text = environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else -1
 
 
 def _number(environ: Mapping[str, str], name: str) -> int:

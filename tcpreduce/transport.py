@@ -133,7 +133,7 @@ class TcpTransport:
         The address is `TCPREDUCE_ADDR`, or else `MASTER_ADDR` with `MASTER_PORT` + 1000.
         """
         rank, world_size = launchers.find_rank_and_size(os.environ)
-        if launchers.find_doubt(os.environ):
+        if launchers.may_lack_srun(os.environ):
             log.warning("%s", launchers.describe(os.environ))
         join = functools.partial(cls.worker, rank=rank) if rank else cls.coordinator
         try:

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from tcpreduce import TcpTransport, TransportError, TransportTimeoutError
-from tcpreduce.launchers import find_address, find_doubt, find_rank_and_size
+from tcpreduce.launchers import find_address, find_rank_and_size, may_lack_srun
 from tests.support import require_program
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXAMPLE = str(EXAMPLES / "data_parallel.py")
-SLURM = {"SLURM_PROCID": "7", "SLURM_NTASKS": "9"}
+SLURM = {"SLURM_PROCID": "0", "SLURM_NTASKS": "9"}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ SLURM = {"SLURM_PROCID": "7", "SLURM_NTASKS": "9"}
         ({"RANK": "0", "WORLD_SIZE": "2"}, (0, 2)),
         ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"}, (2, 3)),
         ({"PMI_RANK": "3", "PMI_SIZE": "4"}, (3, 4)),
-        ({"WORLD_SIZE": "2"}, (7, 9)),
+        ({"WORLD_SIZE": "2"}, (0, 9)),
     ],
 )
 def test_a_launcher_inside_a_slurm_job_comes_first(environ, expected):
@@ -59,40 +59,83 @@ def variables(text):
     return dict(pair.split("=") for pair in text.split())
 
 
+def open_mpi(rank, size):
+    return f" OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE={size}"
+
+
+def srun(rank, size, step=0, job=None):
+    settings = f" SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS={size} SLURM_NTASKS={job or size}"
+    return f"{settings} SLURM_STEP_ID={step}"
+
+
+def torchrun(rank, size, local_size=1):
+    return f" RANK={rank} WORLD_SIZE={size} LOCAL_WORLD_SIZE={local_size} TORCHELASTIC_RUN_ID=none"
+
+
+ALONE = " RANK=0 WORLD_SIZE=1"
+BATCH = " SLURM_PROCID=0 SLURM_NTASKS=4"
+INTERACTIVE = srun(0, 1, step=4294967290, job=4)
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ("RANK=0 WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4", "WORLD_SIZE=4"),
-        ("RANK=0 WORLD_SIZE=1 SLURM_PROCID=0 SLURM_NTASKS=4", "SLURM_NTASKS=4"),
+        (ALONE + open_mpi(3, 4), "RANK=0 and WORLD_SIZE=1, but that contradicts .*_SIZE=4"),
+        (ALONE + open_mpi(0, 4), "OMPI_COMM_WORLD_SIZE=4"),
+        (ALONE + " PMI_RANK=1 PMI_SIZE=2", "PMI_RANK=1 and PMI_SIZE=2"),
+        (ALONE + srun(0, 4), "SLURM_STEP_NUM_TASKS=4"),
+        (ALONE + srun(0, 4) + " PMI_RANK=0 PMI_SIZE=4", "SLURM_STEP_NUM_TASKS=4"),
+        (ALONE + " SLURM_PROCID=3 SLURM_NTASKS=4", "SLURM_NTASKS=4"),
+        (ALONE + BATCH + " SLURM_STEP_ID=0", "SLURM_NTASKS=4"),
         ("RANK=0 WORLD_SIZE=4 PMI_RANK=3 PMI_SIZE=4", "PMI_RANK=3"),
+        ("RANK=0 WORLD_SIZE=4" + srun(3, 4), "SLURM_PROCID=3"),
+        ("RANK=1 WORLD_SIZE=2" + open_mpi(1, 4), "OMPI_COMM_WORLD_SIZE=4"),
         ("RANK=3 SLURM_PROCID=0 SLURM_NTASKS=1", "RANK=3"),
-        ("SLURM_PROCID=0 SLURM_NTASKS=4", "srun"),
+        ("WORLD_SIZE=4" + open_mpi(0, 1), "contradicts WORLD_SIZE=4"),
+        ("PMI_RANK=0 PMI_SIZE=1" + srun(2, 4), "SLURM_PROCID=2"),
+        (open_mpi(0, 1) + srun(2, 4), "SLURM_PROCID=2"),
+        (open_mpi(0, 1) + " PMI_RANK=1 PMI_SIZE=2", "PMI_SIZE=2"),
+        (torchrun(0, 1, local_size=4), "LOCAL_WORLD_SIZE=4"),
+        (INTERACTIVE, "only this process, in a job of SLURM_NTASKS=4; start it with srun"),
+        (BATCH + " SLURM_STEP_ID=4294967290", "start it with srun"),
     ],
 )
-def test_variables_that_cannot_all_be_right_are_named(settings, named):
-    assert named in find_doubt(variables(settings))
+def test_variables_that_cannot_all_be_right_are_refused(monkeypatch, settings, named):
+    monkeypatch.setattr(os, "environ", variables(settings))
+    with pytest.raises(TransportError, match=named):
+        TcpTransport.from_env()
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("settings", "expected"),
     [
-        "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0",
-        "SLURM_PROCID=0 SLURM_NTASKS=1",
-        "PMI_RANK=2 PMI_SIZE=4 SLURM_PROCID=2 SLURM_NTASKS=4",
-        "RANK=9 WORLD_SIZE=16 SLURM_PROCID=1 SLURM_NTASKS=2",  # srun starts a torchrun per machine
-        "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=4",
-        "RANK=1 WORLD_SIZE=2 PMI_RANK=none",
+        (srun(0, 4), (0, 4)),
+        (srun(0, 1), (0, 1)),
+        (srun(1, 2, job=4), (1, 2)),  # with --preserve-env
+        (BATCH + " SLURM_STEP_ID=0", (0, 4)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=1", (0, 1)),
+        ("PMI_RANK=2 PMI_SIZE=4" + srun(2, 4), (2, 4)),
+        ("RANK=2 WORLD_SIZE=4" + srun(2, 4), (2, 4)),
+        ("RANK=9 WORLD_SIZE=16" + srun(1, 2), (9, 16)),
+        (torchrun(9, 16, 8) + srun(1, 2), (9, 16)),
+        (torchrun(0, 2) + srun(1, 2), (0, 2)),  # torchrun puts the machines in its own order
+        (torchrun(0, 1) + srun(3, 4), (0, 1)),
+        (torchrun(0, 1) + open_mpi(3, 4), (0, 1)),
+        (torchrun(1, 2, 2) + BATCH, (1, 2)),
+        (open_mpi(3, 4) + BATCH, (3, 4)),
+        (open_mpi(1, 2) + BATCH, (1, 2)),
+        (open_mpi(0, 1) + BATCH, (0, 1)),
+        (open_mpi(1, 2) + INTERACTIVE, (1, 2)),
+        (open_mpi(1, 2) + srun(2, 3), (1, 2)),  # the step is that of mpirun's helpers
+        (open_mpi(1, 2) + srun(0, 4) + " PMI_RANK=0 PMI_SIZE=4", (1, 2)),  # in `srun --pty bash`
+        (ALONE + BATCH, (0, 1)),
+        (ALONE + INTERACTIVE, (0, 1)),
+        ("RANK=1 WORLD_SIZE=2 PMI_RANK=none", (1, 2)),
     ],
 )
-def test_the_usual_nestings_of_launchers_raise_no_doubt(settings):
-    assert find_doubt(variables(settings)) is None
-
-
-def test_a_doubtful_world_of_one_is_not_silent(monkeypatch, caplog):
-    monkeypatch.setattr(os, "environ", variables("RANK=0 WORLD_SIZE=1 PMI_RANK=1 PMI_SIZE=2"))
-    with TcpTransport.from_env() as transport:
-        assert transport.world_size == 1
-    assert "RANK=0 and WORLD_SIZE=1, but that contradicts PMI_RANK=1 and PMI_SIZE=2" in caplog.text
+def test_the_usual_nestings_of_launchers_raise_no_doubt(settings, expected):
+    assert find_rank_and_size(variables(settings)) == expected
+    assert not may_lack_srun(variables(settings))
 
 
 def test_a_batch_script_without_srun_is_told_before_and_after_its_wait(lab, monkeypatch, caplog):
