@@ -1,6 +1,7 @@
 """The `decode` command."""
 
 import argparse
+import io
 import os
 import sys
 import time
@@ -17,11 +18,18 @@ from conformance.reports.terminal import Terminal
 from conformance.runner.options import JUDGING, declare, whole_number
 
 _SECONDS_BETWEEN_LINES = 5
+_STANDARD_INPUT = Path("-")
+_BUFFER_BYTES = 2**16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("capture", metavar="CAPTURE", type=Path, help="a pcap or pcapng file")
+    add(
+        "capture",
+        metavar="CAPTURE",
+        type=Path,
+        help="a pcap or pcapng file, or - for standard input",
+    )
     port = whole_number(1, 65535)
     add("--port", metavar="N", type=port, help="the coordinator's (default: find it)")
     declare(add, {"strict": {**JUDGING["strict"], "help": "warnings gate too"}})
@@ -40,20 +48,30 @@ def _execute(options: argparse.Namespace) -> int:
 
     check_outputs(options)
     terminal, path = Terminal(sys.stdout), options.capture
-    with reported(options, terminal, verbose=options.verbose, subject=str(path)) as run:
+    name = "standard input" if path == _STANDARD_INPUT else str(path)
+    with reported(options, terminal, verbose=options.verbose, subject=name) as run:
         try:
-            with path.open("rb") as file:
+            with _opened(path) as file:
+                if file.isatty():
+                    raise NoVerdictError("it is a terminal", "name a file, or pipe a capture in")
                 size = os.fstat(file.fileno()).st_size
                 require_within_limit(size)
-                with _showing_progress(terminal, size) as on_progress:
-                    Decoding(run, options.port).read(file, on_progress)
+                with _showing_progress(terminal, size) as show:
+                    # The size of a compressed file counts its own bytes.
+                    decoding = Decoding(run, options.port)
+                    decoding.read(file, lambda read: show(file.tell() if size else read))
         except BrokenPipeError:
             raise
         except OSError as error:
-            raise NoVerdictError(f"cannot read {path}: {error.strerror}") from None
+            raise NoVerdictError(f"cannot read {name}: {error.strerror}") from None
         except NoVerdictError as error:
-            raise NoVerdictError(f"cannot judge {path}: {error.cause}", error.hint) from None
+            raise NoVerdictError(f"cannot judge {name}: {error.cause}", error.hint) from None
     return run.exit_status
+
+
+def _opened(path: Path) -> io.BufferedReader:
+    raw = io.FileIO(0, closefd=False) if path == _STANDARD_INPUT else io.FileIO(path)
+    return io.BufferedReader(raw, _BUFFER_BYTES)
 
 
 @contextmanager

@@ -23,6 +23,10 @@ def first_few(items: Sequence[object], most: int = 8) -> str:
     return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
 
 
+def ranks_in_words(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks)}"
+
+
 def title(world: CapturedWorld) -> str:
     ranks, rounds = count_of(len(world.members), "rank"), count_of(world.round_count, "round")
     return f"port {world.port}: {ranks}, {rounds}"

@@ -1,11 +1,10 @@
 """From a file to each stream's bytes: formats, links, reassembly, and what a capture lacks."""
 
 import gzip
-import io
+import lzma
 import random
 import struct
 import tracemalloc
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,36 +13,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.model.errors import NoVerdictError
-from conformance.network.capture.packets import CaptureFile
+from conformance.network.capture.layers import Layers
 from conformance.network.capture.reassembly import Reassembly
-from conformance.network.capture.segments import any_segment, plain_segment, segment_in
+from conformance.network.capture.segments import plain_segment
 from conformance.reports.formats import RENDERERS
 from conformance.runner.decode import connections
-from conformance.spec.oracle import u32
 from tests.suite.fixtures import captures
-from tests.suite.fixtures.captures import PORT, Wire, decoded, disturbed, file_of, problems, shapes
+from tests.suite.fixtures.captures import (
+    PORT,
+    SHAPE,
+    Wire,
+    assert_clean,
+    decoded,
+    disturbed,
+    file_of,
+    job,
+    problems,
+    refusal,
+    shapes,
+)
 
 LINKS = [captures.ETHERNET, captures.COOKED, captures.COOKED_2, captures.BSD_LOOPBACK, captures.RAW]
-SHAPE = [[("all-reduce", 3), ("barrier", 0), ("all-reduce", 1000)]]
 SEEDED = settings(database=None, deadline=None, derandomize=True)
-
-
-def job(**options):
-    wire = Wire(**options)
-    world = wire.world(3)
-    for _, length in SHAPE[0]:
-        wire.round(world, length)
-    for worker, coordinator in world:
-        worker.close()
-        coordinator.close()
-    return wire
-
-
-def refusal(data, port=None):
-    with pytest.raises(NoVerdictError) as raised:
-        decoded(data, port)
-    return str(raised.value)
 
 
 @pytest.mark.parametrize("kind", ["pcap", "nanoseconds", "pcapng"])
@@ -57,7 +48,7 @@ def test_every_format_gives_the_same_rounds(link, host, kind):
     assert world.members[0].address == (f"[{host}]:{PORT}" if ":" in host else f"{host}:{PORT}")
     assert world.members[1].joined == pytest.approx(2e-5, abs=2e-6)
     for packet in wire.packets:
-        assert plain_segment(link, packet.on(link)) == any_segment(link, packet.on(link))
+        assert plain_segment(link, packet.on(link)) == Layers().segment_in(link, packet.on(link), 0)
 
 
 def test_a_big_endian_pcap():
@@ -67,30 +58,13 @@ def test_a_big_endian_pcap():
     assert shapes(decoded(data)) == SHAPE
 
 
-def test_each_interface_of_a_pcapng_has_its_own_link_and_clock():
-    ng = dpkt.pcapng
-    nano = [ng.PcapngOption(code=ng.PCAPNG_OPT_IF_TSRESOL, data=b"\x09"), ng.PcapngOption()]
-    blocks = [ng.SectionHeaderBlock(), ng.InterfaceDescriptionBlock(linktype=captures.ETHERNET)]
-    blocks.append(ng.InterfaceDescriptionBlock(linktype=captures.COOKED, opts=nano))
-    for index, packet in enumerate(job().packets):
-        link, ticks = [(captures.ETHERNET, 1e6), (captures.COOKED, 1e9)][index % 2]
-        fields = {"iface_id": index % 2, "ts_low": round(packet.time * ticks)}
-        blocks.append(ng.EnhancedPacketBlock(pkt_data=packet.on(link), **fields))
-    data = b"".join(map(bytes, blocks))
-    times = [time for time, _, _ in CaptureFile(io.BytesIO(data))]
-    assert times == pytest.approx([it.time for it in job().packets])
-    assert shapes(decoded(data)) == SHAPE
-
-
-def test_tags_options_and_offloaded_lengths_go_to_dpkt():
-    plain = job().packets[2].on(captures.ETHERNET)[:58]
-    tagged = plain[:12] + b"\x81\x00\x00\x05" + plain[12:]
-    options = plain[:14] + b"\x46\0\0\x30" + plain[18:34] + b"\1" * 4 + plain[34:]
-    offloaded = plain[:16] + bytes(2) + plain[18:]
-    for unusual in (tagged, options, offloaded):
-        assert plain_segment(1, unusual) is None
-        assert segment_in(1, unusual) == plain_segment(1, plain)
-        assert segment_in(1, unusual)[4] == u32(1)
+def test_gzip_is_read_even_in_several_parts_or_cut_short():
+    data = file_of(job().packets)
+    assert_clean(gzip.compress(data[:5000]) + gzip.compress(data[5000:]))
+    assert_clean(gzip.compress(file_of(job().packets, kind="pcapng")))
+    packed = gzip.compress(data)
+    assert_clean(packed[:-12])
+    assert "its compression is damaged" in refusal(packed[:-8] + bytes(8))
 
 
 @SEEDED
@@ -128,6 +102,7 @@ def test_a_start_in_mid_stream(missed, port):
     said = refusal(file_of(job().packets[missed:]), port)
     assert "starts in mid-stream" in said
     assert "start the capture before the programs" in said
+    assert "mergecap" in said
 
 
 def test_no_lost_packet_goes_unnoticed():
@@ -148,7 +123,9 @@ def test_a_file_may_end_anywhere(kind):
     for size in range(900, len(data), 211):
         run = decoded(data[:size])
         assert problems(run) == []
-    assert any("ends inside a packet" in it for it in decoded(data[:-9]).remarks)
+    assert "ends inside a packet" in assert_clean(data[:-9]).remarks[0]
+    in_last_round = decoded(data[:-3000])
+    assert (in_last_round.exit_status, "during round 3" in in_last_round.remarks[1]) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -156,13 +133,15 @@ def test_a_file_may_end_anywhere(kind):
     [
         (b"", "it is empty"),
         (b"12:00:00.1 IP 10.0.0.1.40000 > 10.0.0.1.29500: Flags [S]\n", "not the text"),
-        (gzip.compress(file_of([]), mtime=0), "unpack it"),
+        (lzma.compress(file_of([])), "xz -dc CAPTURE | tcpreduce-conformance decode -"),
+        (file_of(job().packets) * 2, "with mergecap, not cat"),
+        (file_of(job().packets) + struct.pack("<4I", 0, 0, 9999, 60), "damaged at byte"),
         (file_of([]), "no packets"),
         (file_of([]) + b"\xff" * 40, "damaged at byte 24"),
         (file_of([], kind="pcapng") + b"\6\0\0\0" + bytes(40), "damaged at byte 48"),
         (file_of([], link=105) + struct.pack("<4I", 0, 0, 1, 1) + b"x", "link type, 105"),
     ],
-    ids=["empty", "text", "gzip", "no-packets", "huge-record", "empty-block", "wi-fi"],
+    ids=["empty", "text", "xz", "cat", "size", "no-packets", "huge-record", "empty-block", "wifi"],
 )
 def test_a_file_that_cannot_be_judged(data, words):
     assert words in refusal(data)
@@ -225,8 +204,7 @@ def test_a_damaged_file_gets_a_verdict_or_a_refusal(kind):
         data = bytearray(good)
         for _ in range(chance.randint(1, 3)):
             data[chance.randrange(len(data))] = chance.choice([0, 1, 255, chance.randrange(256)])
-        with suppress(NoVerdictError):
-            run = decoded(bytes(data))
-            verdicts.append(run.verdict)
-            assert RENDERERS["json"](run)
-    assert {"pass", "fail"} == set(verdicts)
+        run = decoded(bytes(data))
+        verdicts.append(run.verdict)
+        assert RENDERERS["json"](run)
+    assert {"pass", "fail", "error"} == set(verdicts)

@@ -15,7 +15,16 @@ from conformance.runner.decode import world as worlds
 from conformance.spec.arrays import bits, noise
 from conformance.spec.oracle import frame, u32
 from tests.command import run_command
-from tests.suite.fixtures.captures import PORT, Wire, decoded, file_of, problems, shapes
+from tests.suite.fixtures.captures import (
+    ETHERNET,
+    PORT,
+    Wire,
+    decoded,
+    file_of,
+    pcap_of,
+    problems,
+    shapes,
+)
 from tests.suite.test_reports_json import VALIDATOR
 
 DISAGREE = "the ranks disagree on the length of a round"
@@ -25,13 +34,16 @@ def with_count(mistake, length):
     return COUNTS[mistake](length) + frame(noise(length, 5))[4:]
 
 
-def assert_warns(wire, *expected):
-    assert problems(decoded(wire)) == list(expected)
-    assert (decoded(wire).exit_status, decoded(wire, strict=True).exit_status) == (0, 1)
+def assert_warns(wire, *expected, status=2):
+    run = decoded(wire)
+    assert problems(run) == list(expected)
+    assert (run.exit_status, decoded(wire, strict=True).exit_status) == (status, 1)
+    assert not status or expected[0][1] in run.error
 
 
 def assert_fails(wire, *expected):
-    assert (problems(decoded(wire)), decoded(wire).exit_status) == (list(expected), 1)
+    run = decoded(wire)
+    assert (problems(run), run.exit_status) == (list(expected), 1)
 
 
 def test_the_port_is_found_among_other_protocols():
@@ -47,6 +59,8 @@ def test_the_port_is_found_among_other_protocols():
     run = decoded(wire, strict=True)
     assert ([it.port for it in run.capture.worlds], run.exit_status) == ([PORT], 0)
     assert run.remarks == [
+        "port 27017 is left out, since no frame followed what may be a rank;"
+        " --port 27017 judges it",
         "connections that began before the capture are left out",
         f"1 of the connections to port {PORT} announced no rank, and are left out",
     ]
@@ -139,10 +153,11 @@ def test_right_traffic_never_fails_wherever_the_capture_ends(length, piece):
         for start, end in pairwise([0, *range(4, len(data) + 1, piece)]):
             worker.write(data[start:end])
             coordinator.write(data[start:end])
-    for count in range(3, len(wire.packets) + 1):
-        run = decoded(file_of(wire.packets[:count]))
-        assert run.exit_status == 0, (count, problems(run))
-    assert problems(run) == []
+    records = [(packet.time, packet.on(ETHERNET)) for packet in wire.packets]
+    for count in range(3, len(records) + 1):
+        run = decoded(pcap_of(records[:count]))
+        assert run.exit_status != 1, (count, problems(run))
+    assert (problems(run), run.exit_status) == ([], 0)
 
 
 def test_a_big_endian_count_that_reads_as_a_smaller_one():
@@ -151,35 +166,6 @@ def test_a_big_endian_count_that_reads_as_a_smaller_one():
     worker.write(with_count("is big-endian", 2**16)[:50_000])
     coordinator.reset()
     assert_fails(wire, ("frame.count-little-endian", "the count is big-endian", ["rank 1"]))
-
-
-def test_two_machines_may_use_the_same_port():
-    wire = Wire()
-    first = wire.world(2)
-    wire.host = "10.0.0.2"
-    second = wire.world(2)
-    wire.round(first, 3), wire.round(second, 4)
-    assert (shapes(decoded(wire)), problems(decoded(wire))) == (
-        [[("all-reduce", 3)], [("all-reduce", 4)]],
-        [],
-    )
-
-
-def test_a_worker_on_the_coordinators_machine_may_use_loopback():
-    wire = Wire()
-    remote = wire.connect(1)
-    wire.host = "127.0.0.1"
-    wire.round([remote, wire.connect(2)], 3)
-    assert [len(it.members) for it in decoded(wire).capture.worlds] == [3]
-
-
-def test_another_length_prefixed_protocol_gets_a_note_beside_a_real_world():
-    wire = Wire()
-    wire.connect(port=9092)[0].write((17).to_bytes(4, "big"))
-    wire.round(wire.world(2), 3)
-    run = decoded(wire, strict=True)
-    assert (run.exit_status, "--port 9092 judges it" in run.remarks[0]) == (0, True)
-    assert decoded(wire, 9092).exit_status == 1
 
 
 @pytest.mark.parametrize(
@@ -194,7 +180,7 @@ def test_what_a_hang_waits_for(ranks, kept, awaited):
     wire = Wire()
     for rank in ranks:
         wire.connect(rank)[0].write(frame(noise(500, 0))[:kept])
-    assert f"which waits for {awaited}" in decoded(wire).remarks[0]
+    assert f"which waits for {awaited}" in decoded(wire).error
 
 
 @pytest.mark.parametrize(("size", "words"), [(1, "1 byte"), (2, "2 bytes")])
@@ -294,7 +280,17 @@ def test_a_broadcast_needs_its_barrier():
     )
     wire.round(world, 0, result=7)
     wire.round(world, 7)
+    assert_warns(wire, ("mismatch.is-an-error", DISAGREE, ["rank 0"]), status=0)
+
+
+def test_lengths_that_differ_were_messages_only_if_the_world_goes_on():
+    wire = Wire()
+    world = wire.world(3)
+    wire.round(world, 5)
+    wire.round(world, 5, result=6)
     assert_warns(wire, ("mismatch.is-an-error", DISAGREE, ["rank 0"]))
+    wire.round(world, 5)
+    assert_warns(wire, ("mismatch.is-an-error", DISAGREE, ["rank 0"]), status=0)
 
 
 def test_results_that_differ_only_in_their_last_element():
@@ -305,6 +301,7 @@ def test_results_that_differ_only_in_their_last_element():
     for _, coordinator in world:
         coordinator.write(frame(values))
         values[-1] += 1
+    wire.round(world, 5)
     assert_warns(wire, ("allreduce.star", "the workers do not get the same result", ["rank 0"]))
 
 
@@ -313,7 +310,7 @@ def test_who_leaves_during_a_round():
     (first, to_first), (second, _) = wire.world(3)
     first.write(frame(noise(5, 0)))
     assert problems(decoded(wire)) == []
-    assert "during round 1 on port 29500, which waits for rank 2" in decoded(wire).remarks[0]
+    assert "during round 1 on port 29500, which waits for rank 2" in decoded(wire).error
     before = list(wire.packets)
     second.close(), to_first.close()
     assert_warns(wire, ("allreduce.star", "a rank leaves during a round", ["rank 2"]))

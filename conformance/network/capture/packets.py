@@ -1,22 +1,24 @@
 """The packets of a pcap or pcapng file.
 
 dpkt's own readers trust every length in the file, and know only a pcapng's first interface. So
-this walks the records, with dpkt's description of each.
+this walks the records itself.
 """
 
+import heapq
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-import dpkt
 from dpkt import pcap, pcapng
 
 from conformance.model.errors import NoVerdictError
 
 MAX_CAPTURE_BYTES = 16 * 2**30
-# Seconds since 1970, the type of link, and the bytes.
-Packet = tuple[float, int, bytes]
+# The packets of several interfaces wait for earlier ones until they take this much memory.
+MAX_SORTED_BYTES = 2**25
+# Seconds since 1970 if the file says, the type of link, the bytes, and the size before any cut.
+Packet = tuple[float | None, int, bytes, int]
 
 _LONGEST_RECORD = 2**24
 _MOST_INTERFACES = 2**12
@@ -24,11 +26,15 @@ _LINK_TYPE_BITS = 0xFFFF
 _NANOSECOND_MAGICS = (pcap.TCPDUMP_MAGIC_NANO, pcap.PMUDPCT_MAGIC_NANO)
 _SECTION_START = pcapng.PCAPNG_BT_SHB.to_bytes(4, "big")
 _BYTE_ORDERS = {struct.pack(f"{order}I", pcapng.BYTE_ORDER_MAGIC): order for order in "<>"}
-_SHORTEST_BLOCK = 12
+# A block's type, its size, and the first word of its body.
+_BLOCK_START = 12
 _PACKET_BLOCK_HEADER = 16
+_PACKET_BLOCKS = (pcapng.PCAPNG_BT_EPB, pcapng.PCAPNG_BT_PB, pcapng.PCAPNG_BT_SPB)
+# What Python needs to hold a packet, beside its bytes.
+_OVERHEAD = 256
 _HOW_TO_CAPTURE = (
     "give the file that `tcpdump -w FILE` or Wireshark has saved, not the text that they print;"
-    " unpack it if it is compressed"
+    " `editcap CAPTURE new.pcapng` converts other formats"
 )
 
 
@@ -38,11 +44,14 @@ def require_within_limit(size: int) -> None:
         raise NoVerdictError(cause, "keep its start: editcap -r CAPTURE start.pcap 1-200000")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Interface:
     link: int
+    snap_length: int
     ticks_per_second: int
     first_second: int
+    # The latest time of any of its packets so far.
+    latest: float = 0.0
 
 
 class CaptureFile:
@@ -53,12 +62,13 @@ class CaptureFile:
         # As when tcpdump was killed. The packets before the cut are still good.
         self.is_cut_short = False
         self._file = file
+        self._interface_count = 0
 
     def __iter__(self) -> Iterator[Packet]:
-        start = self._file.read(_SHORTEST_BLOCK)
-        if len(start) == _SHORTEST_BLOCK:
+        start = self._file.read(_BLOCK_START)
+        if len(start) == _BLOCK_START:
             if start[:4] == _SECTION_START and start[8:] in _BYTE_ORDERS:
-                return self._blocks(start)
+                return self._in_order(self._blocks(start))
             if (magic := int.from_bytes(start[:4], "big")) in pcap.MAGIC_TO_PKT_HDR:
                 return self._records(start, magic)
         cause = "it is not a pcap or pcapng capture" if start else "it is empty"
@@ -67,65 +77,99 @@ class CaptureFile:
     def _records(self, start: bytes, magic: int) -> Iterator[Packet]:
         header = struct.Struct(pcap.MAGIC_TO_PKT_HDR[magic].__hdr_fmt__)
         file_header = pcap.LEFileHdr if header.format[0] == "<" else pcap.FileHdr
-        if not (start := self._whole(start, file_header.__hdr_len__)):
+        start += self._file.read(file_header.__hdr_len__ - len(start))
+        self.position = len(start)
+        if len(start) < file_header.__hdr_len__:
             return
         link = file_header(start).linktype & _LINK_TYPE_BITS
         tick = 1e-9 if magic in _NANOSECOND_MAGICS else 1e-6
-        read = self._file.read
-        while len(start := read(header.size)) == header.size:
+        read, header_size = self._file.read, header.size
+        while len(start := read(header_size)) == header_size:
             fields = header.unpack(start)
             if (size := fields[2]) > _LONGEST_RECORD:
                 raise self._damaged()
             if len(data := read(size)) < size:
+                # A damaged size would otherwise hide the rest of the file.
+                if size > fields[3]:
+                    raise self._damaged()
                 break
-            self.position += header.size + size
-            yield fields[0] + fields[1] * tick, link, data
+            self.position += header_size + size
+            yield fields[0] + fields[1] * tick, link, data, fields[3]
         self.is_cut_short = bool(start)
 
-    def _blocks(self, start: bytes) -> Iterator[Packet]:
+    def _blocks(self, start: bytes) -> Iterator[tuple[_Interface, Packet]]:
         order = "<"
         interfaces: list[_Interface] = []
-        while len(start) == _SHORTEST_BLOCK:
+        while len(start) == _BLOCK_START:
             if start[:4] == _SECTION_START:
                 order, interfaces = _BYTE_ORDERS.get(start[8:], order), []
-            kind, size, index = struct.unpack(order + "III", start)
-            if not _SHORTEST_BLOCK <= size <= _LONGEST_RECORD:
+            kind, size, first_word = struct.unpack(order + "III", start)
+            if not _BLOCK_START <= size <= _LONGEST_RECORD or size % 4:
                 raise self._damaged()
-            if len(body := self._file.read(size - _SHORTEST_BLOCK)) < size - _SHORTEST_BLOCK:
+            if len(rest := self._file.read(size - _BLOCK_START)) < size - _BLOCK_START:
                 break
+            # Each block ends with its size again.
+            if (rest or start)[-4:] != start[4:8]:
+                raise self._damaged()
             try:
-                if kind == pcapng.PCAPNG_BT_EPB:
-                    high, low, length = struct.unpack_from(order + "III", body)
-                    it = interfaces[index]
-                    time = it.first_second + (high << 32 | low) / it.ticks_per_second
-                    yield time, it.link, body[_PACKET_BLOCK_HEADER:-4][:length]
+                if kind == pcapng.PCAPNG_BT_SPB:
+                    source = interfaces[0]
+                    kept = min(first_word, source.snap_length or first_word)
+                    yield source, (None, source.link, rest[:-4][:kept], first_word)
+                elif kind in _PACKET_BLOCKS:
+                    if kind == pcapng.PCAPNG_BT_PB:
+                        (first_word,) = struct.unpack_from(order + "H", start, 8)
+                    source = interfaces[first_word]
+                    high, low, kept, whole = struct.unpack_from(order + "IIII", rest)
+                    time = source.first_second + (high << 32 | low) / source.ticks_per_second
+                    data = rest[_PACKET_BLOCK_HEADER : _PACKET_BLOCK_HEADER + kept]
+                    yield source, (time, source.link, data, whole)
                 elif kind == pcapng.PCAPNG_BT_IDB and len(interfaces) < _MOST_INTERFACES:
-                    interfaces.append(_interface(start + body, order))
-            except (dpkt.Error, struct.error, IndexError, UnicodeDecodeError):
+                    interfaces.append(_interface(start[8:] + rest[:-4], order))
+                    self._interface_count += 1
+            except (struct.error, IndexError):
                 raise self._damaged() from None
-            if kind in (pcapng.PCAPNG_BT_PB, pcapng.PCAPNG_BT_SPB):
-                cause = "it has simple or obsolete packet blocks, which are not read"
-                raise NoVerdictError(cause, "convert it: editcap -F pcap CAPTURE new.pcap")
             self.position += size
-            start = self._file.read(_SHORTEST_BLOCK)
+            start = self._file.read(_BLOCK_START)
         self.is_cut_short = bool(start)
 
-    def _whole(self, start: bytes, size: int) -> bytes:
-        start += self._file.read(size - len(start))
-        self.position += len(start)
-        return start if len(start) == size else b""
+    def _in_order(self, packets: Iterator[tuple[_Interface, Packet]]) -> Iterator[Packet]:
+        """Merge the interfaces by time, since dumpcap writes a batch from each in turn.
+
+        The packets of one interface keep their order, even if its clock is set back.
+        """
+        waiting: list[tuple[float, int, Packet]] = []
+        held, time = 0, 0.0
+        for source, packet in packets:
+            if self._interface_count == 1:
+                yield packet
+                continue
+            time = source.latest = max(source.latest, packet[0] or time)
+            heapq.heappush(waiting, (time, self.position, packet))
+            held += len(packet[2]) + _OVERHEAD
+            while held > MAX_SORTED_BYTES:
+                earliest = heapq.heappop(waiting)[2]
+                held -= len(earliest[2]) + _OVERHEAD
+                yield earliest
+        yield from (packet for _, _, packet in sorted(waiting))
 
     def _damaged(self) -> NoVerdictError:
-        hint = "copy it again, as a binary file; `editcap CAPTURE new.pcapng` keeps the good part"
+        hint = (
+            "copy it again, as a binary file, and join files with mergecap, not cat;"
+            " `editcap CAPTURE new.pcapng` keeps the good part"
+        )
         return NoVerdictError(f"it is damaged at byte {self.position:,}", hint)
 
 
-def _interface(data: bytes, order: str) -> _Interface:
-    is_little = order == "<"
-    parse = pcapng.InterfaceDescriptionBlockLE if is_little else pcapng.InterfaceDescriptionBlock
-    block = parse(data)
-    options = {option.code: option.data for option in block.opts}
+def _interface(body: bytes, order: str) -> _Interface:
+    """dpkt's class refuses a comment that is not UTF-8, and only two options matter here."""
+    link, snap_length = struct.unpack_from(order + "H2xI", body)
+    options, at = {}, 8
+    while at < len(body):
+        code, size = struct.unpack_from(order + "HH", body, at)
+        options[code] = body[at + 4 : at + 4 + size]
+        at += 4 + size + -size % 4
     resolution = options.get(pcapng.PCAPNG_OPT_IF_TSRESOL, b"\x06")[0]
     (offset,) = struct.unpack(order + "q", options.get(pcapng.PCAPNG_OPT_IF_TSOFFSET, bytes(8)))
     base = 2 if resolution & 0x80 else 10
-    return _Interface(block.linktype, base ** (resolution & 0x7F), offset)
+    return _Interface(link, snap_length, base ** (resolution & 0x7F), offset)

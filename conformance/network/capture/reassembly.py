@@ -39,6 +39,9 @@ class Reassembly:
         """Note a FIN, which may overtake the last bytes."""
         self._end = self._offset(sequence)
 
+    def has_reached(self, sequence: int) -> bool:
+        return self._offset(sequence) <= self.delivered
+
     def drop_held(self) -> None:
         self._early, self.held = [], 0
 

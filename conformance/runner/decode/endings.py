@@ -51,7 +51,9 @@ def misframings(workers: Sequence[Worker], last_round: int, *, is_amiss: bool) -
     return [found for it in suspected if (found := _misframing(it, lengths))]
 
 
-def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> list[Finding]:
+def of_last_round(
+    workers: Sequence[Worker], unfinished: Exchange | None, *, lacks_ranks: bool
+) -> list[Finding]:
     """Once a round has failed or one rank has gone, the others may stop anywhere."""
     is_mismatch = unfinished is not None and unfinished.kind() == "mismatch"
     ends = [it.stream.ending.time for it in directions(workers) if it.stream.ending]
@@ -60,7 +62,9 @@ def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> lis
     for it in directions(workers):
         is_late = it.stream.ending is not None and it.stream.ending.time > first_end
         has_refused = is_mismatch and it.opposite.next_frame is not None
-        findings.append(_leftover(it, is_excused=is_late or has_refused))
+        # Rank 0 may have lost a worker that the capture does not show.
+        is_in_view = bool(it.sender) or not lacks_ranks
+        findings.append(_leftover(it, is_excused=is_late or has_refused, is_in_view=is_in_view))
     # Bytes that are no frame have no length to differ in.
     has_junk = any(it and it.rule.id == "frame.no-extra-bytes" for it in findings)
     if unfinished and is_mismatch and not has_junk:
@@ -68,6 +72,17 @@ def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> lis
     elif unfinished:
         findings.append(_abandonment(unfinished, workers))
     return [it for it in findings if it]
+
+
+def first_reset(workers: Sequence[Worker]) -> int | None:
+    """The first rank to reset a connection that the other side had not closed."""
+    resets = [
+        (ending.time, way.sender)
+        for way in directions(workers)
+        if (ending := way.stream.ending) and ending.how == "reset"
+        if not (way.opposite.ending and way.opposite.ending.time <= ending.time)
+    ]
+    return min(resets)[1] if resets else None
 
 
 def _misframing(it: Direction, lengths: dict[int, int]) -> Finding | None:
@@ -128,14 +143,15 @@ def _is_answer(it: Direction, suspect: Suspect) -> bool:
     )
 
 
-def _leftover(it: Direction, *, is_excused: bool) -> Finding | None:
+def _leftover(it: Direction, *, is_excused: bool, is_in_view: bool) -> Finding | None:
     """Bytes after the last whole frame. A frame may be cut short because its round had failed."""
     rest, ending = it.stream.remainder, it.stream.ending
     if rest is None:
         return None
+    # A reset may come from the network, and discards what its sender had already written.
+    has_closed = bool(ending and ending.how == "close")
     is_junk = rest.burst.count >= bursts.IMPLAUSIBLE_COUNT
     if is_junk or (rest.burst.size < HEADER_BYTES and ending and not is_excused):
-        has_closed = bool(ending and ending.how == "close")
         return Finding(
             RULES["frame.no-extra-bytes" if is_junk else "failure.end-of-stream"],
             rest.time,
@@ -143,7 +159,8 @@ def _leftover(it: Direction, *, is_excused: bool) -> Finding | None:
             f"frame {rest.number} from rank {it.sender}, or nothing",
             f"it wrote {rest.burst}, which are no frame",
             it.events(rest),
-            is_certain=not is_junk or has_closed or rest.burst.size < _CHUNK,
+            is_certain=(has_closed and is_in_view) or (is_junk and rest.burst.size < _CHUNK),
+            needs_clock=not is_junk,
         )
     if ending is None or is_excused:
         return None
@@ -156,6 +173,8 @@ def _leftover(it: Direction, *, is_excused: bool) -> Finding | None:
         f"it {_VERBS[ending.how]} the connection after {rest.burst}",
         it.events(rest),
         "a stream ends inside a frame",
+        is_certain=has_closed and is_in_view,
+        needs_clock=True,
     )
 
 
@@ -181,6 +200,7 @@ def _abandonment(exchange: Exchange, workers: Sequence[Worker]) -> Finding | Non
         [*exchange.events(), _event(rank, ending)],
         diagnosis,
         is_certain=False,
+        needs_clock=True,
     )
 
 

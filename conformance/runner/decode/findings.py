@@ -29,6 +29,12 @@ class Finding:
     diagnosis: str | None = None
     # False if it is a fault only on an assumption, such as that the frames were a round.
     is_certain: bool = True
+    # Whether it rests on the order of events on different connections.
+    needs_clock: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.diagnosis or self.seen
 
     def as_result(self, port: int) -> CaseResult:
         seen = f"{self.seen}, at {self.time:.3f} s on port {port}"

@@ -46,6 +46,14 @@ class Exchange(NamedTuple):
         # The wire does not show when rank 0 became ready, so this is an upper bound.
         return (rank, last - since) if delay < _PROMPT_SHARE * (last - since) else (0, delay)
 
+    def overtaken_rank(self) -> int | None:
+        """A worker whose frame began only after an answer was complete, which no round allows."""
+        answered = min([frame.ended for frame in self.answers.values()])
+        for rank, frame in self.sent.items():
+            if frame.began > answered:
+                return rank
+        return None
+
     def usual_length(self) -> int:
         """The coordinator's if it has answered, and otherwise that of most workers."""
         lengths = Counter(frame.length for frame in (self.answers or self.sent).values())

@@ -1,97 +1,161 @@
-"""From a capture file to a run: which ports are judged, and what passed on them."""
+"""From a capture file to a run: which ports are judged, and whether there is a verdict."""
 
+import io
+import math
 from collections.abc import Callable
-from typing import BinaryIO
+from itertools import pairwise
 
 from conformance.model.capture import Capture
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
+from conformance.network.capture.compression import unpacked
+from conformance.network.capture.layers import Layers
 from conformance.network.capture.packets import CaptureFile, require_within_limit
-from conformance.network.capture.segments import LINKS, HeadersCutError, segment_in
+from conformance.network.capture.segments import plain_segment
 from conformance.reports.capture import first_few
-from conformance.runner.decode.connections import WHOLE_PACKETS, Connections, mid_stream
+from conformance.runner.decode import doubts
+from conformance.runner.decode.connections import Connections
 from conformance.runner.decode.findings import Finding, case_of
-from conformance.runner.decode.port import Port
+from conformance.runner.decode.port import Port, Sign
+from conformance.runner.decode.world import CaptureEnd
 from conformance.spec.rules import RULES
 
 _BYTES_PER_STEP = 2**22
+# Packets that two processors handle at once may be this far out of order.
+_JITTER_SECONDS = 1e-3
 _NO_SUM = "rank 0's own values are never on the wire"
 _UNSEEN = "this capture does not show it"
 # Where the bytes are out of step, what seemed to be frames says nothing of these.
 _OF_FRAMES = ("frame.count-little-endian", "frame.no-extra-bytes")
-_OF_ROUNDS = ("allreduce.star",)
 
 
 class Decoding:
     def __init__(self, run: Run, port: int | None) -> None:
         self._run, self._port = run, port
-        self._connections = Connections(port)
-        self._packets = self._cut_headers = 0
-        self._unknown_link: int | None = None
-        self._duration = 0.0
+        self._layers = Layers()
+        self._connections = Connections(port, self._layers)
+        self._packets = 0
+        self._is_in_order = True
+        # The reasons why the capture cannot pass. The first is the likeliest cause of the others.
+        self._doubts: list[NoVerdictError] = []
 
-    def read(self, file: BinaryIO, on_progress: Callable[[int], None] = lambda _: None) -> None:
-        """Fill the run, or raise NoVerdictError. `on_progress` is told the bytes read so far."""
-        capture = CaptureFile(file)
-        self._follow(capture, on_progress)
+    def read(
+        self, file: io.BufferedReader, on_progress: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """Fill the run. Raise NoVerdictError if it neither fails nor has the evidence to pass.
+
+        `on_progress` is told how many bytes have been read, after any decompression.
+        """
+        with unpacked(file) as stream:
+            capture = CaptureFile(stream)
+            duration = self._follow(capture, on_progress)
         self._connections.finish()
-        ports = self._coordinators()
         if capture.is_cut_short:
             self._run.remarks.append("the file ends inside a packet, as when tcpdump is killed")
-        if self._connections.already_open and self._port is None:
-            self._run.remarks.append("connections that began before the capture are left out")
-        self._judge(ports)
+        ports = list(self._connections.ports.values())
+        splits = self._splits(ports)
+        end = CaptureEnd(duration, capture.is_cut_short, self._is_in_order)
+        for port in ports:
+            for world in port.worlds:
+                world.finish(end, self._lack_on(port) or splits.get(port.number))
+        if coordinators := self._coordinators(ports):
+            self._judge(coordinators)
+        else:
+            self._doubts.append(self._why_nothing(ports))
+        self._conclude()
 
-    def _follow(self, capture: CaptureFile, on_progress: Callable[[int], None]) -> None:
+    def _follow(self, capture: CaptureFile, on_progress: Callable[[int], None]) -> float:
+        """Return the time of the last packet."""
         add, next_step = self._connections.add, _BYTES_PER_STEP
-        count, origin, time = 0, None, 0.0
-        for count, (time, link, data) in enumerate(capture, 1):  # noqa: B007 - used afterwards
-            if origin is None:
-                origin = time
-            try:
-                if link not in LINKS:
-                    self._unknown_link = link
-                elif segment := segment_in(link, data):
-                    add(segment, time - origin)
-            except HeadersCutError:
-                self._cut_headers += 1
+        count, origin, time, is_timed = 0, None, 0.0, True
+        for count, (stamp, link, data, size) in enumerate(capture, 1):  # noqa: B007 - used below
+            if stamp is None:
+                # Which connection ended first still matters.
+                time, is_timed = math.nextafter(time, math.inf), False
+            elif origin is None:
+                origin = stamp - time
+            else:
+                if stamp - origin < time - _JITTER_SECONDS:
+                    self._is_in_order = False
+                time = stamp - origin
+            if segment := (
+                plain_segment(link, data)
+                or self._layers.segment_in(link, data, max(0, size - len(data)))
+            ):
+                add(segment, time)
             if capture.position > next_step:
                 next_step = capture.position + _BYTES_PER_STEP
                 require_within_limit(capture.position)
                 on_progress(capture.position)
-        self._packets, self._duration = count, time - (origin or 0.0)
+        if not is_timed:
+            self._run.remarks.append("some packets have no time, so the times shown are not exact")
+        self._packets = count
+        return time
 
-    def _coordinators(self) -> list[Port]:
-        ports = list(self._connections.ports.values())
-        found = [it for it in ports if it.is_recognised]
-        if not found and len(ports) == 1 and (ports[0].worlds or ports[0].findings):
-            found = ports
-        for port in found:
-            if port.problem:
-                raise port.problem
-            if port.number in self._connections.already_open:
-                raise mid_stream(port.number)
-        if not found:
-            raise self._why_nothing(ports)
+    def _lack_on(self, port: Port) -> NoVerdictError | None:
+        if self._layers.has_cut_headers:
+            return doubts.cut_headers()
+        if port.number in self._connections.already_open:
+            return port.problem or doubts.mid_stream(port.number)
+        return port.problem
+
+    def _splits(self, ports: list[Port]) -> dict[int, NoVerdictError]:
+        """The ports on which two worlds may be one. Two whole worlds would both have a rank 1."""
+        worlds = [world for port in ports for world in port.worlds]
+        worlds.sort(key=lambda world: world.workers[0].joined)
+        neighbours = [pair for port in ports for pair in pairwise(port.worlds)]
+        neighbours += [
+            (first, second)
+            for first, second in pairwise(worlds)
+            if first.first_answer and first.first_answer == second.first_answer
+        ]
+        splits: dict[int, NoVerdictError] = {}
+        for first, second in neighbours:
+            ranks = sorted(worker.rank for worker in second.workers)
+            if not (any(map(first.worker_of, ranks)) or first.has_duplicate):
+                numbers = first.shown.port, second.shown.port
+                doubt = doubts.split_world(ranks, numbers, is_in_order=self._is_in_order)
+                for number in numbers:
+                    splits.setdefault(number, doubt)
+        return splits
+
+    def _coordinators(self, ports: list[Port]) -> list[Port]:
+        if self._port:
+            return [port for port in ports if port.worlds or port.findings]
+        signs = {port: port.sign() for port in ports}
+        best = max([Sign.RANK, *signs.values()])
+        found = [port for port in ports if signs[port] == best and (port.worlds or port.findings)]
+        for port in ports if found else ():
+            if signs[port] and port not in found:
+                doubt = port.problem or doubts.maybe_coordinator(port.number)
+                hint = f"{doubt.hint}; or {doubts.GIVE_PORT}" if port.problem else doubt.hint
+                self._doubts.append(NoVerdictError(doubt.cause, hint))
+            elif not signs[port] and (port.worlds or port.findings):
+                self._run.remarks.append(
+                    f"port {port.number} is left out, since no frame followed what may be a rank;"
+                    f" --port {port.number} judges it"
+                )
         return found
 
     def _why_nothing(self, ports: list[Port]) -> NoVerdictError:
-        if self._cut_headers:
-            cause = "the snap length is too short: packets end inside their headers"
-            return NoVerdictError(cause, WHOLE_PACKETS)
-        if problem := next((it.problem for it in ports if it.problem), None):
+        connections, layers = self._connections, self._layers
+        if layers.has_cut_headers:
+            return doubts.cut_headers()
+        if problem := next((port.problem for port in ports if port.problem), None):
             return problem
-        if self._connections.already_open and self._port is None:
-            return mid_stream()
-        if self._unknown_link is not None:
-            cause = f"its link type, {self._unknown_link}, is not one that can be read"
-            return NoVerdictError(cause, "capture on Ethernet, on loopback, or with -i any")
-        if self._connections.refused and not any(it.strays for it in ports):
-            numbers = first_few(sorted(self._connections.refused))
-            cause = f"every connection to port {numbers} was refused"
+        if connections.already_open and self._port in (None, *connections.already_open):
+            return doubts.mid_stream(self._port)
+        if layers.unknown_link is not None:
+            return doubts.unknown_link(layers.unknown_link)
+        if connections.refused and not any(port.strays for port in ports):
+            cause = f"every connection to port {first_few(sorted(connections.refused))} was refused"
             return NoVerdictError(cause, "the coordinator was not listening there, or not yet")
+        if layers.encrypted_tunnel:
+            return doubts.encrypted(layers.encrypted_tunnel)
+        if similar := sorted(port.number for port in ports if port.worlds or port.findings):
+            return doubts.other_protocol(first_few(similar))
         if ports:
-            numbers = first_few(sorted(it.number for it in ports))
+            numbers = first_few(sorted(port.number for port in ports))
             cause = f"no connection to port {numbers} starts with a worker's rank"
             return NoVerdictError(cause, "check the port in the capture's filter, or give --port")
         what = "no TCP connection" + (f" to port {self._port}" if self._port else "")
@@ -100,43 +164,58 @@ class Decoding:
 
     def _judge(self, ports: list[Port]) -> None:
         run = self._run
-        by_port = {port: _findings_on(port, self._duration) for port in ports}
-        # Another length-prefixed protocol can look like a rank, but hardly like a frame too.
-        ports = [port for port in ports if _has_frames(port, by_port[port])] or ports
-        run.remarks += [
-            f"port {it.number} is left out, since no frame followed what may be a rank;"
-            f" --port {it.number} judges it"
-            for it in by_port
-            if it not in ports
-        ]
-        findings = [(it, port.number) for port in ports for it in by_port[port]]
-        for port in ports:
-            run.remarks += [remark for world in port.worlds for remark in world.remarks]
-            if port.strays:
-                count = f"{port.strays} of the connections to port {port.number}"
-                run.remarks.append(f"{count} announced no rank, and are left out")
         worlds = [world for port in ports for world in port.worlds]
+        findings = [(finding, port.number) for port in ports for finding in port.findings]
+        findings += [(finding, world.shown.port) for world in worlds for finding in world.findings]
+        self._note_unread(ports)
+        self._doubts[:0] = self._doubts_of(ports)
         run.capture = Capture(self._packets, [world.shown for world in worlds])
-        # One case for each rule: its first certain fault, or else its first warning.
-        chosen: dict[str, tuple[Finding, int]] = {}
-        for finding, number in sorted(findings, key=lambda it: (not it[0].is_certain, it[0].time)):
-            chosen.setdefault(finding.rule.id, (finding, number))
-        in_order = sorted(chosen.values(), key=lambda it: it[0].time)
-        run.results += [finding.as_result(number) for finding, number in in_order]
-        rounds = [it for world in worlds for it in world.shown.rounds]
-        has_frames = any(it.sends.frame_count for world in worlds for it in world.workers)
+        run.results += _first_of_each_rule(findings)
+        failed = {result.case.rule.id for result in run.results}
+        has_frames = any(worker.sends.frame_count for world in worlds for worker in world.workers)
         is_in_step = not any(finding.is_certain for finding, _ in findings)
         passed = ["join.rank-little-endian"] if worlds else []
         passed += _OF_FRAMES * (has_frames and is_in_step)
-        passed += _OF_ROUNDS * (not findings and any(it.kind != "unfinished" for it in rounds))
-        run.results += [CaseResult(case_of(it), "pass") for it in passed if it not in chosen]
-        run.leave_unjudged({it: _NO_SUM for it in RULES if it.startswith("sum.")}, _UNSEEN)
+        passed += ["allreduce.star"] * (not findings and not self._doubts)
+        run.results += [CaseResult(case_of(rule), "pass") for rule in passed if rule not in failed]
+        run.leave_unjudged({rule: _NO_SUM for rule in RULES if rule.startswith("sum.")}, _UNSEEN)
+
+    def _note_unread(self, ports: list[Port]) -> None:
+        remarks, link = self._run.remarks, self._layers.unknown_link
+        if self._connections.already_open and self._port is None:
+            remarks.append("connections that began before the capture are left out")
+        if link is not None:
+            remarks.append(f"the packets of link type {link} cannot be read, and are left out")
+        for port in ports:
+            remarks += [remark for world in port.worlds for remark in world.remarks]
+            if port.strays:
+                count = f"{port.strays} of the connections to port {port.number}"
+                remarks.append(f"{count} announced no rank, and are left out")
+
+    def _doubts_of(self, ports: list[Port]) -> list[NoVerdictError]:
+        found = [lack for port in ports if (lack := self._lack_on(port))]
+        for port in ports:
+            uncertain = [finding for finding in port.findings if not finding.is_certain]
+            found += [doubts.warning(port.number, finding.title) for finding in uncertain]
+            found += [world.doubt for world in port.worlds if world.doubt]
+        return found
+
+    def _conclude(self) -> None:
+        """A failure stands, whatever else is in doubt."""
+        run = self._run
+        causes = list(dict.fromkeys(doubt.cause for doubt in self._doubts))
+        if run.verdict == "fail" or not causes:
+            run.remarks += causes
+            return
+        run.remarks += causes[1:]
+        hints = [doubts.SORT] * (not self._is_in_order) + [self._doubts[0].hint]
+        raise NoVerdictError(causes[0], "; ".join(filter(None, hints)))
 
 
-def _findings_on(port: Port, now: float) -> list[Finding]:
-    return port.findings + [it for world in port.worlds for it in world.finish(now)]
-
-
-def _has_frames(port: Port, findings: list[Finding]) -> bool:
-    is_misencoded = any(it.rule.group == "frame" and it.diagnosis for it in findings)
-    return is_misencoded or any(it.sends.frame_count for w in port.worlds for it in w.workers)
+def _first_of_each_rule(findings: list[tuple[Finding, int]]) -> list[CaseResult]:
+    """A rule's first certain fault, or else its first warning. Each comes with its port."""
+    chosen: dict[str, tuple[Finding, int]] = {}
+    for finding, port in sorted(findings, key=lambda pair: (not pair[0].is_certain, pair[0].time)):
+        chosen.setdefault(finding.rule.id, (finding, port))
+    in_order = sorted(chosen.values(), key=lambda pair: pair[0].time)
+    return [finding.as_result(port) for finding, port in in_order]

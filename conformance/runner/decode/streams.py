@@ -60,6 +60,7 @@ class FrameStream:
         # The last pieces in a row that were tiny; the count of the last frame to end a piece.
         self._crumbs = 0
         self._proven_count: int | None = None
+        self._has_proven_values = False
 
     def feed(self, data: bytes, time: float) -> bool:
         """Return whether a frame was completed."""
@@ -81,6 +82,8 @@ class FrameStream:
         self.frame_count += len(outlines)
         if len(outlines) == 1 and not self._skimmer.arrived:
             self._proven_count = outlines[0][0]
+            if self._proven_count:
+                self._has_proven_values = True
             # It was whole after all: the other side had only begun to answer early.
             if (
                 self.suspects
@@ -97,6 +100,11 @@ class FrameStream:
                 self.suspects += filter(None, [self.last_suspect])
             self._burst_start, self._burst_size = b"", 0
             self._is_burst_aligned = not self._skimmer.arrived
+
+    @property
+    def is_framed(self) -> bool:
+        """Whether it has stopped at the end of a frame, as other protocols hardly do."""
+        return self._has_proven_values or (self.frame_count > 0 and not self._skimmer.arrived)
 
     @property
     def last_suspect(self) -> Suspect | None:
@@ -127,9 +135,16 @@ class FrameStream:
 class Worker:
     """A connection that has announced a rank."""
 
-    def __init__(self, rank: int, address: str, joined: float) -> None:
+    def __init__(self, rank: int, address: str, coordinator: str, joined: float) -> None:
         self.rank, self.address, self.joined = rank, address, joined
+        # The address that it connected to.
+        self.coordinator = coordinator
         self.sends, self.gets = FrameStream(), FrameStream()
+        self.is_announced_alone = False
+        # Whether its rank is also the size of its first message, as in many other protocols.
+        self.may_be_length = False
+        # Whether the capture has all of its bytes.
+        self.is_whole = True
 
     @property
     def has_ended(self) -> bool:

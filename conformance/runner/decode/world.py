@@ -1,10 +1,12 @@
 """One world of a capture: its workers' frames become rounds as they arrive."""
 
 from collections import deque
+from typing import NamedTuple
 
 from conformance.model.capture import CapturedWorld, Member, RoundKind
-from conformance.reports.capture import first_few
-from conformance.runner.decode import endings, rounds
+from conformance.model.errors import NoVerdictError
+from conformance.reports.capture import ranks_in_words
+from conformance.runner.decode import doubts, endings, rounds
 from conformance.runner.decode.findings import Finding, frame_event
 from conformance.runner.decode.rounds import Exchange
 from conformance.runner.decode.streams import FrameStream, Worker
@@ -16,6 +18,15 @@ LAST_ROUNDS = 10
 MOST_UNANSWERED = 256
 # A wrong byte order shows from the start, and looking costs more than all the rest.
 _ROUNDS_LOOKED_INTO = 4
+_STALL_SECONDS = 1.0
+
+
+class CaptureEnd(NamedTuple):
+    time: float
+    # Whether the file ends inside a packet, which shows that the traffic went on.
+    is_cut_short: bool
+    # Whether all its packets came in the order of their times.
+    is_in_order: bool
 
 
 class Allowance:
@@ -30,6 +41,13 @@ class WorldDecoder:
         self.workers: list[Worker] = []
         self.shown = CapturedWorld(port, [Member(0, address)])
         self.remarks: list[str] = []
+        self.good_rounds = 0
+        # The length and checksum of the first result with values.
+        self.first_answer: tuple[int, int] | None = None
+        # Once it is finished: the first certain fault with the warnings before it, and the reason
+        # why the world cannot pass, if there is one.
+        self.findings: list[Finding] = []
+        self.doubt: NoVerdictError | None = None
         self._allowance = allowance
         self._members = {0: self.shown.members[0]}
         # The first of each kind.
@@ -40,12 +58,20 @@ class WorldDecoder:
         self._looked_into = 0
         self._lacking = 0
         self._is_rounds = True
+        self._is_last_round_good = False
+        self._far_ahead: Finding | None = None
+        self._early_answer: NoVerdictError | None = None
+
+    @property
+    def has_duplicate(self) -> bool:
+        return any(rule == "join.duplicate-rank" for rule, _, _ in self._findings)
 
     def may_take(self, rank: int) -> bool:
         """Whether a worker that announces itself now belongs to this join, and not to a new one."""
         if self.shown.round_count or all(it.has_ended for it in self.workers):
             return False
-        return not (rank in self._members and any(it.has_ended for it in self.workers))
+        may_be_over = any(worker.has_ended or not worker.is_whole for worker in self.workers)
+        return not (rank in self._members and may_be_over)
 
     def worker_of(self, rank: int) -> Worker | None:
         return next(it for it in self.workers if it.rank == rank) if rank in self._members else None
@@ -54,7 +80,17 @@ class WorldDecoder:
         self.workers.append(worker)
         self._members[worker.rank] = Member(worker.rank, worker.address, worker.joined)
         self._idle_since = worker.joined
-        self._lacking += 2
+        self._lacking += (not worker.sends.frames) + (not worker.gets.frames)
+
+    def release(self, coordinator: str) -> list[Worker]:
+        """Give up the workers that connected to this address. No round has been taken yet."""
+        released = [worker for worker in self.workers if worker.coordinator == coordinator]
+        for worker in released:
+            self.workers.remove(worker)
+            del self._members[worker.rank]
+            self._lacking -= (not worker.sends.frames) + (not worker.gets.frames)
+        self._members[0].address = self.workers[0].coordinator
+        return released
 
     def note(self, finding: Finding) -> None:
         kind = finding.rule.id, finding.diagnosis, finding.is_certain
@@ -71,20 +107,42 @@ class WorldDecoder:
         if len(stream.frames) > MOST_UNANSWERED:
             self._give_up_rounds(worker, stream)
 
-    def finish(self, now: float) -> list[Finding]:
-        """The first certain fault, and the warnings that came before it."""
+    def finish(self, end: CaptureEnd, lack: NoVerdictError | None) -> None:
+        """`lack` says why the capture may show only a part of this world."""
         self.workers.sort(key=lambda it: it.rank)
-        self._judge_endings(now)
-        findings = sorted(self._findings.values(), key=lambda it: (it.time, not it.is_certain))
-        end = next((index for index, it in enumerate(findings) if it.is_certain), len(findings))
-        findings = findings[: end + 1]
+        if self._far_ahead and end.is_in_order:
+            self.note(self._far_ahead)
+        unfinished = self._judge_endings(end)
+        # Who stopped first is known only if all ranks were seen, and by one clock.
+        doubt = lack or self._early_answer
+        findings = [it for it in self._findings.values() if not (doubt and it.needs_clock)]
+        findings.sort(key=lambda it: (it.time, not it.is_certain))
+        last = next((index for index, it in enumerate(findings) if it.is_certain), len(findings))
+        self.findings = findings = findings[: last + 1]
+        if not (findings and findings[-1].is_certain):
+            self.doubt = doubt or self._why_no_pass(unfinished)
         if findings:
             self.shown.trouble_time, self.shown.trouble_ranks = findings[0].time, findings[0].ranks
         self.shown.rounds += [
             it.as_round(kind, slowest, wait) for it, kind, slowest, wait in self._last
         ]
         self._describe_members()
-        return findings
+
+    def _why_no_pass(self, unfinished: NoVerdictError | None) -> NoVerdictError | None:
+        port = self.shown.port
+        for finding in self.findings:
+            # A mismatch ends a world. If this one went on, those frames were messages.
+            went_on = self._is_last_round_good and not unfinished
+            if not (finding.rule.id == "mismatch.is-an-error" and went_on):
+                return doubts.warning(port, finding.title)
+        if self._far_ahead:
+            return NoVerdictError(f"on port {port}, {self._far_ahead.seen}")
+        if unfinished:
+            return unfinished
+        if not self.good_rounds:
+            return doubts.no_round(port)
+        rank = endings.first_reset(self.workers)
+        return None if rank is None else doubts.reset(port, rank)
 
     def _take_round(self) -> None:
         sent = {it.rank: it.sends.frames.popleft() for it in self.workers}
@@ -103,10 +161,18 @@ class WorldDecoder:
         self._open_broadcast = (
             exchange if kind == "broadcast" and not exchange.is_layout() else None
         )
+        self._is_last_round_good = False
         if kind == "mismatch":
             self.note(rounds.different_lengths(exchange))
         elif len({frame.checksum for frame in exchange.answers.values()}) > 1:
             self.note(rounds.different_answers(exchange))
+        elif kind != "broadcast":
+            self._is_last_round_good = True
+            self.good_rounds += 1
+            if not self._early_answer and (rank := exchange.overtaken_rank()):
+                self._early_answer = doubts.early_answer(self.shown.port, exchange.number, rank)
+        if not self.first_answer and (answer := exchange.answers[self.workers[0].rank]).length:
+            self.first_answer = answer.length, answer.checksum
         if kind == "all-reduce" and self._looked_into < _ROUNDS_LOOKED_INTO:
             self._looked_into += 1
             for finding in rounds.swapped_values(exchange):
@@ -124,44 +190,58 @@ class WorldDecoder:
 
     def _give_up_rounds(self, worker: Worker, stream: FrameStream) -> None:
         sender, receiver = (worker.rank, 0) if stream is worker.sends else (0, worker.rank)
-        self.note(
-            Finding(
-                RULES["allreduce.star"],
-                stream.frames[1].began,
-                [sender],
-                "one frame from each rank in a round",
-                f"rank {sender} is over {MOST_UNANSWERED} frames ahead of another rank",
-                [frame_event(sender, receiver, stream.frames[index]) for index in (0, 1)],
-                "the frames are not rounds",
-                is_certain=False,
-            )
+        self._far_ahead = Finding(
+            RULES["allreduce.star"],
+            stream.frames[1].began,
+            [sender],
+            "one frame from each rank in a round",
+            f"rank {sender} is over {MOST_UNANSWERED} frames ahead of another rank",
+            [frame_event(sender, receiver, stream.frames[index]) for index in (0, 1)],
+            "the frames are not rounds",
+            is_certain=False,
+            needs_clock=True,
         )
         self._is_rounds = False
         for it in endings.directions(self.workers):
             it.stream.frames.clear()
 
-    def _judge_endings(self, now: float) -> None:
+    def _judge_endings(self, end: CaptureEnd) -> NoVerdictError | None:
+        """If the last round is unfinished, and may have hung, return what it waits for."""
         sent = {it.rank: frame for it in self.workers if (frame := it.sends.next_frame)}
         answers = {it.rank: frame for it in self.workers if (frame := it.gets.next_frame)}
         last = Exchange(self.shown.round_count + 1, sent, answers)
         is_open = self._is_rounds and bool(sent or answers)
-        misframed = endings.misframings(self.workers, last.number, is_amiss=bool(self._findings))
-        for finding in misframed or endings.of_last_round(self.workers, last if is_open else None):
+        readable = [worker for worker in self.workers if worker.is_whole]
+        misframed = endings.misframings(readable, last.number, is_amiss=bool(self._findings))
+        open_round, lacks_ranks = last if is_open else None, bool(self._absent())
+        leftovers = endings.of_last_round(readable, open_round, lacks_ranks=lacks_ranks)
+        for finding in misframed or leftovers:
             self.note(finding)
-        if self._open_broadcast and not is_open and any(it.has_ended for it in self.workers):
+        if len(readable) < len(self.workers):
+            return None
+        has_ended = any(worker.has_ended for worker in self.workers)
+        if self._open_broadcast and not is_open and has_ended:
             self.note(rounds.different_lengths(self._open_broadcast))
+        since = self._idle_since
         if is_open:
-            self._record_unfinished(last, now, is_explained=bool(misframed))
+            since = max(frame.ended for frame in [*sent.values(), *answers.values()])
+            self._record_unfinished(last, since, end.time, is_explained=bool(misframed))
+        elif not (self._open_broadcast or any(map(_has_remainder, self.workers))):
+            return None
+        where = f"round {last.number} on port {self.shown.port}"
+        unfinished = doubts.unfinished(where, self._awaited(last)[1])
+        if end.is_cut_short and not has_ended and end.time - since < _STALL_SECONDS:
+            self.remarks.append(unfinished.cause)
+            return None
+        return unfinished
 
-    def _record_unfinished(self, last: Exchange, now: float, *, is_explained: bool) -> None:
-        slowest, awaited = self._awaited(last)
-        since = max(frame.ended for frame in [*last.sent.values(), *last.answers.values()])
+    def _record_unfinished(
+        self, last: Exchange, since: float, now: float, *, is_explained: bool
+    ) -> None:
         ends = [it.stream.ending for it in endings.directions(self.workers)]
         until = min((it.time for it in ends if it), default=now)
-        self._record(last, "unfinished", slowest, 0.0 if is_explained else max(0.0, until - since))
-        if not (is_explained or (any(ends) and self._findings)):
-            where = f"round {last.number} on port {self.shown.port}"
-            self.remarks.append(f"the capture ends during {where}, which waits for {awaited}")
+        wait = 0.0 if is_explained else max(0.0, until - since)
+        self._record(last, "unfinished", self._awaited(last)[0], wait)
 
     def _awaited(self, last: Exchange) -> tuple[int, str]:
         """The rank to charge with an unfinished round's wait, and what it waits for in words."""
@@ -169,14 +249,15 @@ class WorldDecoder:
         silent = [it.rank for it in self.workers if it.rank not in last.sent]
         writing = [it.rank for it in self.workers if not it.sends.frames]
         if is_joining and (absent := self._absent()):
-            return 0, f"{_ranks(absent)} to join"
+            return 0, f"{ranks_in_words(absent)} to join"
         if silent:
-            return silent[0], _ranks(silent)
+            return silent[0], ranks_in_words(silent)
         or_join = "; rank 0 may be waiting for a higher rank to join" * is_joining
         if writing:
             # A large frame stalls in the same way when nobody reads it.
             slowest = writing[0] if len(writing) < len(self.workers) else 0
-            return slowest, f"rank 0 to read, or {_ranks(writing)} to write, the rest{or_join}"
+            writers = ranks_in_words(writing)
+            return slowest, f"rank 0 to read, or {writers} to write, the rest{or_join}"
         return 0, f"the answer of rank 0{or_join}"
 
     def _absent(self) -> list[int]:
@@ -190,10 +271,10 @@ class WorldDecoder:
         self.shown.members = [self._members[rank] for rank in sorted(self._members)]
         if absent := self._absent():
             self.remarks.append(
-                f"no {_ranks(absent)} on port {self.shown.port}: it never joined, or its packets"
-                " did not pass where the capture was taken"
+                f"no {ranks_in_words(absent)} on port {self.shown.port}: it never joined, or its"
+                " packets did not pass where the capture was taken"
             )
 
 
-def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks)}"
+def _has_remainder(worker: Worker) -> bool:
+    return bool(worker.sends.remainder or worker.gets.remainder)
