@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import pwd
 import re
 import socket
 import struct
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -51,6 +53,22 @@ def capturing(path, *ports, interface="lo", options=()):
                 report = tcpdump.stderr.read().decode()
     if not complete or not re.search(r"^0 packets dropped by kernel", report, re.MULTILINE):
         pytest.fail(f"the capture is incomplete:\n{report}")
+
+
+@contextlib.contextmanager
+def open_folder():
+    """A temporary folder that an ordinary user can enter, unlike pytest's own."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
+
+
+def as_ordinary_user():
+    """Arguments for `subprocess.run`. For root, newer Wiresharks silently load no Lua script."""
+    if os.geteuid():
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
 
 
 def _await_start(tcpdump):

@@ -9,13 +9,14 @@ import ssl
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from conformance.system.leases import Lease, family_of, is_local
 from tcpreduce import TcpTransport
-from tests.capturing import capturing
+from tests.capturing import as_ordinary_user, capturing, open_folder
 from tests.support import require_program
 
 SCRIPT = importlib.resources.files("conformance") / "tcpreduce.lua"
@@ -127,6 +128,7 @@ def run(program, *words, requests=None):
         capture_output=True,
         text=True,
         check=False,
+        **as_ordinary_user(),
     )
     assert finished.returncode == 0, finished.stderr
     assert "Lua" not in finished.stderr
@@ -141,22 +143,27 @@ def own_part(info):
 class Capture:
     def __init__(self, path, ports):
         self.path, self.ports = path, ports
+        self.script = path.with_name(SCRIPT.name)
+        self.script.write_bytes(SCRIPT.read_bytes())
         self.port_list = ",".join(map(str, ports.values()))
         self.by_port = ["-o", f"tcpreduce.ports:{self.port_list}"]
 
     def read(self, *options, where="tcpreduce"):
         """For each connection's name, the fields of its packets."""
-        names = ["tcp.port", "frame.number", "_ws.col.Info"]
-        names += ["_ws.lua.error", *(f"tcpreduce.{name}" for name in COLUMNS)]
-        command = ["-n", "-X", f"lua_script:{SCRIPT}", "-r", self.path, *options, "-T", "fields"]
+        names = ["tcp.port", "_ws.lua.error", *(f"tcpreduce.{name}" for name in COLUMNS)]
+        command = ["-n", "-X", f"lua_script:{self.script}", "-r", self.path, *options]
         command += ["-Y", f"({where}) or _ws.lua.error", *(f"-e{name}" for name in names)]
+        # This format has the columns beside the fields. In newer versions, the field
+        # `_ws.col.Info` is filled before a postdissector runs.
+        lines = run("tshark", *command, "-T", "ek", "-P", "-V").splitlines()
         found = {}
-        for line in run("tshark", *command).splitlines():
-            ports, number, info, error, *values = line.split("\t")
-            assert not error, line
-            packet = {name: value for name, value in zip(COLUMNS, values, strict=True) if value}
-            (name,) = (name for name, port in self.ports.items() if str(port) in ports.split(","))
-            packet |= {"number": int(number), "info": own_part(info)}
+        for shown in map(json.loads, lines[1::2]):
+            ports, error, *values = (shown["layers"].get(n.replace(".", "_")) for n in names)
+            assert error is None, shown
+            pairs = zip(COLUMNS, values, strict=True)
+            packet = {name: ",".join(value) for name, value in pairs if value is not None}
+            (name,) = (name for name, port in self.ports.items() if str(port) in ports)
+            packet |= {"number": int(shown["no_"]), "info": own_part(shown["info"])}
             found.setdefault(name, []).append(packet)
         return found
 
@@ -189,18 +196,24 @@ def warnings(packets):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def empty_home(tmp_path_factory):
+def empty_home():
     """A user's own preferences and plugins would change the output."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, open_folder() as home:
         for name in ("HOME", "WIRESHARK_CONFIG_DIR"):
-            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+            patch.setenv(name, str(home))
         yield
 
 
 @pytest.fixture(scope="module")
-def capture(tmp_path_factory):
+def folder():
+    with open_folder() as path:
+        yield path
+
+
+@pytest.fixture(scope="module")
+def capture(folder):
     require_program("tshark")
-    path, names = tmp_path_factory.mktemp("dissector") / "all.pcap", [*TALKS, "real", "ipv6"]
+    path, names = folder / "all.pcap", [*TALKS, "real", "ipv6"]
     with leased(len(names)) as numbers, capturing(path, *numbers):
         ports = dict(zip(names, numbers, strict=True))
         for name, pieces in TALKS.items():
@@ -218,14 +231,14 @@ def seen(capture):
 
 
 @pytest.fixture
-def edited(capture, seen, tmp_path):
+def edited(capture, seen, folder):
     """Read one connection with its data packets in another order, in one pass and in two."""
 
     def read(name, order, *, handshake=True):
         data = [packet["number"] for packet in first_copies(seen[name])]
         opening = list(range(data[0] - 3, data[0])) if handshake else []
         numbers = opening + [data[index] for index in order]
-        changed = capture.rearranged(tmp_path / "edited.pcap", name, numbers)
+        changed = capture.rearranged(folder / "edited.pcap", name, numbers)
         found = changed.read(*changed.by_port)
         assert changed.read(*changed.by_port, "-2") == found
         return found[name]
@@ -337,20 +350,22 @@ def test_two_passes_and_tcp_preferences_change_nothing(capture, seen, options):
 
 def test_two_passes_need_no_filter(capture, seen):
     # Without one, the first pass builds no fields.
-    options = ["-2", "-X", f"lua_script:{SCRIPT}", *capture.by_port]
-    lines = run("tshark", *options, "-r", capture.path, "-Tfields", "-e_ws.col.Info").splitlines()
+    options = ["-2", "-X", f"lua_script:{capture.script}", *capture.by_port]
+    summary = ElementTree.fromstring(run("tshark", *options, "-r", capture.path, "-T", "psml"))
+    lines = [columns[-1].text for columns in summary.iter("packet")]
     packets = [packet for packets in seen.values() for packet in packets]
     shown = [own_part(lines[packet["number"] - 1]) for packet in packets]
     assert shown == [packet["info"] for packet in packets]
 
 
-def test_packets_may_be_revisited_in_any_order(capture, seen, tmp_path, monkeypatch):
-    plugins = tmp_path / ".local/lib/wireshark/plugins"
+def test_packets_may_be_revisited_in_any_order(capture, seen, folder, monkeypatch):
+    home = folder / "home"
+    plugins = home / ".local/lib/wireshark/plugins"
     plugins.mkdir(parents=True)
     (plugins / SCRIPT.name).write_bytes(SCRIPT.read_bytes())
-    (tmp_path / "preferences").write_text(f"tcpreduce.ports: {capture.port_list}\n")
+    (home / "preferences").write_text(f"tcpreduce.ports: {capture.port_list}\n")
     for name in ("HOME", "WIRESHARK_CONFIG_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
+        monkeypatch.setenv(name, str(home))
     packets = [*reversed(seen["coalesced"]), *seen["split"][::-3], *seen["plain"] * 2]
     calls = [
         ("load", {"file": str(capture.path)}),
@@ -414,8 +429,8 @@ def test_a_connection_without_its_start_is_not_misread(edited):
     assert (messages(packets), warnings(packets)) == ([], [["no_start"]] * 3)
 
 
-def test_packets_that_were_cut_short_still_give_their_counts(tmp_path):
-    path = tmp_path / "short.pcap"
+def test_packets_that_were_cut_short_still_give_their_counts(folder):
+    path = folder / "short.pcap"
     with leased(1) as (port,), capturing(path, port, interface="any", options=("-s", "96")):
         talk(port, TALKS["large"])
     short = Capture(path, {"large": port})
