@@ -13,13 +13,12 @@ import dpkt
 import numpy as np
 import pytest
 
-from conformance.model.errors import NoVerdictError
 from conformance.system.leases import Lease, is_local
 from tcpreduce import TcpAllReduceAggregator, TcpTransport, TransportError
-from tests.capturing import capturing
+from tests.capturing import as_ordinary_user, capturing, open_folder
 from tests.command import ROOT
 from tests.gates.test_tutorial import is_shown, steps_of
-from tests.suite.fixtures.captures import decoded, problems, shapes
+from tests.suite.fixtures.captures import decoded, problems, refusal, shapes
 from tests.support import require_program
 
 PAGE = ROOT / "docs" / "debugging.md"
@@ -93,14 +92,13 @@ def test_lengths_that_differ(tmp_path, port, length):
     run = decoded((tmp_path / "job.pcap").read_bytes())
     # If rank 0 hangs up before any other worker has written, only that shows.
     assert [it[0] for it in problems(run)] in (["mismatch.is-an-error"], ["allreduce.star"])
-    assert run.exit_status == 0
+    assert run.exit_status == 2
 
 
 def test_a_short_snap_length(tmp_path, port):
     with capturing(tmp_path / "job.pcap", port, options=("-s", "96")):
         run_world(f"127.0.0.1:{port}", 2, training)
-    with pytest.raises(NoVerdictError, match="snap length is too short"):
-        decoded((tmp_path / "job.pcap").read_bytes())
+    assert "snap length is too short" in refusal((tmp_path / "job.pcap").read_bytes())
 
 
 def test_a_capture_that_starts_after_the_join(tmp_path, port):
@@ -112,8 +110,50 @@ def test_a_capture_that_starts_after_the_join(tmp_path, port):
             transport.barrier()
 
         run_world(f"127.0.0.1:{port}", 2, start_late)
-    with pytest.raises(NoVerdictError, match="starts in mid-stream"):
-        decoded((tmp_path / "job.pcap").read_bytes())
+    assert "starts in mid-stream" in refusal((tmp_path / "job.pcap").read_bytes())
+
+
+def test_what_wiresharks_tools_make_of_a_capture(tmp_path, port):
+    def tool(command):
+        program, *words = command.split()
+        options = {"cwd": tmp_path, "check": True, "capture_output": True}
+        return subprocess.run([require_program(program), *words], **options).stdout
+
+    with capturing(tmp_path / "job.pcap", port):
+        run_world(f"127.0.0.1:{port}", 3, training)
+    plain = decoded((tmp_path / "job.pcap").read_bytes())
+    for worker in plain.capture.worlds[0].members[1:]:
+        own = worker.address.split(":")[1]
+        (tmp_path / str(worker.rank)).write_bytes(tool(f"tcpdump -r job.pcap -w - port {own}"))
+    tool("editcap -t 0.5 2 late")
+    tool("editcap -t -0.5 2 early")
+    tool("editcap -c 30 job.pcap part")
+    parts = sorted(path.name for path in tmp_path.glob("part*"))
+    tool("mergecap -a -w appended 1 early")
+    tool("mergecap -a -w unsorted 1 2")
+    tool("reordercap unsorted sorted")
+    for command in [
+        "mergecap -w - 1 2",
+        "mergecap -a -I none -w - 2 1",
+        "mergecap -w - job.pcap late",
+        f"mergecap -a -w - {' '.join(parts)}",
+        "cat sorted",
+        "editcap -F modpcap job.pcap -",
+        "editcap -a 3:comment job.pcap -",
+        "gzip -1 -c job.pcap",
+    ]:
+        run = decoded(tool(command), strict=True)
+        assert (run.error, run.exit_status) == (None, 0), command
+        assert shapes(run) == shapes(plain), command
+    for command, advice in [
+        ("mergecap -w - 1 late", "two clocks"),
+        ("mergecap -w - 1 early", "two clocks"),
+        ("cat appended", "reordercap"),
+        (f"cat {parts[1]}", "mergecap"),
+        ("editcap -s 200 job.pcap -", "-s 0"),
+        ("editcap -F snoop job.pcap -", "editcap CAPTURE"),
+    ]:
+        assert advice in refusal(tool(command)), command
 
 
 def await_frame(path):
@@ -128,13 +168,29 @@ def await_frame(path):
     pytest.fail("the capture never got the worker's frame")
 
 
-def test_every_command_does_what_the_debugging_page_shows(tmp_path, port):
+@pytest.fixture
+def folder():
+    with open_folder() as path:
+        yield path
+
+
+def unprivileged(command):
+    """As the page asks for tshark. That user may be unable to read the installed package."""
+    if not (user := as_ordinary_user()):
+        return command
+    return (
+        'cp "$DISSECTOR" tcpreduce.lua && DISSECTOR=tcpreduce.lua && HOME=$PWD'
+        f" setpriv --reuid {user['user']} --regid {user['group']} --clear-groups {command}"
+    )
+
+
+def test_every_command_does_what_the_debugging_page_shows(folder, port):
     require_program("tcpdump"), require_program("tshark")
-    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
     steps = steps_of(PAGE.read_text(encoding="utf-8").replace("29600", str(port)))
     assert len(steps) > 5
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    shell = {"shell": True, "cwd": tmp_path, "env": {**os.environ, "PATH": path}, "text": True}
+    shell = {"shell": True, "cwd": folder, "env": {**os.environ, "PATH": path}, "text": True}
     shell["env"].pop("FORCE_COLOR", None)
     exports, tcpdump = "", None
     with ExitStack() as second_terminal:
@@ -148,10 +204,12 @@ def test_every_command_does_what_the_debugging_page_shows(tmp_path, port):
                 assert any("listening on" in line for line in tcpdump.stderr)
             else:
                 both = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-                finished = subprocess.run(exports + step.command, check=False, **both, **shell)
+                is_tshark = step.command.startswith("tshark ")
+                command = unprivileged(step.command) if is_tshark else step.command
+                finished = subprocess.run(exports + command, check=False, **both, **shell)
                 seen = f"$ {step.command}\n{finished.stdout}"
                 assert finished.returncode == step.status, seen
                 assert is_shown(finished.stdout, step.shown), seen
                 if tcpdump and tcpdump.poll() is None:
-                    await_frame(tmp_path / "job.pcap")
+                    await_frame(folder / "job.pcap")
                     second_terminal.close()

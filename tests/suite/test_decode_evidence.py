@@ -133,6 +133,12 @@ def lacks_its_announcement(wire, port):
     wire.round(world, 5)
 
 
+def began_earlier(wire, port):
+    world = wire.world(2, port)
+    del wire.packets[-3:]
+    wire.round(world, 5)
+
+
 TROUBLES = {
     joins: "joined, and finished no round",
     hangs: "ends during round 2 on port 7000, which waits for rank 2",
@@ -146,6 +152,7 @@ TROUBLES = {
     does_not_wait: "was answered before rank 2 sent its frame",
     lacks_a_packet: "it lacks packets",
     lacks_its_announcement: "it lacks packets",
+    began_earlier: "it starts in mid-stream",
 }
 
 

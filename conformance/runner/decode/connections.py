@@ -45,6 +45,8 @@ class Connections:
         self.ports: dict[int, Port] = {}
         # Both ports of each connection that began before the capture.
         self.already_open: set[int] = set()
+        # The lower port of such a connection, if one of its segments is exactly a frame.
+        self.open_with_frames: int | None = None
         self.refused: Counter[int] = Counter()
         self._only_port, self._layers = only_port, layers
         self._sides: dict[Flow, _Side] = {}
@@ -60,7 +62,7 @@ class Connections:
             sequence += 1
         if (side := self._sides.get(flow)) is None:
             if payload or missing:
-                self.already_open.update(ports_of(flow))
+                self._note_already_open(flow, payload)
             return
         conversation, stream = side.conversation, side.stream
         if not conversation.is_followed:
@@ -177,6 +179,12 @@ class Connections:
         if side.stream:
             self._held -= side.stream.held
             side.stream.drop_held()
+
+    def _note_already_open(self, flow: Flow, payload: bytes) -> None:
+        self.already_open.update(ports := ports_of(flow))
+        count = int.from_bytes(payload[:HEADER_BYTES], "little")
+        if count and len(payload) == HEADER_BYTES + 4 * count:
+            self.open_with_frames = min(ports)
 
     def _spoil(self, side: _Side, problem: NoVerdictError) -> None:
         if side.conversation.is_followed:

@@ -6,8 +6,9 @@ from conformance.network.capture.segments import Flow, source_of
 from conformance.reports.capture import ranks_in_words
 
 SORT = "its packets are not in the order of time, so sort them: reordercap CAPTURE sorted.pcapng"
-GIVE_PORT = "give --port with the coordinator's port"
 
+_GIVE_PORT = "give --port with the coordinator's port"
+_CHECK_PORT = f"check the port in the capture's filter, or {_GIVE_PORT}"
 _WHOLE_PACKETS = "capture whole packets: give tcpdump -s 0, or clear Wireshark's snaplen"
 _BOTH_DIRECTIONS = "filter with `tcp port N`, without src or dst"
 _ALL_FILES = "join all the files of a rotation: mergecap -w all.pcapng FILE..."
@@ -43,7 +44,7 @@ def lost_packets(flow: Flow, offset: int, layers: Layers) -> NoVerdictError:
     if layers.lacks_fragments:
         hint = "a filter on ports drops IP fragments, so filter with `host ADDRESS`"
         return NoVerdictError(f"{cause}, and has IP fragments without their rest", hint)
-    larger = "if tcpdump says `dropped by kernel`, give it a larger buffer, such as -B 262144"
+    larger = "if packets were dropped, give tcpdump -B 262144, or dumpcap -B 256 -C 256000000"
     return NoVerdictError(cause, f"{larger}; {_BOTH_DIRECTIONS}; {_ALL_FILES}")
 
 
@@ -61,6 +62,29 @@ def encrypted(tunnel: str) -> NoVerdictError:
     return NoVerdictError(cause, "capture inside the tunnel: tcpdump -i any tcp port N")
 
 
+def nothing(port: int | None, *, has_packets: bool) -> NoVerdictError:
+    what = "no TCP connection" + (f" to port {port}" if port else "")
+    hint = (
+        "check the interface and the port; within one machine, the interface is lo or lo0;"
+        " `tcp port N` misses the traffic in a tunnel unless you capture with -i any"
+    )
+    return NoVerdictError(f"it holds {what if has_packets else 'no packets'}", hint)
+
+
+def all_refused(ports: str) -> NoVerdictError:
+    cause = f"every connection to port {ports} was refused"
+    return NoVerdictError(cause, "the coordinator was not listening there, or not yet")
+
+
+def no_rank(ports: str) -> NoVerdictError:
+    return NoVerdictError(f"no connection to port {ports} starts with a worker's rank", _CHECK_PORT)
+
+
+def beside_others(doubt: NoVerdictError) -> NoVerdictError:
+    """For traffic that may be no world's at all."""
+    return NoVerdictError(doubt.cause, f"{doubt.hint}; or leave it out: {_GIVE_PORT}")
+
+
 def maybe_coordinator(port: int) -> NoVerdictError:
     cause = f"port {port} has what may be a worker's rank, and no frame after it"
     return NoVerdictError(cause, f"--port {port} judges that port, and any other leaves it out")
@@ -68,7 +92,7 @@ def maybe_coordinator(port: int) -> NoVerdictError:
 
 def other_protocol(ports: str) -> NoVerdictError:
     cause = f"what looks like a rank on port {ports} is probably another protocol"
-    return NoVerdictError(cause, f"check the port in the capture's filter, or {GIVE_PORT}")
+    return NoVerdictError(cause, _CHECK_PORT)
 
 
 def split_world(ranks: list[int], ports: tuple[int, int], *, is_in_order: bool) -> NoVerdictError:
@@ -97,7 +121,8 @@ def warning(port: int, text: str) -> NoVerdictError:
 
 def unfinished(where: str, awaited: str) -> NoVerdictError:
     cause = f"the capture ends during {where}, which waits for {awaited}"
-    return NoVerdictError(cause, "unless the job hung there, capture until the programs have ended")
+    hint = f"unless the job hung there, capture until the programs have ended, and {_ALL_FILES}"
+    return NoVerdictError(cause, hint)
 
 
 def no_round(port: int) -> NoVerdictError:

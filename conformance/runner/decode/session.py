@@ -125,11 +125,14 @@ class Decoding:
         signs = {port: port.sign() for port in ports}
         best = max([Sign.RANK, *signs.values()])
         found = [port for port in ports if signs[port] == best and (port.worlds or port.findings)]
-        for port in ports if found else ():
+        if not found:
+            return []
+        if number := self._connections.open_with_frames:
+            self._doubts.append(doubts.beside_others(doubts.mid_stream(number)))
+        for port in ports:
             if signs[port] and port not in found:
-                doubt = port.problem or doubts.maybe_coordinator(port.number)
-                hint = f"{doubt.hint}; or {doubts.GIVE_PORT}" if port.problem else doubt.hint
-                self._doubts.append(NoVerdictError(doubt.cause, hint))
+                problem = port.problem and doubts.beside_others(port.problem)
+                self._doubts.append(problem or doubts.maybe_coordinator(port.number))
             elif not signs[port] and (port.worlds or port.findings):
                 self._run.remarks.append(
                     f"port {port.number} is left out, since no frame followed what may be a rank;"
@@ -148,19 +151,14 @@ class Decoding:
         if layers.unknown_link is not None:
             return doubts.unknown_link(layers.unknown_link)
         if connections.refused and not any(port.strays for port in ports):
-            cause = f"every connection to port {first_few(sorted(connections.refused))} was refused"
-            return NoVerdictError(cause, "the coordinator was not listening there, or not yet")
+            return doubts.all_refused(first_few(sorted(connections.refused)))
         if layers.encrypted_tunnel:
             return doubts.encrypted(layers.encrypted_tunnel)
         if similar := sorted(port.number for port in ports if port.worlds or port.findings):
             return doubts.other_protocol(first_few(similar))
         if ports:
-            numbers = first_few(sorted(port.number for port in ports))
-            cause = f"no connection to port {numbers} starts with a worker's rank"
-            return NoVerdictError(cause, "check the port in the capture's filter, or give --port")
-        what = "no TCP connection" + (f" to port {self._port}" if self._port else "")
-        hint = "check the interface and the port; within one machine, the interface is lo or lo0"
-        return NoVerdictError(f"it holds {what if self._packets else 'no packets'}", hint)
+            return doubts.no_rank(first_few(sorted(port.number for port in ports)))
+        return doubts.nothing(self._port, has_packets=self._packets > 0)
 
     def _judge(self, ports: list[Port]) -> None:
         run = self._run
