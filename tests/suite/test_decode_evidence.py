@@ -133,6 +133,32 @@ def lacks_its_announcement(wire, port):
     wire.round(world, 5)
 
 
+def checks_a_layout(wire, port, answers=(b"ok\0\0",)):
+    ((worker, coordinator),) = world = wire.world(2, port)
+    wire.round(world, 5)
+    worker.write(u32(0))
+    coordinator.write(u32(2) + b"layout\na")
+    for answer in answers:
+        worker.write(u32(len(answer) // 4) + answer)
+        coordinator.write(u32(len(answer) // 4) + answer)
+    close(world)
+
+
+def fails_a_layout(wire, port):
+    checks_a_layout(wire, port, [b"they differ."])
+
+
+def leaves_a_layout(wire, port):
+    checks_a_layout(wire, port, [])
+
+
+def swaps_bytes_after_zeros(wire, port):
+    world = wire.world(2, port)
+    for number in range(16):
+        for end in world[0]:
+            end.write(frame(noise(40, 0).byteswap() * (number > 8)))
+
+
 def began_earlier(wire, port):
     world = wire.world(2, port)
     del wire.packets[-3:]
@@ -152,6 +178,9 @@ TROUBLES = {
     does_not_wait: "was answered before rank 2 sent its frame",
     lacks_a_packet: "it lacks packets",
     lacks_its_announcement: "it lacks packets",
+    fails_a_layout: "check_layout failed in round 3",
+    leaves_a_layout: "ends during round 3",
+    swaps_bytes_after_zeros: "the values are big-endian",
     began_earlier: "it starts in mid-stream",
 }
 
@@ -211,6 +240,32 @@ def test_a_frame_after_a_huge_rank_is_not_taken_for_a_health_check():
     wire = job()
     wire.connect(2**32 - 1)[0].write(frame(noise(5, 0)))
     assert "far out of range" in decoded(wire).error
+
+
+@pytest.mark.parametrize("answer", [b"ok\0\0", b""])
+def test_a_layout_on_which_the_ranks_agree(answer):
+    wire = Wire()
+    checks_a_layout(wire, PORT, [answer])
+    assert decoded(wire, strict=True).exit_status == 0
+
+
+def test_a_mismatch_where_the_file_is_cut_does_not_pass():
+    wire = Wire()
+    disagrees(wire, PORT)
+    assert "disagree on the length" in decoded(file_of(wire.packets[:-3])[:-9]).error
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_rank_zero_is_surely_at_fault_only_if_no_worker_has_walked_out(has_left):
+    """By another clock, a worker's close may seem to follow what it caused."""
+    wire = Wire()
+    world = wire.world(3)
+    for worker, _ in world:
+        worker.write(frame(noise(50, 0)))
+    world[0][1].write(frame(noise(50, 1))[:30])
+    world[0][1].close()
+    world[1][not has_left].close()
+    assert decoded(wire).exit_status == 1 + has_left
 
 
 def test_a_reset_after_a_close_is_no_trouble():

@@ -125,6 +125,11 @@ def unfinished(where: str, awaited: str) -> NoVerdictError:
     return NoVerdictError(cause, hint)
 
 
+def failed_layout(port: int, number: int) -> NoVerdictError:
+    cause = f"check_layout failed in round {number} on port {port}"
+    return NoVerdictError(cause, "the ranks' own errors say how their gradients differ")
+
+
 def no_round(port: int) -> NoVerdictError:
     cause = f"a world on port {port} joined, and finished no round"
     return NoVerdictError(cause, "unless the job failed there, capture until its first round ends")

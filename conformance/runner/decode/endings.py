@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from conformance.diagnosis.causes import bursts
 from conformance.model.events import Ended, Event
+from conformance.reports.capture import ranks_in_words
 from conformance.runner.decode.findings import Finding, burst_events, lane
 from conformance.runner.decode.rounds import Exchange, different_lengths
 from conformance.runner.decode.streams import Ending, FrameStream, Suspect, Worker
@@ -51,20 +52,19 @@ def misframings(workers: Sequence[Worker], last_round: int, *, is_amiss: bool) -
     return [found for it in suspected if (found := _misframing(it, lengths))]
 
 
-def of_last_round(
-    workers: Sequence[Worker], unfinished: Exchange | None, *, lacks_ranks: bool
-) -> list[Finding]:
+def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> list[Finding]:
     """Once a round has failed or one rank has gone, the others may stop anywhere."""
     is_mismatch = unfinished is not None and unfinished.kind() == "mismatch"
     ends = [it.stream.ending.time for it in directions(workers) if it.stream.ending]
     first_end = min(ends, default=0.0)
+    # Rank 0 may have lost a worker that the capture does not show, or shows by another clock.
+    may_have_lost_one = bool(absent_ranks(workers)) or any(map(_has_walked_out, workers))
     findings = []
     for it in directions(workers):
         is_late = it.stream.ending is not None and it.stream.ending.time > first_end
         has_refused = is_mismatch and it.opposite.next_frame is not None
-        # Rank 0 may have lost a worker that the capture does not show.
-        is_in_view = bool(it.sender) or not lacks_ranks
-        findings.append(_leftover(it, is_excused=is_late or has_refused, is_in_view=is_in_view))
+        is_first = bool(it.sender) or not may_have_lost_one
+        findings.append(_leftover(it, is_excused=is_late or has_refused, is_surely_first=is_first))
     # Bytes that are no frame have no length to differ in.
     has_junk = any(it and it.rule.id == "frame.no-extra-bytes" for it in findings)
     if unfinished and is_mismatch and not has_junk:
@@ -72,6 +72,28 @@ def of_last_round(
     elif unfinished:
         findings.append(_abandonment(unfinished, workers))
     return [it for it in findings if it]
+
+
+def absent_ranks(workers: Sequence[Worker]) -> list[int]:
+    ranks = {worker.rank for worker in workers}
+    return [rank for rank in range(1, max(ranks, default=0)) if rank not in ranks]
+
+
+def awaited(workers: Sequence[Worker], last: Exchange) -> tuple[int, str]:
+    """The rank to charge with an unfinished round's wait, and what it waits for in words."""
+    is_joining = last.number == 1 and not last.answers
+    silent = [worker.rank for worker in workers if worker.rank not in last.sent]
+    writing = [worker.rank for worker in workers if not worker.sends.frames]
+    if is_joining and (absent := absent_ranks(workers)):
+        return 0, f"{ranks_in_words(absent)} to join"
+    if silent:
+        return silent[0], ranks_in_words(silent)
+    or_join = "; rank 0 may be waiting for a higher rank to join" * is_joining
+    if writing:
+        # A large frame stalls in the same way when nobody reads it.
+        slowest = writing[0] if len(writing) < len(workers) else 0
+        return slowest, f"rank 0 to read, or {ranks_in_words(writing)} to write, the rest{or_join}"
+    return 0, f"the answer of rank 0{or_join}"
 
 
 def first_reset(workers: Sequence[Worker]) -> int | None:
@@ -83,6 +105,12 @@ def first_reset(workers: Sequence[Worker]) -> int | None:
         if not (way.opposite.ending and way.opposite.ending.time <= ending.time)
     ]
     return min(resets)[1] if resets else None
+
+
+def _has_walked_out(worker: Worker) -> bool:
+    """Whether it ended its connection before rank 0 did, with no whole answer."""
+    own, other = worker.sends.ending, worker.gets.ending
+    return bool(own and not worker.gets.frames and not (other and other.time <= own.time))
 
 
 def _misframing(it: Direction, lengths: dict[int, int]) -> Finding | None:
@@ -143,7 +171,7 @@ def _is_answer(it: Direction, suspect: Suspect) -> bool:
     )
 
 
-def _leftover(it: Direction, *, is_excused: bool, is_in_view: bool) -> Finding | None:
+def _leftover(it: Direction, *, is_excused: bool, is_surely_first: bool) -> Finding | None:
     """Bytes after the last whole frame. A frame may be cut short because its round had failed."""
     rest, ending = it.stream.remainder, it.stream.ending
     if rest is None:
@@ -159,7 +187,7 @@ def _leftover(it: Direction, *, is_excused: bool, is_in_view: bool) -> Finding |
             f"frame {rest.number} from rank {it.sender}, or nothing",
             f"it wrote {rest.burst}, which are no frame",
             it.events(rest),
-            is_certain=(has_closed and is_in_view) or (is_junk and rest.burst.size < _CHUNK),
+            is_certain=(has_closed and is_surely_first) or (is_junk and rest.burst.size < _CHUNK),
             needs_clock=not is_junk,
         )
     if ending is None or is_excused:
@@ -173,7 +201,7 @@ def _leftover(it: Direction, *, is_excused: bool, is_in_view: bool) -> Finding |
         f"it {_VERBS[ending.how]} the connection after {rest.burst}",
         it.events(rest),
         "a stream ends inside a frame",
-        is_certain=has_closed and is_in_view,
+        is_certain=has_closed and is_surely_first,
         needs_clock=True,
     )
 

@@ -46,6 +46,10 @@ class Exchange(NamedTuple):
         # The wire does not show when rank 0 became ready, so this is an upper bound.
         return (rank, last - since) if delay < _PROMPT_SHARE * (last - since) else (0, delay)
 
+    def is_agreement(self) -> bool:
+        """Whether it ends a `check_layout` well. Release 0.2.0 says so with an empty frame."""
+        return all(frame.start[4:] in (b"", b"ok\0\0") for frame in self.answers.values())
+
     def overtaken_rank(self) -> int | None:
         """A worker whose frame began only after an answer was complete, which no round allows."""
         answered = min([frame.ended for frame in self.answers.values()])

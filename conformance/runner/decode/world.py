@@ -16,7 +16,8 @@ from conformance.spec.rules import RULES
 LISTED_ROUNDS = 50_000
 LAST_ROUNDS = 10
 MOST_UNANSWERED = 256
-# A wrong byte order shows from the start, and looking costs more than all the rest.
+# Looking for a wrong byte order costs more than all the rest. So it is done in the first rounds,
+# and then at each power of two, since the first values may all be zeros.
 _ROUNDS_LOOKED_INTO = 4
 _STALL_SECONDS = 1.0
 
@@ -55,10 +56,12 @@ class WorldDecoder:
         self._last: deque[tuple[Exchange, RoundKind, int, float]] = deque(maxlen=LAST_ROUNDS)
         self._open_broadcast: Exchange | None = None
         self._idle_since = 0.0
-        self._looked_into = 0
+        self._all_reduces = 0
         self._lacking = 0
         self._is_rounds = True
-        self._is_last_round_good = False
+        self._last_kind: RoundKind | None = None
+        self._is_checking_layout = False
+        self._failed_layout: NoVerdictError | None = None
         self._far_ahead: Finding | None = None
         self._early_answer: NoVerdictError | None = None
 
@@ -132,13 +135,13 @@ class WorldDecoder:
         port = self.shown.port
         for finding in self.findings:
             # A mismatch ends a world. If this one went on, those frames were messages.
-            went_on = self._is_last_round_good and not unfinished
+            went_on = self._last_kind in ("all-reduce", "barrier") and not unfinished
             if not (finding.rule.id == "mismatch.is-an-error" and went_on):
                 return doubts.warning(port, finding.title)
         if self._far_ahead:
             return NoVerdictError(f"on port {port}, {self._far_ahead.seen}")
-        if unfinished:
-            return unfinished
+        if doubt := self._failed_layout or unfinished:
+            return doubt
         if not self.good_rounds:
             return doubts.no_round(port)
         rank = endings.first_reset(self.workers)
@@ -158,28 +161,30 @@ class WorldDecoder:
         if self._open_broadcast and kind != "barrier":
             # Without its barrier, it was a round in which the workers' arrays were empty.
             self.note(rounds.different_lengths(self._open_broadcast))
-        self._open_broadcast = (
-            exchange if kind == "broadcast" and not exchange.is_layout() else None
-        )
-        self._is_last_round_good = False
+        if self._is_checking_layout and not exchange.is_agreement():
+            self._failed_layout = doubts.failed_layout(self.shown.port, exchange.number)
+        self._is_checking_layout = kind == "broadcast" and exchange.is_layout()
+        needs_barrier = kind == "broadcast" and not self._is_checking_layout
+        self._open_broadcast = exchange if needs_barrier else None
         if kind == "mismatch":
             self.note(rounds.different_lengths(exchange))
         elif len({frame.checksum for frame in exchange.answers.values()}) > 1:
             self.note(rounds.different_answers(exchange))
         elif kind != "broadcast":
-            self._is_last_round_good = True
             self.good_rounds += 1
             if not self._early_answer and (rank := exchange.overtaken_rank()):
                 self._early_answer = doubts.early_answer(self.shown.port, exchange.number, rank)
         if not self.first_answer and (answer := exchange.answers[self.workers[0].rank]).length:
             self.first_answer = answer.length, answer.checksum
-        if kind == "all-reduce" and self._looked_into < _ROUNDS_LOOKED_INTO:
-            self._looked_into += 1
-            for finding in rounds.swapped_values(exchange):
-                self.note(finding)
+        if kind == "all-reduce":
+            self._all_reduces += 1
+            if self._all_reduces <= _ROUNDS_LOOKED_INTO or self._all_reduces.bit_count() == 1:
+                for finding in rounds.swapped_values(exchange):
+                    self.note(finding)
 
     def _record(self, exchange: Exchange, kind: RoundKind, slowest: int, wait: float) -> None:
         self.shown.round_count += 1
+        self._last_kind = kind
         self._members[slowest].rounds_slowest += 1
         self._members[slowest].wait_caused += wait
         if self._allowance.rounds > 0:
@@ -213,8 +218,7 @@ class WorldDecoder:
         is_open = self._is_rounds and bool(sent or answers)
         readable = [worker for worker in self.workers if worker.is_whole]
         misframed = endings.misframings(readable, last.number, is_amiss=bool(self._findings))
-        open_round, lacks_ranks = last if is_open else None, bool(self._absent())
-        leftovers = endings.of_last_round(readable, open_round, lacks_ranks=lacks_ranks)
+        leftovers = endings.of_last_round(readable, last if is_open else None)
         for finding in misframed or leftovers:
             self.note(finding)
         if len(readable) < len(self.workers):
@@ -226,10 +230,10 @@ class WorldDecoder:
         if is_open:
             since = max(frame.ended for frame in [*sent.values(), *answers.values()])
             self._record_unfinished(last, since, end.time, is_explained=bool(misframed))
-        elif not (self._open_broadcast or any(map(_has_remainder, self.workers))):
+        elif not (self._open_broadcast or self._is_checking_layout or self._has_remainder()):
             return None
         where = f"round {last.number} on port {self.shown.port}"
-        unfinished = doubts.unfinished(where, self._awaited(last)[1])
+        unfinished = doubts.unfinished(where, endings.awaited(self.workers, last)[1])
         if end.is_cut_short and not has_ended and end.time - since < _STALL_SECONDS:
             self.remarks.append(unfinished.cause)
             return None
@@ -241,27 +245,10 @@ class WorldDecoder:
         ends = [it.stream.ending for it in endings.directions(self.workers)]
         until = min((it.time for it in ends if it), default=now)
         wait = 0.0 if is_explained else max(0.0, until - since)
-        self._record(last, "unfinished", self._awaited(last)[0], wait)
+        self._record(last, "unfinished", endings.awaited(self.workers, last)[0], wait)
 
-    def _awaited(self, last: Exchange) -> tuple[int, str]:
-        """The rank to charge with an unfinished round's wait, and what it waits for in words."""
-        is_joining = last.number == 1 and not last.answers
-        silent = [it.rank for it in self.workers if it.rank not in last.sent]
-        writing = [it.rank for it in self.workers if not it.sends.frames]
-        if is_joining and (absent := self._absent()):
-            return 0, f"{ranks_in_words(absent)} to join"
-        if silent:
-            return silent[0], ranks_in_words(silent)
-        or_join = "; rank 0 may be waiting for a higher rank to join" * is_joining
-        if writing:
-            # A large frame stalls in the same way when nobody reads it.
-            slowest = writing[0] if len(writing) < len(self.workers) else 0
-            writers = ranks_in_words(writing)
-            return slowest, f"rank 0 to read, or {writers} to write, the rest{or_join}"
-        return 0, f"the answer of rank 0{or_join}"
-
-    def _absent(self) -> list[int]:
-        return [rank for rank in range(max(self._members)) if rank not in self._members]
+    def _has_remainder(self) -> bool:
+        return any(way.stream.remainder for way in endings.directions(self.workers))
 
     def _describe_members(self) -> None:
         for it in endings.directions(self.workers):
@@ -269,12 +256,8 @@ class WorldDecoder:
             if it.stream.ending and (member.left is None or it.stream.ending.time < member.left):
                 member.left = it.stream.ending.time
         self.shown.members = [self._members[rank] for rank in sorted(self._members)]
-        if absent := self._absent():
+        if absent := endings.absent_ranks(self.workers):
             self.remarks.append(
                 f"no {ranks_in_words(absent)} on port {self.shown.port}: it never joined, or its"
                 " packets did not pass where the capture was taken"
             )
-
-
-def _has_remainder(worker: Worker) -> bool:
-    return bool(worker.sends.remainder or worker.gets.remainder)
