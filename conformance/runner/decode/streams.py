@@ -57,6 +57,8 @@ class FrameStream:
         self._burst_start = b""
         self._burst_size = self._burst_number = 0
         self._is_burst_aligned = True
+        # The sizes of the last two pieces.
+        self._sizes = 0, 0
         # The last pieces in a row that were tiny; the count of the last frame to end a piece.
         self._crumbs = 0
         self._proven_count: int | None = None
@@ -68,11 +70,13 @@ class FrameStream:
             if not self._burst_size:
                 self._burst_time, self._burst_number = time, self.frame_count + 1
             self._burst_start += data[: SKIMMED_BYTES - self._burst_size]
-        self._burst_size += len(data)
+        size = len(data)
+        self._sizes = self._sizes[1], size
+        self._burst_size += size
         if not self._skimmer.arrived:
             self._began = time
         self._last = time
-        self._crumbs = self._crumbs + 1 if len(data) <= _CRUMB_BYTES else 0
+        self._crumbs = self._crumbs + 1 if size <= _CRUMB_BYTES else 0
         outlines = self._skimmer.skim(data)
         for length, start, checksum in outlines:
             self.frames.append(Sent(length, start, checksum, self._began, time))
@@ -111,7 +115,9 @@ class FrameStream:
         if not (self._skimmer.arrived and self._burst_size and self._is_burst_aligned):
             return None
         burst = Burst(self._burst_start, self._burst_size)
-        is_unremarkable = self._crumbs > 2 or 0 < burst.count == self._proven_count
+        # TCP cuts a long write into equal segments, and a capture may end after any of them.
+        is_cut = _CRUMB_BYTES < self._sizes[0] == self._sizes[1] < burst.size
+        is_unremarkable = is_cut or self._crumbs > 2 or 0 < burst.count == self._proven_count
         return Suspect(burst, self._burst_time, self._burst_number, is_unremarkable)
 
     @property
