@@ -29,7 +29,8 @@ _BYTE_ORDERS = {struct.pack(f"{order}I", pcapng.BYTE_ORDER_MAGIC): order for ord
 # A block's type, its size, and the first word of its body.
 _BLOCK_START = 12
 _PACKET_BLOCK_HEADER = 16
-_PACKET_BLOCKS = (pcapng.PCAPNG_BT_EPB, pcapng.PCAPNG_BT_PB, pcapng.PCAPNG_BT_SPB)
+_OBSOLETE_BLOCK = pcapng.PCAPNG_BT_PB
+_TIMED_BLOCKS = (pcapng.PCAPNG_BT_EPB, _OBSOLETE_BLOCK)
 # What Python needs to hold a packet, beside its bytes.
 _OVERHEAD = 256
 _HOW_TO_CAPTURE = (
@@ -98,39 +99,40 @@ class CaptureFile:
         self.is_cut_short = bool(start)
 
     def _blocks(self, start: bytes) -> Iterator[tuple[_Interface, Packet]]:
-        order = "<"
+        order, read = "<", self._file.read
         interfaces: list[_Interface] = []
         while len(start) == _BLOCK_START:
             if start[:4] == _SECTION_START:
                 order, interfaces = _BYTE_ORDERS.get(start[8:], order), []
-            kind, size, first_word = struct.unpack(order + "III", start)
+                block_start, packet_header = (struct.Struct(order + f) for f in ("3I", "4I"))
+            kind, size, first_word = block_start.unpack(start)
             if not _BLOCK_START <= size <= _LONGEST_RECORD or size % 4:
                 raise self._damaged()
-            if len(rest := self._file.read(size - _BLOCK_START)) < size - _BLOCK_START:
+            if len(rest := read(size - _BLOCK_START)) < size - _BLOCK_START:
                 break
             # Each block ends with its size again.
             if (rest or start)[-4:] != start[4:8]:
                 raise self._damaged()
             try:
-                if kind == pcapng.PCAPNG_BT_SPB:
-                    source = interfaces[0]
-                    kept = min(first_word, source.snap_length or first_word)
-                    yield source, (None, source.link, rest[:-4][:kept], first_word)
-                elif kind in _PACKET_BLOCKS:
-                    if kind == pcapng.PCAPNG_BT_PB:
+                if kind in _TIMED_BLOCKS:
+                    if kind == _OBSOLETE_BLOCK:
                         (first_word,) = struct.unpack_from(order + "H", start, 8)
                     source = interfaces[first_word]
-                    high, low, kept, whole = struct.unpack_from(order + "IIII", rest)
+                    high, low, kept, whole = packet_header.unpack_from(rest)
                     time = source.first_second + (high << 32 | low) / source.ticks_per_second
                     data = rest[_PACKET_BLOCK_HEADER : _PACKET_BLOCK_HEADER + kept]
                     yield source, (time, source.link, data, whole)
+                elif kind == pcapng.PCAPNG_BT_SPB:
+                    source = interfaces[0]
+                    kept = min(first_word, source.snap_length or first_word)
+                    yield source, (None, source.link, rest[:-4][:kept], first_word)
                 elif kind == pcapng.PCAPNG_BT_IDB and len(interfaces) < _MOST_INTERFACES:
                     interfaces.append(_interface(start[8:] + rest[:-4], order))
                     self._interface_count += 1
             except (struct.error, IndexError):
                 raise self._damaged() from None
             self.position += size
-            start = self._file.read(_BLOCK_START)
+            start = read(_BLOCK_START)
         self.is_cut_short = bool(start)
 
     def _in_order(self, packets: Iterator[tuple[_Interface, Packet]]) -> Iterator[Packet]:
