@@ -2,16 +2,21 @@
 
 import os
 import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
+from signal import SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP
+from typing import cast
 
+from conformance.harness.folder_copy import FolderCopy
 from conformance.harness.output import Output
+from conformance.harness.program_peer import ProgramPeer
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Exited, Recorder, Started
+from conformance.model.events import Connected, Exited, Recorder, Started
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Check, fail
-from conformance.network.peer import ScriptedPeer
+from conformance.model.violation import Check, Violation, ViolationError, fail
 from conformance.spec.decoder import Decoder
 from conformance.system.loop import Condition, Loop
 from conformance.system.processes import AdapterProcess
@@ -20,6 +25,10 @@ _PLACEHOLDER = re.compile(r"\{(address|host|port|rank|world_size)\}")
 _READ_SIZE = 2**16
 # How long a listener that may have gone is tried.
 _LATE_SECONDS = 0.1
+# How many timeouts a program may take to end. It may first save its state, or flush its logs.
+_ENDING_FACTOR = 3
+# No program ends itself with one of these. SIGABRT is not among them, since many report errors so.
+_CRASHES = (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGPIPE)
 
 
 class Program:
@@ -28,6 +37,7 @@ class Program:
     def __init__(self, name: str, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
         self.name, self.process = name, process
         self.output = Output()
+        self.peers: list[ProgramPeer] = []
         self._exit: Exited | None = None
         self._loop, self._recorder = loop, recorder
         self._open = [process.output, process.errors]
@@ -41,11 +51,30 @@ class Program:
             self._recorder.add(self._exit)
         return self._exit
 
-    def await_exit(self) -> Exited | None:
+    @property
+    def has_crashed(self) -> bool:
+        return bool((ending := self.exit()) and ending.signal in _CRASHES)
+
+    def await_exit(self, unless: Condition = lambda: False) -> Exited | None:
+        """Return None if it is still running after the wait, or once `unless` holds."""
+
+        def is_over() -> object:
+            for peer in self.peers:
+                peer.answer_close()
+            return self.exit() or unless()
+
+        def may_be_over() -> object:
+            return is_over() or not self._open
+
+        loop, start = self._loop, self._loop.clock.now()
+        patience = _ENDING_FACTOR * loop.timeout * loop.wait_scale
         # Its pipes close a moment before it has a status, and that wakes nothing.
-        self._loop.wait(lambda: self.exit() or not self._open)
-        if not self._open and not self._loop.poll(_LATE_SECONDS, self.exit):
-            self._loop.wait(self.exit)
+        if not (loop.wait(may_be_over) and loop.poll(_LATE_SECONDS, is_over)):
+            loop.pause(start + patience - loop.clock.now(), until=is_over)
+            loop.waited = loop.clock.now() - start
+        for peer in self.peers if self.exit() else ():
+            while peer.receive():
+                pass
         return self.exit()
 
     def log(self) -> str:
@@ -73,33 +102,79 @@ class ProgramWorld(World):
         super().__init__(Implementation("program", list(command)), "world", timeout)
         self._programs: list[Program] = []
         self._has_failed_to_listen = False
+        self._copy = FolderCopy(Path.cwd())
+        # The variables that name something in the working folder, as they are in its copy.
+        redirected = {name: self._copy.redirect(value) for name, value in os.environ.items()}
+        self._paths = dict(redirected.items() - os.environ.items(), PWD=str(self._copy.path))
 
-    def start_as_worker(self, rank: int, size: int) -> tuple[Program, ScriptedPeer]:
+    def __exit__(self, *_: object) -> None:
+        try:
+            super().__exit__()
+        finally:
+            self._copy.remove()
+
+    def attempt(self, body: Callable[[], object]) -> Violation | None:
+        """As in any world. If the body fails because the program crashed, report the crash."""
+
+        def watched() -> None:
+            try:
+                body()
+            except ViolationError as error:
+                if error.violation.kind != "wrong":
+                    self.expect_no_crash(error.violation.expected)
+                raise
+            except NoVerdictError:
+                self.expect_no_crash("no crash")
+                raise
+
+        return super().attempt(watched)
+
+    def expect_no_crash(self, expected: str) -> None:
+        """A program that dies before it has a connection may only lack an argument."""
+        for program in self._programs:
+            if program.peers and program.has_crashed:
+                fail(Check.ALIVE, "crash", expected, f"{program.name} {program.exit()}")
+
+    def start_as_workers(self, ranks: Sequence[int], size: int) -> list[Program]:
+        """Start them at once, and give each its connection by the rank that it announces."""
         self.listen()
-        program = self._start(rank, size)
-        self.loop.wait(lambda: self._unclaimed or program.exit())
-        if not self.loop.pause(0, until=lambda: self._unclaimed):
-            seen = program.exit() or f"did not connect in {self.loop.last_wait}"
+        programs = [self._start(rank, size) for rank in ranks]
+
+        def have_connected() -> bool:
+            return len(self._unclaimed) >= len(programs)
+
+        def first_exit() -> Exited | None:
+            return next(filter(None, map(Program.exit, programs)), None)
+
+        self.loop.wait(lambda: have_connected() or first_exit(), factor=len(programs))
+        if not self.loop.pause(0, until=have_connected):
+            seen = first_exit() or f"did not connect in {self.loop.last_wait}"
             fail(Check.CONNECTION, "hang", f"a connection to {self.address}", f"it {seen}")
-        program.process.meet_family()
-        return program, self._unclaimed.pop(0)
+        peers = [cast(ProgramPeer, self._unclaimed.pop(0)) for _ in programs]
+        if len(peers) > 1:
+            self.loop.wait(lambda: all(peer.decoder.peek() or peer.is_over for peer in peers))
+            peers.sort(key=lambda peer: peer.decoder.header or 0)
+        for program, peer in zip(programs, peers, strict=True):
+            program.peers.append(peer)
+            program.process.meet_family()
+        return programs
 
     def start_as_coordinator(self, size: int) -> Program:
         return self._start(0, size)
 
-    def join(self, program: Program, rank: int) -> ScriptedPeer:
+    def join(self, program: Program, rank: int) -> ProgramPeer:
         """A connection that has announced nothing yet. The rank is only its name."""
-        if (peer := self._dial(rank, program.exit)) is None:
-            self._has_failed_to_listen = not self._peers
+        if (peer := self._dial(program, rank, program.exit)) is None:
+            self._has_failed_to_listen = not program.peers
             fail(Check.LISTENER, "error", f"it to listen on {self.address}", f"it {program.exit()}")
-        if len(self._peers) == 1:
+        if len(program.peers) == 1:
             program.process.meet_family()
         return peer
 
-    def join_late(self, program: Program, rank: int) -> ScriptedPeer | None:
+    def join_late(self, program: Program, rank: int) -> ProgramPeer | None:
         """For a join that may legally have ended, in a program that may live on."""
         deadline = self.loop.clock.now() + _LATE_SECONDS
-        return self._dial(rank, lambda: program.exit() or self.loop.clock.now() > deadline)
+        return self._dial(program, rank, lambda: program.exit() or self.loop.clock.now() > deadline)
 
     def log(self) -> str:
         logs = {program.name: program.log() for program in self._programs}
@@ -115,18 +190,34 @@ class ProgramWorld(World):
         self._has_failed_to_listen = False
         super().clear()
 
-    def _dial(self, rank: int, has_ended: Condition) -> ScriptedPeer | None:
-        if connection := self.dialler.dial(self.scripted_hosts, self.port, has_ended):
-            return self._add_peer(f"scripted {rank}", connection, Decoder(from_worker=False))
-        return None
+    def _dial(self, program: Program, rank: int, has_ended: Condition) -> ProgramPeer | None:
+        if not (connection := self.dialler.dial(self.scripted_hosts, self.port, has_ended)):
+            return None
+        peer = self._add_peer(f"scripted {rank}", connection, Decoder(from_worker=False))
+        peer.lingers = False
+        program.peers.append(peer)
+        return peer
+
+    def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ProgramPeer:
+        lane = self.recorder.new_lane(name)
+        self.recorder.add(Connected(lane, self.port))
+        peer = ProgramPeer(lane, connection, decoder, self.loop, self.recorder)
+        self._peers.append(peer)
+        return peer
 
     def _start(self, rank: int, size: int) -> Program:
+        if not self._programs:
+            self._copy.restore()
         told = {"address": self.address, "host": self.told_host, "port": str(self.port)}
         told |= {"rank": str(rank), "world_size": str(size)}
         words = [_PLACEHOLDER.sub(lambda it: told[it[1]], it) for it in self.implementation.command]
         variables = {"TCPREDUCE_ADDR": self.address, "RANK": str(rank), "WORLD_SIZE": str(size)}
+        command = list(map(self._copy.redirect, words))
+        start = Implementation(
+            "program", command, None, str(self._copy.path), self._paths | variables
+        )
         try:
-            process = self.pool.acquire(Implementation("program", words, environment=variables))
+            process = self.pool.acquire(start)
         except OSError as error:
             hint = "give the program and each of its arguments as a word of its own, after --"
             raise NoVerdictError(f"cannot start {words[0]}: {error.strerror}", hint) from None

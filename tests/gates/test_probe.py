@@ -1,8 +1,15 @@
 """`probe` on right programs, on faulty ones, and on those that it cannot judge."""
 
+import os
+import py_compile
 import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
+from functools import partial
+from itertools import cycle
+from operator import is_
 from pathlib import Path
 
 import pytest
@@ -10,34 +17,64 @@ import pytest
 from conformance.implementations.rust_source import published_source
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
+from conformance.model.violation import Check, Violation
+from conformance.runner.probe import script
 from conformance.runner.probe.session import Probe, Wanted
+from conformance.runner.probe.trials import Unsettled, settle
 from conformance.spec.rules import RULES
 from tests.command import ROOT, run_command
 from tests.suite.test_reports_json import VALIDATOR
 from tests.support import require_program
 
 PROGRAMS = Path(__file__).parent / "programs"
+# Compiling it at each start would take as long as the rest of the start.
+COMPILED = py_compile.compile(str(PROGRAMS / "rounds.py"), doraise=True)
 PLACE = ["{host}:{port}", "{rank}", "{world_size}"]
 COORDINATOR = {"role": "coordinator", "length": 20}
+WORKER = {"role": "worker"}
+# Faults that start with `late-` or `once-` show in the tenth of these.
+MANY = ",".join(["4"] * 18)
 # For a program that is known to hang. One that is only slow gets more time by itself.
 BRIEF = {"timeout": 1}
 UNREFUSED = "a frame of another length than the buffer's is not refused"
 UNREPORTED = "the end of the stream is not reported as an error"
+SWALLOWED = "the program exits with status 0 after bad input"
+CRASHES = "the program crashes in place of an error"
+AT_CLOSE = "bytes are written at close"
 IN_PIECES = "a frame that arrives in pieces is not read correctly"
 
 
 def rounds(quirks="", lengths="20,0,20"):
-    return [sys.executable, "-IS", str(PROGRAMS / "rounds.py"), *PLACE, lengths, *quirks.split()]
+    return [sys.executable, "-IS", COMPILED, *PLACE, lengths, *quirks.split()]
 
 
-def probed(command, role=None, length=None, timeout=5):
-    run = Run("program")
-    Probe(Wanted(command, role, length, timeout), run, print, print).judge()
+@pytest.fixture(autouse=True)
+def _in_a_small_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def probed(command, role=None, length=None, timeout=5, run=None, on_result=print):
+    run = run or Run("program")
+    Probe(Wanted(command, role, length, timeout), run, print, on_result).judge()
     return run
 
 
+class FailedError(Exception):
+    """Ends a probe whose first failure is all that a test asks about."""
+
+
+def first_failure(command, **options):
+    def stop_at_a_failure(result):
+        if result.exit_status(strict=False):
+            raise FailedError(result)
+
+    with pytest.raises(FailedError) as raised:
+        probed(command, on_result=stop_at_a_failure, **options)
+    return raised.value.args[0]
+
+
 def problems(run):
-    return [it for it in run.results if it.is_problem]
+    return [result for result in run.results if result.is_problem]
 
 
 def test_the_example_passes_and_the_report_says_what_was_not_judged(tmp_path):
@@ -68,23 +105,76 @@ def test_a_program_on_the_original_passes_with_its_one_known_warning(tmp_path):
 @pytest.mark.parametrize(
     ("quirks", "lengths", "options"),
     [
-        ("", "1", {}),
-        ("crumbs random", "0,2,30", {}),
-        ("endless", "5", {}),
-        ("checks-sums", "3,3,4", {}),
-        ("", "0", {}),
-        ("worker-only", "20", {"role": "worker"}),
-        ("coordinator-only", "20,20", COORDINATOR),
-        ("", "20,7", COORDINATOR),
+        ("half-closes", "1", {}),
+        ("crumbs random 0:large", "0,2,30", {}),
+        ("checks-sums lengths-by-size 0:counts-early", "3,3,4", {}),
+        ("flag whim feeds-back stops-if-diverged", MANY, {}),
+        ("0:whim w:takes-close 0:tiny", MANY, {}),
+        ("w:whim 0:serves", MANY, {}),
+        ("flag budget random lengths-by-sum", MANY, WORKER),
+        ("worker-only half-closes", "20,0", WORKER),
+        ("coordinator-only feeds-back", "20,20", COORDINATOR),
     ],
 )
 def test_a_right_program_gets_not_even_a_warning(quirks, lengths, options):
     run = probed(rounds(quirks, lengths), **options)
-    assert (problems(run), run.exit_status) == ([], 0)
-    assert {it.case.role for it in run.results} == (
+    assert (problems(run), run.exit_status, run.remarks) == ([], 0, [])
+    assert {result.case.role for result in run.results} == (
         {options["role"]} if options else {"worker", "coordinator"}
     )
-    assert ("sum.rank-order" in run.unjudged) == (lengths == "0" or quirks == "worker-only")
+    assert ("sum.rank-order" in run.unjudged) == (options == WORKER)
+    assert len({result.case.id for result in run.results}) == len(run.results)
+
+
+def test_a_right_program_that_never_ends_passes_with_a_note(monkeypatch):
+    monkeypatch.setattr(script, "MOST_ROUNDS", 20)
+    monkeypatch.setattr(script, "FOLLOWED_TIMEOUTS", 0.01)
+    run = probed(rounds("endless", "5"))
+    assert (problems(run), run.exit_status) == ([], 0)
+    assert ["its end was not judged" in remark for remark in run.remarks] == [True]
+
+
+def test_the_end_of_a_run_counts_even_beyond_the_rounds_that_are_kept(monkeypatch):
+    monkeypatch.setattr(script, "MOST_ROUNDS", 3)
+    assert first_failure(rounds("0:segfaults-at-exit", MANY)).kind == "crash"
+
+
+@pytest.mark.parametrize(
+    ("quirks", "lengths"),
+    [("lengths-by-port", "3,3"), ("lengths-by-sum random", "3,3,3"), ("0:spikes", "3,3,3")],
+)
+def test_a_right_program_that_never_repeats_itself_does_not_fail(quirks, lengths):
+    run = Run("program")
+    with suppress(NoVerdictError):
+        probed(rounds(quirks, lengths), run=run)
+    assert run.results
+    assert [result for result in problems(run) if not result.is_uncertain] == []
+
+
+STOP = Violation(Check.SUCCESS, "wrong", "a result", "it exited with status 0")
+WRONG = Violation(Check.VALUES, "wrong", "a sum", "it is another")
+CRASH = Violation(Check.ALIVE, "crash", "a result", "it crashed")
+UNREACHED = Violation(Check.SUCCESS, "error", "a result", "it failed", in_setup=True)
+
+
+@pytest.mark.parametrize(
+    ("scene", "control", "outcome"),
+    [
+        ([WRONG], [None], WRONG),
+        ([STOP], [None], STOP),
+        ([STOP, CRASH], [None], CRASH),
+        ([WRONG], [CRASH], CRASH),
+        ([STOP, WRONG], [STOP, None], WRONG),
+        ([STOP, STOP, None], [None], None),
+        ([WRONG, None], [None], Unsettled(WRONG)),
+        ([WRONG], [None, None, WRONG], Unsettled(WRONG)),
+        ([STOP], [None, None, STOP], Unsettled(STOP)),
+        ([UNREACHED], [None], Unsettled(UNREACHED)),
+    ],
+)
+def test_a_failure_counts_if_it_repeats_and_its_control_passes(scene, control, outcome):
+    plays = cycle(scene).__next__, cycle(control).__next__
+    assert settle(*plays, is_certain=partial(is_, CRASH), is_stop=partial(is_, STOP)) == outcome
 
 
 @pytest.mark.parametrize(
@@ -98,7 +188,7 @@ def test_a_right_program_gets_not_even_a_warning(quirks, lengths, options):
         ("w:reads-big-count", {}, "frame.count-little-endian", "the count is big-endian"),
         ("0:reads-big-count", {}, "frame.count-little-endian", "the count is big-endian"),
         ("byte-count", BRIEF, "frame.count-little-endian", "the count is in bytes"),
-        ("w:goodbye", {}, "frame.no-extra-bytes", "bytes are written at close"),
+        ("w:goodbye", {}, "frame.no-extra-bytes", AT_CLOSE),
         ("0:reads-big-values", {}, "frame.values-little-endian", "the values are big-endian"),
         ("0:writes-big-values", {}, "frame.values-little-endian", "the values are big-endian"),
         ("averages", COORDINATOR, "allreduce.star", "divided by the world size"),
@@ -118,7 +208,7 @@ def test_a_right_program_gets_not_even_a_warning(quirks, lengths, options):
             "join.rank-in-range",
             "rank 0 does not end the join with an error",
         ),
-        ("short-read", {"role": "worker"}, "stream.split", IN_PIECES),
+        ("short-read", WORKER, "stream.split", IN_PIECES),
         ("short-read", COORDINATOR, "stream.split", IN_PIECES),
         (
             "reads-ahead",
@@ -126,13 +216,23 @@ def test_a_right_program_gets_not_even_a_warning(quirks, lengths, options):
             "stream.coalesced",
             "bytes that are read beyond the end of the frame are lost",
         ),
-        ("any-length", {"role": "worker"}, "mismatch.is-an-error", UNREFUSED),
+        ("any-length", WORKER, "mismatch.is-an-error", UNREFUSED),
         ("any-length", COORDINATOR, "mismatch.is-an-error", UNREFUSED),
-        ("later-any-length", {"role": "worker"}, "mismatch.is-an-error", UNREFUSED),
+        ("later-any-length", WORKER, "mismatch.is-an-error", UNREFUSED),
         ("later-averages", COORDINATOR, "allreduce.star", "divided by the world size"),
         ("later-0:quits", {}, "allreduce.star", None),
-        ("swallows", {"role": "worker"}, "mismatch.is-an-error", UNREFUSED),
-        ("pads", {"role": "worker"}, "failure.end-of-stream", UNREPORTED),
+        ("swallows", WORKER, "mismatch.is-an-error", SWALLOWED),
+        ("takes-close", WORKER, "failure.end-of-stream", UNREPORTED),
+        ("segfaults", WORKER, "mismatch.is-an-error", CRASHES),
+        ("divides-on-bad-rank", COORDINATOR, "join.rank-in-range", CRASHES),
+        ("acknowledges", {}, "join.no-answer", "the coordinator answers a worker's rank"),
+        ("0:trailer", {}, "frame.no-extra-bytes", None),
+        ("0:goodbye lingers", {}, "frame.no-extra-bytes", AT_CLOSE),
+        ("w:empty-goodbye", {}, "frame.no-extra-bytes", AT_CLOSE),
+        ("no-own", {}, "allreduce.star", "rank 0's values are left out"),
+        ("averages checks-sums", {}, "allreduce.star", "divided by the world size"),
+        ("0:short-read dawdles", COORDINATOR, "stream.split", IN_PIECES),
+        ("pads", WORKER, "failure.end-of-stream", UNREPORTED),
         ("pads", COORDINATOR, "failure.end-of-stream", UNREPORTED),
         (
             "spins",
@@ -143,32 +243,108 @@ def test_a_right_program_gets_not_even_a_warning(quirks, lengths, options):
     ],
 )
 def test_a_fault_fails_first_under_its_rule(quirks, options, rule, diagnosis):
-    run = probed(rounds(quirks, "20,20"), **options)
-    first = next(filter(run.gates, run.results))
-    assert (first.case.rule.id, first.diagnosis, run.exit_status) == (rule, diagnosis, 1)
-
-
-def test_the_order_of_a_sum_shows_even_in_a_round_of_one_element():
-    run = probed(rounds("connect-order", "1"), "coordinator", 1)
-    assert [it.case.rule.id for it in problems(run)] == ["sum.rank-order"]
+    first = first_failure(rounds(quirks, "20,20"), **options)
+    assert (first.case.rule.id, first.diagnosis) == (rule, diagnosis)
 
 
 @pytest.mark.parametrize(
-    ("quirks", "options", "case", "unjudged"),
+    ("quirks", "case", "said"),
     [
-        ("no-own", COORDINATOR, "allreduce.star/coordinator/own-values", "sum.signed-zero"),
-        ("nan", COORDINATOR, "allreduce.star/coordinator/scale-in-round-1", "sum.rank-order"),
-        ("pairs-only", COORDINATOR, "sum.rank-order/coordinator/world-of-4", "sum.float32"),
-        ("duplicates", COORDINATOR, "join.duplicate-rank/coordinator/rank-1-twice", "info.rank"),
-        ("writes-big-values", {"role": "worker"}, "frame.values-little-endian/worker/plain", None),
+        ("0:segfaults-at-exit", "coordinator/plain", "rank 0 was killed by SIGSEGV"),
+        ("w:segfaults-at-exit", "worker/plain", "rank 1 was killed by SIGSEGV"),
+        ("0:bad-status flag 0:whim", "coordinator/plain", "exited with status 3"),
+        ("w:bad-status", "worker/plain-in-a-world-of-2", "exited with status 3"),
+        ("once-0:one-short", "coordinator/plain", "after round 9, but it has 3"),
+        ("late-spoils", "coordinator/scale-in-round-10", "NaN from round 10 on"),
+        ("once-averages", "coordinator/large-values-in-round-10", "divided by the world size"),
+        ("late-averages feeds-back", "coordinator/large-values-in-round-18", "divided by"),
+        ("once-stale-for-last", "coordinator/world-of-5-in-round-10", "get different results"),
+        ("0:segfaults-in-a-crowd", "coordinator/plain-in-a-world-of-5", "killed by SIGSEGV"),
     ],
 )
-def test_what_may_be_innocent_is_a_warning(quirks, options, case, unjudged):
-    run = probed(rounds(quirks, "20"), **options)
-    assert ([it.case.id for it in problems(run)], run.exit_status) == ([case], 0)
-    assert unjudged is None or unjudged in run.unjudged
-    run.strict = True
-    assert run.exit_status == 1
+def test_a_fault_after_many_good_rounds_fails_under_its_rule(quirks, case, said):
+    first = first_failure(rounds(quirks, MANY))
+    assert f"{first.case.role}/{first.case.variant}" == case
+    assert said in f"{first.message} {first.diagnosis}"
+
+
+@pytest.mark.parametrize("quirks", ["swallows", "short-read", "any-rank", "any-length"])
+def test_one_bug_has_one_cause(quirks):
+    run = probed(rounds(quirks, "20,20"))
+    assert (len(run.causes()), run.exit_status, run.remarks) == (1, 1, [])
+
+
+def test_an_exit_status_that_comes_after_the_timeout_is_still_judged():
+    command = rounds("swallows hangs-up slow-to-fail", "3")
+    assert first_failure(command, role="worker", timeout=0.7).diagnosis == SWALLOWED
+
+
+def test_a_failure_stands_although_the_other_role_has_no_verdict():
+    run = probed(rounds("worker-only any-length"))
+    assert (run.exit_status, run.causes()[0].title) == (1, UNREFUSED)
+    assert "never spoke the protocol" in run.remarks[0]
+
+
+def test_the_order_of_a_sum_shows_even_in_a_round_of_one_element():
+    first = first_failure(rounds("connect-order", "1"), role="coordinator", length=1)
+    assert first.case.rule.id == "sum.rank-order"
+
+
+def test_a_broken_should_rule_is_a_warning():
+    run = probed(rounds("duplicates", "20"), **COORDINATOR)
+    cases = [result.case.id for result in problems(run)]
+    assert (cases, run.exit_status) == (["join.duplicate-rank/coordinator/rank-1-twice"], 0)
+
+
+@pytest.mark.parametrize(
+    ("quirks", "options", "case"),
+    [
+        ("no-own from-zero", COORDINATOR, "allreduce.star/coordinator/own-values"),
+        ("nan", COORDINATOR, "allreduce.star/coordinator/scale-in-round-1"),
+        ("pairs-only", COORDINATOR, "sum.rank-order/coordinator/world-of-4"),
+        ("writes-big-values", WORKER, "frame.values-little-endian/worker/plain"),
+    ],
+)
+def test_what_may_be_innocent_is_a_warning_and_no_pass(quirks, options, case):
+    run = Run("program")
+    with pytest.raises(NoVerdictError):
+        probed(rounds(quirks, "20"), run=run, **options)
+    assert [(result.case.id, run.gates(result)) for result in problems(run)] == [(case, False)]
+    assert "sum.float32" in run.unjudged
+
+
+SAVER = """
+cat data/train ../shared .venv/tool && [ "$(cat model)" = trained ] && mkdir lock || exit
+echo spoilt > model; echo spoilt > "$0"; echo spoilt > "$OUT/best"; echo spoilt > latest; rm -r data
+exec "$@"
+"""
+
+
+def test_the_program_reads_its_folder_afresh_each_time_and_spoils_nothing(tmp_path, monkeypatch):
+    job = tmp_path / "job"
+    names = ["model", "other", "best", "data/train", "../shared", ".venv/tool", ".venv/pyvenv.cfg"]
+    for name in names:
+        (job / name).parent.mkdir(parents=True, exist_ok=True)
+        (job / name).write_text("trained")
+    (job / "latest").symlink_to(job / "best")
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    (tmp_path / "alias").symlink_to(job)
+    monkeypatch.setenv("PWD", str(tmp_path / "alias"))
+    monkeypatch.setenv("OUT", str(tmp_path / "alias"))
+    monkeypatch.chdir(job)
+    before = sorted(tmp_path.rglob("*"))
+    run = probed(["sh", "-c", SAVER, str(job / "other"), *rounds("", "3")], **WORKER)
+    assert run.exit_status == 0
+    assert {(job / name).read_text() for name in names} == {"trained"}
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_folder_that_is_too_large_to_copy_is_refused(tmp_path):
+    (tmp_path / "data").touch()
+    os.truncate(tmp_path / "data", 2**30 + 1)
+    with pytest.raises(NoVerdictError, match="holds more than 1 GiB"):
+        probed(rounds())
 
 
 BROADCAST = """
@@ -192,7 +368,14 @@ tcpreduce.TcpTransport.from_env().broadcast(numpy.ones(3, "f4"))
         (rounds("coordinator-only"), {}, ["give --role coordinator --length N"]),
         (rounds(), {"role": "coordinator", "length": 21}, ["| length mismatch", "--length"]),
         (rounds(), {"length": 21}, ["--length is 21, but the program's first round has 20"]),
-        (rounds("checks-sums", "3"), {"role": "worker"}, ["fails as a worker", "| a wrong sum"]),
+        (rounds("", "20,7"), COORDINATOR, ["| length mismatch", "all its rounds"]),
+        (rounds("", "0"), WORKER, ["rounds are empty"]),
+        (rounds("bad-status"), {}, ["fails as a worker", "status 3"]),
+        (rounds("aborts", "3"), WORKER, ["SIGABRT", "an error or a crash"]),
+        (rounds("hangs-up never-exits", "3"), WORKER | BRIEF, ["hung up", "no exit status"]),
+        (rounds("guards", "20"), COORDINATOR, ["no result for huge", "| diverged"]),
+        (rounds("late-keeps-total", MANY), {}, ["in round 10", "left over"]),
+        (rounds("checks-sums", "3"), WORKER, ["fails as a worker", "| a wrong sum"]),
     ],
 )
 def test_no_verdict_comes_with_the_reason_and_a_hint(command, options, words):

@@ -87,7 +87,7 @@ def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
 
 
 @np.errstate(all="ignore")
-def looks_swapped(values: Bits) -> bool:
+def looks_swapped(values: Bits, enough: int = _ENOUGH_VALUES) -> bool:
     """Whether these are wild as they stand, and ordinary numbers with their bytes reversed."""
 
     def is_ordinary(it: Bits) -> float:
@@ -97,5 +97,5 @@ def looks_swapped(values: Bits) -> bool:
     values = np.unique(values[(values.byteswap() & np.uint32(MAGNITUDE)) > 0])
     if len(values) < 2 or is_ordinary(values.byteswap()) < 1:
         return False
-    is_enough = len(values) >= _ENOUGH_VALUES and is_ordinary(values) < 0.6
+    is_enough = len(values) >= enough and is_ordinary(values) < 0.6
     return is_enough or bool(is_subnormal(values).all())

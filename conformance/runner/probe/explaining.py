@@ -8,7 +8,8 @@ from conformance.diagnosis.comparison import Comparison
 from conformance.diagnosis.diagnose import compare
 from conformance.model.events import Ended
 from conformance.model.violation import Arrays, Check, Stream, Violation
-from conformance.runner.probe.scenes import PLAIN, Scene
+from conformance.runner.probe.as_coordinator import AGREEMENT
+from conformance.runner.probe.scenes import PLAIN_RULES, Scene
 from conformance.runner.probe.sums import LARGEST_SWAMPED, ORDERS
 from conformance.spec.decoder import HEADER_BYTES, SKIMMED_BYTES, Frame
 from conformance.spec.rules import RULES, Rule
@@ -20,6 +21,8 @@ _RULES_OF_CHECKS = {
     Check.WAITING: "join.no-answer",
     Check.NO_FRAME: "allreduce.star",
     Check.SUCCESS: "allreduce.star",
+    Check.ALIVE: "allreduce.star",
+    AGREEMENT: "allreduce.star",
 }
 # With rank 0's values lost in the others, to add them in another's place is to leave it out.
 _OF_TERMS = Causes[Comparison](
@@ -29,6 +32,8 @@ _OF_TERMS = Causes[Comparison](
 
 def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosis | None:
     """`length` is what --length gave."""
+    if violation.check is AGREEMENT:
+        return Diagnosis("the workers get different results", None)
     if violation.in_setup:
         return None
     if text := scene.causes.get(violation.check):
@@ -38,7 +43,7 @@ def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosi
     if violation.check is Check.NO_CONNECTION:
         return Diagnosis("the worker connects more than once", None)
     # Once a plain run has passed, the encoding is known to be right.
-    is_of_encoding = scene.variant == PLAIN or violation.check is Check.ANNOUNCEMENT
+    is_of_encoding = scene.rules == PLAIN_RULES or violation.check is Check.ANNOUNCEMENT
     if violation.stream and is_of_encoding:
         return _of_bytes(violation, violation.stream, length)
     return None
@@ -47,6 +52,8 @@ def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosi
 def rule_of(scene: Scene, violation: Violation, diagnosis: Diagnosis | None) -> Rule:
     if violation.check is Check.SILENCE and not diagnosis:
         return RULES["frame.no-extra-bytes"]
+    if violation.check is AGREEMENT:
+        return RULES["allreduce.star"]
     if len(scene.rules) > 1:
         if diagnosis and diagnosis.rule:
             return diagnosis.rule

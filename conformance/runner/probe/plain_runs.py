@@ -1,11 +1,16 @@
-"""The first run in each role. It learns the rounds, and decides whether there can be a verdict."""
+"""The first runs in each role. They learn the rounds, and decide if there can be a verdict."""
 
+from dataclasses import dataclass, replace
+
+from conformance.diagnosis.cause import Diagnosis
 from conformance.model.errors import NoVerdictError
 from conformance.model.violation import Check, Violation
-from conformance.runner.probe import as_coordinator, as_worker, experiments
+from conformance.runner.probe import as_worker, experiments, sums
+from conformance.runner.probe.real_world import EXIT_HINT, RealWorld
 from conformance.runner.probe.scenes import PLAIN, PLAIN_RULES, Scene
 from conformance.runner.probe.script import DECODE_HINT, SLOW_HINT, Script, beyond_rounds
 from conformance.runner.probe.stage import Stage
+from conformance.runner.probe.trials import TRIALS
 
 _HOW_TO_TELL = (
     "it learns its place from {address}, {rank} and {world_size} among its arguments, or from"
@@ -13,76 +18,140 @@ _HOW_TO_TELL = (
 )
 
 
-def as_a_worker(stage: Stage, length: int | None, role: str | None) -> Script | None:
-    """None if it broke a rule. With the coordinator's role alone, a pass is not recorded."""
-    script, true = Script(), None
+@dataclass(frozen=True)
+class PlainRun:
+    scene: Scene
+    script: Script
+    violation: Violation | None
+    diagnosis: Diagnosis | None = None
+    # Why it was broken off with neither a pass nor a violation.
+    doubt: NoVerdictError | None = None
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether the program stopped or hung, for a reason that the wire does not show."""
+        return bool(self.violation and self.violation.check is Check.SUCCESS and not self.diagnosis)
+
+    def record(self, stage: Stage) -> None:
+        scene = self.scene
+        if not (self.violation or self.script.filled):
+            # A count of 0 is the same in either byte order.
+            rules = tuple(rule for rule in scene.rules if rule != "frame.count-little-endian")
+            scene = replace(scene, rules=rules)
+        stage.record(scene, self.violation, self.diagnosis)
+
+
+def as_a_worker(stage: Stage, length: int | None, role: str | None, true: Script) -> PlainRun:
+    """`true` is empty, or has the rounds of a real world for a worker that refuses other sums."""
+    script, true = Script(), replace(true, checks_sums=bool(true))
 
     def body(_: object) -> None:
         nonlocal script
-        script = Script(checks_sums=true is not None)
-        as_worker.plain_run(as_worker.Worker(stage.world, length=length), script, true)
+        script = Script(checks_sums=true.checks_sums)
+        as_worker.plain_run(stage.world, script, true, length, to_the_end=role == "worker")
 
     scene = Scene(PLAIN_RULES, "worker", PLAIN, body)
     violation, diagnosis = stage.play(scene), None
     if violation and violation.check is Check.CONNECTION:
         alone = "--length N" if role else "--role coordinator --length N"
         hint = f"{_HOW_TO_TELL}; if it can only coordinate, give {alone}"
-        raise _unspoken("a worker", violation, "" if role == "worker" else hint)
-    if violation and violation.check is Check.SUCCESS:
+        raise _unspoken("a worker", violation, _HOW_TO_TELL if role == "worker" else hint)
+    if violation and violation.check in (Check.SUCCESS, Check.ALIVE):
         diagnosis = experiments.misread_by_worker(stage.world, script)
-        if not diagnosis and role != "worker" and (true := experiments.against_itself(stage.world)):
-            violation = stage.play(scene)
-        if violation and violation.check is Check.SUCCESS and not diagnosis:
-            raise _stopped(violation, script)
-    if violation or role != "coordinator":
-        stage.record(scene, violation, diagnosis)
-    return None if violation else script
+    return PlainRun(scene, script, violation, diagnosis)
 
 
-def as_the_coordinator(stage: Stage, learnt: Script | int) -> Script | None:
-    """None if it broke a rule."""
-    script = Script()
+def why_it_stopped(worker: PlainRun) -> NoVerdictError:
+    """For a worker's plain run that is unexplained."""
+    violation = worker.violation
+    assert violation is not None
+    if violation.kind == "hang":
+        return beyond_rounds(f"as a worker, {violation}", violation.log, SLOW_HINT)
+    if not len(worker.script.results[-1]):
+        what = "as a worker it sends an empty frame and refuses an empty result, as in `broadcast`"
+        return beyond_rounds(what, violation.log)
+    cause = f"the program fails as a worker although all is right: {violation}"
+    return NoVerdictError(cause, EXIT_HINT, violation.log)
 
-    def body(_: object) -> None:
-        nonlocal script
-        script = Script(checks_sums=isinstance(learnt, Script) and learnt.checks_sums)
-        as_coordinator.plain_run(stage.world, learnt, script)
 
-    scene = Scene(PLAIN_RULES, "coordinator", PLAIN, body)
-    violation, diagnosis = stage.play(scene), None
-    if violation and violation.check is Check.LISTENER:
-        hint = f"{_HOW_TO_TELL}; if it can only be a worker, give --role worker"
-        raise _unspoken("the coordinator", violation, hint)
-    if violation and violation.check is Check.SUCCESS and not script.frames:
-        length = learnt if isinstance(learnt, int) else len(learnt.frames[0])
-        diagnosis = experiments.misread_by_coordinator(stage.world, length)
-    if violation and violation.check is Check.SUCCESS and not diagnosis:
-        if isinstance(learnt, int):
-            hint = f"check that --length is that of its rounds; {DECODE_HINT}"
-            cause = f"as the coordinator it answers no more: {violation}"
+class CoordinatorRun:
+    """A real world. With a `length`, the workers are scripted, and the sums are not true."""
+
+    def __init__(self, stage: Stage, size: int, length: int | None) -> None:
+        self._stage, self._size, self._length = stage, size, length
+        self._real = RealWorld(stage.world, size, length)
+        self.run = self._play()
+
+    def explain(self) -> PlainRun:
+        """For a world of 2: look for a wrong encoding if not even the first round was answered."""
+        run = self.run
+        if run.violation and run.violation.check is Check.LISTENER:
+            hint = f"{_HOW_TO_TELL}; if it can only be a worker, give --role worker"
+            raise _unspoken("the coordinator", run.violation, hint)
+        if run.is_unexplained and run.scene.role == "coordinator" and not run.script.filled:
+            cause = experiments.misread_by_coordinator(self._stage.world, self._real.length)
+            self.run = replace(run, diagnosis=cause)
+        return self.run
+
+    def confirm(self) -> None:
+        """Raise NoVerdictError unless the run passed, or its failure is the program's fault."""
+        run, violation = self.run, self.run.violation
+        if run.doubt:
+            raise run.doubt
+        if violation is None:
+            return
+        if violation.check in (Check.CONNECTION, Check.LISTENER, Check.READING):
+            raise NoVerdictError(
+                f"a real world did not work: {violation}", SLOW_HINT, violation.log
+            )
+        if not run.is_unexplained:
+            return
+        cause = f"as the {run.scene.role} it goes no further: {violation}"
+        if violation.kind == "hang":
+            raise NoVerdictError(cause, f"{SLOW_HINT}; {DECODE_HINT}", violation.log)
+        if self._length is not None:
+            hint = f"check that --length is that of all its rounds; {EXIT_HINT}"
             raise NoVerdictError(cause, hint, violation.log)
-        # It may have stopped at a sum that no real worker would have caused.
-        if script.frames and (true := experiments.against_itself(stage.world)):
-            learnt = true
-            violation = stage.play(scene)
-        elif experiments.ends_with_a_send(stage.world, learnt, len(script.frames)):
-            what = "a worker's last frame gets no result, and the worker needs none"
-            raise beyond_rounds(what, violation.log)
-    stage.record(scene, violation, diagnosis)
-    return None if violation else script
+        if not all(sums.is_swamped(result).all() for result in run.script.results):
+            raise NoVerdictError(cause, sums.WILD_HINT, violation.log)
+        # A worker has to wait for a coordinator that probe starts after it.
+        if (
+            run.scene.role == "worker"
+            and run.script.played < 2
+            and not self._real.has_ended_together
+        ):
+            raise NoVerdictError(cause, EXIT_HINT, violation.log)
+        # Ranks that go by the clock, or by their address, may disagree only behind probe.
+        signature = self._signature(run)
+        if any(self._signature(self._play()) != signature for _ in range(TRIALS)):
+            hint = f"it does not in every run; fix its seeds and its rounds; {DECODE_HINT}"
+            raise NoVerdictError(cause, hint, violation.log)
+
+    def _play(self) -> PlainRun:
+        scene = Scene(PLAIN_RULES, "coordinator", PLAIN, lambda _: self._real.play())
+        try:
+            violation = self._stage.play(scene)
+        except NoVerdictError as doubt:
+            return PlainRun(scene, self._real.script, None, doubt=doubt)
+        if violation:
+            # The join is this run's subject too.
+            scene, violation = (
+                replace(scene, role=self._real.role),
+                replace(violation, in_setup=False),
+            )
+        if self._size > 2 or scene.role == "worker":
+            scene = replace(scene, variant=f"{PLAIN}-in-a-world-of-{self._size}")
+        return PlainRun(scene, self._real.script, violation)
+
+    def _signature(self, run: PlainRun) -> object:
+        """Return what must repeat. The round need not, if all ranks agree that it is the last."""
+        if run.violation is None:
+            return None
+        where = None if self._real.has_ended_together else (run.script.played, self._real.length)
+        return run.scene.role, run.violation.seen, where
 
 
 def _unspoken(role: str, violation: Violation, hint: str) -> NoVerdictError:
     cause = f"as {role}, the program never spoke the protocol: {violation}"
-    return NoVerdictError(cause, hint or _HOW_TO_TELL, violation.log)
-
-
-def _stopped(violation: Violation, script: Script) -> NoVerdictError:
-    if violation.kind == "hang":
-        return beyond_rounds(f"as a worker, {violation}", violation.log, SLOW_HINT)
-    if not len(script.frames[-1]):
-        what = "as a worker it sends an empty frame and refuses an empty result, as in `broadcast`"
-        return beyond_rounds(what, violation.log)
-    cause = f"the program fails as a worker although all is right: {violation}"
-    hint = f"probe needs a program that exits with status 0 when all goes well; {DECODE_HINT}"
-    return NoVerdictError(cause, hint, violation.log)
+    slow = f"; {SLOW_HINT}" * ("exited" not in violation.seen)
+    return NoVerdictError(cause, hint + slow, violation.log)

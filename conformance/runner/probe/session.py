@@ -1,4 +1,4 @@
-"""The order of a probe: the worker's role, then the coordinator's in a small and a larger world."""
+"""The order of a probe: a plain run in each role, and then each role's scenes."""
 
 import shlex
 from collections.abc import Callable
@@ -6,40 +6,32 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from conformance.diagnosis.causes.bursts import SWAPPED_VALUES, looks_swapped
 from conformance.harness.program_world import ProgramWorld
-from conformance.model.case import Case
+from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.model.violation import Check, Violation
-from conformance.runner.probe import as_worker, experiments, plain_runs, scenes, sums
+from conformance.runner.probe import as_worker, plain_runs, scenes
+from conformance.runner.probe.coordinator_role import CoordinatorRole
+from conformance.runner.probe.plain_runs import CoordinatorRun, PlainRun
+from conformance.runner.probe.real_world import allowing_for_closes
 from conformance.runner.probe.scenes import Scene
 from conformance.runner.probe.script import REACH, BeyondRoundsError, Script
 from conformance.runner.probe.stage import Stage
 from conformance.runner.settings import DEFAULT_TIMEOUT
-from conformance.spec.arrays import same
-from conformance.spec.rules import RULES
 
-# Five tells more orders apart. A program that shares out its data may need a power of two.
-_LARGER_WORLDS = (5, 4)
 # Its second byte is not 0, and its world's size has many divisors.
 _HIGH_RANK, _ITS_WORLD = 258, 280
-_OF_ANY_WORLD = (
-    "stream.split",
-    "stream.coalesced",
-    "mismatch.is-an-error",
-    "failure.end-of-stream",
+_OF_ANY_ROLE = (
+    *scenes.PLAIN_RULES,
+    *("stream.split", "stream.coalesced", "mismatch.is-an-error", "failure.end-of-stream"),
 )
-_OF_A_COORDINATOR = ("frame.values-little-endian", "join.rank-in-range", "join.bad-announcement")
-_OF_A_LARGER_WORLD = (
+_OF_A_COORDINATOR = (
+    *("frame.values-little-endian", "join.rank-in-range", "join.bad-announcement"),
     *("sum.rank-order", "sum.float32", "sum.subnormals", "sum.non-finite"),
     *("mismatch.no-result", "join.duplicate-rank"),
 )
-_REFUSALS = (Check.LISTENER, Check.SUCCESS)
-_OWN_VALUES_MISSING = "rank 0's values are left out, unless they are all zeros"
-_WILD_RESULT = "a plain round's result is huge, or not finite"
-_AFTER_A_FAILURE = "a check that they rely on failed"
 
 
 @dataclass(frozen=True)
@@ -68,141 +60,149 @@ class Probe:
         self._wanted, self._run, self._say = wanted, run, say
         self._world = ProgramWorld(wanted.command, wanted.timeout)
         self._stage = Stage(self._world, run, wanted.length, wanted.as_command(), on_result)
-        self._can_be_worker = wanted.role != "coordinator" or wanted.length is None
-        # Why a rule that probe knows how to judge has no result.
-        self._reasons: dict[str, str] = {}
-        self._excuse(_AFTER_A_FAILURE, *scenes.PLAIN_RULES, *_OF_ANY_WORLD)
-        self._excuse(_AFTER_A_FAILURE, *_OF_A_COORDINATOR, *_OF_A_LARGER_WORLD)
 
     def judge(self) -> None:
-        """Fill the run, or raise NoVerdictError."""
-        wanted, script = self._wanted, None
+        """Fill the run. Raise NoVerdictError if nothing failed, but something is in doubt."""
+        run, doubts = self._run, self._stage.doubts
         try:
             with self._world:
-                if self._can_be_worker:
-                    script = self._judge_worker()
-                if wanted.role == "worker":
-                    only = "only a coordinator shows them"
-                    self._excuse(only, *_OF_A_COORDINATOR, *_OF_A_LARGER_WORLD)
-                elif (learnt := script or wanted.length) is not None:
-                    self._judge_coordinator(learnt)
-        except BeyondRoundsError:
-            self._run.results.clear()
-            self._excuse("the program does more than all-reduce rounds", *self._reasons)
-            raise
+                self._judge_roles()
+            self._require_evidence()
+        except NoVerdictError as doubt:
+            doubts.append(doubt)
         finally:
-            self._run.leave_unjudged(self._reasons, "only `run`, with an adapter, can check them")
+            run.leave_unjudged(self._reasons(), "only `run`, with an adapter, can check them")
+        if doubts and not any(map(run.gates, run.results)):
+            run.remarks.extend(dict.fromkeys(doubt.cause for doubt in doubts[1:]))
+            raise doubts[0]
+        run.remarks.extend(dict.fromkeys(doubt.cause for doubt in doubts))
 
-    def _judge_worker(self) -> Script | None:
-        script = plain_runs.as_a_worker(self._stage, self._wanted.length, self._wanted.role)
-        if script is None or self._wanted.role == "coordinator":
-            return script
-        self._say(f"as a worker it does {script}")
-        self._excuse("the program does only one round", "stream.coalesced")
-        if any(looks_swapped(values[:256]) for values in script.frames[:REACH]):
-            case = Case(RULES["frame.values-little-endian"], "worker", "plain")
+    def _judge_roles(self) -> None:
+        role, length = self._wanted.role, self._wanted.length
+        worker = coordinator = None
+        if role != "coordinator" or length is None:
+            worker = self._run_as_a_worker(Script())
+            is_stuck = worker.violation is not None and worker.violation.kind == "hang"
+            if worker.is_unexplained and (role == "worker" or is_stuck):
+                raise plain_runs.why_it_stopped(worker)
+            if worker.violation and not worker.is_unexplained:
+                worker.record(self._stage)
+                worker = None
+                if role == "worker" or length is None:
+                    return
+        if role != "worker":
+            coordinator = self._run_as_the_coordinator(worker)
+        if worker and worker.violation:
+            # It may have refused a sum that no real coordinator would have sent.
+            if coordinator is None:
+                return
+            worker = self._run_as_a_worker(coordinator)
+            if worker.is_unexplained:
+                raise plain_runs.why_it_stopped(worker)
+        if worker and (role != "coordinator" or worker.violation):
+            worker.record(self._stage)
+            if not worker.violation:
+                self._judge_worker(worker.script, coordinator)
+        if coordinator is not None:
+            self._role(worker).judge(coordinator)
+
+    def _run_as_a_worker(self, true: Script) -> PlainRun:
+        return plain_runs.as_a_worker(self._stage, self._wanted.length, self._wanted.role, true)
+
+    def _run_as_the_coordinator(self, worker: PlainRun | None) -> Script | None:
+        """Return its rounds in a real world of 2, if they go well."""
+        stage = self._stage
+        try:
+            real = CoordinatorRun(stage, 2, None if worker else self._wanted.length)
+            run = real.explain()
+            # A worker that checks its sums stops at a wrong one, and the fault is not its own.
+            is_in_doubt = run.doubt and not isinstance(run.doubt, BeyondRoundsError)
+            needs_sum = (run.is_unexplained or is_in_doubt) and run.script.filled
+            if needs_sum and not self._role(worker).judge_sum(run.script):
+                return None
+            real.confirm()
+        except NoVerdictError as doubt:
+            if worker and worker.violation:
+                raise plain_runs.why_it_stopped(worker) from None
+            if isinstance(doubt, BeyondRoundsError):
+                raise
+            stage.doubts.append(doubt)
+            return None
+        run.record(stage)
+        if run.violation:
+            return None
+        if not run.script:
+            stage.doubts.append(NoVerdictError("the program did no round in a real world"))
+            return None
+        self._tell("the coordinator", run.script, is_followed=True)
+        return run.script
+
+    def _role(self, worker: PlainRun | None) -> CoordinatorRole:
+        if worker is None:
+            return CoordinatorRole(self._stage, None, self._wanted.length)
+        return CoordinatorRole(self._stage, worker.script, None)
+
+    def _judge_worker(self, script: Script, real: Script | None) -> None:
+        """`real` has the rounds of a real world, if there was one."""
+        self._tell("a worker", script, is_followed=self._wanted.role == "worker")
+        early = [script.frame(index)[:256] for index in script.filled[:REACH]]
+        # Short frames tell only together.
+        if early and (any(map(looks_swapped, early)) or looks_swapped(np.concatenate(early), 2)):
+            scene = Scene(("frame.values-little-endian",), "worker", scenes.PLAIN, lambda _: None)
             seen = "its values are ordinary numbers only with their bytes reversed"
-            self._stage.warn(case, "little-endian values", seen, SWAPPED_VALUES.text)
+            violation = Violation(Check.VALUES, "wrong", "little-endian values", seen)
+            hint = "if they are meant so, judge the transport with `run`"
+            self._stage.warn(scene, violation, SWAPPED_VALUES.text, hint)
+        if not script.filled and self._wanted.role == "worker":
+            cause = "all of the program's rounds are empty, so its frames show nothing"
+            self._stage.doubts.append(NoVerdictError(cause, "give it some values to add"))
         self._judge_high_rank()
-        self._stage.judge_each(scenes.again_later(scenes.of_worker, script))
-        return script
+        if real and real.ends_by_closing:
+            script = replace(script, is_whole=False)
+        others = scenes.again_later(scenes.of_worker, script)
+        self._stage.judge_each(allowing_for_closes(others) if real else others)
+
+    def _tell(self, role: str, script: Script, *, is_followed: bool) -> None:
+        self._say(f"as {role} it does {script}")
+        if is_followed and not script.has_ended:
+            self._run.remarks.append(
+                f"the program had not finished after {script.played:,} rounds, so its end was not"
+                " judged; give it fewer rounds, or a longer --timeout"
+            )
 
     def _judge_high_rank(self) -> None:
-        body = partial(as_worker.Worker, rank=_HIGH_RANK, size=_ITS_WORLD)
+        body = partial(as_worker.start_worker, rank=_HIGH_RANK, size=_ITS_WORLD)
         scene = Scene(("join.rank-little-endian",), "worker", f"rank-{_HIGH_RANK}", body)
         violation = self._stage.play(scene)
-        # It is free to refuse such a world. One that is always rank 1 may not have been told.
-        if not violation or violation.check is Check.ANNOUNCEMENT:
-            is_fixed = _announces_1(violation)
-            self._stage.record(scene, violation, is_uncertain=is_fixed)
+        if violation and violation.stream and violation.stream.received[:4] == b"\1\0\0\0":
+            text = "the program announces rank 1 whatever it is told"
+            self._stage.warn(scene, violation, text, "pass it {rank}, or make it read RANK")
+        # It is free to refuse such a world.
+        elif not violation or violation.check in (Check.ANNOUNCEMENT, Check.ALIVE):
+            self._stage.record(scene, violation)
 
-    def _judge_coordinator(self, learnt: Script | int) -> None:
-        script = plain_runs.as_the_coordinator(self._stage, learnt)
-        if script is None:
+    def _require_evidence(self) -> None:
+        """No rule that probe can judge may go without a case, in either role."""
+        if self._stage.doubts or any(map(self._run.gates, self._run.results)):
             return
-        self._say(f"as the coordinator it does {script}")
-        sums_are_right = self._judge_values(script)
-        if sums_are_right and all(map(same, script.frames, script.results)):
-            seen = "every result is the worker's own frame"
-            case = Case(RULES["allreduce.star"], "coordinator", "own-values")
-            self._stage.warn(case, "rank 0's values in the sum", seen, _OWN_VALUES_MISSING)
-        if sums_are_right and (later := script.later()):
-            self._judge_values(later)
-        failures = sum(result.is_problem for result in self._run.results)
-        self._stage.judge_each(scenes.again_later(scenes.of_coordinator, script))
-        is_sound = failures == sum(result.is_problem for result in self._run.results)
-        if sums_are_right:
-            self._judge_larger_world(script, with_failures=is_sound)
+        judged = {(result.case.role, result.case.rule.id) for result in self._run.results}
+        # Two results in one write need a second round.
+        needed = [("worker", rule) for rule in _OF_ANY_ROLE if rule != "stream.coalesced"]
+        needed += [("coordinator", rule) for rule in _OF_ANY_ROLE + _OF_A_COORDINATOR]
+        for role, rule in needed:
+            if self._wanted.role in (None, role) and (role, rule) not in judged:
+                cause = f"as the {role}, the program never got far enough to show {rule}"
+                raise NoVerdictError(cause, "make it do at least one round in a world of any size")
 
-    def _judge_values(self, script: Script) -> bool:
-        """Return whether sums can be judged, and the simplest is right."""
-        usable = sums.swamped(script)
-        if not len(usable):
-            reason = "the program's first rounds are empty"
-            self._excuse(reason, "frame.values-little-endian", *_OF_A_LARGER_WORLD)
-            return False
-        plain, in_pieces = (scenes.in_round(it, script) for it in scenes.of_values(script, usable))
-        violation = self._stage.play(plain) if usable.any() else None
-        if (violation or not usable.all()) and experiments.swaps_values(self._world, script):
-            violation = violation or Violation(
-                Check.VALUES, "wrong", "little-endian values", "it takes or gives them reversed"
-            )
-            self._stage.record(plain, violation, SWAPPED_VALUES)
-            return False
-        if not usable.all():
-            count = f"{np.count_nonzero(~usable)} of {len(usable)}"
-            seen = f"{count} elements of a result are not, so their sums cannot be judged"
-            expected = f"rank 0's values to be finite and below {sums.LARGEST_SWAMPED:g}"
-            variant = f"scale-in-round-{script.longest + 1}"
-            self._stage.warn(
-                Case(RULES["allreduce.star"], "coordinator", variant), expected, seen, _WILD_RESULT
-            )
-        if usable.any():
-            self._stage.record(plain, violation)
-        if violation or not usable.any():
-            return False
-        self._stage.judge(in_pieces)
-        return True
-
-    def _judge_larger_world(self, small: Script, *, with_failures: bool) -> None:
-        for size in _LARGER_WORLDS:
-            script = self._script_in(size, small)
-            usable = _usable_in(script, small)
-            first, *others = scenes.of_sums(script, size, usable)
-            violation = self._stage.play(first)
-            # A program is free to refuse a world's size, and need not say so.
-            if not (violation and violation.check in _REFUSALS):
-                break
-            if diagnosis := experiments.needs_rank_order(self._world, script, size):
-                self._stage.record(first, replace(violation, in_setup=False), diagnosis)
-                return
-        else:
-            sizes = " or ".join(map(str, sorted(_LARGER_WORLDS)))
-            self._excuse(f"the program gives no result in a world of {sizes}", *_OF_A_LARGER_WORLD)
-            self._stage.record(first, violation, is_uncertain=True)
-            return
-        self._stage.record(first, violation)
-        if violation is None and self._stage.judge(others[0]):
-            self._stage.judge_each(others[1:])
-        if with_failures:
-            self._stage.judge_each(scenes.of_larger_world(script, size))
-
-    def _script_in(self, size: int, small: Script) -> Script:
-        """A round's length may depend on the world's size."""
-        script = Script(checks_sums=small.checks_sums)
-        if self._can_be_worker:
-            body = partial(as_worker.other_rank, self._world, size - 1, size, script)
-            experiments.survives(self._world, body)
-        return script if any(map(len, script.frames)) else small
-
-    def _excuse(self, reason: str, *rule_ids: str) -> None:
-        self._reasons.update(dict.fromkeys(rule_ids, reason))
-
-
-def _announces_1(violation: Violation | None) -> bool:
-    return bool(violation and violation.stream and violation.stream.received[:4] == b"\1\0\0\0")
-
-
-def _usable_in(script: Script, small: Script) -> NDArray[np.bool_]:
-    usable, length = sums.swamped(small), len(script.frames[script.longest])
-    return usable if len(usable) == length else np.ones(length, bool)
+    def _reasons(self) -> dict[str, str]:
+        """Return why a rule that probe knows how to judge may have no result."""
+        doubts = self._stage.doubts
+        reason = "the program's rounds are too few"
+        if any(result.is_problem for result in self._run.results):
+            reason = "a check that they rely on failed"
+        elif doubts:
+            reason = "a check that they rely on has no verdict"
+        reasons = dict.fromkeys(_OF_ANY_ROLE + _OF_A_COORDINATOR, reason)
+        if self._wanted.role == "worker":
+            reasons |= dict.fromkeys(_OF_A_COORDINATOR, "only a coordinator shows them")
+        return reasons

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from conformance.harness.program_world import ProgramWorld
 from conformance.model.events import Event
-from conformance.model.violation import Arrays, Check, fail
+from conformance.model.violation import Arrays, Check, Violation, fail
 from conformance.runner.probe import watching
 from conformance.runner.probe.as_coordinator import Coordinator
 from conformance.runner.probe.script import Script
@@ -24,7 +24,9 @@ from conformance.spec.oracle import frame, rank_order_sum
 # A row for each worker, and a column for each element.
 Table = Bits
 
-LARGEST_SWAMPED = 1e15
+# Less than half the spacing of float32 at the workers' smallest value, 2^97.
+LARGEST_SWAMPED = 1e20
+WILD_HINT = "probe can judge sums only while the program's values are finite and small"
 # By the world's size: the order of connecting, and that of the frames. Neither is rank order.
 ORDERS = {2: ((1,), (1,)), 4: ((2, 3, 1), (3, 1, 2)), 5: ((2, 4, 1, 3), (3, 1, 4, 2))}
 _EXPONENT_SHIFT = np.uint32(96 << 23)
@@ -44,10 +46,10 @@ def huge(length: int, seed: int) -> Bits:
     return noise(length, seed) + _EXPONENT_SHIFT
 
 
-def swamped(script: Script) -> NDArray[np.bool_]:
-    """The elements at which rank 0's values are small enough, to go by a plain run."""
+def is_swamped(values: Bits) -> NDArray[np.bool_]:
+    """Return which elements are finite, and small enough to be lost beside the workers' values."""
     with np.errstate(all="ignore"):
-        return np.abs(floats(script.results[script.longest])) < LARGEST_SWAMPED
+        return np.abs(floats(values)) < LARGEST_SWAMPED
 
 
 def single(length: int) -> Columns:
@@ -97,59 +99,95 @@ def check_sum(
     world: ProgramWorld,
     script: Script,
     columns: Columns,
-    usable: NDArray[np.bool_],
     *,
     in_pieces: bool = False,
+    at_length: bool = False,
 ) -> None:
-    room = np.flatnonzero(usable)
+    """`at_length` goes on after a wrong sum, until there are enough values to name its cause."""
+    length = len(script.results[script.longest])
     tried: list[Table] = []
     seen: list[Bits] = []
     evidence: list[Event] = []
-    while (done := len(room) * len(tried)) < (_EVIDENCE_COLUMNS if evidence else columns.needed):
-        if len(tried) == _MOST_STARTS:
+    while (done := length * len(tried)) < (_EVIDENCE_COLUMNS if evidence else columns.needed):
+        if evidence and (len(tried) >= _MOST_STARTS or not at_length):
             break
         world.clear()
-        part = columns.table[:, np.arange(done, done + len(room)) % columns.table.shape[1]]
-        table = np.full((len(part), len(usable)), SIGN, np.uint32)
-        table[:, room] = part
-        results = [it[room] for it in results_of(world, script, table, in_pieces=in_pieces)]
-        expected = rank_order_sum(_addends(part))
-        wrong = [it for it in results if not arrays.same(expected, it)]
-        if wrong and not evidence:
+        table = columns.table[:, np.arange(done, done + length) % columns.table.shape[1]]
+        result = result_of(world, script, table, in_pieces=in_pieces)
+        if not (evidence or arrays.same(_sum_of(table), result)):
             evidence = list(world.recorder.events)
-        tried.append(part)
-        seen.append((wrong or results)[0])
-        if evidence and done + len(room) >= columns.table.shape[1]:
+        tried.append(table)
+        seen.append(result)
+        if evidence and done + length >= columns.table.shape[1]:
             break
     if evidence:
         world.recorder.clear()
         world.recorder.events.extend(evidence)
-        _fail(_addends(np.hstack(tried)), np.concatenate(seen), room)
+        _fail(_addends(np.hstack(tried)), np.concatenate(seen), length)
 
 
-def results_of(
+def check_scale(world: ProgramWorld, script: Script) -> None:
+    """The control of a sum: with the workers' usual values, rank 0's show, and are small."""
+    table = np.array(script.rounds[script.longest])
+    if not is_swamped(result_of(world, script, table, in_rank_order=True)).all():
+        seen = "they are huge or not finite in some runs"
+        fail(Check.VALUES, "wrong", "rank 0's values to be small", seen)
+
+
+def first_surprise(world: ProgramWorld, script: Script) -> tuple[int, Violation] | None:
+    """Send large values in every round. Return the first round that goes wrong, and how.
+
+    That need not be a fault: rank 0's values may grow with the sums before, or it may stop.
+    """
+    size, reached = script.world_size, 0
+
+    def body() -> None:
+        nonlocal reached
+        coordinator = Coordinator(world, size, ORDERS[size][0])
+        coordinator.reach(script, 0)
+        for reached in range(len(script)):
+            length = len(script.results[reached])
+            table = huge(length * (size - 1), reached).reshape(size - 1, length)
+            coordinator.send(list(table))
+            if not arrays.same(_sum_of(table), coordinator.results(length)):
+                fail(
+                    Check.VALUES, "wrong", f"the right sum in round {reached + 1}", "it is another"
+                )
+
+    violation = world.attempt(body)
+    return (reached, violation) if violation else None
+
+
+def result_of(
     world: ProgramWorld,
     script: Script,
     table: Table,
     *,
     in_pieces: bool = False,
     in_rank_order: bool = False,
-) -> list[Bits]:
-    """What each worker gets, when they send these rows in the longest round."""
+) -> Bits:
+    """What the workers get, when they send these rows in the longest round."""
     size = len(table) + 1
     order, arrival = (tuple(range(1, size)),) * 2 if in_rank_order else ORDERS[size]
-    it = Coordinator(world, size, order)
-    it.reach(script, script.longest)
+    coordinator = Coordinator(world, size, order)
+    coordinator.reach(script, script.longest)
+    patience = script.patience(script.longest)
     for rank in arrival:
-        it.expect_no_result(f"all frames but that of rank {rank}", list(it.peers.values()))
-        data, peer = frame(table[rank - 1]), it.peers[rank]
+        coordinator.expect_no_result(
+            f"all frames but that of rank {rank}", coordinator.program.peers
+        )
+        data, peer = frame(table[rank - 1]), coordinator.peers[rank]
         if in_pieces:
-            peer.write_in_pieces(data, watching.cuts_in(len(data)))
+            list(watching.write_in_pieces(peer, data, patience))
         else:
             peer.write(data, None)
         if rank != arrival[-1]:
             peer.await_effect()
-    return [it.result(peer, table.shape[1]) for peer in it.peers.values()]
+    return coordinator.results(table.shape[1])
+
+
+def _sum_of(table: Table) -> Bits:
+    return rank_order_sum(_addends(table))
 
 
 def _addends(table: Table) -> tuple[Bits, ...]:
@@ -157,7 +195,7 @@ def _addends(table: Table) -> tuple[Bits, ...]:
     return bits(np.ones(table.shape[1])), *table
 
 
-def _fail(addends: tuple[Bits, ...], seen: Bits, room: NDArray[np.intp]) -> None:
+def _fail(addends: tuple[Bits, ...], seen: Bits, length: int) -> None:
     expected = rank_order_sum(addends)
     wrong = arrays.differences(expected, seen, any_nan=True)
     at = int(wrong[0])
@@ -165,7 +203,7 @@ def _fail(addends: tuple[Bits, ...], seen: Bits, room: NDArray[np.intp]) -> None
     fail(
         Check.VALUES,
         "wrong",
-        f"{arrays.show_element(expected, at)} as element {room[at % len(room)]},"
+        f"{arrays.show_element(expected, at)} as element {at % length},"
         f" from rank 0's small value + {terms}",
         f"it is {arrays.show_element(seen, at)}; {wrong.size} of {len(seen)} differ",
         arrays=Arrays(expected, seen, addends),

@@ -1,23 +1,26 @@
 """An ordinary program with quirks to order: rounds.py ADDRESS RANK SIZE LENGTHS [QUIRK ...]
 
-It needs no numpy, so it starts in a few milliseconds.
+It is started thousands of times, so it imports neither numpy nor `socket`, which take longest.
 """
 
+import _socket as socket
 import math
 import os
-import socket
 import struct
 import sys
+import time
 from array import array
 
 ADDRESS, RANK, SIZE = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-LENGTHS = [int(it) for it in sys.argv[4].split(",")]
+LENGTHS = [int(length) for length in sys.argv[4].split(",")]
+SIGABRT, SIGFPE, SIGSEGV = 6, 8, 11
 
 
 def has(quirk):
     """A quirk that starts with `0:` or `w:` is only rank 0's, or only the workers'.
 
-    One that starts with `later-` shows from the second round on.
+    One that starts with `later-` shows from the second round on, and one that starts with `late-`
+    from the tenth. One that starts with `once-` shows only in the tenth.
     """
     return quirk in sys.argv[5:] or f"{'w' if RANK else 0}:{quirk}" in sys.argv[5:]
 
@@ -35,6 +38,11 @@ def read(peer, size):
 
 
 def read_frame(peer, length):
+    try:
+        if has("takes-close") and not peer.recv(1, socket.MSG_PEEK):
+            os._exit(0)
+    except ConnectionResetError:
+        os._exit(0)
     count = int.from_bytes(read(peer, 4), "big" if has("reads-big-count") else "little")
     if count != length and not has("any-length"):
         sys.exit(f"length mismatch: {count}")
@@ -57,6 +65,7 @@ def write_frame(peer, values):
         values.byteswap()
     count = len(values) * (4 if has("byte-count") else 1)
     data = struct.pack(">I" if has("writes-big-count") else "<I", count) + values.tobytes()
+    data = data[4 * has("counts-early") :] + b"\1\0\0\0" * has("trailer")
     size = 1 if has("crumbs") else len(data)
     for start in range(0, len(data), size):
         peer.sendall(data[start : start + size])
@@ -64,65 +73,129 @@ def write_frame(peer, values):
 
 def join():
     host, port = ADDRESS.split(":")
+    peer = listener = socket.socket()
     if RANK and not has("coordinator-only"):
-        peer = socket.create_connection((host, int(port)))
+        peer.connect((host, int(port)))
         peer.sendall(struct.pack(">I" if has("big-rank") else "<I", RANK))
         return [peer]
     if has("worker-only") or (has("pairs-only") and SIZE > 2):
         sys.exit("not in this world")
-    listener, peers = socket.create_server((host, int(port))), {}
+    listener.bind((host, int(port)))
+    listener.listen()
+    peers = {}
     for turn in range(1, SIZE):
-        peer = listener.accept()[0]
+        peer = socket.socket(fileno=listener._accept()[0])
         (rank,) = struct.unpack(">I" if has("big-rank") else "<I", read(peer, 4))
         if not (0 < rank < SIZE or has("any-rank")) or (rank in peers and not has("duplicates")):
             sys.exit("bad rank")
         if has("rank-order-only") and rank != turn:
             sys.exit("out of turn")
         peers[rank] = peer
-        peer.sendall(b"OK" * has("answers"))
+        peer.sendall(b"OK" * has("answers") + b"\1\0\0\0" * has("acknowledges"))
     return [peers[rank] for rank in (peers if has("connect-order") else sorted(peers))]
 
 
 def add_up(terms):
     terms = [*terms[1:], terms[0]] if has("own-last") else terms[has("no-own") :]
-    total = terms[0]
+    total = [0.0] * len(terms[0]) if has("from-zero") else terms[0]
+    terms = [total, *terms] if has("from-zero") else terms
     for values in terms[1:]:
         total = array("d" if has("doubles") else "f", map(sum, zip(total, values, strict=True)))
     if has("flushes"):
         total = [it if abs(it) > 2**-126 else 0 for it in total]
-    return [it / SIZE for it in total] if has("averages") else total
+    if has("spoils"):
+        total = [math.nan] * len(total)
+    if has("guards") and not all(abs(value) < 1e9 for value in total):
+        sys.exit("diverged")
+    return [value / SIZE for value in total] if has("averages") else total
 
 
-def all_reduce(peers, values):
+def all_reduce(peers, values, previous, is_last):
     if RANK:
         write_frame(peers[0], values)
+        if is_last and has("half-closes"):
+            peers[0].shutdown(socket.SHUT_WR)
         return values if has("sends-only") else read_frame(peers[0], len(values))
-    total = add_up([values, *(read_frame(peer, len(values)) for peer in peers)])
     for peer in peers:
-        write_frame(peer, total)
+        peer.sendall(struct.pack("<I", len(values)) * has("counts-early"))
+    frames = [read_frame(peer, len(values)) for peer in peers]
+    total = add_up([values, *frames, *[previous] * (has("keeps-total") and bool(previous))])
+    for peer in peers:
+        is_stale = has("stale-for-last") and SIZE > 2 and peer is peers[-1]
+        write_frame(peer, previous if is_stale else total[has("one-short") :])
     return total
 
 
+def by_chance(odds):
+    return os.urandom(1)[0] < 256 * odds
+
+
+def own_values(length, total, wants_to_stop):
+    start = RANK + 1 + (os.urandom(1)[0] if has("random") else 0)
+    values = [start + at / 7 for at in range(length)]
+    if has("feeds-back") and len(total) == length:
+        values = [value + before / SIZE / 2 for value, before in zip(values, total, strict=True)]
+    elif not (has("checks-sums") or has("spoils")):
+        values = [value + math.tanh(sum(total) / 1000) for value in values]
+    scale = 0 if has("zeros") else 1e-30 if has("tiny") else 1e17 if has("large") else 1
+    scale = 1e28 if has("huge") or (has("spikes") and by_chance(0.1)) else scale
+    values = [math.nan if has("nan") else value * scale for value in values]
+    return array("f", [wants_to_stop, *values[1:]] if has("flag") else values)
+
+
+def length_of(index, total):
+    length = LENGTHS[index % len(LENGTHS)]
+    if has("lengths-by-sum") and total:
+        length += int(total[-1]) % 3
+    return length + SIZE * has("lengths-by-size") + int(ADDRESS[-1]) % 2 * has("lengths-by-port")
+
+
+def wants_to_stop(index, start):
+    is_late = has("budget") and time.monotonic() - start > 0.01
+    return is_late or (has("whim") and index > 0 and by_chance(0.3))
+
+
 def main():
-    peers, last = join(), 0.0
+    peers, total, start = join(), [], time.monotonic()
     for _ in range(has("hello-first")):
         read_frame(peers[0], 1) if RANK else write_frame(peers[0], [1])
-    for index, length in enumerate(LENGTHS * (10**6 if has("endless") else 1)):
-        if index == 1:
-            sys.argv[5:] = [it.removeprefix("later-") for it in sys.argv[5:]]
-        if has("quits"):
-            return
-        start = RANK + 1 + (os.urandom(1)[0] if has("random") else 0)
-        values = array("f", [start + at / 7 + last for at in range(length)])
-        total = all_reduce(peers, array("f", [math.nan] * length) if has("nan") else values)
+    quirks, rounds = sys.argv[5:], len(LENGTHS) * (10**6 if has("endless") else 1)
+    for index in range(rounds):
+        due = ["later-"] * (index >= 1) + ["late-"] * (index >= 9) + ["once-"] * (index == 9)
+        sys.argv[5:] = quirks + [name.removeprefix(prefix) for name in quirks for prefix in due]
+        time.sleep(0.07 * has("dawdles"))
+        is_stopping = wants_to_stop(index, start)
+        if has("quits") or (is_stopping and not has("flag")):
+            break
+        if has("serves") and not peers[0].recv(1, socket.MSG_PEEK):
+            break
+        values = own_values(length_of(index, total), total, is_stopping)
+        total = all_reduce(peers, values, total, index + 1 == rounds)
         if has("checks-sums") and total[0] != SIZE * (SIZE + 1) / 2:
             sys.exit("a wrong sum")
-        last = 0 if has("checks-sums") else math.tanh(sum(total) / 1000)
-    peers[0].sendall(b"bye" * has("goodbye"))
+        if has("stops-if-diverged") and not all(abs(value) < 1e9 for value in total):
+            sys.exit("diverged")
+        if has("flag") and total[0]:
+            break
+    time.sleep(0.07 * has("lingers"))
+    if has("goodbye") or has("empty-goodbye"):
+        peers[0].sendall(b"bye" if has("goodbye") else bytes(4))
+    if has("segfaults-at-exit") or (has("segfaults-in-a-crowd") and SIZE > 2):
+        os.kill(os.getpid(), SIGSEGV)
+
+
+def give_up(error):
+    if has("hangs-up"):
+        os.closerange(3, 20)
+    time.sleep(60 if has("never-exits") else 0.9 * has("slow-to-fail"))
+    for quirk, signal in ("segfaults", SIGSEGV), ("divides", SIGFPE), ("aborts", SIGABRT):
+        if has(quirk) or (has(f"{quirk}-on-bad-rank") and "rank" in str(error)):
+            os.kill(os.getpid(), signal)
+    os._exit(0) if has("swallows") else sys.exit(str(error))
 
 
 try:
     main()
-except (SystemExit, OSError):
-    if not has("swallows"):
-        raise
+except (SystemExit, OSError) as error:
+    give_up(error)
+sys.exit(3 * has("bad-status"))

@@ -1,0 +1,114 @@
+"""A copy of the working folder, so that a program that is given false sums spoils no file in it."""
+
+import os
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from conformance.model.errors import NoVerdictError
+
+_MOST_BYTES, _MOST_FILES = 2**30, 50_000
+# Folders that belong to a tool are large and hold no results. They are linked, not copied.
+_TOOL_FOLDERS = (".git", "node_modules", "__pycache__")
+_TOOL_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
+
+
+class FolderCopy:
+    """The folders above the copy hold links to their real entries, so `../data` still reads."""
+
+    def __init__(self, original: Path) -> None:
+        self._original = original
+        # A shell's $PWD may spell the folder through a symbolic link.
+        logical = os.environ.get("PWD", "")
+        is_alias = Path(logical).is_absolute() and Path(logical).resolve() == original
+        spellings = "|".join(map(re.escape, [str(original), *[logical] * is_alias]))
+        self._absolute_path = re.compile(rf"(?<![\w./-])(?:{spellings})(?![^/:,\s'\"])")
+        self._entries = _small_enough(original)
+        self._temporary = tempfile.TemporaryDirectory(prefix="tcpreduce-probe-")
+        root = Path(self._temporary.name).resolve()
+        self.path = root / original.relative_to(original.anchor)
+        self.path.mkdir(parents=True, exist_ok=True)
+        for real, mirror in zip(original.parents, self.path.parents, strict=False):
+            # A folder above may refuse to be listed.
+            with suppress(PermissionError):
+                for entry in real.iterdir():
+                    if not os.path.lexists(mirror / entry.name):
+                        (mirror / entry.name).symlink_to(entry)
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+
+    def redirect(self, text: str) -> str:
+        """Make each absolute path into the original folder point into the copy."""
+        return self._absolute_path.sub(lambda _: str(self.path), text)
+
+    def restore(self) -> None:
+        """Undo what was written, so that no start resumes from the checkpoint of an earlier one."""
+        self.path.mkdir(exist_ok=True)
+        for name, status in list(_walk(self.path)):
+            path = self.path / name
+            if self._stamps.get(name) == _stamp(status):
+                continue
+            if not stat.S_ISDIR(status.st_mode):
+                path.unlink(missing_ok=True)
+            elif not _belongs_to_a_tool(path):
+                shutil.rmtree(path, ignore_errors=True)
+        for name in self._entries:
+            if not os.path.lexists(self.path / name):
+                self._copy(self._original / name, self.path / name)
+                self._stamps[name] = _stamp((self.path / name).lstat())
+
+    def remove(self) -> None:
+        self._temporary.cleanup()
+
+    def _copy(self, source: Path, target: Path) -> None:
+        if source.is_symlink():
+            target.symlink_to(self.redirect(str(source.readlink())))
+        elif source.is_file() and os.access(source, os.R_OK):
+            shutil.copy2(source, target)
+        elif _is_entered(source):
+            target.mkdir()
+        else:
+            target.symlink_to(source)
+
+
+def _small_enough(folder: Path) -> list[Path]:
+    names, size = [], 0
+    for name, status in _walk(folder):
+        names.append(name)
+        size += status.st_size
+        if size > _MOST_BYTES or len(names) > _MOST_FILES:
+            cause = (
+                "probe runs the program in a copy of the working folder, to protect its files,"
+                f" and {folder} holds more than {_MOST_BYTES >> 30} GiB or {_MOST_FILES:,} files"
+            )
+            hint = "run probe in a smaller folder, with absolute paths for what the program reads"
+            raise NoVerdictError(cause, hint)
+    return names
+
+
+def _walk(root: Path, below: Path = Path()) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield each entry's path from the root, a folder before its contents."""
+    for path in (root / below).iterdir():
+        with suppress(FileNotFoundError):
+            status = path.lstat()
+            yield below / path.name, status
+            if stat.S_ISDIR(status.st_mode) and _is_entered(path):
+                yield from _walk(root, below / path.name)
+
+
+def _is_entered(path: Path) -> bool:
+    return path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not _belongs_to_a_tool(path)
+
+
+def _belongs_to_a_tool(folder: Path) -> bool:
+    return folder.name in _TOOL_FOLDERS or any(os.path.lexists(folder / m) for m in _TOOL_MARKS)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    """Return what changes when an entry is written to. A folder's contents have their own."""
+    if stat.S_ISDIR(status.st_mode):
+        return (status.st_ino,)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode

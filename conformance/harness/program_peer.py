@@ -1,0 +1,41 @@
+"""The scripted peer of an ordinary program."""
+
+import socket
+from contextlib import suppress
+
+from conformance.model.events import Ended
+from conformance.network.peer import ScriptedPeer
+
+
+class ProgramPeer(ScriptedPeer):
+    """It can still write after the end of the program's stream.
+
+    A worker may shut down its sending side after its last frame, and then read the result.
+    """
+
+    # Whether it stays open at the end of the program's stream, until `answer_close`.
+    lingers = True
+    _has_seen_end = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the program can write no more."""
+        return self.ended or self._has_seen_end
+
+    def receive(self) -> int:
+        with suppress(OSError):
+            if self.lingers and not (self.is_over or self._socket.recv(1, socket.MSG_PEEK)):
+                self.recorder.add(Ended(self.name, "by the other side"))
+                self._has_seen_end, self._reading = True, False
+                self._update_watch()
+        return 0 if self.is_over else super().receive()
+
+    def answer_close(self) -> None:
+        """A program that closes gracefully waits for the end of our stream too."""
+        if self._has_seen_end and not (self.ended or self.is_writing):
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+
+    def was_reset(self) -> bool:
+        """Whether the program closed its socket without reading all that was written to it."""
+        return self.ended or bool(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
