@@ -259,6 +259,7 @@ def test_a_fault_fails_first_under_its_rule(quirks, options, rule, diagnosis):
         ("once-averages", "coordinator/large-values-in-round-10", "divided by the world size"),
         ("late-averages feeds-back", "coordinator/large-values-in-round-18", "divided by"),
         ("once-stale-for-last", "coordinator/world-of-5-in-round-10", "get different results"),
+        ("later-rank-3-quits", "coordinator/plain-in-a-world-of-5", "0 after round 1"),
         ("0:segfaults-in-a-crowd", "coordinator/plain-in-a-world-of-5", "killed by SIGSEGV"),
     ],
 )

@@ -118,8 +118,9 @@ class CoordinatorRole:
                 raise run.doubt
             if run.violation is None:
                 return run.script
-            # A program is free to refuse a world's size, and need not say so.
-            if run.script or run.violation.check not in _REFUSALS:
+            # A program is free to refuse a world's size by exiting.
+            is_stuck = run.is_unexplained and run.violation.kind == "hang"
+            if run.script or is_stuck or run.violation.check not in _REFUSALS:
                 if not (run.is_unexplained and run.script.filled) or self.judge_sum(run.script):
                     real.confirm()
                     run.record(self._stage)

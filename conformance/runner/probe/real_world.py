@@ -59,7 +59,7 @@ class RealWorld:
                 return
 
     def _next_frames(self) -> Sequence[Bits]:
-        """Return none once the workers have ended."""
+        """Return none once a worker has ended."""
         if self._length is not None:
             return [_negligible(self._length)] * (self._size - 1)
         self.role = "worker"
@@ -71,10 +71,10 @@ class RealWorld:
             raise
         self.role = "coordinator"
         sent = [values for values in frames if values is not None]
-        if not sent:
-            self._expect_good_end()
-        # Workers that leave one by one, each by its own clock, leave nothing more to judge.
-        return sent if len(sent) == len(frames) else []
+        if len(sent) == len(frames):
+            return sent
+        self._expect_good_end()
+        return []
 
     def _round(self, frames: Sequence[Bits]) -> bool:
         """Return whether there was a result."""
@@ -186,7 +186,7 @@ class RealWorld:
         return True
 
     def _expect_good_end(self) -> None:
-        """The workers have ended well. A coordinator may serve until they leave."""
+        """A worker has ended well. A coordinator may serve until its workers leave."""
         self.script.is_whole = self.has_ended_together = self._ends_by_itself()
         for peer in self._coordinator.peers.values():
             peer.half_close()

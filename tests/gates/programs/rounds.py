@@ -136,7 +136,8 @@ def own_values(length, total, wants_to_stop):
     if has("feeds-back") and len(total) == length:
         values = [value + before / SIZE / 2 for value, before in zip(values, total, strict=True)]
     elif not (has("checks-sums") or has("spoils")):
-        values = [value + math.tanh(sum(total) / 1000) for value in values]
+        shift = math.tanh(sum(total) / 1000)
+        values = [value + shift for value in values]
     scale = 0 if has("zeros") else 1e-30 if has("tiny") else 1e17 if has("large") else 1
     scale = 1e28 if has("huge") or (has("spikes") and by_chance(0.1)) else scale
     values = [math.nan if has("nan") else value * scale for value in values]
@@ -165,7 +166,7 @@ def main():
         sys.argv[5:] = quirks + [name.removeprefix(prefix) for name in quirks for prefix in due]
         time.sleep(0.07 * has("dawdles"))
         is_stopping = wants_to_stop(index, start)
-        if has("quits") or (is_stopping and not has("flag")):
+        if has("quits") or (has("rank-3-quits") and RANK == 3) or (is_stopping and not has("flag")):
             break
         if has("serves") and not peers[0].recv(1, socket.MSG_PEEK):
             break
