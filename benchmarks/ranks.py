@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 COLD_IMPORT = 'python -c "import numpy, pytest"'
+FOUR_IMPORTS = "python with those imports, 4 times"
 EXTRA_TESTS = 50
 
 OUR_TESTS = """
@@ -74,11 +75,17 @@ def medians(timers: dict[str, Callable[[], float]], turns: int) -> dict[str, flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mpi-pytest", metavar="PYTHON", help="a Python with mpi-pytest and numpy")
+    parser.add_argument(
+        "--other-release", metavar="PYTHON", help="the full path of a Python with one"
+    )
     parser.add_argument("--turns", type=int, default=5, metavar="N")
     options = parser.parse_args()
     if options.turns < 1:
         parser.error("--turns must be at least 1")
-    tools = {"ranks": ([sys.executable, "-m", "pytest", "-p", "conformance.plugin"], OUR_TESTS)}
+    tools = {"ranks": ([sys.executable, "-m", "pytest"], OUR_TESTS)}
+    if options.other_release:
+        command = [options.other_release, "-m", "pytest", "-p", "conformance.plugin"]
+        tools["other release"] = command, OUR_TESTS
     if options.mpi_pytest:
         python = shutil.which(options.mpi_pytest)
         if not (python and shutil.which("mpiexec")):
@@ -95,10 +102,11 @@ def main() -> None:
     for tool in tools:
         longer, shorter = times.pop(tool), times[f"{tool}, a session of one test"]
         times[f"{tool}, each further test"] = (longer - shorter) / EXTRA_TESTS
+    times[FOUR_IMPORTS] = 4 * times[COLD_IMPORT]
     for name, seconds in sorted(times.items()):
         print(f"{name:36} {seconds * 1000:7.1f} ms")
     # mpi-pytest's further tests share their processes; fresh ones cost it a whole session.
-    for other in (COLD_IMPORT, "mpi-pytest, a session of one test"):
+    for other in (FOUR_IMPORTS, "mpi-pytest, a session of one test"):
         if other in times:
             ratio = times["ranks, each further test"] / times[other]
             print(f"a further ranks test takes {ratio:.3f} of {other}")

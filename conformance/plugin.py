@@ -6,7 +6,9 @@ import os
 import shlex
 import zlib
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytest
@@ -35,7 +37,7 @@ from conformance.system.spares import Spares
 from conformance.testing import world as own_world
 from conformance.testing.marker import parameters_of
 
-pytest_plugins = ["conformance.testing.plugin"]
+pytest_plugins = ["pytest_tcpreduce"]
 
 _PREFIX = "tcpreduce-"
 _OPTIONS = {
@@ -173,15 +175,19 @@ def world(
     The suite's own cases get the harness itself, and any other test its public part.
     """
     settings = pytestconfig.stash[SETTINGS]
-    built = [prepare(it, settings.rust_source, say) for it in settings.implementations]
-    settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
-    if tcpreduce_case:
-        with world_for(tcpreduce_case, settings, pytestconfig.stash[_SPARES]) as started:
-            yield started
-    else:
-        with World(built[0], "world", settings.timeout) as started:
+    with own_world.PATCHES.lifted(), ExitStack() as stack:
+        built = [prepare(it, settings.rust_source, say) for it in settings.implementations]
+        settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
+        if tcpreduce_case:
+            spares = pytestconfig.stash[_SPARES]
+            started = stack.enter_context(world_for(tcpreduce_case, settings, spares))
+        else:
+            started = stack.enter_context(World(built[0], "world", settings.timeout))
             request.node.stash[_OWN] = started
-            yield own_world.World(started)
+        cleanup = stack.pop_all()
+    yield started if tcpreduce_case else own_world.World(started)
+    with own_world.PATCHES.lifted():
+        cleanup.close()
 
 
 @pytest.fixture
@@ -204,7 +210,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     else:
         fixtures: dict[str, Any] = pyfuncitem.funcargs
         arguments = {name: fixtures[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-        trial = run_trial(case, fixtures["world"], lambda: pyfuncitem.obj(**arguments), settings)
+        body = partial(pyfuncitem.obj, **arguments)
+        with own_world.PATCHES.lifted():
+            trial = run_trial(case, fixtures["world"], body, settings)
         budget.charge(trial.result)
     pyfuncitem.stash[_TRIAL], result = trial, trial.result
     message = printable(result.full_message)

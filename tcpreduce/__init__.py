@@ -1,4 +1,7 @@
-"""A float32 all-reduce over TCP. The protocol has no authentication and no encryption."""
+"""A float32 all-reduce over TCP. The protocol has no authentication and no encryption.
+
+PYTEST_DONT_REWRITE: pytest would warn if a program had imported this before starting a session.
+"""
 
 from tcpreduce.aggregator import TcpAllReduceAggregator
 from tcpreduce.errors import (

@@ -22,6 +22,8 @@ TRIAL_ATTRIBUTE = "tcpreduce_trial"
 _FLAGS = [
     *("--disable-plugin-autoload", "-p", "conformance.plugin", "-p", "xdist", "-p", "timeout"),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
+    # The cases need no ranks.
+    *("-p", "no:pytest_tcpreduce"),
     # This plugin ends a session with full garbage collections.
     *("-p", "no:unraisableexception"),
     *("-W", "ignore::pytest.PytestAssertRewriteWarning"),

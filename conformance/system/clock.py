@@ -1,6 +1,6 @@
 """Time that leaves out the suite's own pauses, such as Ctrl-Z or a frozen container."""
 
-import time
+from conformance.system.unpatched import time
 
 # A loop looks at its clock many times a second, so a longer gap means that it was not running.
 _LONGEST_GAP = 1.0

@@ -90,6 +90,10 @@ class ForkServer:
             reaper.watch_folder(self.folder)
             self._server.ensure_running()
 
+    def stop(self) -> None:
+        """Once its children have ended."""
+        self._server._stop()  # type: ignore[attr-defined]
+
     def start(self, it: Implementation, streams: list[int]) -> ForkedChild:
         """Run `module.main(command)` in a new session, on these standard streams."""
         assert it.module is not None

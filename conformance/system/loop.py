@@ -2,11 +2,11 @@
 
 import math
 import selectors
-import time
 from collections.abc import Callable
 
 from conformance.system.clock import Clock
 from conformance.system.pool import Pool
+from conformance.system.unpatched import time
 
 Handler = Callable[[], object]
 Condition = Callable[[], object]

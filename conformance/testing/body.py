@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from conformance.testing import internals
 from conformance.testing.marker import is_given, parameters_of
 
 
@@ -33,7 +34,7 @@ class RanksTest:
                 # Hypothesis stays in this process, and each example gets a new world.
                 stand_in = self._stand_in(item, function.hypothesis.inner_test, [])
                 patch.setattr(function.hypothesis, "inner_test", stand_in)
-                _adjust_settings(function, patch)
+                internals.adjust_hypothesis_settings(function, patch)
             else:
                 instance = [item.obj.__self__] if inspect.ismethod(item.obj) else []
                 patch.setattr(item, "obj", self._stand_in(item, function, instance))
@@ -53,7 +54,7 @@ class RanksTest:
             labels: dict[int | str, str] = {name: _label(item, name) for name in kwargs}
             names = inspect.signature(function).parameters
             labels.update(enumerate(["the test", *(_label(item, name) for name in names)]))
-            call = Call(_call_test, [body, *instance, *args], kwargs, labels)
+            call = Call(_call_test, [body, *instance, *args], kwargs, labels, item.module.__name__)
             try:
                 values = launch(call, self.world_size, self.timeout)
             except CrossingError as error:
@@ -63,16 +64,6 @@ class RanksTest:
             return next((value for value in values if value is not None), None)
 
         return run_in_ranks
-
-
-def _adjust_settings(test: Any, patch: pytest.MonkeyPatch) -> None:
-    """A deadline would time the start of processes, and `explain` would trace only this one."""
-    import hypothesis
-
-    attribute = "_hypothesis_internal_use_settings"
-    before = getattr(test, attribute)
-    phases = [phase for phase in before.phases if phase is not hypothesis.Phase.explain]
-    patch.setattr(test, attribute, hypothesis.settings(before, deadline=None, phases=phases))
 
 
 def _label(item: pytest.Function, name: str) -> str:

@@ -10,18 +10,25 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
-from _pytest.assertion.rewrite import AssertionRewritingHook, rewrite_asserts
+from conformance.testing.internals import rewrite_asserts, rewrites_asserts
 
 _LIBRARY_FOLDERS = tuple(
-    folder + os.sep for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
+    folder + os.sep
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
 )
 
 
@@ -33,18 +40,43 @@ class Source:
     is_rewritten: bool = False
 
 
+def users_file(spec: ModuleSpec) -> str | None:
+    """The module's source file, unless it is a library's."""
+    is_source = isinstance(spec.loader, SourceFileLoader) or rewrites_asserts(spec.loader)
+    file = spec.origin or ""
+    is_installed = file.startswith(_LIBRARY_FOLDERS) or "-packages/" in file
+    return (
+        file if is_source and not is_installed and not spec.name.startswith("tcpreduce") else None
+    )
+
+
+def is_test_file(spec: ModuleSpec, file: str) -> bool:
+    name = file.rpartition("/")[2]
+    return name == "conftest.py" or (rewrites_asserts(spec.loader) and "test" in name)
+
+
+_sources: dict[str, tuple[object, Source | None]] = {}
+
+
+def _source_of(module: object) -> Source | None:
+    # Any other way to read it would load a lazy module.
+    with suppress(AttributeError):
+        spec = object.__getattribute__(module, "__dict__").get("__spec__")
+        is_rewritten = rewrites_asserts(spec.loader)
+        if is_rewritten or users_file(spec):
+            path = spec.submodule_search_locations
+            return Source(spec.origin, path and list(path), is_rewritten)
+    return None
+
+
 def loaded_sources() -> dict[str, Source]:
     """The user's modules in this process, and the packages above them."""
     modules, sources = sys.modules.copy(), {}
     for name, module in modules.items():
-        # Any other way to read it would load a lazy module.
-        with suppress(AttributeError):
-            spec = object.__getattribute__(module, "__dict__").get("__spec__")
-            is_rewritten = isinstance(spec.loader, AssertionRewritingHook)
-            is_plain = type(spec.loader) is SourceFileLoader
-            if is_rewritten or (is_plain and not spec.origin.startswith(_LIBRARY_FOLDERS)):
-                path = spec.submodule_search_locations
-                sources[name] = Source(spec.origin, path and list(path), is_rewritten)
+        if name not in _sources or _sources[name][0] is not module:
+            _sources[name] = module, _source_of(module)
+        if source := _sources[name][1]:
+            sources[name] = source
     for name in list(sources):
         while (name := name.rpartition(".")[0]) and name not in sources:
             if getattr(modules.get(name), "__file__", None) is None:
@@ -76,6 +108,40 @@ class SourceFinder:
         return spec_from_file_location(
             name, source.file, loader=loader, submodule_search_locations=source.package_path
         )
+
+
+class AfterImport:
+    """For `sys.meta_path`. It calls a module's function as soon as that module has been run."""
+
+    def __init__(self, functions: Mapping[str, Callable[[], object]]) -> None:
+        self._functions = functions
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in self._functions:
+            for finder in sys.meta_path:
+                if finder is not self and (spec := finder.find_spec(name, path, target)):
+                    spec.loader = _Following(spec, self._functions[name])
+                    return spec
+        return None
+
+
+class _Following(Loader):
+    """Stands in for a loader until the module has been made."""
+
+    def __init__(self, spec: ModuleSpec, function: Callable[[], object]) -> None:
+        self._spec, self._function = spec, function
+        self._loader: Any = spec.loader
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self._loader and self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        if self._loader:
+            self._loader.exec_module(module)
+        self._function()
 
 
 class _RewritingLoader(SourceFileLoader):

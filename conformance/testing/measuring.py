@@ -6,13 +6,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from conformance.testing.outcome import Covered
+
 _OPTIONS = (
     *("branch", "cover_pylib", "include", "omit", "relative_files"),
     *("source", "source_dirs", "source_pkgs"),
 )
-
-# For each file, its arcs or its lines.
-Covered = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,12 @@ class Measurement:
                     self._own.set_option(f"run:{name}", value)
                 self._own.start()
 
-    def finish(self) -> Covered:
+    def so_far(self) -> Covered:
         with warnings.catch_warnings(action="ignore"):
             if self._inherited:
                 self._inherited.save()
             if not self._own:
                 return {}
-            self._own.stop()
             data = self._own.get_data()
         read = data.arcs if data.has_arcs() else data.lines
         return {file: found for file in data.measured_files() if (found := read(file))}

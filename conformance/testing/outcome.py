@@ -1,21 +1,44 @@
-"""What a rank and its parent tell each other."""
+"""What the caller, the keeper and the ranks tell each other."""
 
 import enum
 from dataclasses import dataclass, field
+from typing import Any
 
-from conformance.testing.measuring import CoverageSettings, Covered
-from conformance.testing.preferences import Preferences
-from conformance.testing.surroundings import Surroundings
+# For each file, its arcs or its lines.
+Covered = dict[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Job:
-    call: bytes
-    world_size: int
+class Order:
+    """Has the keeper run `module.main` in this many processes."""
+
+    module: str
+    size: int
+    # Only the processes unpickle it.
+    job: bytes
+    timeout: float
+    # When to stop at the latest, by `time.monotonic`.
+    last_moment: float
+    # Whether somebody may be watching the output as it comes.
+    is_live: bool
+    preloaded: tuple[str, ...]
+    hash_seed: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """What the keeper adds for one process."""
+
+    number: int
+    size: int
     address: str
-    surroundings: Surroundings
-    preferences: Preferences
-    coverage: CoverageSettings | None
+    variables: dict[str, str]
+    # A folder for rewritten code, which later ranks find there.
+    cache: str
+
+
+class Stop:
+    """The caller was interrupted."""
 
 
 class Ready:
@@ -26,8 +49,15 @@ class Ready:
 class Comparison:
     """A rank's failed assert asks for its diff, which needs pytest's plugins and options."""
 
+    rank: int
     operator: str
     operands: bytes
+
+
+@dataclass(frozen=True)
+class Explanation:
+    rank: int
+    diff: str | None
 
 
 class Ending(enum.Enum):
@@ -38,7 +68,7 @@ class Ending(enum.Enum):
     XFAILED = enum.auto()
     # By Hypothesis's `assume`.
     REJECTED = enum.auto()
-    # The parent finds the last two.
+    # The keeper finds the last two.
     DIED = enum.auto()
     STILL_RUNNING = enum.auto()
 
@@ -63,5 +93,29 @@ class Outcome:
     # The pickled value or exception.
     payload: bytes | None = None
     is_in_transport: bool = False
+
+
+@dataclass
+class Records:
+    """What a rank has gathered. It sends them when its function ends, and again as it exits."""
+
     warnings: list[ShownWarning] = field(default_factory=list)
     covered: Covered = field(default_factory=dict)
+    mock_calls: list[tuple[int, str, bytes]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RankReport:
+    number: int
+    outcome: Outcome
+    records: Records
+    output: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    ranks: list[RankReport]
+    # The seconds that the ranks were given.
+    allowed: float
+    # The lines that have not been echoed yet.
+    output: str

@@ -1,7 +1,6 @@
 """What a rank writes to its standard output and error."""
 
 import os
-import sys
 import tempfile
 
 _MOST_BYTES_SHOWN = 2**16
@@ -20,16 +19,13 @@ class Output:
         text = _decode(os.pread(self.file.fileno(), size - start, start))
         return f"[{start} earlier bytes are left out]\n{text}" if start else text
 
-    def echo(self, prefix: str, *, is_final: bool) -> None:
-        """Print the new lines. An unfinished one waits for its end, unless there will be none."""
+    def new_lines(self, prefix: str, *, is_final: bool) -> str:
+        """An unfinished line waits for its end, unless there will be none."""
         new = os.pread(self.file.fileno(), max(0, self._size() - self._echoed), self._echoed)
         if not is_final:
             new = new[: new.rfind(b"\n") + 1]
         self._echoed += len(new)
-        if new:
-            text = "".join(f"{prefix}{line}\n" for line in _decode(new).splitlines())
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+        return "".join(f"{prefix}{line}\n" for line in _decode(new).splitlines())
 
     def _size(self) -> int:
         return os.fstat(self.file.fileno()).st_size

@@ -1,13 +1,13 @@
-"""The hooks behind the `ranks` marker. `conformance.plugin` loads them."""
+"""The hooks behind the `ranks` marker. `pytest_tcpreduce` loads them when a test needs them."""
 
-import time
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
 import pytest
 
-from conformance.testing import preferences
+from conformance.system.unpatched import time
+from conformance.testing import preferences, seeds
 from conformance.testing.body import RanksTest, TransportPlaceholder
 from conformance.testing.failure import RankFailure
 from conformance.testing.marker import SIZE_PARAMETER, is_given, read_marker, size_and_timeout
@@ -20,11 +20,6 @@ _NO_TRANSPORT = (
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line(
-        "markers",
-        "ranks(*world_sizes, timeout=30): run the test in that many processes, "
-        "each with a joined `transport`",
-    )
     # Sessions can nest, as under pytester.
     outer = preferences.current
     config.add_cleanup(lambda: setattr(preferences, "current", outer))
@@ -35,7 +30,33 @@ def pytest_configure(config: pytest.Config) -> None:
     )
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) -> None:
+    """Once the tests are collected, and before any fixture has run."""
+    # Under a fixture's patches, the import of the harness could fail or pick up a fake.
+    from conformance.testing import baseline, launch  # noqa: F401
+
+    baseline.remember_users_modules()
+    seeds.begin(session, random_state, is_numpy_seeded)
+    session.config.add_cleanup(lambda: seeds.release(session))
+
+
+def pytest_runtest_logstart() -> None:
+    """An earlier test's seed is no part of this one's set-up."""
+    seeds.claim("test")
+    seeds.release("test")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object]) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    seeds.claim("test")
+    value = yield
+    seeds.claim(fixturedef)
+    fixturedef.addfinalizer(lambda: seeds.release(fixturedef))
+    return value
+
+
+def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
     if mark := metafunc.definition.get_closest_marker("ranks"):
         # A bad marker is reported at set-up, where it fails one test and not the whole module.
         with suppress(TypeError, ValueError):
@@ -72,6 +93,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
+    seeds.note_start_of_body()
     yield
     if item.get_closest_marker("ranks") and not (_TEST in item.stash and item.stash[_TEST].has_run):
         pytest.fail(

@@ -1,86 +1,112 @@
-"""One rank's process, as its parent sees it."""
+"""One rank's process, as the keeper sees it."""
 
-import multiprocessing
 import os
-import pickle
 import signal
+import socket
 import time
-from contextlib import ExitStack, closing, suppress
-from typing import Any
-
-from _pytest.assertion import util as assertion_hooks
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
 
 from conformance.system.fork_server import ForkServer
 from conformance.system.processes import reaper
 from conformance.system.reaper import kill_group
-from conformance.testing.outcome import Comparison, Ending, Job, Outcome, Ready
+from conformance.testing.channel import Channel
+from conformance.testing.outcome import (
+    Comparison,
+    Ending,
+    Order,
+    Outcome,
+    Place,
+    RankReport,
+    Ready,
+    Records,
+)
 from conformance.testing.output import Output
-from conformance.testing.server import RANK_MODULE
 from conformance.testing.stacks import Stacks
 
 
 class RankProcess:
-    def __init__(self, number: int, job: Job, server: ForkServer, cleanup: ExitStack) -> None:
-        self.number = number
-        self.is_ready = False
+    def __init__(self, order: Order, place: Place, server: ForkServer, cleanup: ExitStack) -> None:
+        self.number = place.number
+        self.is_ready = self.awaits_release = self.has_exited = False
         self.outcome: Outcome | None = None
-        self.awaits_release = False
+        self._records = Records()
         self.output, self._dump = Output(), Output()
         cleanup.enter_context(self.output.file)
         cleanup.enter_context(self._dump.file)
-        self._channel, its_channel = multiprocessing.Pipe()
-        cleanup.enter_context(closing(self._channel))
-        with its_channel, open(os.devnull, "rb") as nothing:  # noqa: PTH123
-            files = nothing, self.output.file, self.output.file, its_channel, self._dump.file
-            self.child = server.fork(RANK_MODULE, (job, number), [it.fileno() for it in files])
+        our_end, its_end = socket.socketpair()
+        descriptor = our_end.detach()
+        self._channel = Channel(descriptor, descriptor)
+        cleanup.callback(self._channel.close)
+        with its_end, open(os.devnull, "rb") as nothing:  # noqa: PTH123
+            files = nothing, self.output.file, self.output.file, its_end, self._dump.file
+            descriptors = [file.fileno() for file in files]
+            self.child = server.fork(order.module, (order.job, place), descriptors)
         cleanup.callback(self._dispose)
         reaper().watch_group(self.child.pid)
         self._last_seen = time.monotonic()
 
     @property
-    def news(self) -> list[Any]:
+    def news(self) -> list[int]:
         """What becomes readable when there is something to `check`."""
-        return [self.child.sentinel, *([] if self._channel.closed else [self._channel])]
+        return [self.child.sentinel, *([] if self._channel.is_closed else [self._channel.fileno()])]
 
-    def check(self) -> None:
-        """Answer what the rank has sent, or find that it has died."""
+    def check(self, caller: Channel) -> None:
+        """Take in what the rank has sent, or find that it has ended."""
         now, status = time.monotonic(), self.child.poll()
-        if not self._channel.closed:
+        while not self._channel.is_closed and wait([self._channel.fileno()], 0):
             try:
-                while self._channel.poll():
-                    self._answer(self._channel.recv())
+                message = self._channel.receive()
             except (EOFError, OSError):
                 self._channel.close()
             else:
-                if status is None:
-                    self._last_seen = now
-        if self.outcome is None and status is not None:
-            # The status comes late. Dated so, a death comes before the failures that it causes.
-            self.outcome = self._with_stacks(Ending.DIED, _describe_exit(status))
+                self._take(message, caller)
+        if status is None and not self._channel.is_closed:
+            self._last_seen = now
+        if status is not None:
+            self.has_exited = True
+            if status or self.outcome is None:
+                # The status comes late. Dated so, a death comes before the failures that it causes.
+                self._fail(Ending.DIED, _describe_exit(status, is_early=self.outcome is None))
+
+    def tell(self, answer: str | None) -> None:
+        if not self._channel.is_closed:
+            with suppress(OSError):
+                self._channel.send(answer)
 
     def release(self) -> None:
         """Let a rank that has reported close its transport and exit."""
-        if self.awaits_release:
-            self.awaits_release = False
-            with suppress(OSError):
-                self._channel.send(None)
+        self.awaits_release = False
+        self.tell(None)
 
     def record_stacks(self) -> None:
         """Once the process has been made to dump them."""
-        self.outcome = self._with_stacks(Ending.STILL_RUNNING, "was still running")
+        self._fail(Ending.STILL_RUNNING, "was still running")
 
-    def _answer(self, message: Ready | Comparison | Outcome) -> None:
+    def report(self) -> RankReport:
+        assert self.outcome is not None
+        return RankReport(self.number, self.outcome, self._records, self.output.tail())
+
+    def _take(self, message: Ready | Comparison | Records | Outcome, caller: Channel) -> None:
         if isinstance(message, Ready):
             self.is_ready = True
         elif isinstance(message, Comparison):
-            self._channel.send(_explain(message))
+            caller.send(message)
+        elif isinstance(message, Records):
+            self._records = message
         else:
             self.outcome, self.awaits_release = message, True
 
-    def _with_stacks(self, ending: Ending, summary: str) -> Outcome:
+    def _fail(self, ending: Ending, summary: str) -> None:
+        if self.outcome is not None:
+            if self.outcome.ending is Ending.FAILED:
+                return
+            if self.outcome.ending is Ending.LOST_PEER and ending is Ending.STILL_RUNNING:
+                return
+            summary += " after its function had ended"
         stacks = Stacks(self._dump.tail())
         text, is_in_transport = str(stacks), stacks.is_in_transport
-        return Outcome(ending, self._last_seen, summary, text, text, None, is_in_transport)
+        self.outcome = Outcome(ending, self._last_seen, summary, text, text, None, is_in_transport)
 
     def _dispose(self) -> None:
         kill_group(self.child.pid)
@@ -90,17 +116,9 @@ class RankProcess:
         reaper().release_group(self.child.pid)
 
 
-def _explain(comparison: Comparison) -> str | None:
-    if assertion_hooks._reprcompare is not None:
-        with suppress(Exception):
-            left, right = pickle.loads(comparison.operands)
-            return assertion_hooks._reprcompare(comparison.operator, left, right)
-    return None
-
-
-def _describe_exit(status: int) -> str:
+def _describe_exit(status: int, *, is_early: bool) -> str:
     if status >= 0:
-        return f"exited early, with status {status}"
+        return f"exited{' early,' if is_early else ''} with status {status}"
     try:
         return f"was killed by {signal.Signals(-status).name}"
     except ValueError:

@@ -1,57 +1,49 @@
-"""The life of one rank: take on the test's surroundings, join, call the function and report."""
+"""The life of one rank: take on the test's set-up, join, call the function, report and exit.
 
-import ctypes
-import inspect
+Once the test's patches are in force, this module calls only what they cannot reach.
+"""
+
 import io
-import os
 import sys
 import threading
-import time
 import traceback
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
+from inspect import isasyncgen, isawaitable, isgenerator
+from pickle import loads
 from typing import Any
 
 import pytest
-from _pytest.assertion import util as assertion_hooks
 
-from conformance.testing import stacks
-from conformance.testing.crossing import pack, unpack_call
+from conformance.system.unpatched import Patches, posix, time
+from conformance.testing import internals, parcel, shutdown, stacks
+from conformance.testing.channel import Channel
+from conformance.testing.crossing import pack
 from conformance.testing.exceptions import outcome_of
 from conformance.testing.measuring import Measurement
-from conformance.testing.outcome import Comparison, Ending, Job, Outcome, Ready, ShownWarning
-from tcpreduce import TcpTransport
+from conformance.testing.outcome import (
+    Comparison,
+    Ending,
+    Outcome,
+    Place,
+    Ready,
+    Records,
+    ShownWarning,
+)
+from conformance.testing.surroundings import Job, Surroundings
+from tcpreduce import TcpTransport, TransportError
 
-_LIBC = ctypes.CDLL(None)
+# What the rendering of a traceback calls.
+_PATCHES = Patches("builtins", "linecache", "os", "pathlib", "posixpath", "tokenize", "traceback")
 
 
-def main(orders: tuple[Job, int], channel: int, stack_file: int) -> None:
-    job, number = orders
-    for descriptor in (channel, stack_file):
-        os.set_inheritable(descriptor, False)
+def main(orders: tuple[bytes, Place], channel: int, stack_file: int) -> None:
     stacks.dump_on_signals(stack_file)
     # Unbuffered, so that a rank that is killed loses nothing.
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
-    job.surroundings.enter()
-    parent, log, pid = _Parent(channel), _WarningLog(), os.getpid()
-    assertion_hooks._reprcompare = parent.explain
-    measurement = Measurement(job.coverage)
-    with ExitStack() as joined:
-        try:
-            value = _call(job, joined.enter_context(_join(job, number)), parent, log)
-            outcome = _returned(value)
-        except BaseException as error:
-            if os.getpid() != pid:
-                raise
-            failed_at = time.monotonic()
-            warnings.simplefilter("ignore")
-            outcome = outcome_of(error, failed_at, job.preferences)
-        # A process that the function forked does not speak for the rank.
-        if os.getpid() == pid:
-            outcome.warnings, outcome.covered = log.shown, measurement.finish()
-            # Before the transport closes, so that the parent hears of a cause before its effects.
-            parent.ask(outcome)
+    surroundings, job = loads(orders[0])
+    _Rank(surroundings, job, orders[1], _Keeper(channel, orders[1].number)).live()
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
@@ -59,33 +51,81 @@ def _unbuffered(descriptor: int) -> io.TextIOWrapper:
     return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
 
 
-def _join(job: Job, number: int) -> TcpTransport:
-    # The parent keeps the only deadline, and shows the stacks when it passes.
-    size = job.world_size
-    if number:
-        return TcpTransport.worker(job.address, number, size, join_timeout=None, timeout=None)
-    return TcpTransport.coordinator(job.address, size, join_timeout=None, timeout=None)
+class _Rank:
+    def __init__(
+        self, surroundings: Surroundings, job: Job, place: Place, keeper: "_Keeper"
+    ) -> None:
+        self._surroundings, self._job, self._place, self._keeper = surroundings, job, place, keeper
+        self._mishaps = _Mishaps()
+        self._mock_calls: Callable[[Any], list[Any]] = lambda _: []
+        surroundings.enter(place)
+        internals.explain_with(keeper.explain)
+        self._measurement = Measurement(job.coverage)
 
+    def live(self) -> None:
+        pid, preloaded = posix.getpid(), set(sys.modules)
+        with ExitStack() as joined:
+            try:
+                outcome = _returned(self._call(joined.enter_context(self._join())))
+            except BaseException as error:
+                if posix.getpid() != pid:
+                    raise
+                outcome = self._outcome_of(error)
+            # A process that the function forked does not speak for the rank.
+            if posix.getpid() != pid:
+                return
+            self._mishaps.has_function_ended = True
+            if outcome.ending is not Ending.RETURNED:
+                # It may be stopped before it can exit.
+                shutdown.flush_files()
+                self._send_records()
+            # Before the transport closes, so that the keeper hears of a cause before its effects.
+            self._keeper.ask(outcome)
+        shutdown.finish_work()
+        self._send_records()
+        errors = [*parcel.refusals, *self._mishaps.errors]
+        if errors and outcome.ending is not Ending.FAILED:
+            self._keeper.ask(self._outcome_of(errors[0]))
+        shutdown.drop_modules(sys.modules.keys() - preloaded)
+        shutdown.leave()
 
-def _call(job: Job, transport: TcpTransport, parent: "_Parent", log: "_WarningLog") -> object:
-    # A worker has joined as soon as it connects, and must not end before the others are in.
-    transport.barrier()
-    # What the imports warn of, the parent has already been told.
-    warnings.simplefilter("ignore")
-    call = unpack_call(job.call)
-    job.surroundings.filter_warnings()
-    log.install()
-    parent.tell(Ready())
-    try:
+    def _join(self) -> TcpTransport:
+        # The keeper has the only deadline, and shows the stacks when it passes.
+        number, size, address = self._place.number, self._place.size, self._place.address
+        if number:
+            return TcpTransport.worker(address, number, size, join_timeout=None, timeout=None)
+        return TcpTransport.coordinator(address, size, join_timeout=None, timeout=None)
+
+    def _call(self, transport: TcpTransport) -> object:
+        # A worker has joined as soon as it connects, and must not end before the others are in.
+        transport.barrier()
+        # What the imports warn of, the caller has already been told.
+        warnings.simplefilter("ignore")
+        call, put_in_force, calls = parcel.unpack_parcel(self._job.parcel)
+        self._mock_calls = calls.new_calls
+        self._surroundings.filter_warnings()
+        self._mishaps.install()
+        put_in_force()
+        self._keeper.tell(Ready())
         value = call.function(transport, *call.args, **call.kwargs)
-    finally:
-        # What C code has printed, since a forked process never flushes that.
-        _LIBC.fflush(None)
-    if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
-        raise TypeError(f"the function returned {value!r}, whose body a rank does not run")
-    if log.errors:
-        raise log.errors[0]
-    return value
+        if isawaitable(value) or isgenerator(value) or isasyncgen(value):
+            raise TypeError(f"the function returned {value!r}, whose body a rank does not run")
+        for error in (*parcel.refusals, *self._mishaps.errors):
+            raise error
+        return value
+
+    def _outcome_of(self, error: BaseException) -> Outcome:
+        failed_at = time.monotonic()
+        with warnings.catch_warnings(action="ignore"):
+            with suppress(Exception):
+                return outcome_of(error, failed_at, self._job.preferences)
+            # This is the second choice, since other threads lose the patches for that long too.
+            with _PATCHES.lifted():
+                return outcome_of(error, failed_at, self._job.preferences)
+
+    def _send_records(self) -> None:
+        covered = self._measurement.so_far()
+        self._keeper.tell(Records(self._mishaps.warnings, covered, self._mock_calls(pack)))
 
 
 def _returned(value: object) -> Outcome:
@@ -97,54 +137,73 @@ def _returned(value: object) -> Outcome:
         return Outcome(Ending.FAILED, now, problem)
 
 
-class _Parent:
-    def __init__(self, channel: int) -> None:
-        self._channel: Connection[Any, Any] = Connection(channel)
+class _Keeper:
+    def __init__(self, descriptor: int, number: int) -> None:
+        self._channel = Channel(descriptor, descriptor)
+        self._number = number
         self._lock = threading.Lock()
         # A child that held it open would delay the news of our death.
-        os.register_at_fork(after_in_child=self._channel.close)
+        posix.register_at_fork(after_in_child=self._channel.close)
 
-    def tell(self, message: Ready) -> None:
+    def tell(self, message: Ready | Records) -> None:
         with self._lock:
             self._channel.send(message)
 
     def ask(self, message: Comparison | Outcome) -> Any:
         with self._lock:
             self._channel.send(message)
-            return self._channel.recv()
+            return self._channel.receive()
 
     def explain(self, operator: str, left: object, right: object) -> str | None:
         """With None, the assert shows its operands but no diff."""
-        if not self._channel.closed:
+        if not self._channel.is_closed:
             with suppress(Exception):
-                diff: str | None = self.ask(Comparison(operator, pack((left, right))))
+                diff: str | None = self.ask(Comparison(self._number, operator, pack((left, right))))
                 return diff
         return None
 
 
-class _WarningLog:
-    """Keeps warnings for the parent. As in pytest, an exception that nobody can catch is one."""
+class _Mishaps:
+    """Keeps the warnings, and the exceptions that nobody can catch."""
 
     def __init__(self) -> None:
-        self.shown: list[ShownWarning] = []
-        self.errors: list[Warning] = []
+        self.warnings: list[ShownWarning] = []
+        self.errors: list[BaseException] = []
+        self.has_function_ended = False
 
     def install(self) -> None:
         warnings.showwarning = self._keep
         threading.excepthook = self._thread_failed
-        sys.unraisablehook = lambda it: self._warn(pytest.PytestUnraisableExceptionWarning, it)
+        sys.unraisablehook = self._unraisable
+        # Last, so that a user's own filter for this warning wins.
+        category = pytest.PytestUnhandledThreadExceptionWarning
+        warnings.filterwarnings("error", category=category, append=True)
 
     def _keep(self, message: object, category: type[Warning], *place: Any, **_: Any) -> None:
         with suppress(Exception):
-            self.shown.append(ShownWarning(str(message), pack(category), *place[:2]))
+            self.warnings.append(ShownWarning(str(message), pack(category), *place[:2]))
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        if failure.exc_type is not SystemExit:
-            self._warn(pytest.PytestUnhandledThreadExceptionWarning, failure)
+        # A daemon thread that is waiting for a peer is woken when the transport closes.
+        is_woken = self.has_function_ended and isinstance(failure.exc_value, TransportError)
+        if failure.exc_type is SystemExit or (
+            is_woken and getattr(failure.thread, "daemon", False)
+        ):
+            return
+        self._warn(pytest.PytestUnhandledThreadExceptionWarning, failure)
+
+    def _unraisable(self, failure: Any) -> None:
+        """An exit handler's exception is a failure. A finalizer's is a warning, as in pytest."""
+        if "atexit" not in (failure.err_msg or ""):
+            self._warn(pytest.PytestUnraisableExceptionWarning, failure)
+        elif failure.exc_type is not SystemExit:
+            self.errors.append(failure.exc_value)
 
     def _warn(self, category: type[Warning], failure: Any) -> None:
         lines = traceback.format_exception(failure.exc_value)
         try:
             warnings.warn(category("".join([lines[-1], "\n", *lines])), stacklevel=1)
         except category as error:
+            # Its text has the traceback already.
+            error.__suppress_context__ = True
             self.errors.append(error)

@@ -1,9 +1,8 @@
 """The text of a failure: the ranks in order of blame, each with its traceback and output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from conformance.testing.outcome import Ending, Outcome
+from conformance.testing.outcome import Ending, RankReport
 
 _BLAME = {Ending.FAILED: 0, Ending.DIED: 0, Ending.STILL_RUNNING: 1, Ending.LOST_PEER: 2}
 _WITHOUT_A_RESULT = {
@@ -11,13 +10,6 @@ _WITHOUT_A_RESULT = {
     Ending.XFAILED: "xfailed",
     Ending.REJECTED: "rejected the example",
 }
-
-
-@dataclass(frozen=True)
-class RankReport:
-    number: int
-    outcome: Outcome
-    output: str
 
 
 def in_order_of_blame(ranks: Sequence[RankReport]) -> list[RankReport]:

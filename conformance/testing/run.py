@@ -1,9 +1,9 @@
 """`run_ranks`, and the checks of its arguments. The plugin imports this, so keep it light."""
 
-import inspect
 import math
 import numbers
 from collections.abc import Callable
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import TYPE_CHECKING, Concatenate, TypeVar
 
 if TYPE_CHECKING:
@@ -41,9 +41,9 @@ def run_ranks(
 def check_function(function: object) -> None:
     if not callable(function):
         raise TypeError(f"the function to run must be callable, got {function!r}")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    if iscoroutinefunction(function) or isasyncgenfunction(function):
         raise TypeError("a rank cannot run an async function; call asyncio.run in a plain one")
-    if inspect.isgeneratorfunction(function):
+    if isgeneratorfunction(function):
         raise TypeError("a rank cannot run a generator function; remove its `yield`")
 
 

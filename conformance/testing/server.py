@@ -1,9 +1,6 @@
-"""The fork server of the ranks, and the sweep for processes that they leave behind."""
+"""The keeper's fork servers, and the sweep for processes that the ranks leave behind."""
 
-import functools
 import os
-import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,47 +10,48 @@ import psutil
 from conformance.system.fork_server import ForkServer
 from conformance.system.processes import reaper
 from conformance.system.reaper import MARK_VARIABLE, kill_marked
+from conformance.testing.outcome import Order
 
-RANK_MODULE = "conformance.testing.rank"
-_PRELOADED = (RANK_MODULE, "conformance.testing.plugin", "numpy.random", "numpy.testing")
-# Slow to import and known to survive a fork, so preloaded once the parent uses them. The user's
-# own modules never are: each rank imports them, as it would under a launcher.
-_PRELOADED_IF_USED = ("coverage", "hypothesis", *(["torch"] if sys.platform == "linux" else []))
-_lock = threading.Lock()
+_PRELOADED = (
+    "conformance.testing.rank",
+    "conformance.testing.body",
+    "numpy.random",
+    "numpy.testing",
+)
+# A fork has its server's hash seed, so each rank needs a server, which takes about 30 MB.
+_MOST_SERVERS = 32
+_KEPT_SERVERS = 8
 
 
-class RankServer:
-    def __init__(self, modules: tuple[str, ...]) -> None:
+class RankServers:
+    def __init__(self) -> None:
         self._mark = f"{reaper().mark}-{uuid.uuid4().hex}"
         self.variables = {MARK_VARIABLE: self._mark}
-        self.forks = ForkServer(reaper(), *modules, variables=self.variables)
-        self._worlds = 0
-        self._older_pids: set[int] = set()
+        # By the value of PYTHONHASHSEED.
+        self._servers: dict[str, list[ForkServer]] = {}
+        self._preloaded: tuple[str, ...] = ()
 
     @contextmanager
-    def sweeping(self) -> Iterator[None]:
-        """Afterwards, kill the descendants that have left their rank's process group."""
-        with _lock:
-            if not self._worlds:
-                self._older_pids = set(psutil.pids())
-            self._worlds += 1
+    def for_world(self, order: Order) -> Iterator[list[ForkServer]]:
+        """A server for each rank. Afterwards, kill the descendants that have left their group."""
+        if self._preloaded != order.preloaded:
+            for servers in self._servers.values():
+                _keep(servers, 0)
+            self._preloaded = order.preloaded
+        servers = self._servers.setdefault(order.hash_seed, [])
+        count = min(order.size, _MOST_SERVERS) if order.hash_seed == "random" else 1
+        variables = {**self.variables, "PYTHONHASHSEED": order.hash_seed}
+        modules = (*_PRELOADED, *order.preloaded)
+        while len(servers) < count:
+            servers.append(ForkServer(reaper(), *modules, variables=variables))
+        older_pids = {os.getpid(), *psutil.pids()}
         try:
-            yield
+            yield [servers[number % count] for number in range(order.size)]
         finally:
-            with _lock:
-                self._worlds -= 1
-                # The mark does not tell one thread's world from another's.
-                if not self._worlds:
-                    kill_marked(self._mark, self._older_pids)
+            kill_marked(self._mark, older_pids)
+            _keep(servers, _KEPT_SERVERS)
 
 
-def rank_server() -> RankServer:
-    used = tuple(name for name in _PRELOADED_IF_USED if name in sys.modules)
-    with _lock:
-        return _server_for(os.getpid(), used)
-
-
-@functools.cache
-def _server_for(pid: int, libraries: tuple[str, ...]) -> RankServer:
-    """A forked process cannot use its parent's server, hence the pid."""
-    return RankServer((*_PRELOADED, *libraries))
+def _keep(servers: list[ForkServer], count: int) -> None:
+    while len(servers) > count:
+        servers.pop().stop()

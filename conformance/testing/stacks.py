@@ -2,6 +2,7 @@
 
 import faulthandler
 import linecache
+import os
 import re
 import signal
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ TRANSPORT_FOLDER = Path(getattr(find_spec("tcpreduce"), "origin", "")).parent
 
 
 def dump_on_signals(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
     faulthandler.enable(descriptor)
     signal.signal(DUMP_AND_DIE, signal.SIG_DFL)
     faulthandler.register(DUMP_AND_DIE, descriptor, chain=True)

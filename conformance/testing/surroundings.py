@@ -1,65 +1,79 @@
-"""The state of the test's process that a rank takes on. The fork server's own is stale."""
+"""What a new process takes on before it imports anything. Its fork server's own is stale."""
 
 import logging
 import multiprocessing
 import os
-import pickle
 import sys
 import tempfile
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import current_process, get_start_method
+from pickle import loads
 from typing import Any
 
+from conformance.system.unpatched import posix
+from conformance.testing import seeds, start
 from conformance.testing.crossing import pack
 from conformance.testing.imports import SourceFinder, loaded_sources
+from conformance.testing.measuring import CoverageSettings
+from conformance.testing.outcome import Place
+from conformance.testing.preferences import Preferences
+
+
+@dataclass(frozen=True)
+class Job:
+    parcel: bytes
+    preferences: Preferences
+    coverage: CoverageSettings | None
 
 
 class Surroundings:
-    """Made in the parent, and entered in each rank."""
+    """Made in the caller, and entered in each rank."""
 
-    def __init__(self, variables: dict[str, str], cache: str) -> None:
-        self._environment = {**os.environ, **variables}
-        self._finder = SourceFinder(loaded_sources(), cache)
-        self._start_method = multiprocessing.get_start_method(allow_none=True)
-        loggers = {"": logging.root, **logging.root.manager.loggerDict}
-        self._log_levels = {
-            name: logger.level
-            for name, logger in loggers.items()
-            if isinstance(logger, logging.Logger) and (logger.level or not name)
-        }
+    def __init__(self) -> None:
+        self._now = dict(start.ENVIRON), posix.getcwd()
+        self._at_start = start.VARIABLES, start.FOLDER
+        self._path, self._arguments = list(sys.path), list(sys.argv)
+        self._umask = posix.umask(0o077)
+        posix.umask(self._umask)
+        self.sources = loaded_sources()
+        self._start_method = get_start_method(allow_none=True)
+        self._key = bytes(current_process().authkey)
         self._warning_filters = []
         for entry in warnings.filters:
             with suppress(Exception):
                 self._warning_filters.append(pack(entry))
 
-    def enter(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._environment)
+    def enter(self, place: Place) -> None:
+        self.set_environment(place, as_at_start=False)
+        sys.path[:], sys.argv[:] = self._path, self._arguments
+        os.umask(self._umask)
+        sys.meta_path.insert(0, SourceFinder(self.sources, place.cache))
+        multiprocessing.set_start_method(self._start_method, force=True)
+        current_process().authkey = self._key
+        logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
+        seeds.reseed()
+
+    def set_environment(self, place: Place, *, as_at_start: bool) -> None:
+        variables, folder = self._at_start if as_at_start else self._now
+        wanted = {**variables, **place.variables}
+        for name in os.environ.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update(wanted.items() - os.environ.items())
         time.tzset()
         tempfile.tempdir = None
-        sys.meta_path.insert(0, self._finder)
-        multiprocessing.set_start_method(self._start_method, force=True)
-        logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
-        for name, level in self._log_levels.items():
-            logging.getLogger(name).setLevel(level)
-        _reseed()
+        with suppress(*[FileNotFoundError] if as_at_start else []):
+            os.chdir(folder)
 
     def filter_warnings(self) -> None:
         entries: list[Any] = []
         for packed in self._warning_filters:
             # A category that cannot be loaded here cannot be raised here either.
             with suppress(Exception):
-                entries.append(pickle.loads(packed))
+                entries.append(loads(packed))
         warnings.resetwarnings()
         warnings.filters[:] = entries  # type: ignore[index]
-        # The parent runs Hypothesis, and gets the rejection from us.
+        # The caller runs Hypothesis, and gets the rejection from us.
         warnings.filterwarnings("ignore", "Using `(assume|reject)` outside a property-based test")
-
-
-def _reseed() -> None:
-    """Ranks that began with the same random weights would hide a missing broadcast."""
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()

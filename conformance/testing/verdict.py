@@ -1,17 +1,16 @@
 """From the ranks' outcomes to the caller's: their values, a failure, a skip or an xfail."""
 
-import pickle
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
+from pickle import loads
 from typing import Any, NoReturn
 
 import pytest
 
-from conformance.testing import measuring, report
+from conformance.testing import internals, measuring, report
 from conformance.testing.failure import RankFailure
-from conformance.testing.outcome import Ending
-from conformance.testing.report import RankReport
+from conformance.testing.outcome import Ending, RankReport
 
 _FAILURES = {Ending.FAILED, Ending.DIED, Ending.STILL_RUNNING}
 # Each excuses the ranks that then lose their peer. The earliest here wins.
@@ -27,7 +26,7 @@ def is_failure(ranks: Sequence[RankReport]) -> bool:
 def conclude(ranks: Sequence[RankReport], timeout: float) -> list[Any]:
     __tracebackhide__ = True
     for rank in ranks:
-        measuring.add_to_current(rank.outcome.covered)
+        measuring.add_to_current(rank.records.covered)
     _show_warnings(ranks)
     if is_failure(ranks):
         first = report.in_order_of_blame(ranks)[0]
@@ -48,14 +47,13 @@ def _leave(ending: Ending, reason: str) -> NoReturn:
         hypothesis.reject()
     if ending is Ending.XFAILED:
         pytest.xfail(reason)
-    # Or pytest would give this line as the place of the skip.
-    raise pytest.skip.Exception(reason, _use_item_location=True)
+    internals.skip(reason)
 
 
 def _value_of(rank: RankReport) -> Any:
     __tracebackhide__ = True
     try:
-        return pickle.loads(rank.outcome.payload or b"")
+        return loads(rank.outcome.payload or b"")
     except Exception as error:
         problem = f"rank {rank.number} returned a value that the parent cannot load: {error!r}"
         raise RankFailure(problem, rank.number) from error
@@ -63,7 +61,7 @@ def _value_of(rank: RankReport) -> Any:
 
 def _show_warnings(ranks: Sequence[RankReport]) -> None:
     """Each once. They have already passed the filters."""
-    for it in dict.fromkeys(shown for rank in ranks for shown in rank.outcome.warnings):
+    for it in dict.fromkeys(shown for rank in ranks for shown in rank.records.warnings):
         category, message = _load_or(it.category, UserWarning), it.text
         with suppress(Exception):
             message = category(it.text)
@@ -72,6 +70,6 @@ def _show_warnings(ranks: Sequence[RankReport]) -> None:
 
 def _load_or(packed: bytes | None, default: Any) -> Any:
     try:
-        return pickle.loads(packed or b"")
+        return loads(packed or b"")
     except Exception:
         return default

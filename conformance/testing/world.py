@@ -15,11 +15,17 @@ from conformance.network.peer import ScriptedPeer
 from conformance.reports.text import printable
 from conformance.reports.transcript import transcript_of
 from conformance.spec.arrays import Bits, bits, floats
+from conformance.system.unpatched import Patches
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _SHOWN_EVENTS = 40
+# The harness runs in pytest's process. `-p` loads this module before any conftest.py can patch.
+PATCHES = Patches(
+    *("builtins", "fcntl", "io", "multiprocessing", "os", "pathlib", "psutil", "resource"),
+    *("select", "selectors", "signal", "socket", "subprocess", "tempfile", "time", "uuid"),
+)
 
 
 def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
@@ -29,7 +35,8 @@ def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
         __tracebackhide__ = True
         try:
-            return step(*arguments, **keywords)
+            with PATCHES.lifted():
+                return step(*arguments, **keywords)
         except ViolationError as error:
             message = printable(f"{error} ({error.violation.kind})")
         raise AssertionError(message)
@@ -169,6 +176,7 @@ def finish(inner: world.World) -> None:
     inner.finish()
 
 
+@_asserting
 def evidence(inner: world.World) -> str:
     events = list(inner.recorder.events)
     lines = transcript_of(events[-_SHOWN_EVENTS:], len(events[:-_SHOWN_EVENTS]))

@@ -1,7 +1,12 @@
 """The `world` fixture, as docs/own-cases.md describes it."""
 
 import re
+import select
+import socket
+import time
+from unittest import mock
 
+import freezegun
 import pytest
 
 from tests.command import ROOT, pytest_session
@@ -66,3 +71,23 @@ def test_misuse_is_explained(world):
     world.worker(1, 2)
     with pytest.raises(RuntimeError, match="call start_coordinator first"):
         world.connect()
+
+
+@pytest.fixture
+def broken_library(monkeypatch):
+    with freezegun.freeze_time(ignore=["_pytest.timing"]), monkeypatch.context() as patch:
+        for owner, name in [(time, "sleep"), (select, "poll"), (socket.socket, "connect")]:
+            patch.setattr(owner, name, mock.Mock(side_effect=RuntimeError))
+        yield
+
+
+def test_no_patch_keeps_a_hang_from_being_found(broken_library, world):
+    world.coordinator(2)
+    receiving = world.recv(0)
+    assert receiving.is_waiting()
+    world._world.loop.timeout = 0.1
+    with pytest.raises(AssertionError, match="hang"):
+        receiving.result()
+    assert isinstance(time.sleep, mock.Mock)
+    assert time.monotonic() == time.monotonic()
+    world.coordinator(1)

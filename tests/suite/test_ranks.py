@@ -1,5 +1,6 @@
 """`run_ranks`: values, what crosses, and which rank a failure is laid to."""
 
+import atexit
 import contextlib
 import ctypes
 import logging
@@ -43,18 +44,19 @@ def section(failure, rank):
     return found
 
 
-def test_a_closure_runs_in_joined_processes_and_values_come_in_rank_order():
+def test_a_closure_runs_in_joined_processes_and_values_come_in_rank_order(monkeypatch):
     scale = 10
 
     def add(transport, offset):
         data = np.float32([transport.rank * scale + offset])
         transport.allreduce_sum(data)
-        return transport.rank, data[0], os.getpid(), np.random.random()
+        return transport.rank, data[0], os.getpid(), np.random.random(), hash("text")
 
-    numbers, sums, pids, draws = zip(*run_ranks(add, 4, 1), strict=True)
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    numbers, sums, pids, draws, hashes = zip(*run_ranks(add, 4, 1), strict=True)
     assert (numbers, sums) == ((0, 1, 2, 3), (64,) * 4)
     assert len({*pids, os.getpid()}) == 5
-    assert len(set(draws)) == 4
+    assert len(set(draws)) == len(set(hashes)) == 4
 
 
 def test_large_values_cross_both_ways_and_shared_ones_stay_shared():
@@ -103,15 +105,18 @@ def test_warnings_follow_the_filters_and_come_back_once():
     assert [it.filename for it in shown] == [__file__]
 
 
-def test_an_exception_in_a_thread_is_a_warning_as_in_pytest():
+def test_an_exception_in_a_thread_fails_the_test_unless_its_warning_is_ignored():
     def start_a_thread(_):
         thread = threading.Thread(target=lambda: 1 / 0)
         thread.start()
         thread.join()
 
+    warnings.resetwarnings()
     failure = failure_of(start_a_thread, 1)
     assert isinstance(failure.error, pytest.PytestUnhandledThreadExceptionWarning)
     assert "ZeroDivisionError" in headline(failure)
+    warnings.simplefilter("ignore", pytest.PytestUnhandledThreadExceptionWarning)
+    assert run_ranks(start_a_thread, 1) == [None]
 
 
 def test_each_ranks_output_is_under_its_rank(caplog, capsys):
@@ -194,6 +199,42 @@ def test_the_cause_leads_even_if_the_peer_hides_that_it_lost_it(cause, answer):
         answer(transport)
 
     assert failure_of(play, 2).rank == 1
+
+
+class CrashesWhenDropped:
+    def __del__(self, crash=crash):
+        crash(None)
+
+
+@pytest.mark.parametrize(
+    ("leave_behind", "summary"),
+    [
+        (lambda: threading.Timer(0.05, crash, [0]).start(), "was killed by SIGSEGV after"),
+        (lambda: threading.Timer(0.05, os._exit, [3]).start(), "exited with status 3 after"),
+        (lambda: threading.Timer(0.05, {}.popitem).start(), "KeyError"),
+        (lambda: atexit.register(crash, 0), "was killed by SIGSEGV after"),
+        (lambda: atexit.register({}.popitem), "KeyError"),
+        (lambda: ctypes.CDLL(None)["__cxa_atexit"](ctypes.CDLL(None)._exit, 4, 0), "status 4"),
+        (lambda: setattr(sys.modules[__name__], "kept", CrashesWhenDropped()), "SIGSEGV after"),
+    ],
+    ids=["thread", "thread-exits", "thread-raises", "atexit", "atexit-raises", "C", "finalizer"],
+)
+def test_a_crash_after_the_function_has_returned_is_a_failure(leave_behind, summary):
+    assert summary in headline(failure_of(lambda _: leave_behind() and None, 1))
+
+
+def test_a_rank_ends_as_a_program_does(tmp_path):
+    def leave_work(transport):
+        sys.log = (tmp_path / f"file {transport.rank}").open("w")
+        sys.log.write("flushed")
+        atexit.register((tmp_path / "atexit").write_text, "ran")
+        threading.Timer(0.1, (tmp_path / "thread").write_text, ["joined"]).start()
+        threading.Thread(target=transport.recv, args=[0], daemon=True).start()
+
+    run_ranks(leave_work, 2)
+    assert {path.read_text() for path in tmp_path.iterdir()} == {"flushed", "ran", "joined"}
+    failure = failure_of(lambda _: threading.Timer(300, print).start(), 1, timeout=0.5)
+    assert section(failure, 0).startswith("rank 0 was still running")
 
 
 def test_the_coordinator_leads_when_it_finds_a_mismatch():

@@ -23,7 +23,7 @@ def session(pytester, monkeypatch):
     def run(source, *options, path="test_inner", plugins=()):
         pytester.makepyfile(**{path: PRELUDE + re.sub(r"(?m)^ {8}", "", source)})
         recorded = pytester.inline_run(
-            "-p", "conformance.testing.plugin", "-Werror", *options, plugins=plugins
+            "-p", "pytest_tcpreduce", "-Werror", *options, plugins=plugins
         )
         assert not recorded.getfailedcollections()
         results = {}

@@ -21,7 +21,8 @@ def write(path, source):
 
 def plain_environment():
     """Without a sign of this test, or our coverage settings, which measure ranks by other means."""
-    return {name: it for name, it in os.environ.items() if not name.startswith(("COV", "PYTEST"))}
+    ours = "COV", "PYTEST", "PYTHONHASHSEED"
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
 
 def python(folder, *arguments):
@@ -44,8 +45,9 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
             if rank == 0:
                 return "coordinator"
             if rank == 1:
-                return "worker"
+                return WORKER
             return "never"
+        WORKER = str(__import__("os").getpid())
         """,
     )
     write(
@@ -67,6 +69,8 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
             raise SystemExit("tcpreduce" in __import__("sys").modules)
 
         if __name__ == "__main__":
+            import library
+            library.WORKER = "worker"
             os.chdir("/")
             assert run_ranks(answer, 2) == [Answer("coordinator"), Answer("worker")]
             multiprocessing.set_start_method("forkserver")
@@ -80,7 +84,7 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
     assert sorted(output.splitlines()) == ["[rank 0] hello", "[rank 1] hello"]
     data = coverage.CoverageData(str(tmp_path / ".coverage"))
     data.read()
-    assert sorted(data.lines(str(tmp_path / "library.py"))) == [1, 2, 3, 4, 5]
+    assert sorted(data.lines(str(tmp_path / "library.py"))) == [1, 2, 3, 4, 5, 7]
     assert {(2, 3), (2, 4)} <= set(data.arcs(str(tmp_path / "library.py")))
     assert 11 in data.lines(str(tmp_path / "script.py"))
     data.close()
@@ -114,6 +118,86 @@ def test_ranks_share_an_xdist_worker_with_the_conformance_cases(tmp_path):
     assert "2 passed, 2 xfailed" in output
     assert "of 2 failed: KeyError" in output
     assert "fixture 'world' cannot cross" in output
+
+
+def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
+    write(
+        tmp_path / "trainer.py",
+        """
+        import os, wandb
+        FOLDER, RUN, OPTIONS, PLUGINS = "real", os.getpid(), {"steps": 100}, []
+        PLACES = {name: place for place, name in enumerate(set("abcdefghijklmnopqrstuvwxyz"))}
+        """,
+    )
+    write(tmp_path / "extra.py", "import trainer; trainer.PLUGINS.append('extra')")
+    write(tmp_path / "test_other.py", "import numpy; numpy.random.seed(0)")
+    write(
+        tmp_path / "conftest.py",
+        """
+        import json, random, sys, time
+        from unittest import mock
+        sys.modules["wandb"] = mock.Mock(version=7)
+        import extra, trainer
+        trainer.FOLDER, trainer.RUN = "fake", "one run"
+        time.sleep = lambda seconds: "not slept"
+        random.seed(1)
+
+        def pytest_configure():
+            trainer.OPTIONS["steps"] = 1
+            sys._is_under_test = json.decoder.NaN = True
+        """,
+    )
+    write(
+        tmp_path / "test_mine.py",
+        """
+        import json, random, sys, time, numpy as np, pytest, trainer
+
+        def differs(transport, number):
+            data = np.float32([number])
+            transport.allreduce_sum(data)
+            return data[0] != 2 * np.float32(number)
+
+        @pytest.mark.ranks(2)
+        def test_set_up(transport):
+            assert (trainer.FOLDER, trainer.RUN, trainer.wandb.version) == ("fake", "one run", 7)
+            assert (trainer.OPTIONS, trainer.PLUGINS) == ({"steps": 1}, ["extra"])
+            assert time.sleep(60) == "not slept"
+            assert sys._is_under_test is json.decoder.NaN is True
+            assert random.random() == random.Random(1).random()
+            assert differs(transport, np.random.random())
+            assert list(trainer.PLACES.values()) == list(range(26))
+            assert differs(transport, random.Random("".join(trainer.PLACES)).random())
+        """,
+    )
+    assert "1 passed" in python(tmp_path, "-m", "pytest", "-Werror")
+
+
+def test_a_session_without_ranks_loads_nothing_and_keeps_its_own_names(tmp_path):
+    write(tmp_path / "conformance.py", "IS_MINE = True")
+    write(
+        tmp_path / "test_mine.py",
+        """
+        import sys, pytest, conformance
+
+        @pytest.fixture
+        def transport():
+            return "mine"
+
+        def test_plain(transport, request):
+            assert conformance.IS_MINE and transport == "mine"
+            assert not {"numpy", "tcpreduce"} & sys.modules.keys()
+            with pytest.raises(pytest.FixtureLookupError):
+                request.getfixturevalue("world")
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.xfail(strict=True)
+        def test_marked():
+            pass
+        """,
+    )
+    output = python(tmp_path, "-m", "pytest", "-Werror", "--xfail-tb")
+    assert "1 passed, 1 xfailed" in output
+    assert "conformance.py hides" in output
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda it: it.name)

@@ -1,0 +1,127 @@
+"""The process that starts a world of ranks, waits for it, and leaves no process behind.
+
+This work is not done in the caller's process, where a test may have patched anything.
+"""
+
+import os
+import resource
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import wait
+
+from conformance.system.leases import Lease
+from conformance.system.limits import descriptor_limit
+from conformance.testing.channel import Channel
+from conformance.testing.outcome import Ending, Explanation, Finished, Order, Place
+from conformance.testing.process import RankProcess
+from conformance.testing.server import RankServers
+from conformance.testing.stacks import DUMP_AND_DIE
+
+# For joining and importing, which on a slow host must not use up a short timeout.
+_START_SECONDS = 60.0
+# After a failure, for the other ranks to end by themselves.
+_GRACE_SECONDS = 1.0
+# Only a rank that has blocked or taken over the signal needs this long.
+_DUMP_SECONDS = 5.0
+_ECHO_SECONDS = 0.1
+_LIFTED_LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NPROC")
+
+
+def main() -> None:
+    """Serve the caller at the other end of standard input and output, until it has gone."""
+    caller = Channel(os.dup(0), os.dup(1))
+    with open(os.devnull, "r+b") as nothing:  # noqa: PTH123
+        for descriptor in (0, 1):
+            os.dup2(nothing.fileno(), descriptor)
+    _drop_inherited_settings()
+    servers = RankServers()
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            # Any other message was meant for a world that has ended.
+            if isinstance(order := caller.receive(), Order):
+                try:
+                    answer: object = _run(order, servers, caller)
+                except OSError as error:
+                    answer = error
+                caller.send(answer)
+
+
+def _drop_inherited_settings() -> None:
+    """They may be those of one test. Each rank takes on its own test's."""
+    os.chdir("/")
+    os.umask(0o077)
+    descriptor_limit()
+    for name in _LIFTED_LIMITS:
+        limit = getattr(resource, f"RLIMIT_{name}")
+        with suppress(ValueError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+
+
+def _run(order: Order, servers: RankServers, caller: Channel) -> Finished:
+    with ExitStack() as cleanup:
+        forks = cleanup.enter_context(servers.for_world(order))
+        lease = Lease()
+        cleanup.callback(lease.release)
+        address = f"127.0.0.1:{lease.port}"
+        ranks = []
+        for number, server in enumerate(forks):
+            place = Place(number, order.size, address, servers.variables, server.folder)
+            ranks.append(RankProcess(order, place, server, cleanup))
+        allowed = _watch(ranks, order, caller)
+        _stop(ranks)
+        return Finished([rank.report() for rank in ranks], allowed, _new_lines(ranks, True))
+
+
+def _watch(ranks: Sequence[RankProcess], order: Order, caller: Channel) -> float:
+    """Until every rank has exited, or it is time to stop the rest. Return the time allowed."""
+    began, is_starting = time.monotonic(), True
+    deadline = began + max(order.timeout, _START_SECONDS)
+    last_moment = order.last_moment
+    while running := [rank for rank in ranks if not rank.has_exited]:
+        now = time.monotonic()
+        if is_starting and all(rank.is_ready or rank.outcome for rank in running):
+            began, deadline, is_starting = now, now + order.timeout, False
+        # A skip or a lost peer settles nothing: a real failure may be on its way.
+        endings = {rank.outcome.ending if rank.outcome else None for rank in ranks}
+        if endings & {Ending.FAILED, Ending.DIED} or endings == {Ending.LOST_PEER}:
+            last_moment = min(last_moment, now + _GRACE_SECONDS)
+        deadline = min(deadline, last_moment)
+        reported = [rank for rank in ranks if rank.awaits_release]
+        pause = 0 if reported else min(deadline - now, _ECHO_SECONDS)
+        news = wait([caller.fileno(), *(source for rank in running for source in rank.news)], pause)
+        for rank in running:
+            rank.check(caller)
+        # Only now that the others were seen alive, so that a death in answer is dated later.
+        for rank in reported:
+            rank.release()
+        if order.is_live and (lines := _new_lines(ranks, False)):
+            caller.send(lines)
+        if caller.fileno() in news:
+            if not isinstance(message := caller.receive(), Explanation):
+                break
+            ranks[message.rank].tell(message.diff)
+        if now >= deadline:
+            break
+    return max(0, deadline - began)
+
+
+def _stop(ranks: Sequence[RankProcess]) -> None:
+    """End the ranks that are still running, and record their stacks."""
+    running = [rank for rank in ranks if not rank.has_exited]
+    # All are frozen first, or the death of one would move the others on.
+    for number in (signal.SIGSTOP, DUMP_AND_DIE, signal.SIGCONT):
+        for rank in running:
+            rank.child.send_signal(number)
+    deadline = time.monotonic() + _DUMP_SECONDS
+    for rank in running:
+        if rank.child.poll() is None:
+            wait([rank.child.sentinel], deadline - time.monotonic())
+        rank.record_stacks()
+
+
+def _new_lines(ranks: Sequence[RankProcess], is_final: bool) -> str:
+    return "".join(
+        rank.output.new_lines(f"[rank {rank.number}] ", is_final=is_final) for rank in ranks
+    )

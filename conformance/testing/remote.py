@@ -1,0 +1,127 @@
+"""The caller's side of the keeper. It calls nothing that a test could have patched."""
+
+import atexit
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pickle import loads
+from typing import Any
+
+from conformance.system.unpatched import posix
+from conformance.testing import internals, report, start
+from conformance.testing.channel import Channel
+from conformance.testing.outcome import Comparison, Explanation, Finished, Order, Stop
+
+_COMMAND = [
+    start.EXECUTABLE,
+    # Such as -O and -X dev, which `multiprocessing` passes on in the same way.
+    *subprocess._args_from_interpreter_flags(),  # type: ignore[attr-defined]
+    "-Pc",
+    "import sys; sys.path[:] = sys.argv[1:]; from conformance.testing.keeper import main; main()",
+    *(entry if entry.startswith("/") else f"{start.FOLDER}/{entry}" for entry in start.PATH),
+]
+_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+
+
+class _Keeper:
+    def __init__(self) -> None:
+        its_input, writing = posix.pipe()
+        reading, its_output = posix.pipe()
+        self.channel = Channel(reading, writing)
+        actions: Any = [
+            (posix.POSIX_SPAWN_DUP2, its_input, 0),
+            (posix.POSIX_SPAWN_DUP2, its_output, 1),
+        ]
+        try:
+            # In a group of its own, it does not get the terminal's Ctrl-C.
+            self._pid = posix.posix_spawn(
+                *(_COMMAND[0], _COMMAND, start.VARIABLES),
+                file_actions=actions,
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=_SIGNALS,
+            )
+        finally:
+            posix.close(its_input)
+            posix.close(its_output)
+        _keepers.append(self)
+
+    def answer(self) -> Finished | OSError:
+        while not isinstance(message := self.channel.receive(), Finished | OSError):
+            if isinstance(message, Comparison):
+                self.channel.send(Explanation(message.rank, _explain(message)))
+            else:
+                echo(message)
+        return message
+
+    def dismiss(self) -> None:
+        self.channel.close()
+        _keepers.remove(self)
+        with suppress(ChildProcessError):
+            posix.waitpid(self._pid, 0)
+
+
+_keepers: list[_Keeper] = []
+# A keeper runs one world at a time, so each thread that is waiting for a world has its own.
+_idle: list[_Keeper] = []
+
+
+def carry_out(order: Order) -> Finished:
+    __tracebackhide__ = True
+    try:
+        keeper = _idle.pop()
+    except IndexError:
+        keeper = _Keeper()
+    answer, is_sent = None, False
+    try:
+        keeper.channel.send(order)
+        is_sent = True
+        answer = keeper.answer()
+    except (EOFError, BrokenPipeError):
+        raise ChildProcessError("the process that runs the ranks has died") from None
+    except BaseException as interruption:
+        # Ctrl-C or pytest-timeout. Both mostly mean a hang, so say where the ranks were.
+        if is_sent:
+            keeper.channel.send(Stop())
+            if isinstance(answer := keeper.answer(), Finished):
+                interruption.add_note(report.sections(answer.ranks))
+        raise interruption.with_traceback(None)  # noqa: B904
+    finally:
+        if answer is None:
+            keeper.dismiss()
+        else:
+            _idle.append(keeper)
+    if isinstance(answer, OSError):
+        raise answer
+    return answer
+
+
+def echo(lines: str) -> None:
+    if lines and sys.stdout is not None:
+        encoding = getattr(sys.stdout, "encoding", None)
+        encoding = encoding if isinstance(encoding, str) else "utf-8"
+        sys.stdout.write(lines.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+
+
+def _explain(comparison: Comparison) -> str | None:
+    with suppress(Exception):
+        return internals.explain(comparison.operator, *loads(comparison.operands))
+    return None
+
+
+@atexit.register
+def _dismiss_all() -> None:
+    for keeper in _keepers[:]:
+        keeper.dismiss()
+
+
+def _disown_all() -> None:
+    """A keeper ends when its pipe closes, so a forked process must not hold that open."""
+    _idle.clear()
+    while _keepers:
+        _keepers.pop().channel.close()
+
+
+posix.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,186 @@
+"""The settings of this process that no module's attributes show, and how a rank takes them on."""
+
+import logging
+import resource
+import sys
+from _signal import SIG_BLOCK, SIG_IGN, SIG_SETMASK, getsignal, pthread_sigmask, signal  # type: ignore[import-not-found]
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib import import_module
+from io import StringIO
+from logging import FileHandler, Logger, getLogger
+from resource import getrlimit, setrlimit
+from signal import Signals
+from types import SimpleNamespace
+from typing import Any
+
+from conformance.system.unpatched import posix
+from conformance.testing import seeds, shapes
+from conformance.testing.baseline import is_users_module
+from conformance.testing.stacks import DUMP_AND_DIE
+from conformance.testing.start import imported
+
+Setter = Callable[[], object]
+
+# A module, the function that reads a setting, and the one that takes what that returns.
+_PAIRS = [
+    ("sys", "getrecursionlimit", "setrecursionlimit"),
+    ("sys", "getswitchinterval", "setswitchinterval"),
+    ("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    ("gc", "get_threshold", "set_threshold"),
+    ("_socket", "getdefaulttimeout", "setdefaulttimeout"),
+    ("_csv", "field_size_limit", "field_size_limit"),
+    ("decimal", "getcontext", "setcontext"),
+    ("numpy", "geterr", "seterr"),
+    ("numpy", "geterrcall", "seterrcall"),
+    ("numpy", "getbufsize", "setbufsize"),
+    ("numpy", "get_printoptions", "set_printoptions"),
+    ("torch", "get_default_dtype", "set_default_dtype"),
+    ("torch", "is_grad_enabled", "set_grad_enabled"),
+    ("torch", "are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
+]
+# The functions of these modules, before a test can patch them.
+_ORIGINALS: dict[str, Any] = {
+    name: SimpleNamespace(**vars(import_module(name)))
+    for name in {"_locale", *(pair[0] for pair in _PAIRS)} - {"torch"}
+}
+_LIMITS = {getattr(resource, name): name for name in dir(resource) if name.startswith("RLIMIT_")}
+# pytest's faulthandler and the rank's own have these.
+_UNCARRIED_SIGNALS = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"}
+_FREEZEGUN_STACKS = ("freeze_factories", "tz_offsets", "ignore_lists", "tick_flags")
+
+
+def current(world_size: int) -> dict[str, Setter]:
+    """By name, the functions that a rank must call."""
+    found = {f"the seed of {name}": setter for name, setter in seeds.setters().items()}
+    found.update([*_of_libraries(), *_of_logging(), *_of_clocks(), *_of_process(world_size)])
+    return found
+
+
+def _of_libraries() -> Iterator[tuple[str, Setter]]:
+    for name, getter, setter in _PAIRS:
+        if module := (imported(name) if name == "torch" else _ORIGINALS[name]):
+            value = getattr(module, getter)()
+            yield f"the value of {name}.{getter}()", partial(_call, name, setter, value)
+    locale = _ORIGINALS["_locale"]
+    yield (
+        "the locale",
+        partial(_call, "_locale", "setlocale", (locale.LC_ALL, locale.setlocale(locale.LC_ALL))),
+    )
+    yield (
+        "the garbage collector",
+        partial(_call, "gc", "enable" if _ORIGINALS["gc"].isenabled() else "disable", ()),
+    )
+    for finder in sys.meta_path:
+        if _is_users(finder):
+            yield f"{type(finder).__name__} in sys.meta_path", partial(_add_finder, finder)
+
+
+def _call(module: str, function: str, value: Any) -> None:
+    setter = getattr(_ORIGINALS.get(module) or import_module(module), function)
+    if isinstance(value, dict):
+        setter(**value)
+    else:
+        setter(*value if isinstance(value, tuple) else [value])
+
+
+def _add_finder(finder: Any) -> None:
+    sys.meta_path.insert(0, finder)
+
+
+def _is_users(value: object) -> bool:
+    return is_users_module(shapes.module_of(value))
+
+
+def _of_process(world_size: int) -> Iterator[tuple[str, Setter]]:
+    for number in Signals:
+        handler = getsignal(number)
+        is_ours = number is DUMP_AND_DIE or number.name in _UNCARRIED_SIGNALS
+        # A handler that a module sets as it is imported must outlast our default.
+        if handler and not is_ours and (not callable(handler) or _is_users(handler)):
+            yield f"the handler of {number.name}", partial(_handle, int(number), handler)
+    blocked = pthread_sigmask(SIG_BLOCK, []) - {DUMP_AND_DIE}
+    yield "the signal mask", partial(pthread_sigmask, SIG_SETMASK, blocked)
+    for number, name in _LIMITS.items():
+        soft, hard = getrlimit(number)
+        # A large world needs the descriptors that the keeper has asked for.
+        if number != resource.RLIMIT_NOFILE or not 0 <= soft < 2 * world_size:
+            yield name, partial(_limit, number, (soft, hard))
+    yield "the priority", partial(_renice, posix.getpriority(posix.PRIO_PROCESS, 0))
+    if sys.platform == "linux":
+        yield (
+            "the CPU affinity",
+            partial(_call_posix, "sched_setaffinity", posix.sched_getaffinity(0)),
+        )
+
+
+def _handle(number: int, handler: Any) -> None:
+    signal(number, handler if callable(handler) else SIG_IGN)
+
+
+def _limit(number: int, limits: tuple[int, int]) -> None:
+    if getrlimit(number) != limits:
+        setrlimit(number, limits)
+
+
+def _renice(priority: int) -> None:
+    if priority > posix.getpriority(posix.PRIO_PROCESS, 0):
+        posix.setpriority(posix.PRIO_PROCESS, 0, priority)
+
+
+def _call_posix(function: str, value: object) -> None:
+    getattr(posix, function)(0, value)
+
+
+def _of_logging() -> Iterator[tuple[str, Setter]]:
+    """Handlers that only print are left out, since a rank prints its log anyway."""
+    yield "logging.disable", partial(_call, "logging", "disable", logging.root.manager.disable)
+    for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
+        if isinstance(logger, Logger):
+            handlers = [handler for handler in logger.handlers if _keeps_records(handler)]
+            filters = [found for found in logger.filters if _is_users(found)]
+            if logger.level or logger.disabled or handlers or filters or not name:
+                state = {"level": logger.level, "disabled": logger.disabled}
+                yield f"the logger {name!r}", partial(_set_logger, name, state, handlers, filters)
+
+
+def _keeps_records(handler: logging.Handler) -> bool:
+    if shapes.belongs_to_tool(handler):
+        return False
+    is_file = isinstance(handler, FileHandler)
+    return is_file or _is_users(handler) or type(getattr(handler, "stream", None)) is StringIO
+
+
+def _set_logger(name: str, state: dict[str, Any], handlers: list[Any], filters: list[Any]) -> None:
+    logger = getLogger(name)
+    logger.setLevel(state["level"])
+    logger.disabled = state["disabled"]
+    logger.filters[:] = filters or logger.filters
+    # These copies take the place of any that an import has made.
+    logger.handlers[:] = [*(own for own in logger.handlers if not _keeps_records(own)), *handlers]
+
+
+def _of_clocks() -> Iterator[tuple[str, Setter]]:
+    freezegun = imported("freezegun.api")
+    if freezegun and freezegun.freeze_factories:
+        stacks = [getattr(freezegun, name) for name in _FREEZEGUN_STACKS]
+        yield "freezegun's clock", partial(_freeze, stacks)
+    time_machine = imported("time_machine")
+    if time_machine and time_machine.escape_hatch.is_travelling():
+        # The stack got its present name in release 3.
+        stack = getattr(time_machine, "traveller_stack", None) or time_machine.coordinates_stack
+        yield "time-machine's clock", partial(_travel, stack[-1])
+
+
+def _freeze(stacks: list[list[Any]]) -> None:
+    freezegun = import_module("freezegun.api")
+    freezegun.freeze_time(ignore=list(stacks[2][-1])).start()
+    for name, stack in zip(_FREEZEGUN_STACKS, stacks, strict=True):
+        getattr(freezegun, name)[:] = stack
+
+
+def _travel(traveller: object) -> None:
+    time_machine = import_module("time_machine")
+    time_machine.travel(0).start()
+    stack = getattr(time_machine, "traveller_stack", None) or time_machine.coordinates_stack
+    stack[-1] = traveller

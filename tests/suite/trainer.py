@@ -1,0 +1,57 @@
+"""A user's module, with each kind of state that tests patch."""
+
+import contextvars
+import dataclasses
+import functools
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclasses.dataclass
+class Config:
+    rate: float = 0.1
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Shape:
+    width: int = 1
+
+
+class Model:
+    layers = 1
+
+    def fit(self):
+        return "real"
+
+
+FOLDER = Path("checkpoints")
+CONFIG, MODEL = Config(), Model()
+SHAPE = DEFAULT_SHAPE = Shape()
+OPTIONS = {"optimizer": {"name": "sgd"}, "resume": True}
+SAVED = []
+MASK = np.zeros(2)
+STEP = contextvars.ContextVar("step", default=0)
+PID = OWNER = os.getpid()
+_pool = None
+
+
+def save(name="model"):
+    SAVED.append(name)
+    return "real"
+
+
+def pool():
+    global _pool
+    if _pool is None:
+        _pool = ThreadPoolExecutor(1)
+    return _pool
+
+
+@functools.cache
+def settings():
+    return Config()
