@@ -87,7 +87,7 @@ def loaded_modules() -> dict[str, Module]:
     found = {}
     for name, value in sys.modules.copy().items():
         if (module := _known.get(name)) is None or module.value is not value:
-            if shapes.is_tool(name) or name.startswith("__channelexec__"):
+            if not shapes.is_examined(name):
                 continue
             module = _known[name] = Module(name, value)
         found[name] = module

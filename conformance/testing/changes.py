@@ -26,10 +26,14 @@ class Change:
     path: Path
     owner: object
     value: object
-    # Whether a new process has nothing at this path.
-    is_new: bool
+    # The tag of what a new process has at this path, if it has anything.
+    fresh_tag: str | None
     # The new processes disagree, or cannot show the value, so it may well be the import's own.
-    is_doubtful: bool = False
+    is_doubtful: bool
+
+    @property
+    def is_new(self) -> bool:
+        return self.fresh_tag is None
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ class Comparison:
                 continue
             if not is_doubtful and (shapes.is_fixed(owner) or step == "__closure__"):
                 return True
-            self.changes.append(Change(here, owner, value, one is None, is_doubtful))
+            self.changes.append(Change(here, owner, value, one[0] if one else None, is_doubtful))
         return False
 
     def _must_replace(

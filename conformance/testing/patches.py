@@ -21,7 +21,7 @@ from typing import Any
 import pytest
 
 from conformance.testing import internals, mocks, shapes, start
-from conformance.testing.baseline import Module
+from conformance.testing.baseline import Module, is_users_module
 from conformance.testing.changes import Absent, Change, Counterpart, assigned_globals, is_cache
 from conformance.testing.shapes import CONTENT, Path, Step
 
@@ -90,8 +90,7 @@ class Patches:
         yield from (
             value for name, value in sys.modules.copy().items() if name.endswith("conftest")
         )
-        if not shapes.is_tool(getattr(sys.modules["__main__"], "__package__", None) or "script"):
-            yield sys.modules["__main__"]
+        yield sys.modules["__main__"]
 
     def _stated(self) -> Iterator[Patch]:
         for owner, step in _stated_places():
@@ -104,7 +103,8 @@ class Patches:
                 value = shapes.follow(owner, step) if _has(owner, step) else Absent
             except (AttributeError, KeyError):
                 value = Absent
-            if value is Absent or not shapes.belongs_to_tool(value):
+            # pytest-mock adds its detail to the asserts of every mock.
+            if not shapes.module_of(value).startswith("pytest_mock"):
                 yield Patch(name, place, owner, step, value, Need.REFUSED)
 
     def _path_of(self, owner: Any) -> Path | None:
@@ -156,9 +156,7 @@ class Patches:
             return Need.LEFT if str(module.file).endswith("conftest.py") else None
         if module.scope.is_users:
             return Need.LEFT if is_cache(change, module.value) else Need.REFUSED_IF_USED
-        maker = shapes.module_of(change.value)
-        known = self._modules.get(maker)
-        is_users = maker == "__main__" or (known.scope.is_users if known else maker in sys.modules)
+        is_users = is_users_module(shapes.module_of(change.value))
         if change.value is not Absent and (is_users or shapes.is_mock(change.value)):
             return Need.LEFT if is_cache(change, module.value) else Need.REFUSED_IF_USED
         return _need_in_library(change, module)
@@ -185,10 +183,12 @@ def _need_in_library(change: Change, module: Module) -> Need | None:
     names = [step for step in change.path[1:] if isinstance(step, str)]
     if any("cache" in name.lower() for name in names):
         return None
-    if callable(change.value) and change.value is not Absent:
-        # A package may import its own functions when they are first asked for.
-        is_own = shapes.module_of(change.value).startswith(change.path[0].partition(".")[0])
-        return None if is_own and change.is_new and change.path[2:] == () else Need.LEFT
+    if (change.fresh_tag or "").startswith(("def ", "class ")):
+        return Need.REFUSED_IF_USED
+    # A package may import its own functions when they are first asked for.
+    is_own = shapes.module_of(change.value).startswith(change.path[0].partition(".")[0])
+    if is_own and change.is_new and change.path[2:] == ():
+        return None
     if not any(name.startswith("_") for name in [*change.path[0].split("."), *names]):
         return Need.LEFT if change.is_new else Need.REFUSED_IF_USED
     lazy, every = assigned_globals(module.value)

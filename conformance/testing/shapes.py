@@ -36,13 +36,13 @@ ORDER = " in order "
 # They run the tests. Their state stays behind, and so does whatever they have put elsewhere.
 _TOOLS = {
     *("_pytest", "pytest", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "py"),
-    *("conformance", "cloudpickle", "multiprocessing", "importlib", "warnings", "_py_warnings"),
-    *("pydevd", "debugpy", "_distutils_hack", "_virtualenv", "__main__", "__mp_main__"),
+    *("conformance", "cloudpickle", "pytest_cov", "pytest_mock", "pytest_timeout", "pydevd"),
+    *("debugpy", "_distutils_hack", "_virtualenv"),
     # These two are carried as settings.
     *("freezegun", "time_machine"),
 }
 # The state of these is the process's own, or is carried as a setting.
-_UNEXAMINED = {"logging", "os", "typing", "weakref", "_weakrefset", "abc", "_abc"}
+_UNEXAMINED = {"logging", "os", "typing", "weakref", "_weakrefset", "importlib", "abc", "_abc"}
 _VALUES = {"pathlib", "datetime", "decimal", "fractions", "re", "uuid", "ipaddress", "zoneinfo"}
 _LOCKS = {"lock", "RLock"}
 _GENERATORS = {"Random", "RandomState", "Generator", "BitGenerator"}
@@ -62,7 +62,10 @@ _OWN_STATE = {
         *("last_type", "last_value", "last_traceback", "last_exc", "unraisablehook", "ps1", "ps2"),
         *("warnoptions", "_xoptions", "__interactivehook__"),
     },
-    "_warnings": {"filters"},
+    **{
+        name: {"filters", "showwarning", "onceregistry", "_showwarnmsg_impl"}
+        for name in ("warnings", "_warnings", "_py_warnings")
+    },
     "builtins": {"_"},
     "gc": {"callbacks", "garbage"},
     "inspect": {"modulesbyfile"},
@@ -87,7 +90,13 @@ Look = tuple[str, Parts | None]
 
 def is_tool(module: str) -> bool:
     package = module.partition(".")[0]
-    return package in _TOOLS or package.startswith(("pytest_", "_pydev", "_hypothesis"))
+    return package in _TOOLS or package.startswith(("_pydev", "_hypothesis"))
+
+
+def is_examined(module: str) -> bool:
+    """A script's globals are copied with the functions that use them."""
+    is_own = module.startswith(("__", "$", "pytest_", "multiprocessing.", "importlib._"))
+    return not (is_own or is_tool(module))
 
 
 def module_of(value: Any) -> str:
@@ -103,8 +112,7 @@ def module_of(value: Any) -> str:
 
 
 def belongs_to_tool(value: object) -> bool:
-    module = module_of(value)
-    return module != "__main__" and is_tool(module)
+    return is_tool(module_of(value))
 
 
 def is_mock(value: object) -> bool:
@@ -217,12 +225,13 @@ def _choose_looker(kind: type) -> Callable[[Any, Scope], Look]:
         (kind is types.CellType, _cell),
         (bool(names & _GENERATORS) and package != "collections", _generator),
         (package in _UNEXAMINED or kind.__name__ in _LOCKS or kind is object, _type_only),
-        (is_tool(module) and module != "__main__", _type_only),
+        (is_tool(module), _type_only),
         (issubclass(kind, dict), _mapping),
         (issubclass(kind, list | tuple | collections.deque), _sequence),
         (issubclass(kind, set | frozenset), _set),
         (issubclass(kind, StringIO | BytesIO) or hasattr(kind, "__array__"), _pickled),
         (issubclass(kind, IOBase | Thread) or "socket" in names, _opaque),
+        (package == "multiprocessing", _opaque),
         (issubclass(kind, int | float | str | bytes), _plain),
         (kind in (types.SimpleNamespace, local), _instance),
         (bool(kind.__flags__ & _HEAP_TYPE) and _holds_attributes(kind), _instance),
@@ -334,6 +343,9 @@ def _cell(value: types.CellType, scope: Scope) -> Look:
 
 def _mapping(value: dict[Any, Any], scope: Scope) -> Look:
     items, name = dict(dict.items(value)), _type_name(value)
+    if "__spec__" in items:
+        # A module's globals, which are examined as that module.
+        return name, None
     if not _PLAIN.issuperset(map(type, items)):
         if not scope.is_users:
             return name, None

@@ -38,7 +38,7 @@ def _survey(job: SurveyJob, surroundings: Surroundings, place: Place) -> Survey:
 
     def describe(name: str) -> None:
         module = sys.modules.get(name)
-        if Module(name, module).scope.is_users and not shapes.is_tool(name):
+        if Module(name, module).scope.is_users and shapes.is_examined(name):
             survey.modules[name] = Scope(name, True).describe(module, home_of)
 
     surroundings.enter(place)
