@@ -120,8 +120,8 @@ class AfterImport:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if name in self._functions:
-            for finder in sys.meta_path:
-                if finder is not self and (spec := finder.find_spec(name, path, target)):
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+                if spec := finder.find_spec(name, path, target):
                     spec.loader = _Following(spec, self._functions[name])
                     return spec
         return None

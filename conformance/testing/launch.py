@@ -6,7 +6,7 @@ from pickle import dumps, loads
 from typing import Any
 
 from conformance.testing import measuring, mocks, preferences, remote, report, start, verdict
-from conformance.testing.baseline import Survey, SurveyJob
+from conformance.testing.baseline import Survey, SurveyJob, loaded_modules
 from conformance.testing.crossing import Call
 from conformance.testing.failure import RankFailure
 from conformance.testing.outcome import Finished, Order
@@ -20,8 +20,11 @@ _PRELOADED_IF_USED = ("coverage", "hypothesis", *(["torch"] if sys.platform == "
 
 def launch(call: Call, world_size: int, timeout: float | None) -> list[Any]:
     __tracebackhide__ = True
+    modules = loaded_modules()
     surroundings = Surroundings()
-    parcel, originals = pack_parcel(call, world_size, lambda job: _survey(job, surroundings))
+    parcel, originals = pack_parcel(
+        call, world_size, modules, lambda job: _survey(job, surroundings)
+    )
     job = Job(parcel, preferences.current, measuring.current_settings())
     is_live = _is_live()
     finished = _run("rank", world_size, (surroundings, job), float(timeout or math.inf), is_live)

@@ -23,8 +23,6 @@ def patch_classes() -> list[type]:
 
 def patched(patch: Any) -> Iterator[tuple[object, Step]]:
     """Nothing, unless this is a patch in force."""
-    if type(patch).__module__ not in _MODULES:
-        return
     if hasattr(patch, "temp_original"):
         yield patch.target, patch.attribute
     elif (before := getattr(patch, "_original", None)) is not None and _is_in_force(patch):

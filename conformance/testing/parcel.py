@@ -20,11 +20,12 @@ from conformance.testing.patches import Need, Patch, Patches
 _PATCH_ADVICE = "Make this change inside the rank."
 
 
-def pack_parcel(call: Call, world_size: int, surveyor: Surveyor) -> tuple[bytes, list[Any]]:
+def pack_parcel(
+    call: Call, world_size: int, loaded: dict[str, Module], surveyor: Surveyor
+) -> tuple[bytes, list[Any]]:
     """Also return the mocks in it, in the order in which a rank lists its copies."""
     __tracebackhide__ = True
     with baseline.lock:
-        loaded = baseline.loaded_modules()
         wanted = settings.current(world_size)
         tests = {call.module} & loaded.keys()
         while True:

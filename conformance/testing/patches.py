@@ -4,7 +4,6 @@ monkeypatch and `unittest.mock` keep lists of their patches. All else, such as a
 is found by comparing each module with its baseline.
 """
 
-import ast
 import enum
 import functools
 import sys
@@ -14,16 +13,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from gc import get_referrers
-from io import FileIO
 from threading import local
 from typing import Any
+from weakref import WeakSet
 
 import pytest
 
 from conformance.testing import internals, mocks, shapes, start
+from conformance.testing.assignments import assignments
 from conformance.testing.baseline import Module, is_users_module
 from conformance.testing.changes import Absent, Change, Counterpart, assigned_globals, is_cache
 from conformance.testing.shapes import CONTENT, Path, Step
+
+_DATA = {str, int, float, bool, bytes, type(None)}
 
 
 class Need(enum.Enum):
@@ -61,7 +63,7 @@ class Patches:
             if modules[name].scope.is_users
             for counterpart in comparison.counterparts
         ]
-        self._assigned = {place for module in self._scripts() for place in _assigned_by(module)}
+        self._assigned = {(id(owner), step) for _, owner, step in assignments()}
         stated = list(self._stated())
         replaced = {patch.path for patch in stated if patch.path}
         found = [patch for patch in self._found() if not _is_under(patch.path, replaced)]
@@ -82,15 +84,6 @@ class Patches:
             if not isinstance(known.value, types.FunctionType | type | types.CellType)
             if known.path not in differing and not _is_under(known.path, replaced)
         }
-
-    def _scripts(self) -> Iterator[object]:
-        for module in self._modules.values():
-            if module.is_test:
-                yield module.value
-        yield from (
-            value for name, value in sys.modules.copy().items() if name.endswith("conftest")
-        )
-        yield sys.modules["__main__"]
 
     def _stated(self) -> Iterator[Patch]:
         for owner, step in _stated_places():
@@ -199,12 +192,12 @@ def _need_in_library(change: Change, module: Module) -> Need | None:
     return Need.LEFT if is_setting and _is_data(change.value) else None
 
 
-def _is_data(value: object, depth: int = 4) -> bool:
-    if isinstance(value, dict):
+def _is_data(value: Any, depth: int = 4) -> bool:
+    if type(value) is dict:
         value = list(value.items())
-    if isinstance(value, list | set) or type(value) is tuple:
+    if type(value) in (list, set, tuple):
         return depth > 0 and all(_is_data(member, depth - 1) for member in value)
-    return isinstance(value, str | int | float | bytes | None) or hasattr(type(value), "__fspath__")
+    return type(value) in _DATA or type(value).__module__.startswith("pathlib")
 
 
 def _patches_for(change: Change, need: Need, group: str | None) -> Iterator[Patch]:
@@ -246,38 +239,40 @@ def _has(owner: Any, step: Step) -> bool:
     return step[0] in owner if isinstance(step, tuple) else hasattr(owner, step)
 
 
+_patchers: WeakSet[Any] = WeakSet()
+
+
 def _stated_places() -> Iterator[tuple[object, Step]]:
-    # An instance refers to its class, so this finds every patch that is alive.
-    for patch in get_referrers(pytest.MonkeyPatch, *mocks.patch_classes()):
-        if issubclass(type(patch), pytest.MonkeyPatch):
-            yield from internals.monkeypatched(patch)
+    for kind in (pytest.MonkeyPatch, *mocks.patch_classes()):
+        _track_instances(kind)
+    for patcher in list(_patchers):
+        if issubclass(type(patcher), pytest.MonkeyPatch):
+            yield from internals.monkeypatched(patcher)
         else:
-            yield from mocks.patched(patch)
-
-
-def _assigned_by(module: object) -> Iterator[tuple[int, Step]]:
-    """The attributes that a script or a conftest.py assigns before any fixture has run."""
-    names = shapes.attributes_of(module)
-    for first, *steps, last in _assignments_in(names.get("__file__")):
-        with suppress(KeyError, AttributeError):
-            owner = names[first] if first in names else sys.modules[first]
-            yield id(functools.reduce(shapes.follow, steps, owner)), last
+            yield from mocks.patched(patcher)
 
 
 @functools.cache
-def _assignments_in(file: str | None) -> list[list[str]]:
-    try:
-        with FileIO(file or "") as stream:
-            statements = ast.parse(stream.read()).body
-    except (OSError, SyntaxError, ValueError):
-        return []
-    return [
-        ast.unparse(node).split(".")
-        for statement in statements
-        if getattr(statement, "name", "pytest_").startswith(("pytest_", "main"))
-        for node in ast.walk(statement)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    ]
+def _track_instances(kind: Any) -> None:
+    """To search all objects for them takes too long to be done for every test."""
+    _patchers.update(found for found in get_referrers(kind) if type(found) is kind)
+    initialize = kind.__init__
+
+    def track(self: object, *args: object, **kwargs: object) -> None:
+        initialize(self, *args, **kwargs)
+        _patchers.add(self)
+
+    kind.__init__ = track
+
+
+def early_values() -> dict[str, list[tuple[Path, object]]]:
+    """By module, the plain values that later imports may rely on, such as an output folder."""
+    found: dict[str, list[tuple[Path, object]]] = {}
+    for path, owner, step in assignments():
+        with suppress(LookupError, AttributeError):
+            if path and is_users_module(path[0]) and _is_data(value := shapes.follow(owner, step)):
+                found.setdefault(path[0], []).append((path, value))
+    return found
 
 
 def apply(owner: Any, step: Step, value: object, *, is_stated: bool) -> None:

@@ -31,6 +31,7 @@ from conformance.testing.outcome import (
     Records,
     ShownWarning,
 )
+from conformance.testing.shapes import is_examined
 from conformance.testing.surroundings import Job, Surroundings
 from tcpreduce import TcpTransport, TransportError
 
@@ -63,7 +64,7 @@ class _Rank:
         self._measurement = Measurement(job.coverage)
 
     def live(self) -> None:
-        pid, preloaded = posix.getpid(), set(sys.modules)
+        pid = posix.getpid()
         with ExitStack() as joined:
             try:
                 outcome = _returned(self._call(joined.enter_context(self._join())))
@@ -86,7 +87,7 @@ class _Rank:
         errors = [*parcel.refusals, *self._mishaps.errors]
         if errors and outcome.ending is not Ending.FAILED:
             self._keeper.ask(self._outcome_of(errors[0]))
-        shutdown.drop_modules(sys.modules.keys() - preloaded)
+        shutdown.drop_modules([name for name in self._surroundings.sources if is_examined(name)])
         shutdown.leave()
 
     def _join(self) -> TcpTransport:

@@ -44,7 +44,7 @@ _ORIGINALS: dict[str, Any] = {
     name: SimpleNamespace(**vars(import_module(name)))
     for name in {"_locale", *(pair[0] for pair in _PAIRS)} - {"torch"}
 }
-_LIMITS = {getattr(resource, name): name for name in dir(resource) if name.startswith("RLIMIT_")}
+_LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
 # pytest's faulthandler and the rank's own have these.
 _UNCARRIED_SIGNALS = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"}
 _FREEZEGUN_STACKS = ("freeze_factories", "tz_offsets", "ignore_lists", "tick_flags")
@@ -101,11 +101,11 @@ def _of_process(world_size: int) -> Iterator[tuple[str, Setter]]:
             yield f"the handler of {number.name}", partial(_handle, int(number), handler)
     blocked = pthread_sigmask(SIG_BLOCK, []) - {DUMP_AND_DIE}
     yield "the signal mask", partial(pthread_sigmask, SIG_SETMASK, blocked)
-    for number, name in _LIMITS.items():
-        soft, hard = getrlimit(number)
-        # A large world needs the descriptors that the keeper has asked for.
-        if number != resource.RLIMIT_NOFILE or not 0 <= soft < 2 * world_size:
-            yield name, partial(_limit, number, (soft, hard))
+    limits = {number: getrlimit(number) for number in _LIMITS}
+    # A large world needs the descriptors that the keeper has asked for.
+    if 0 <= limits[resource.RLIMIT_NOFILE][0] < 2 * world_size:
+        del limits[resource.RLIMIT_NOFILE]
+    yield "a resource limit", partial(_limit, limits)
     yield "the priority", partial(_renice, posix.getpriority(posix.PRIO_PROCESS, 0))
     if sys.platform == "linux":
         yield (
@@ -118,9 +118,10 @@ def _handle(number: int, handler: Any) -> None:
     signal(number, handler if callable(handler) else SIG_IGN)
 
 
-def _limit(number: int, limits: tuple[int, int]) -> None:
-    if getrlimit(number) != limits:
-        setrlimit(number, limits)
+def _limit(limits: dict[int, tuple[int, int]]) -> None:
+    for number, limit in limits.items():
+        if getrlimit(number) != limit:
+            setrlimit(number, limit)
 
 
 def _renice(priority: int) -> None:

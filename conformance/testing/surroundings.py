@@ -9,17 +9,19 @@ import time
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import current_process, get_start_method
 from pickle import loads
 from typing import Any
 
 from conformance.system.unpatched import posix
-from conformance.testing import seeds, start
-from conformance.testing.crossing import pack
-from conformance.testing.imports import SourceFinder, loaded_sources
+from conformance.testing import patches, seeds, start
+from conformance.testing.crossing import find, pack
+from conformance.testing.imports import AfterImport, SourceFinder, loaded_sources
 from conformance.testing.measuring import CoverageSettings
 from conformance.testing.outcome import Place
 from conformance.testing.preferences import Preferences
+from conformance.testing.shapes import Path
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Surroundings:
         self._umask = posix.umask(0o077)
         posix.umask(self._umask)
         self.sources = loaded_sources()
+        self._early_values = patches.early_values()
         self._start_method = get_start_method(allow_none=True)
         self._key = bytes(current_process().authkey)
         self._warning_filters = []
@@ -51,6 +54,8 @@ class Surroundings:
         sys.path[:], sys.argv[:] = self._path, self._arguments
         os.umask(self._umask)
         sys.meta_path.insert(0, SourceFinder(self.sources, place.cache))
+        setters = {name: partial(_assign, values) for name, values in self._early_values.items()}
+        sys.meta_path.insert(0, AfterImport(setters))
         multiprocessing.set_start_method(self._start_method, force=True)
         current_process().authkey = self._key
         logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
@@ -77,3 +82,10 @@ class Surroundings:
         warnings.filters[:] = entries  # type: ignore[index]
         # The caller runs Hypothesis, and gets the rejection from us.
         warnings.filterwarnings("ignore", "Using `(assume|reject)` outside a property-based test")
+
+
+def _assign(values: list[tuple[Path, object]]) -> None:
+    for path, value in values:
+        # If another patch has made its owner, the value comes later, with that patch.
+        with suppress(LookupError, AttributeError):
+            patches.apply(find(path[:-1]), path[-1], value, is_stated=True)

@@ -134,12 +134,13 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
     write(
         tmp_path / "conftest.py",
         """
-        import json, random, sys, time
+        import json, multiprocessing, random, sys, time
         from unittest import mock
         sys.modules["wandb"] = mock.Mock(version=7)
         import extra, trainer
         trainer.FOLDER, trainer.RUN = "fake", "one run"
         time.sleep = lambda seconds: "not slept"
+        multiprocessing.cpu_count = lambda: -1
         random.seed(1)
 
         def pytest_configure():
@@ -150,7 +151,8 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
     write(
         tmp_path / "test_mine.py",
         """
-        import json, random, sys, time, numpy as np, pytest, trainer
+        import json, multiprocessing, pathlib, random, sys, time, numpy as np, pytest, trainer
+        pathlib.Path(trainer.FOLDER).touch()
 
         def differs(transport, number):
             data = np.float32([number])
@@ -163,6 +165,7 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
             assert (trainer.OPTIONS, trainer.PLUGINS) == ({"steps": 1}, ["extra"])
             assert time.sleep(60) == "not slept"
             assert sys._is_under_test is json.decoder.NaN is True
+            assert multiprocessing.cpu_count() == -1
             assert random.random() == random.Random(1).random()
             assert differs(transport, np.random.random())
             assert list(trainer.PLACES.values()) == list(range(26))
@@ -170,6 +173,7 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
         """,
     )
     assert "1 passed" in python(tmp_path, "-m", "pytest", "-Werror")
+    assert not (tmp_path / "real").exists()
 
 
 def test_a_session_without_ranks_loads_nothing_and_keeps_its_own_names(tmp_path):
