@@ -15,19 +15,21 @@ from conformance.diagnosis.causes.joining import JOINING
 from conformance.diagnosis.causes.stream import STREAM
 from conformance.diagnosis.causes.timers import TIMERS
 from conformance.diagnosis.comparison import Comparison
-from conformance.diagnosis.evidence import CALLS, Evidence
-from conformance.diagnosis.scenario import TELLING_SIZE, Scenario
+from conformance.diagnosis.evidence import Evidence
+from conformance.diagnosis.scenario import TELLING_SIZE
+from conformance.diagnosis.simpler import simpler_failure
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.case import BOTH
-from conformance.model.events import Connected, Request
-from conformance.model.violation import Check, Violation
+from conformance.model.violation import Check
 
 _BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
 _OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
 
 
 def diagnose(e: Evidence) -> Diagnosis | None:
+    if simpler := simpler_failure(e):
+        # One fault spoils many cases, and is easier to name where least else is going on.
+        return ADAPTER.first(simpler.violation) or _diagnose_here(simpler) or diagnose_content(e)
     if diagnosis := ADAPTER.first(e.violation):
         return diagnosis
     if e.kind in ("unsupported", "malformed") or e.check is Check.ASSERTION:
@@ -41,13 +43,9 @@ def diagnose(e: Evidence) -> Diagnosis | None:
         return None
     if e.needs_time_or_history:
         return TIMERS.first(e)
-    if is_among_processes(e) and e.check is not Check.UNCHANGED_BUFFER:
-        # The rank that shows a fault need not have it, so each role is tried on scripted peers.
-        replayed = replay(e)
-        return diagnose(e.of(replayed)) if replayed else diagnose_content(e)
-    # A fault that spoils a plain call spoils this case too, and is easier to name there.
-    plain = e.experiments.play(Scenario.plain(e.role, e.verb if e.verb in CALLS else None))
-    return _diagnose_here(e.of(plain) if plain and e.resembles(plain) else e)
+    if e.is_among_processes and e.check is not Check.UNCHANGED_BUFFER:
+        return diagnose_content(e)
+    return _diagnose_here(e)
 
 
 def diagnose_without_experiments(e: Evidence) -> Diagnosis | None:
@@ -72,18 +70,6 @@ def compare(c: Comparison) -> Diagnosis | None:
     if c.is_telling:
         return (_OF_SUMS if c.arrays.addends else values.VALUES).only(c)
     return None
-
-
-def is_among_processes(e: Evidence) -> bool:
-    return not e.all(Connected) and {it.verb for it in e.all(Request)} >= set(BOTH)
-
-
-def replay(e: Evidence) -> Violation | None:
-    """The failure's scenario, played again in whichever role then fails."""
-    steps = tuple(replace(step, peer=0) for step in e.scenario.steps)
-    as_coordinator = replace(e.scenario, role="coordinator")
-    as_worker = replace(e.scenario, role="worker", steps=steps)
-    return e.experiments.play(as_coordinator) or e.experiments.play(as_worker)
 
 
 @np.errstate(all="ignore")

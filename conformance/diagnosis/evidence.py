@@ -18,6 +18,7 @@ ROUNDS = ("allreduce", "aggregate")
 READS = ("recv", *ROUNDS)
 CALLS = ("send", *READS)
 _STOPPED = ("error", "hang", "crash")
+_DISTANT_MILLISECONDS = 10_000
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
 
@@ -35,6 +36,7 @@ class Evidence:
         own = [it for it in self.all(Request) if it.lane == self.lane]
         start = max((index for index, it in enumerate(own) if it.verb in BOTH), default=len(own))
         self.has_deadline = any(it.verb == "timeout" for it in own)
+        self._requests = own
         self.last_verb = own[-1].verb if own else ""
         # The join, and the calls that move frames.
         self.calls = [it for it in own[start:] if it.verb in (*BOTH, *CALLS)]
@@ -47,6 +49,12 @@ class Evidence:
 
     def all(self, kind: type[AnyEvent]) -> list[AnyEvent]:
         return [event for event in self.violation.events if isinstance(event, kind)]
+
+    @cached_property
+    def is_among_processes(self) -> bool:
+        """Whether the port's own code played every rank, so that there was no scripted peer."""
+        verbs = {it.verb for it in self.all(Request)}
+        return not self.all(Connected) and (verbs >= set(BOTH) or "pair" in verbs)
 
     @property
     def hold(self) -> Held | None:
@@ -115,6 +123,12 @@ class Evidence:
         return [it for it in self.connections if it not in self.peers.values()]
 
     @property
+    def queued(self) -> list[int]:
+        """The places in their streams of the frames that were written behind an unread message."""
+        streams = [peer.frames for peer in self.peers.values()]
+        return [at for frames in streams for at, sent in enumerate(frames) if sent.is_queued]
+
+    @property
     def index(self) -> int | None:
         """The peer index of the last call."""
         return _index_of(self.calls[-1]) if self.calls else None
@@ -161,7 +175,10 @@ class Evidence:
     @cached_property
     def scenario(self) -> Scenario:
         """The failure as nearly as a scenario can give it, within the range that must work."""
+        if self.last_verb == "pair" and (array := array_of(self._requests[-1])):
+            return Scenario("coordinator", (Step("allreduce", array.length),))
         steps = [step for step, _ in self.history]
+        deadlines = [int(str(it.arguments[0])) for it in self._requests if it.verb == "timeout"]
         announcements = [it.messages[0] for it in self.peers.values() if it.rank]
         order = [index + 1 for index in self.peers]
         scenario = Scenario(
@@ -171,6 +188,7 @@ class Evidence:
             min(max(self.number, 1), MAX_WORLD_SIZE - 1),
             order=tuple(order) if order != sorted(order) else (),
             exact_sums=self.violation.arrays is None or self.check is Check.UNCHANGED_BUFFER,
+            deadline=next((ms for ms in deadlines[-1:] if ms >= _DISTANT_MILLISECONDS), 0),
             rank_cuts=next((it.cuts for it in announcements if it.cuts), ()),
         )
         if self.has_huge_count:

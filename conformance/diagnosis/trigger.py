@@ -12,10 +12,11 @@ from functools import partial
 
 from conformance.diagnosis.cause import Diagnosis
 from conformance.diagnosis.causes.circumstances import LEAKS
-from conformance.diagnosis.diagnose import is_among_processes, is_misrounded, replay, telling_rounds
+from conformance.diagnosis.diagnose import is_misrounded, telling_rounds
 from conformance.diagnosis.evidence import READS, ROUNDS, Evidence
 from conformance.diagnosis.experiments import OutOfTimeError
 from conformance.diagnosis.scenario import Scenario, Step
+from conformance.diagnosis.simpler import simpler_failure
 from conformance.model.events import Elided
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE, RULES, Rule
 
@@ -74,19 +75,22 @@ class _Search:
 
     def run(self, broken: Rule | None) -> None:
         e = self.evidence
-        if not e.calls or e.kind in ("unsupported", "malformed") or e.check in LEAKS:
+        if e.kind in ("unsupported", "malformed") or e.check in LEAKS:
             return
-        if e.needs_time_or_history:
+        simpler = simpler_failure(e)
+        if not (e.calls or simpler):
+            return
+        if not simpler and e.needs_time_or_history:
             self._note(_long_past(e))
             return
-        if e.rule_id in _OF_THE_EXAMPLE and e.violation.example and e.control_passes:
+        has_example = e.rule_id in _OF_THE_EXAMPLE and e.violation.example
+        if not simpler and has_example and e.control_passes:
             self._note(f"only in {e.violation.example}")
             return
         if self._short == _ALIGNED and e.experiments.run("coordinator", telling_rounds):
             return
-        if is_among_processes(e):
-            failure = replay(e)
-            e = e.of(failure) if failure else e
+        if simpler and e.is_among_processes:
+            e = simpler
         self.scenario = e.scenario
         # Many failures of one fault share their simplest scenario, and so its outcome.
         simplest = Scenario(e.role, (Step(e.verb, self._short),) * bool(e.history))

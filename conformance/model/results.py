@@ -90,7 +90,7 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class ProblemGroup:
-    """Problems that share a diagnosis or, without one, a rule and an outcome."""
+    """Problems that share a diagnosis or, without one, a trigger, or a rule and an outcome."""
 
     title: str
     results: list[CaseResult]
@@ -189,6 +189,12 @@ class Run:
         for result in sorted(self.results, key=urgency):
             if result.is_problem:
                 groups.setdefault(result.title, []).append(result)
+        # A failure with no diagnosis belongs with an earlier one that has the same trigger.
+        titles: dict[str, str] = {}
+        for title, (first, *_) in list(groups.items()):
+            earlier = titles.setdefault(first.trigger, title) if first.trigger else title
+            if earlier != title and not first.diagnosis:
+                groups[earlier] += groups.pop(title)
         return [ProblemGroup(title, its, self.gates(its[0])) for title, its in groups.items()]
 
     def cell(self, coordinator: str, worker: str | None) -> Cell:

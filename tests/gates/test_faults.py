@@ -33,6 +33,31 @@ WHOLE_RUN = [
     "waits-for-a-spare-worker",
 ]
 
+# Cases that a fault spoils on the way, though each is about some other circumstance.
+SPOILT = {
+    "partial-write": [
+        *("stream.queued-before-close/worker/held-close", "time.idle/coordinator/after-troubles"),
+        *("process.many-descriptors/worker/1100", "stream.combined/worker/send-huge"),
+    ],
+    "short-count": ["allreduce.loopback-pair/world/beyond-buffers"],
+    "full-buffer-is-an-error": [
+        *("deadline.default/worker/send", "process.stop-and-continue/worker/send-with-deadline"),
+    ],
+    "reads-ahead-of-frame": ["mismatch.is-an-error/worker/read-ahead-shorter"],
+    "peers-in-connect-order": [
+        *("sum.rank-order/coordinator/connect-21", "allreduce.real-processes/world/connect-132"),
+        "message.names-the-rank/coordinator/rank-37-mismatch-short",
+    ],
+    "bad-index-closes": [
+        *("stream.combined/coordinator/send-tiny", "history.long-life/worker/many-bad-calls"),
+    ],
+    "end-is-an-empty-frame": ["stream.combined/worker/send-empty"],
+    "drops-writes-when-full": ["stream.slow-reader/worker/filled-by-301"],
+    "abortive-close": ["stream.close-over-unread/worker/one-frame"],
+    "one-second-timeout": ["deadline.default/worker/allreduce"],
+    "skips-empty-send": ["peer.index-in-range/coordinator/send-first-beyond"],
+}
+
 MUSTS = [it for it in RULES if RULES[it].level == "must" and it != "history.long-life"]
 LEGAL = [it.name for it in all_mutants().values() if it.rule is None]
 WRITING = [
@@ -111,6 +136,24 @@ def test_the_table_names_only_legal_ports_and_must_rules():
 @pytest.mark.parametrize("name", WHOLE_RUN)
 def test_no_other_rule_fails_first(name):
     assert_labels_are_met(name, whole_run=True)
+
+
+@pytest.mark.parametrize("name", SPOILT)
+def test_a_port_with_one_bug_is_told_of_one_bug(name):
+    mutant, cases = all_mutants()[name], SPOILT[name]
+    settings = Settings(
+        [mutant.implementation],
+        case_globs=cases,
+        timeout=2,
+        every_hang=True,
+        trigger_seconds=0,
+        shrink_seconds=0,
+    )
+    run = Run(name)
+    execute(make_plan(settings, None, print), Scheduling(), run, lambda _: None)
+    told = {result.case.id: result.diagnosis for result in run.results}
+    assert told == dict.fromkeys(cases, mutant.cause)
+    assert not any(" 12 s " in (result.trigger or "") for result in run.results)
 
 
 @pytest.mark.parametrize("name", SLOW_FAULTS)

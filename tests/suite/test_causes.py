@@ -27,6 +27,7 @@ from conformance.model.violation import Arrays, Stream
 from conformance.spec.arrays import LARGEST, bits, floats, noise, patterns
 from conformance.spec.oracle import frame, rank_order_sum, u32
 from tests.suite.test_adapter_mistakes import MISTAKES
+from tests.suite.test_diagnosis import OF_A_FULL_BUFFER
 
 SENT, OLD, NEXT = (noise(200, seed) for seed in (10, 11, 12))
 INPUTS = tuple(noise(200, seed) for seed in range(5))
@@ -170,7 +171,7 @@ def test_the_evidence_of_a_cause_gives_that_cause(cause):
 
 
 def test_each_cause_has_a_mutant_or_a_test():
-    shown = [*SHOWN, *(it.cause or "" for it in all_mutants().values())]
+    shown = [*SHOWN, OF_A_FULL_BUFFER, *(it.cause or "" for it in all_mutants().values())]
     shown += [cause for _, cause in MISTAKES.values()]
     modules = (
         adapter,

@@ -49,6 +49,16 @@ SIZE_LIMIT = """
             raise PortError("over my limit")
         super().send(index, values)
 """
+DIES_ON_A_FULL_BUFFER = """
+    def write(self, connection, data):
+        connection.setblocking(False)
+        try:
+            connection.sendall(data)
+        except BlockingIOError:
+            raise SystemExit(1)
+        connection.setblocking(True)
+"""
+OF_A_FULL_BUFFER = "a frame that meets a full send buffer is not written correctly"
 
 
 def port(folder, body):
@@ -108,6 +118,22 @@ def test_a_rule_whose_cases_all_pass_is_not_blamed():
     assert [(it.case, it.is_of_own_rule) for it in results] == [(passing, True), (failing, True)]
 
 
+def test_failures_with_one_trigger_are_one_cause_unless_they_are_diagnosed_apart():
+    cases = list({case.rule: case for case in all_cases() if case.rule.level == "must"}.values())
+    facts = [(None, "at 9"), (None, "at 9"), ("a cause", "at 9"), (None, "at 7"), (None, None)] * 2
+    results = [
+        CaseResult(case, "fail", kind="crash", diagnosis=diagnosis, trigger=trigger)
+        for case, (diagnosis, trigger) in zip(cases, facts, strict=False)
+    ]
+    assert [len(cause.results) for cause in Run("mine", results=results).causes()] == [
+        4,
+        2,
+        2,
+        1,
+        1,
+    ]
+
+
 def test_a_size_limit_gets_no_guess_but_its_message_and_its_size_in_every_report(tmp_path):
     mine = Implementation("mine", port(tmp_path, SIZE_LIMIT)[1:], folder=str(tmp_path))
     settings = Settings([mine], case_globs=["stream.slow-reader/worker/send"], trigger_seconds=200)
@@ -139,6 +165,15 @@ def test_one_fault_gets_one_diagnosis_whatever_the_case(tmp_path, mutant, rule):
     assert diagnoses.count(None) < len(diagnoses) / 3
 
 
+def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(tmp_path):
+    mine = Implementation("mine", port(tmp_path, DIES_ON_A_FULL_BUFFER)[1:], folder=str(tmp_path))
+    experiments = Experiments(mine, 30)
+    violation = experiments.play(Scenario("worker", (Step("send", 540_001),), stalls=True))
+    # The case of this rule sends a long frame too, and the same calls pass with large buffers.
+    evidence = Evidence(violation, experiments, "process.many-descriptors")
+    assert diagnose(evidence).text == OF_A_FULL_BUFFER
+
+
 def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
     case = "--case=mismatch.no-stale-round/coordinator/other-workers-frame"
     adapter = port(tmp_path, "    def after_failure(self):\n        pass")
@@ -150,7 +185,7 @@ def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
 def test_a_search_that_runs_out_of_time_gives_the_nearest_pair_so_far():
     class Hurried(Experiments):
         def play(self, scenario, repeat=0):
-            if scenario.steps and 3 < scenario.steps[0].length < 99_999:
+            if scenario.steps and 100 < scenario.steps[0].length < 99_999:
                 raise OutOfTimeError
             return super().play(scenario, repeat)
 

@@ -10,6 +10,7 @@ from conformance.diagnosis.scenario import Scenario
 from conformance.harness.expect import expect_frame
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
+from conformance.model.events import Stalled
 from conformance.model.violation import Check
 from conformance.spec.arrays import Bits, floats, same
 from conformance.spec.decoder import Frame
@@ -164,6 +165,12 @@ def repeat_is_skipped(e: Evidence) -> object:
 
 
 LATE = Causes[Evidence]()
+
+
+@LATE.add("a frame that meets a full send buffer is not written correctly", "stream.slow-reader")
+def full_buffer(e: Evidence) -> object:
+    stalled = replace(e.scenario.control(), stalls=True)
+    return e.all(Stalled) and not e.rule_id and e.control_passes and not e.passes(stalled)
 
 
 @LATE.add("a frame, or the end of it, is never written")

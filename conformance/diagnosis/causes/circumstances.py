@@ -13,7 +13,7 @@ LEAKS = {
     Check.MEMORY: "memory is",
 }
 # More frames than any case but a backlog's has in flight.
-_MANY_FRAMES = 130
+MANY_FRAMES = 130
 
 
 @CIRCUMSTANCES.add("{resource} leaked")
@@ -59,5 +59,5 @@ def backlog(e: Evidence) -> object:
     if e.rule_id != "history.backlog" or e.kind not in ("wrong", "hang") or not e.history:
         return False
     is_outgoing = bool(e.all(Stalled))
-    is_deep = len(e.history if is_outgoing else e.all(Wrote)) > _MANY_FRAMES
+    is_deep = len(e.history if is_outgoing else e.all(Wrote)) > MANY_FRAMES
     return is_deep and e.control_passes and {"done": "written" if is_outgoing else "read"}

@@ -4,6 +4,7 @@ from dataclasses import replace
 from itertools import pairwise, product
 
 from conformance.diagnosis.cause import Causes
+from conformance.diagnosis.causes.circumstances import MANY_FRAMES
 from conformance.diagnosis.evidence import READS, Evidence
 from conformance.diagnosis.scenario import Scenario, Step
 from conformance.harness.expect import expect_frame
@@ -16,9 +17,9 @@ from conformance.spec.oracle import frame, u32
 STREAM = Causes[Evidence]()
 
 # From about this many elements, a frame may arrive in pieces or fill a buffer by itself.
-_LONG = 1000
+LONG = 1000
 # Frames that any size limit allows, and enough of them to fill a loopback connection's buffers.
-_FLOOD_LENGTH, _FLOOD_FRAMES = 15_000, 150
+FILLING_LENGTH, _FLOOD_FRAMES = 15_000, 150
 _BEYOND_BUFFERS = 2**21 + 1
 _SHORTEST_TIMEOUT_SECONDS = 0.05
 _AT_ONCE_SECONDS = 0.2
@@ -33,7 +34,7 @@ def _leave_out(world: World, verb: str, cut: int) -> None:
     call.expect_ok()
 
 
-def _read_ahead(world: World, verb: str, with_rank: bool) -> None:
+def read_ahead(world: World, verb: str, with_rank: bool) -> None:
     """A frame that is written together with the rank, or else with the frame before it."""
     if with_rank:
         joining = world.start_coordinator(2)
@@ -76,7 +77,7 @@ def _flood(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     scripted.peers[0].stop_reading()
     for _ in range(_FLOOD_FRAMES):
-        sending = scripted.rank.send(0, scripted.fresh(_FLOOD_LENGTH))
+        sending = scripted.rank.send(0, scripted.fresh(FILLING_LENGTH))
         if not world.loop.wait(sending.has_replied):
             return
         sending.expect_ok()
@@ -85,7 +86,7 @@ def _flood(world: World) -> None:
 def _send_behind(world: World, unread_frames: int) -> None:
     """Send more than the buffers hold, to a peer that has left these frames unread."""
     scripted = ScriptedWorld.join(world)
-    reader, lengths = scripted.peers[0], [_FLOOD_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
+    reader, lengths = scripted.peers[0], [FILLING_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
     frames = [scripted.fresh(length) for length in lengths]
     reader.stop_reading()
     for values in frames:
@@ -115,8 +116,8 @@ def _send_and_close(world: World, length: int) -> None:
 
 
 def _writes_much(e: Evidence) -> bool:
-    is_long = e.own is not None and e.length >= _FLOOD_LENGTH and e.last_verb != "close"
-    return is_long and e.passes(Scenario(e.role, (Step("send", _FLOOD_LENGTH),)))
+    is_long = e.own is not None and e.length >= FILLING_LENGTH and e.last_verb != "close"
+    return is_long and e.passes(Scenario(e.role, (Step("send", FILLING_LENGTH),)))
 
 
 def _ends_uniform(violation: Violation) -> bool:
@@ -141,7 +142,7 @@ def split_rank(e: Evidence) -> object:
 def _fails_in_pieces(e: Evidence) -> object:
     sent = [it for _, due in e.history for it in due.values() if it]
     is_split = any(it.cuts or not it.is_complete for it in sent)
-    if not (e.verb in READS and (is_split or e.length >= _LONG)) or e.check is Check.ERROR:
+    if not (e.verb in READS and (is_split or e.length >= LONG)) or e.check is Check.ERROR:
         return False
     wholes = [Scenario(e.role, (Step(verb, 3),)) for verb in {step.verb for step, _ in e.history}]
     if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
@@ -160,10 +161,7 @@ def split_frame(e: Evidence) -> object:
 
 
 def _queued(e: Evidence) -> list[int]:
-    """The places in their streams of the frames that were written behind an unread message."""
-    if e.verb not in READS or e.check is Check.ERROR:
-        return []
-    return [at for peer in e.peers.values() for at, it in enumerate(peer.frames) if it.is_queued]
+    return e.queued if e.verb in READS and e.check is not Check.ERROR else []
 
 
 @STREAM.add("bytes that are read beyond the end of the {what} are lost", "stream.coalesced")
@@ -171,9 +169,9 @@ def read_ahead_is_lost(e: Evidence) -> object:
     queued = _queued(e)
     verbs = {step.verb for step, _ in e.history} & {"recv", "allreduce"} if queued else set()
     for verb in sorted(it for it in verbs if e.passes(Scenario.plain(e.role, it))):
-        if 0 in queued and not e.survives(_read_ahead, verb, True):
+        if 0 in queued and not e.survives(read_ahead, verb, True):
             return {"what": "rank"}
-        if any(queued) and not e.survives(_read_ahead, verb, False):
+        if any(queued) and not e.survives(read_ahead, verb, False):
             return {"what": "frame"}
     return False
 
@@ -280,6 +278,12 @@ def short_timeout(e: Evidence) -> object:
     if e.verb == "coordinator" and any(it.rank is not None for it in e.strays):
         return False
     return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.scenario)
+
+
+@STREAM.add("frames are lost or spoilt when many wait to be written")
+def deep_queue(e: Evidence) -> object:
+    is_deep = e.all(Stalled) and len(e.history) > MANY_FRAMES
+    return is_deep and e.check is Check.FRAME and e.control_passes
 
 
 @STREAM.add("likely: send returns while it still needs its buffer", "stream.slow-reader")

@@ -10,10 +10,17 @@ TIMERS = Causes[Evidence]()
 _BETWEEN_CALLS = (Place.IDLE, Place.UNREAD, Place.IN_USE)
 _STALLED = (Place.READER, Place.CLOSE)
 _IN_A_FRAME = (Place.IN_COUNT, Place.IN_VALUES)
+# A timeout that is shorter than this also fails the pauses of stream.split.
+_SHORT_SECONDS = 1.2
 
 
 def _is_at(e: Evidence, *places: Place) -> bool:
     return e.hold is not None and e.hold.place in places
+
+
+@TIMERS.add("a short timeout is built in", "stream.split")
+def short_timeout(e: Evidence) -> object:
+    return e.check is Check.PATIENCE and e.hold and e.hold.seconds < _SHORT_SECONDS
 
 
 @TIMERS.add("a deadline of under 10 seconds is built in", "deadline.default")
