@@ -56,6 +56,10 @@ class Measurement:
                     self._own.set_option(f"run:{name}", value)
                 self._own.start()
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._inherited or self._own)
+
     def so_far(self) -> Covered:
         with warnings.catch_warnings(action="ignore"):
             if self._inherited:

@@ -35,8 +35,11 @@ from conformance.testing.shapes import is_examined
 from conformance.testing.surroundings import Job, Surroundings
 from tcpreduce import TcpTransport, TransportError
 
-# What the rendering of a traceback calls.
-_PATCHES = Patches("builtins", "linecache", "os", "pathlib", "posixpath", "tokenize", "traceback")
+# What coverage.py and the rendering of a traceback call.
+_PATCHES = Patches(
+    *("builtins", "linecache", "os", "pathlib", "posixpath", "random", "socket", "threading"),
+    *("tokenize", "traceback"),
+)
 
 
 def main(orders: tuple[bytes, Place], channel: int, stack_file: int) -> None:
@@ -125,7 +128,10 @@ class _Rank:
                 return outcome_of(error, failed_at, self._job.preferences)
 
     def _send_records(self) -> None:
-        covered = self._measurement.so_far()
+        covered = {}
+        if self._measurement.is_running:
+            with _PATCHES.lifted():
+                covered = self._measurement.so_far()
         self._keeper.tell(Records(self._mishaps.warnings, covered, self._mock_calls(pack)))
 
 

@@ -5,9 +5,10 @@ import warnings
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
+from os import _exit
 from pickle import dumps, loads
 
-from conformance.system.unpatched import posix, time
+from conformance.system.unpatched import time
 from conformance.testing import shapes, stacks
 from conformance.testing.baseline import Module, Survey, SurveyJob
 from conformance.testing.channel import Channel
@@ -25,7 +26,7 @@ def main(orders: tuple[bytes, Place], channel: int, stack_file: int) -> None:
     payload = dumps(_survey(job, surroundings, orders[1]))
     Channel(channel, channel).send(Outcome(Ending.RETURNED, time.monotonic(), payload=payload))
     # The modules' threads and exit handlers are of no interest here.
-    posix._exit(0)
+    _exit(0)
 
 
 def _survey(job: SurveyJob, surroundings: Surroundings, place: Place) -> Survey:
