@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from gc import get_referents
 from itertools import chain
+from pickle import loads
 from typing import Any
 
 from conformance.testing import shapes
+from conformance.testing.seeds import was_seeded
 from conformance.testing.shapes import CONTENT, Parts, Path, Scope, Shape, Step
 
 Shapes = dict[Step, Shape]
@@ -185,8 +187,10 @@ def _text_of(shape: Shape, depth: int = 2) -> str:
 
 
 def _has_changed(value: object, tag: str, early: Shape) -> bool:
-    # To draw from an unseeded generator is not to choose its state.
-    return value is not early[2] or (tag != early[0] and not tag.startswith(shapes.RANDOM))
+    if value is early[2] and tag != early[0] and tag.startswith(shapes.RANDOM):
+        # To draw from an unseeded generator is not to choose its state.
+        return was_seeded(*(loads(bytes.fromhex(state[1:])) for state in (early[0], tag)))
+    return value is not early[2] or tag != early[0]
 
 
 def is_cache(change: Change, module: object) -> bool:

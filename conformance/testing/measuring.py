@@ -1,5 +1,6 @@
 """Lines that run in a rank count towards the parent's coverage, with no configuration."""
 
+import atexit
 import contextlib
 import sys
 import warnings
@@ -47,6 +48,9 @@ class Measurement:
         # A project that measures its subprocesses has been measuring this one from the start.
         self._inherited = _running()
         self._own = None
+        if self._inherited:
+            # `so_far` saves the data. This handler would do so under the test's patches.
+            atexit.unregister(self._inherited._atexit)
         if settings and not self._inherited:
             from coverage import Coverage
 

@@ -54,7 +54,7 @@ def _pack(
             del fakes[name]
             continue
         packer.add_call(call)
-        if (failure := _add_patches(packer, pending)) is None:
+        if (failure := _add_patches(packer, pending, found)) is None:
             break
         pending = _after_failure(pending, *failure)
     for name, setter in wanted.items():
@@ -91,7 +91,9 @@ def _add_fakes(packer: Packer, fakes: dict[str, object]) -> str | None:
     return None
 
 
-def _add_patches(packer: Packer, pending: list[Patch]) -> tuple[Patch, CrossingError] | None:
+def _add_patches(
+    packer: Packer, pending: list[Patch], found: Patches
+) -> tuple[Patch, CrossingError] | None:
     for patch in sorted(pending, key=lambda patch: patch.path is None):
         name = f"the patch of {patch.name}"
         if patch.path is not None:
@@ -100,8 +102,8 @@ def _add_patches(packer: Packer, pending: list[Patch]) -> tuple[Patch, CrossingE
                 packer.add("patch", name, entry, _PATCH_ADVICE)
             except CrossingError as error:
                 return patch, error
-        elif not packer.has_copied(patch.owner):
-            problem = "no module or argument leads to the patched object"
+        elif not packer.has_copied(patch.owner) and found.is_reachable(patch.owner):
+            problem = "a rank cannot find the patched object by name"
             text = f"{name} cannot cross into a rank's process: {problem}. {_PATCH_ADVICE}"
             return patch, CrossingError(text)
     return None

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from gc import get_referrers
-from threading import local
+from gc import get_referents, get_referrers
+from threading import Thread, local
 from typing import Any
 from weakref import WeakSet
 
@@ -23,8 +23,11 @@ from conformance.testing import internals, mocks, shapes, start
 from conformance.testing.assignments import assignments
 from conformance.testing.baseline import Module, is_users_module
 from conformance.testing.changes import Absent, Change, Counterpart, assigned_globals, is_cache
+from conformance.testing.crossing import find
+from conformance.testing.leftovers import is_leftover
 from conformance.testing.shapes import CONTENT, Path, Step
 
+_GLOBAL_GENERATORS = [("random", "_inst"), ("numpy.random.mtrand", "_rand")]
 _DATA = {str, int, float, bool, bytes, type(None)}
 
 
@@ -84,6 +87,20 @@ class Patches:
             if not isinstance(known.value, types.FunctionType | type | types.CellType)
             if known.path not in differing and not _is_under(known.path, replaced)
         }
+        self.references.update(
+            {id(find(path)): path for path in _GLOBAL_GENERATORS if start.imported(path[0])}
+        )
+
+    def is_reachable(self, target: object) -> bool:
+        """Whether any chain of references leads from a module to this object."""
+        found = [shapes.attributes_of(module.value) for module in self._modules.values()]
+        # The globals of the other modules, pytest's among them, are not entered.
+        seen = {id(shapes.attributes_of(module)) for module in list(sys.modules.values())}
+        while found:
+            found = list({id(v): v for v in get_referents(*found) if id(v) not in seen}.values())
+            seen.update(map(id, found))
+            found = [value for value in found if not _is_dead_end(type(value))]
+        return id(target) in seen
 
     def _stated(self) -> Iterator[Patch]:
         for owner, step in _stated_places():
@@ -140,7 +157,7 @@ class Patches:
 
     def _need_of(self, change: Change, module: Module) -> Need | None:
         """None for a change that is not carried."""
-        if shapes.is_fixed(change.owner):
+        if shapes.is_fixed(change.owner) or is_leftover(change.owner, change.path[-1]):
             return None
         if (id(change.owner), change.path[-1]) in self._assigned:
             return Need.REFUSED_IF_USED
@@ -209,6 +226,11 @@ def _patches_for(change: Change, need: Need, group: str | None) -> Iterator[Patc
         for step, part in (shapes.Scope(path[0], True).look(value)[1] or {}).items():
             if not (shapes.is_fixed(value) or callable(value) or isinstance(value, list)):
                 yield Patch(shapes.name_of((*path, step)), (*path, step), value, step, part, need)
+
+
+def _is_dead_end(kind: type) -> bool:
+    """What a thread or a frame holds does not exist in a rank."""
+    return issubclass(kind, Thread | types.FrameType) or shapes.is_tool(str(kind.__module__))
 
 
 def _is_under(path: Path | None, others: set[Path]) -> bool:

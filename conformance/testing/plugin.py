@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from conformance.system.unpatched import time
-from conformance.testing import preferences, seeds
+from conformance.testing import baseline, leftovers, preferences, seeds
 from conformance.testing.body import RanksTest, TransportPlaceholder
 from conformance.testing.failure import RankFailure
 from conformance.testing.marker import SIZE_PARAMETER, is_given, read_marker, size_and_timeout
@@ -33,15 +33,17 @@ def pytest_configure(config: pytest.Config) -> None:
 def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) -> None:
     """Once the tests are collected, and before any fixture has run."""
     # Under a fixture's patches, the import of the harness could fail or pick up a fake.
-    from conformance.testing import baseline, launch  # noqa: F401
+    from conformance.testing import launch  # noqa: F401
 
     baseline.remember_users_modules()
+    leftovers.begin(baseline.loaded_modules().values())
     seeds.begin(session, random_state, is_numpy_seeded)
     session.config.add_cleanup(lambda: seeds.release(session))
 
 
 def pytest_runtest_logstart() -> None:
-    """An earlier test's seed is no part of this one's set-up."""
+    """What an earlier test left is no part of this one's set-up."""
+    leftovers.forget_undone()
     seeds.claim("test")
     seeds.release("test")
 
@@ -94,7 +96,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     seeds.note_start_of_body()
-    yield
+    with leftovers.body_of_test():
+        yield
     if item.get_closest_marker("ranks") and not (_TEST in item.stash and item.stash[_TEST].has_run):
         pytest.fail(
             "@pytest.mark.ranks: the test did not run in its ranks. Another plugin ran it, "

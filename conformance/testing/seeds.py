@@ -12,7 +12,7 @@ from typing import Any
 
 from conformance.testing.start import imported
 
-# How many bytes a conftest.py may draw before it is taken to have set a seed.
+# A state that is further on than this many bytes is taken to have come from a seed.
 _MOST_DRAWN = 2**20
 # Without a seed, PyTorch takes one far above this.
 _LARGEST_TORCH_SEED = 2**32
@@ -37,7 +37,7 @@ class _WatchedRandom(random.Random, _Watcher):  # type: ignore[misc]
     """`random.seed` calls its base class, so this sees it under any name."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (random, "_inst")
+        return random.Random, (), self.getstate()
 
 
 def _watch() -> None:
@@ -55,7 +55,15 @@ def _was_seeded_before(state: Any) -> bool:
     then, now = random.Random(), random.Random()
     then.setstate(first_state)
     now.setstate(state)
-    return now.randbytes(16) not in then.randbytes(_MOST_DRAWN)
+    return was_seeded(then, now)
+
+
+def was_seeded(then: Any, now: Any) -> bool:
+    """Whether no draws lead from one copy of a generator to the other. It uses both up."""
+    if hasattr(now, "randbytes"):
+        return now.randbytes(16) not in then.randbytes(_MOST_DRAWN)
+    # Of numpy's generators, only the old kind can be seeded again.
+    return hasattr(now, "seed") and now.bytes(16) not in then.bytes(_MOST_DRAWN)
 
 
 def begin(session: object, random_state: object, is_numpy_seeded: bool) -> None:

@@ -269,7 +269,8 @@ def _mock(value: object, scope: Scope) -> Look:
 
 
 def _generator(value: object, scope: Scope) -> Look:
-    return RANDOM + (_pickled(value, scope)[0] if scope.is_users else ""), None
+    """Its whole state is in the tag, for telling a new seed from further draws."""
+    return RANDOM + (dumps(value).hex() if scope.is_users else ""), None
 
 
 def _opaque(value: object, scope: Scope) -> Look:
@@ -349,7 +350,7 @@ def _mapping(value: dict[Any, Any], scope: Scope) -> Look:
     if not _PLAIN.issuperset(map(type, items)):
         if not scope.is_users:
             return name, None
-        pairs = (f"{_deep_tag(key, scope)}: {_deep_tag(items[key], scope)}" for key in items)
+        pairs = (f"{deep_tag(key, scope)}: {deep_tag(items[key], scope)}" for key in items)
         return f"{name} {_checksum(str(sorted(pairs)))}", None
     if len(items) > _MOST_PLAIN_PARTS and _PLAIN.issuperset(map(type, items.values())):
         return f"{name} {_checksum(str(sorted(map(repr, items.items()))))}", None
@@ -365,7 +366,7 @@ def _sequence(value: Any, scope: Scope) -> Look:
 
 
 def _set(value: set[object], scope: Scope) -> Look:
-    tags = sorted(_deep_tag(member, scope) for member in list(value))
+    tags = sorted(deep_tag(member, scope) for member in list(value))
     return f"{_type_name(value)} {_checksum(str(tags))}", None
 
 
@@ -380,9 +381,9 @@ def _instance(value: object, scope: Scope) -> Look:
     return _type_name(value), parts
 
 
-def _deep_tag(value: object, scope: Scope, depth: int = 3) -> str:
+def deep_tag(value: object, scope: Scope, depth: int = 3) -> str:
     """One tag for a value and its parts, where no path can lead to them."""
     tag, parts = scope.look(value)
     if not (parts and depth) or callable(value):
         return tag
-    return f"{tag} {sorted(f'{key} {_deep_tag(parts[key], scope, depth - 1)}' for key in parts)}"
+    return f"{tag} {sorted(f'{key} {deep_tag(parts[key], scope, depth - 1)}' for key in parts)}"

@@ -145,14 +145,16 @@ def test_the_settings_of_the_process_are_in_force(undo, tmp_path):
 
 
 def draw(_):
-    return random.random(), np.random.random()
+    return random.random(), np.random.random(), trainer.SHUFFLER.random()
 
 
 @pytest.fixture
-def seed(request):
+def seed(request, undo):
+    undo.callback(trainer.SHUFFLER.setstate, trainer.SHUFFLER.getstate())
     if request.param:
         random.seed(request.param)
         np.random.seed(request.param)
+        trainer.SHUFFLER.seed(request.param)
     draw(None)
     return request.param
 
@@ -178,10 +180,13 @@ def test_a_patch_that_cannot_cross_is_refused_by_name(monkeypatch, undo):
         with pytest.raises(TypeError, match=r"patch of .*trainer.OPTIONS\['sink'\] cannot cross"):
             run_ranks(lambda _: None, 1)
     with (
-        mock.patch.object(trainer.Config(), "rate"),
+        mock.patch.object(trainer.config_for("test"), "rate"),
         pytest.raises(TypeError, match=r"Config>\.rate"),
     ):
         run_ranks(lambda _: None, 1)
+
+    # No rank could see this object, so its patch does not matter.
+    monkeypatch.setattr(trainer.Config(), "rate", sock)
 
     def swallow(_):
         try:
@@ -192,6 +197,15 @@ def test_a_patch_that_cannot_cross_is_refused_by_name(monkeypatch, undo):
     assign(undo, trainer, "FOLDER", sock)
     with pytest.raises(RankFailure, match=r"patch of .*trainer.FOLDER cannot cross"):
         run_ranks(swallow, 1)
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_a_cache_that_an_earlier_test_filled_stays_behind(is_later):
+    if not is_later:
+        assert trainer.worker_name() == f"worker {os.getpid()}"
+    else:
+        [(name, pid)] = run_ranks(lambda _: (trainer.worker_name(), os.getpid()), 1)
+        assert name == f"worker {pid}"
 
 
 def test_a_cache_that_cannot_cross_is_filled_again(undo):

@@ -4,6 +4,7 @@ import contextvars
 import dataclasses
 import functools
 import os
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -34,10 +35,11 @@ CONFIG, MODEL = Config(), Model()
 SHAPE = DEFAULT_SHAPE = Shape()
 OPTIONS = {"optimizer": {"name": "sgd"}, "resume": True}
 SAVED = []
+SHUFFLER = random.Random()
 MASK = np.zeros(2)
 STEP = contextvars.ContextVar("step", default=0)
 PID = OWNER = os.getpid()
-_pool = None
+_pool = _name = None
 
 
 def save(name="model"):
@@ -50,6 +52,18 @@ def pool():
     if _pool is None:
         _pool = ThreadPoolExecutor(1)
     return _pool
+
+
+@functools.cache
+def config_for(name):
+    return Config()
+
+
+def worker_name():
+    global _name
+    if _name is None:
+        _name = f"worker {os.getpid()}"
+    return _name
 
 
 @functools.cache
