@@ -33,7 +33,7 @@ from conformance.testing.outcome import (
 )
 from conformance.testing.shapes import is_examined
 from conformance.testing.surroundings import Job, Surroundings
-from tcpreduce import TcpTransport, TransportError
+from tcpreduce import PeerClosedError, TcpTransport, TransportError
 
 # What coverage.py and the rendering of a traceback call.
 _PATCHES = Patches(
@@ -191,8 +191,9 @@ class _Mishaps:
             self.warnings.append(ShownWarning(str(message), pack(category), *place[:2]))
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        # A daemon thread that is waiting for a peer is woken when the transport closes.
-        is_woken = self.has_function_ended and isinstance(failure.exc_value, TransportError)
+        # A daemon thread that waits for a peer is woken when either of the two ranks ends.
+        waking = TransportError if self.has_function_ended else PeerClosedError
+        is_woken = isinstance(failure.exc_value, waking)
         if failure.exc_type is SystemExit or (
             is_woken and getattr(failure.thread, "daemon", False)
         ):

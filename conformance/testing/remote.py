@@ -55,6 +55,13 @@ class _Keeper:
                 echo(message)
         return message
 
+    def is_alive(self) -> bool:
+        """A test may have killed all the children of its process."""
+        try:
+            return posix.waitpid(self._pid, posix.WNOHANG)[0] == 0
+        except ChildProcessError:
+            return False
+
     def dismiss(self) -> None:
         self.channel.close()
         _keepers.remove(self)
@@ -69,10 +76,7 @@ _idle: list[_Keeper] = []
 
 def carry_out(order: Order) -> Finished:
     __tracebackhide__ = True
-    try:
-        keeper = _idle.pop()
-    except IndexError:
-        keeper = _Keeper()
+    keeper = _take_keeper()
     answer, is_sent = None, False
     try:
         keeper.channel.send(order)
@@ -95,6 +99,14 @@ def carry_out(order: Order) -> Finished:
     if isinstance(answer, OSError):
         raise answer
     return answer
+
+
+def _take_keeper() -> _Keeper:
+    with suppress(IndexError):
+        while not (keeper := _idle.pop()).is_alive():
+            keeper.dismiss()
+        return keeper
+    return _Keeper()
 
 
 def echo(lines: str) -> None:
