@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 
 import psutil
@@ -26,6 +25,7 @@ from conformance.system.reaper import (
     kill_marked,
     marked_processes,
 )
+from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
 # Just under the limit of M_MMAP_THRESHOLD in mallopt(3).
@@ -186,8 +186,8 @@ def exit_with_parent() -> None:
     """For a helper process of ours, which nothing else would stop if its parent is killed."""
 
     def watch(parent: int) -> None:
-        while os.getppid() == parent:
+        while posix.getppid() == parent:
             time.sleep(0.1)
-        os._exit(1)
+        posix._exit(1)
 
     threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()
