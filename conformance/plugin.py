@@ -81,7 +81,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         try:
             stash[PLAN] = _plan_from_options(config)
         except NoVerdictError as error:
-            pytest.exit(printable(str(error)), returncode=2)
+            if _has_options(config):
+                pytest.exit(printable(str(error)), returncode=2)
+            # The session may have none of our tests, so only those are stopped.
+            refused = Settings(refusal=printable(str(error)))
+            stash[PLAN] = Plan(refused, refused, {})
         stash[JUDGE] = Judge(stash[PLAN].settings)
     stash[SETTINGS], stash[_BUDGET] = stash[PLAN].settings, stash[JUDGE].hang_budget
     config.pluginmanager.register(_Controller(stash[PLAN], stash[JUDGE], stash[_HOLDS]))
@@ -119,6 +123,7 @@ class _Controller:
 
     def pytest_report_header(self) -> str:
         names = ", ".join(it.name for it in self._plan.settings.implementations)
+        names = "nothing" if self._plan.settings.refusal else names
         return printable(f"tcpreduce: cases and the world fixture test {names}")
 
     def pytest_unconfigure(self) -> None:
@@ -175,6 +180,9 @@ def world(
     The suite's own cases get the harness itself, and any other test its public part.
     """
     settings = pytestconfig.stash[SETTINGS]
+    if settings.refusal:
+        request.session.shouldstop = "tcpreduce has no implementation to test"
+        pytest.fail(settings.refusal, pytrace=False)
     with own_world.PATCHES.lifted(), ExitStack() as stack:
         built = [prepare(it, settings.rust_source, say) for it in settings.implementations]
         settings = pytestconfig.stash[SETTINGS] = replace(settings, implementations=built)
@@ -244,7 +252,7 @@ def pytest_runtest_makereport(
     elif report.failed and call.when == "call" and (own := item.stash.get(_OWN, None)):
         title = printable(f"transcript of {own.implementation.name}")
         report.sections.append((title, own_world.evidence(own)))
-    elif report.failed and (case := _case_of(item)):
+    elif report.failed and (case := _case_of(item)) and not item.config.stash[SETTINGS].refusal:
         result = CaseResult(
             case, "error", message="the suite itself failed", log=report.longreprtext
         )
@@ -255,6 +263,11 @@ def pytest_runtest_makereport(
 def _case_of(item: pytest.Item) -> Case | None:
     case = parameters_of(item).get("tcpreduce_case")
     return case if isinstance(case, Case) else None
+
+
+def _has_options(config: pytest.Config) -> bool:
+    given = options.without_prefix(config.option, _OPTIONS, _PREFIX)
+    return any(value == "" or value for value in vars(given).values())
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:
@@ -276,7 +289,9 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     elif given.python:
         implementation, names = from_class(given.python), ["--python", given.python]
     else:
-        implementation = load_config(given.config).find(*names) if names else REFERENCE
+        known = load_config(given.config)
+        implementation = known.find(*names) if names else known.default()
+        names = [implementation.name]
     wanted = settings_from(given, [implementation], names, command)
     wanted = replace(wanted, shows_log=config.option.capture == "no")
     if implementation is REFERENCE and not (given.case or given.known_failures):

@@ -37,6 +37,8 @@ class Settings:
     trigger_seconds: float = 9.0
     shrink_seconds: float = 5.0
     rust_source: str | None = None
+    # Why a pytest session that named no implementation cannot test the configured one.
+    refusal: str = ""
     # How the command line names these implementations: the words before `--`, and after it.
     typed_choice: list[str] = field(default_factory=list)
     typed_command: list[str] = field(default_factory=list)

@@ -9,7 +9,7 @@ from unittest import mock
 import freezegun
 import pytest
 
-from tests.command import ROOT, pytest_session
+from tests.command import ROOT, greeting_then, pytest_session
 
 UNANSWERED = """
 def test_a_call_that_fails(world):
@@ -31,6 +31,21 @@ def test_the_page_passes_a_right_port_and_fails_a_wrong_one(tmp_path):
     wrong = pytest_session(tmp_path, "-p", "conformance.plugin", "test_page.py", faulty).stdout
     assert "assert [37.0, 74.0] == [111, 222]" in wrong
     assert re.search(r"transcript of mutant:averages.*scripted 2 writes +0200\n", wrong, re.DOTALL)
+
+
+def test_with_no_option_the_configured_port_is_tested(tmp_path):
+    (tmp_path / "test_both.py").write_text(
+        "def test_unrelated(): pass\ndef test_ours(world): world.coordinator(1)\n"
+    )
+    config = tmp_path / "tcpreduce.toml"
+    config.write_text(f"[implementations]\nmine.command = '{greeting_then(tmp_path, 'exit')}'\n")
+    alone = pytest_session(tmp_path, "-p", "conformance.plugin").stdout
+    assert "transcript of mine" in alone
+    assert "1 failed, 1 passed" in alone
+    config.write_text(config.read_text() + "other.command = 'true'\n")
+    several = pytest_session(tmp_path, "-p", "conformance.plugin")
+    assert "has several implementations: mine, other" in several.stdout
+    assert (several.returncode, "1 passed, 1 error" in several.stdout) == (2, True)
 
 
 def test_frames_go_both_ways_and_a_close_is_seen(world):
