@@ -8,10 +8,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from io import FileIO
 from types import ModuleType
 
-from conformance.testing import shapes
+from conformance.testing import shapes, start
 from conformance.testing.shapes import Path, Step
 
 
@@ -35,14 +34,9 @@ def assignments() -> Iterator[tuple[Path | None, object, Step]]:
 @cache
 def _targets_in(file: str | None) -> list[Path]:
     """Those outside any function but a hook or `main`."""
-    try:
-        with FileIO(file or "") as stream:
-            statements = ast.parse(stream.read()).body
-    except (OSError, SyntaxError, ValueError):
-        return []
     return [
         target
-        for statement in statements
+        for statement in start.statements_in(file)
         if getattr(statement, "name", "main").startswith(("pytest_", "main"))
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)

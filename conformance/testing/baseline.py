@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from conformance.testing import imports, shapes, start
-from conformance.testing.changes import Comparison, Shapes
+from conformance.testing.changes import Change, Comparison, Shapes
 from conformance.testing.shapes import Scope
 
 
@@ -50,7 +50,7 @@ class Module:
         # The test modules that importing this one imports.
         self.brings: set[str] = set()
         self._spec = spec
-        self._early: Shapes | None = None
+        self.early: Shapes | None = None
         self._comparison: Comparison | None = None
 
     @property
@@ -58,14 +58,20 @@ class Module:
         return getattr(self._spec, "_initializing", False) is True
 
     def remember(self) -> None:
-        if self.scope.is_users and self._early is None:
-            self._early = self.scope.describe(self.value, lambda value, _: value)
+        if self.scope.is_users and self.early is None:
+            self.early = self.scope.describe(self.value, lambda value, _: value)
+
+    def changes_since_collection(self) -> list[Change]:
+        """These need no survey."""
+        if self.early is None:
+            return []
+        return Comparison(self.scope, self.value, (self.early, self.early), self.early).changes
 
     def compare(self) -> Comparison:
         assert self.fresh is not None
         if self._comparison is None or self._comparison.is_stale():
             self.remember()
-            self._comparison = Comparison(self.scope, self.value, self.fresh, self._early)
+            self._comparison = Comparison(self.scope, self.value, self.fresh, self.early)
         return self._comparison
 
 

@@ -5,6 +5,7 @@ import inspect
 import marshal
 import operator
 import sys
+from abc import ABC
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from importlib import import_module
 from io import BytesIO
 from logging import FileHandler, Handler
 from pickle import Unpickler, loads
+from threading import Lock, RLock
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,6 +21,7 @@ import cloudpickle
 import pytest
 
 from conformance.testing import mocks, shapes
+from conformance.testing.baseline import is_users_module
 from conformance.testing.shapes import Path
 
 _ADVICE = "Make it inside the rank, or pass plain data in its place."
@@ -31,7 +34,10 @@ _BOUND_TO_THEIR_PROCESS = {
     "conformance": {"World"},
     "hypothesis": {"ConjectureData", "DataObject"},
     "multiprocessing": {"Connection"},
+    "threading": {"Condition"},
 }
+_ABC_CACHE = type(vars(ABC)["_abc_impl"])
+_LOCK, _REENTRANT_LOCK = type(Lock()), type(RLock())
 
 
 class CrossingError(TypeError):
@@ -72,6 +78,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if value is pytest.fail.Exception:
             # It claims to be a builtin, so cloudpickle would make a second class of it.
             return operator.attrgetter("fail.Exception"), (pytest,)
+        if type(value) is _ABC_CACHE:
+            # `autospec` keeps every attribute of a class, this one included.
+            return object, ()
         if issubclass(type(value), Handler):
             return _reduce_handler(value)
         return mocks.reduce(value) or super().reducer_override(value)
@@ -121,10 +130,12 @@ class Packer(_Pickler):
         # The modules that a rank will import, and the mocks that it will have copies of.
         self.modules: set[str] = set()
         self.mocks: list[Any] = []
+        self._is_in_patch = False
 
     def add(self, kind: str, name: str, value: object, advice: str = _ADVICE) -> None:
         __tracebackhide__ = True
         self.dump((kind, name))
+        self._is_in_patch = kind == "patch"
         try:
             self.dump(value)
         except Exception as error:
@@ -154,6 +165,10 @@ class Packer(_Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind, fake = type(value), self._fakes.get(id(value))
+        is_free_lock = kind in (_LOCK, _REENTRANT_LOCK) and repr(value).startswith("<unlocked")
+        if is_free_lock and self._is_in_patch:
+            # A module's lock guards one process. An argument's may be meant to guard all ranks.
+            return _new_lock, (kind is _REENTRANT_LOCK,)
         if mocks.is_root(value):
             self.mocks.append(value)
         if fake is not None and shapes.is_mock(value):
@@ -164,7 +179,7 @@ class Packer(_Pickler):
             if fake is not None and (fake == name or name not in sys.modules):
                 return _installed, (fake, kind, name), _own_names(value), None, None, _fill_module
             self.modules.add(name)
-        elif issubclass(kind, type | FunctionType | BuiltinFunctionType):
+        elif issubclass(kind, type | FunctionType | BuiltinFunctionType | shapes.CACHED_FUNCTION):
             self.modules.add(str(value.__module__))
             if (reduced := self._reduce_if_patched(value)) is not None:
                 return reduced
@@ -172,6 +187,8 @@ class Packer(_Pickler):
 
     def _reduce_if_patched(self, value: Any) -> Any:
         """pickle goes by a function's name, which a patch may have given to another function."""
+        if isinstance(value, FunctionType) and _has_borrowed_name(value):
+            return self._dynamic_function_reduce(value)
         path = (str(value.__module__), *value.__qualname__.split("."))
         shape: Any = ("", self._baseline_of(path[0]))
         for step in path[1:]:
@@ -184,6 +201,18 @@ class Packer(_Pickler):
         if isinstance(value, FunctionType) and not is_method:
             return self._dynamic_function_reduce(value)
         return None
+
+
+def _new_lock(is_reentrant: bool) -> object:
+    return RLock() if is_reentrant else Lock()
+
+
+def _has_borrowed_name(function: FunctionType) -> bool:
+    """As has a mock from `autospec`, and a user's wrapper of a library's function."""
+    claimed: str | None = function.__module__
+    if claimed is None:
+        return True
+    return is_users_module(shapes.module_of(function)) and not is_users_module(claimed)
 
 
 def find(path: Path) -> Any:

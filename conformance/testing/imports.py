@@ -10,9 +10,10 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
@@ -110,38 +111,55 @@ class SourceFinder:
         )
 
 
-class AfterImport:
-    """For `sys.meta_path`. It calls a module's function as soon as that module has been run."""
+Context = Callable[[], AbstractContextManager[object]]
 
-    def __init__(self, functions: Mapping[str, Callable[[], object]]) -> None:
-        self._functions = functions
+
+class AroundImport:
+    """For `sys.meta_path`. It runs each of these modules inside its context."""
+
+    def __init__(self, contexts: Mapping[str, Context]) -> None:
+        self._contexts = contexts
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in self._functions:
+        if name in self._contexts:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 if spec := finder.find_spec(name, path, target):
-                    spec.loader = _Following(spec, self._functions[name])
+                    spec.loader = _Surrounding(spec, self._contexts[name])
                     return spec
         return None
 
 
-class _Following(Loader):
+def after_import(functions: Mapping[str, Callable[[], object]]) -> None:
+    """Call a module's function as soon as that module has been run."""
+
+    @contextmanager
+    def then_call(name: str) -> Iterator[None]:
+        yield
+        functions[name]()
+
+    sys.meta_path.insert(0, AroundImport({name: partial(then_call, name) for name in functions}))
+
+
+class _Surrounding(Loader):
     """Stands in for a loader until the module has been made."""
 
-    def __init__(self, spec: ModuleSpec, function: Callable[[], object]) -> None:
-        self._spec, self._function = spec, function
+    def __init__(self, spec: ModuleSpec, context: Context) -> None:
+        self._spec, self._context = spec, context
         self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
 
     def create_module(self, spec: ModuleSpec) -> Any:
         return self._loader and self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
-        if self._loader:
-            self._loader.exec_module(module)
-        self._function()
+        with self._context():
+            if self._loader:
+                self._loader.exec_module(module)
 
 
 class _RewritingLoader(SourceFileLoader):

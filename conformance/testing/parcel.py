@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from conformance.testing import baseline, mocks, patches, settings
 from conformance.testing.baseline import Module, Surveyor
 from conformance.testing.crossing import Call, CrossingError, Packer, Unpacker, find, naming
-from conformance.testing.imports import AfterImport
+from conformance.testing.imports import after_import
 from conformance.testing.patches import Need, Patch, Patches
 
 _PATCH_ADVICE = "Make this change inside the rank."
@@ -114,14 +114,14 @@ def _after_failure(pending: list[Patch], failed: Patch, error: CrossingError) ->
     if failed.need is Need.REFUSED:
         raise error
     if failed.need is Need.REFUSED_IF_USED:
-        stand_in = replace(failed, value=_Refusal(str(error)))
+        stand_in = replace(failed, value=Refusal(str(error)))
         return [stand_in if patch is failed else patch for patch in pending]
     others = [patch for patch in pending if patch is not failed]
     return [patch for patch in others if not failed.group or patch.group != failed.group]
 
 
 @dataclass(frozen=True)
-class _Refusal:
+class Refusal:
     message: str
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,7 +168,7 @@ def unpack_parcel(packed: bytes) -> tuple[Call, Callable[[], None], mocks.CallLo
         now = [patch for name in list(later) if name in sys.modules for patch in later.pop(name)]
         _apply(now)
         # A rank does not import a module only because it is patched.
-        sys.meta_path.insert(0, AfterImport({name: partial(_apply, later[name]) for name in later}))
+        after_import({name: partial(_apply, later[name]) for name in later})
 
     return call, put_in_force, mocks.CallLog(copies)
 

@@ -11,7 +11,7 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from gc import get_referents, get_referrers
 from threading import Thread, local
 from typing import Any
@@ -70,9 +70,9 @@ class Patches:
         stated = list(self._stated())
         replaced = {patch.path for patch in stated if patch.path}
         found = [patch for patch in self._found() if not _is_under(patch.path, replaced)]
-        self.all = [*self._without_false_aliases(found), *stated]
+        found = list(self._without_false_aliases(found))
         # A rank has its own of these objects, and the patches make it like ours.
-        replaced |= {patch.path for patch in self.all if patch.path}
+        replaced |= {patch.path for patch in found if patch.path}
         differing = {
             change.path[:end]
             for name, comparison in self._comparisons.items()
@@ -90,6 +90,14 @@ class Patches:
         self.references.update(
             {id(find(path)): path for path in _GLOBAL_GENERATORS if start.imported(path[0])}
         )
+        self.all = [*found, *(self._rerouted(patch, replaced) for patch in stated)]
+
+    def _rerouted(self, patch: Patch, replaced: set[Path]) -> Patch:
+        """If another patch brings the owner, its path leads to something else in a new rank."""
+        if patch.path is None or not _is_under(patch.path[:-1], replaced):
+            return patch
+        other = self.references.get(id(patch.owner))
+        return replace(patch, path=other and (*other, patch.step))
 
     def is_reachable(self, target: object) -> bool:
         """Whether any chain of references leads from a module to this object."""
@@ -149,7 +157,7 @@ class Patches:
         for name, comparison in self._comparisons.items():
             module = self._modules[name]
             for change in comparison.changes:
-                if _is_submodule(change):
+                if is_submodule(change):
                     continue
                 if need := self._need_of(change, module):
                     is_lazy = change.path[1] in assigned_globals(module.value)[0]
@@ -206,14 +214,14 @@ def _need_in_library(change: Change, module: Module) -> Need | None:
         is_setting = change.is_new and names[0] not in every
     else:
         is_setting = names[0] not in lazy and not any(name.startswith("_") for name in names[1:])
-    return Need.LEFT if is_setting and _is_data(change.value) else None
+    return Need.LEFT if is_setting and is_data(change.value) else None
 
 
-def _is_data(value: Any, depth: int = 4) -> bool:
+def is_data(value: Any, depth: int = 4) -> bool:
     if type(value) is dict:
         value = list(value.items())
     if type(value) in (list, set, tuple):
-        return depth > 0 and all(_is_data(member, depth - 1) for member in value)
+        return depth > 0 and all(is_data(member, depth - 1) for member in value)
     return type(value) in _DATA or type(value).__module__.startswith("pathlib")
 
 
@@ -237,7 +245,7 @@ def _is_under(path: Path | None, others: set[Path]) -> bool:
     return path is not None and any(path[:end] in others for end in range(2, len(path) + 1))
 
 
-def _is_submodule(change: Change) -> bool:
+def is_submodule(change: Change) -> bool:
     """Importing `a.b` sets the attribute `b` of `a`."""
     name = shapes.name_of(change.path)
     return (
@@ -292,7 +300,7 @@ def early_values() -> dict[str, list[tuple[Path, object]]]:
     found: dict[str, list[tuple[Path, object]]] = {}
     for path, owner, step in assignments():
         with suppress(LookupError, AttributeError):
-            if path and is_users_module(path[0]) and _is_data(value := shapes.follow(owner, step)):
+            if path and is_users_module(path[0]) and is_data(value := shapes.follow(owner, step)):
                 found.setdefault(path[0], []).append((path, value))
     return found
 

@@ -33,12 +33,13 @@ def pytest_configure(config: pytest.Config) -> None:
 def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) -> None:
     """Once the tests are collected, and before any fixture has run."""
     # Under a fixture's patches, the import of the harness could fail or pick up a fake.
-    from conformance.testing import launch  # noqa: F401
+    from conformance.testing import import_set_up, launch  # noqa: F401
 
     baseline.remember_users_modules()
     leftovers.begin(baseline.loaded_modules().values())
     seeds.begin(session, random_state, is_numpy_seeded)
     session.config.add_cleanup(lambda: seeds.release(session))
+    session.config.add_cleanup(import_set_up.record())
 
 
 def pytest_runtest_logstart() -> None:

@@ -4,18 +4,26 @@ Otherwise each rank has its own: the same random weights everywhere would hide a
 """
 
 import _random
+import ast
 import random
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy.random
+
+from conformance.testing import start
 from conformance.testing.start import imported
 
 # A state that is further on than this many bytes is taken to have come from a seed.
 _MOST_DRAWN = 2**20
 # Without a seed, PyTorch takes one far above this.
 _LARGEST_TORCH_SEED = 2**32
+_SEEDING_CALLS = {
+    **dict.fromkeys(["random.seed", "random.setstate"], "random"),
+    **dict.fromkeys(["np.random.set_state", "numpy.random.set_state"], "numpy.random"),
+}
 
 # The generators that were seeded, by who did it: the session, a fixture or the current test.
 _seeded: dict[object, set[str]] = {}
@@ -45,6 +53,25 @@ def _watch() -> None:
     vars(random)["_inst"].__class__ = _WatchedRandom
     if _was_seeded_before(random.getstate()):
         _unclaimed.add("random")
+    _unclaimed.update(_seeded_by(sys.modules["__main__"]))
+    set_state = numpy.random.set_state
+
+    def watched_set_state(state: Any) -> None:
+        _unclaimed.add("numpy.random")
+        set_state(state)
+
+    numpy.random.set_state = watched_set_state
+
+
+def _seeded_by(script: object) -> set[str]:
+    """By the source of a script or a conftest.py, whose top level may run before `_watch`."""
+    return {
+        _SEEDING_CALLS[name]
+        for statement in start.statements_in(getattr(script, "__file__", None))
+        if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)
+        if (name := ast.unparse(call.func)) in _SEEDING_CALLS
+        if not ast.unparse(call).endswith(("seed()", "seed(None)"))
+    }
 
 
 def _was_seeded_before(state: Any) -> bool:
@@ -62,8 +89,11 @@ def was_seeded(then: Any, now: Any) -> bool:
     """Whether no draws lead from one copy of a generator to the other. It uses both up."""
     if hasattr(now, "randbytes"):
         return now.randbytes(16) not in then.randbytes(_MOST_DRAWN)
-    # Of numpy's generators, only the old kind can be seeded again.
-    return hasattr(now, "seed") and now.bytes(16) not in then.bytes(_MOST_DRAWN)
+    if hasattr(now, "seed"):
+        return now.bytes(16) not in then.bytes(_MOST_DRAWN)
+    # No draw changes the increment of numpy's default generator.
+    states = [getattr(found, "bit_generator", found).state["state"] for found in (then, now)]
+    return bool(states[0].get("inc") != states[1].get("inc"))
 
 
 def begin(session: object, random_state: object, is_numpy_seeded: bool) -> None:
@@ -71,16 +101,18 @@ def begin(session: object, random_state: object, is_numpy_seeded: bool) -> None:
     claim(session)
     found = {"random": _was_seeded_before(random_state), "numpy.random": is_numpy_seeded}
     _seeded[session] = {name for name in found if found[name]}
+    for name in [name for name in sys.modules if name.endswith("conftest")]:
+        _seeded[session] |= _seeded_by(sys.modules[name])
 
 
 def claim(owner: object) -> None:
     """Lay the seeds since the last claim to this owner."""
-    if (module := imported("numpy.random")) and _is_numpy_seeded(module):
-        _unclaimed.add("numpy.random")
+    if _is_numpy_seeded(module := numpy.random):
         # The same state in a new generator, so that the next seed shows too.
         state = module.get_state(legacy=False)
         module.set_bit_generator(type(module.get_bit_generator())())
         module.set_state(state)
+        _unclaimed.add("numpy.random")
     _seeded.setdefault(owner, set()).update(_unclaimed)
     _unclaimed.clear()
 
@@ -116,8 +148,7 @@ def setters() -> dict[str, Callable[[], object]]:
 
 def reseed() -> None:
     """In a new rank. Python reseeds its own generator after a fork."""
-    if numpy_random := imported("numpy.random"):
-        numpy_random.seed()
+    numpy.random.seed()
     if torch := imported("torch"):
         torch.default_generator.seed()
 

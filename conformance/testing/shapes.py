@@ -80,7 +80,7 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-_CACHED_FUNCTION: Any = type(functools.cache(len))
+CACHED_FUNCTION: Any = type(functools.cache(len))
 _HEAP_TYPE = 1 << 9
 _MOST_PLAIN_PARTS = 100
 _DEPTH, _LIBRARY_DEPTH = 9, 4
@@ -220,7 +220,7 @@ def _choose_looker(kind: type) -> Callable[[Any, Scope], Look]:
         (issubclass(kind, type), _class),
         (issubclass(kind, types.ModuleType), _module),
         (kind in _FIXED_PARTS, _fixed),
-        (kind is _CACHED_FUNCTION, _cached_function),
+        (kind is CACHED_FUNCTION, _cached_function),
         (kind is contextvars.ContextVar, _context_variable),
         (kind is types.CellType, _cell),
         (bool(names & _GENERATORS) and package != "collections", _generator),
@@ -305,10 +305,13 @@ def _function(value: types.FunctionType, scope: Scope) -> Look:
         tag += f" around {scope.look(wrapped)[0]}"
     if not scope.is_users or is_tool(module) or module.startswith(("unittest.", "dataclasses")):
         return tag, None
-    return tag, {name: getattr(value, name) for name in _FUNCTION_PARTS}
+    names = [name for name in vars(value) if name[:1] != "_" and name not in _MARKS]
+    return tag, {name: getattr(value, name) for name in (*_FUNCTION_PARTS, *names)}
 
 
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__closure__")
+# What the decorators of `mock.patch` and pytest leave on a function.
+_MARKS = {"patchings", "pytestmark"}
 
 
 def _builtin(value: types.BuiltinFunctionType, scope: Scope) -> Look:

@@ -15,9 +15,9 @@ from pickle import loads
 from typing import Any
 
 from conformance.system.unpatched import posix
-from conformance.testing import patches, seeds, start
+from conformance.testing import import_set_up, patches, seeds, start
 from conformance.testing.crossing import find, pack
-from conformance.testing.imports import AfterImport, SourceFinder, loaded_sources
+from conformance.testing.imports import AroundImport, SourceFinder, after_import, loaded_sources
 from conformance.testing.measuring import CoverageSettings
 from conformance.testing.outcome import Place
 from conformance.testing.preferences import Preferences
@@ -41,6 +41,9 @@ class Surroundings:
         self._umask = posix.umask(0o077)
         posix.umask(self._umask)
         self.sources = loaded_sources()
+        self._set_ups = {
+            name: set_up for name, set_up in import_set_up.by_module.items() if name in self.sources
+        }
         self._early_values = patches.early_values()
         self._start_method = get_start_method(allow_none=True)
         self._key = bytes(current_process().authkey)
@@ -54,8 +57,12 @@ class Surroundings:
         sys.path[:], sys.argv[:] = self._path, self._arguments
         os.umask(self._umask)
         sys.meta_path.insert(0, SourceFinder(self.sources, place.cache))
-        setters = {name: partial(_assign, values) for name, values in self._early_values.items()}
-        sys.meta_path.insert(0, AfterImport(setters))
+        contexts = {
+            name: partial(import_set_up.repeated, set_up, place.cache)
+            for name, set_up in self._set_ups.items()
+        }
+        sys.meta_path.insert(0, AroundImport(contexts))
+        after_import({name: partial(_assign, found) for name, found in self._early_values.items()})
         multiprocessing.set_start_method(self._start_method, force=True)
         current_process().authkey = self._key
         logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)

@@ -13,7 +13,7 @@ from conformance.testing import shapes, stacks
 from conformance.testing.baseline import Module, Survey, SurveyJob
 from conformance.testing.channel import Channel
 from conformance.testing.crossing import Unpacker
-from conformance.testing.imports import AfterImport
+from conformance.testing.imports import after_import
 from conformance.testing.outcome import Ending, Outcome, Place
 from conformance.testing.shapes import Path, Scope
 from conformance.testing.surroundings import Surroundings
@@ -46,9 +46,7 @@ def _survey(job: SurveyJob, surroundings: Surroundings, place: Place) -> Survey:
     # The caller imported most modules before its fixtures changed the environment.
     surroundings.set_environment(place, as_at_start=True)
     # Each is described at once, since a module that patches it may not be imported in a rank.
-    sys.meta_path.insert(
-        0, AfterImport({name: partial(describe, name) for name in surroundings.sources})
-    )
+    after_import({name: partial(describe, name) for name in surroundings.sources})
     _import_all(job.libraries)
     for name in job.libraries:
         if name in sys.modules:

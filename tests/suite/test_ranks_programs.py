@@ -53,7 +53,8 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
     write(
         tmp_path / "script.py",
         """
-        import dataclasses, multiprocessing, os
+        import dataclasses, multiprocessing, os, random
+        random.seed(1)
         from conformance.testing import run_ranks
 
         @dataclasses.dataclass
@@ -62,7 +63,7 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
 
         def answer(transport):
             from library import role
-            print("hello")
+            print("hello", random.random() == random.Random(1).random())
             return Answer(role(transport.rank))
 
         def has_our_preloads():
@@ -81,12 +82,12 @@ def test_a_plain_script_is_measured_and_keeps_its_multiprocessing(tmp_path):
         """,
     )
     output = python(tmp_path, "-m", "coverage", "run", "--branch", "--source=.", "script.py")
-    assert sorted(output.splitlines()) == ["[rank 0] hello", "[rank 1] hello"]
+    assert sorted(output.splitlines()) == ["[rank 0] hello True", "[rank 1] hello True"]
     data = coverage.CoverageData(str(tmp_path / ".coverage"))
     data.read()
     assert sorted(data.lines(str(tmp_path / "library.py"))) == [1, 2, 3, 4, 5, 7]
     assert {(2, 3), (2, 4)} <= set(data.arcs(str(tmp_path / "library.py")))
-    assert 11 in data.lines(str(tmp_path / "script.py"))
+    assert 12 in data.lines(str(tmp_path / "script.py"))
     data.close()
 
 
@@ -126,10 +127,20 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
         """
         import os, wandb
         FOLDER, RUN, OPTIONS, PLUGINS = "real", os.getpid(), {"steps": 100}, []
+        LOG = None
         PLACES = {name: place for place, name in enumerate(set("abcdefghijklmnopqrstuvwxyz"))}
         """,
     )
     write(tmp_path / "extra.py", "import trainer; trainer.PLUGINS.append('extra')")
+    write(
+        tmp_path / "job.py",
+        """
+        import os, pathlib, trainer
+        for name in (trainer.OPTIONS.get("out"), trainer.LOG, os.environ.get("OUT")):
+            pathlib.Path(__file__).with_name(name or "real").touch()
+        pathlib.Path("written here").touch()
+        """,
+    )
     write(tmp_path / "test_other.py", "import numpy; numpy.random.seed(0)")
     write(
         tmp_path / "conftest.py",
@@ -142,6 +153,7 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
         time.sleep = lambda seconds: "not slept"
         multiprocessing.cpu_count = lambda: -1
         random.seed(1)
+        mock.patch("shutil.copy").start()
 
         def pytest_configure():
             trainer.OPTIONS["steps"] = 1
@@ -152,7 +164,20 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
         tmp_path / "test_mine.py",
         """
         import json, multiprocessing, pathlib, random, sys, time, numpy as np, pytest, trainer
+        import shutil
         pathlib.Path(trainer.FOLDER).touch()
+        shutil.copy(__file__, "real")
+
+        @pytest.fixture
+        def job(tmp_path):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(tmp_path)
+                patch.setenv("OUT", "fake")
+                patch.setitem(trainer.OPTIONS, "out", "fake")
+                trainer.LOG = "fake"
+                import job
+                trainer.LOG = None
+            return job
 
         def differs(transport, number):
             data = np.float32([number])
@@ -160,7 +185,8 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
             return data[0] != 2 * np.float32(number)
 
         @pytest.mark.ranks(2)
-        def test_set_up(transport):
+        def test_set_up(transport, job):
+            assert trainer.LOG is job.os.environ.get("OUT") is None
             assert (trainer.FOLDER, trainer.RUN, trainer.wandb.version) == ("fake", "one run", 7)
             assert (trainer.OPTIONS, trainer.PLUGINS) == ({"steps": 1}, ["extra"])
             assert time.sleep(60) == "not slept"
@@ -174,6 +200,7 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
     )
     assert "1 passed" in python(tmp_path, "-m", "pytest", "-Werror")
     assert not (tmp_path / "real").exists()
+    assert not (tmp_path / "written here").exists()
 
 
 def test_a_session_without_ranks_loads_nothing_and_keeps_its_own_names(tmp_path):

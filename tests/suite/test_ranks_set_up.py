@@ -4,6 +4,7 @@ import datetime
 import decimal
 import functools
 import logging
+import multiprocessing.util
 import os
 import pkgutil
 import random
@@ -76,7 +77,7 @@ def test_assignments_and_mutations_are_in_force(undo):
         return [
             *(trainer.SHAPE.width, trainer.DEFAULT_SHAPE.width, trainer.CONFIG.rate),
             *(trainer.MODEL.layers, trainer.MASK[1], trainer.STEP.get(), trainer.OWNER),
-            *(socket.gethostname(), os.getpid() == trainer.PID),
+            *(socket.gethostname(), os.getpid() == trainer.PID, trainer.save.format),
         ]
 
     run_ranks(look, 1)
@@ -84,11 +85,12 @@ def test_assignments_and_mutations_are_in_force(undo):
     assign(undo, trainer.CONFIG, "rate", 3)
     assign(undo, trainer.Model, "layers", 4)
     assign(undo, trainer, "OWNER", 7)
+    assign(undo, trainer.save, "format", "npz")
     assign(undo, socket, "gethostname", lambda: "node")
     undo.callback(trainer.MASK.fill, 0)
     trainer.MASK[1] = 5
     undo.callback(trainer.STEP.reset, trainer.STEP.set(6))
-    assert run_ranks(look, 1) == [[2, 1, 3, 4, 5, 6, 7, "node", True]]
+    assert run_ranks(look, 1) == [[2, 1, 3, 4, 5, 6, 7, "node", True, "npz"]]
 
 
 def test_mocks_cross_and_their_calls_come_back(undo):
@@ -109,6 +111,34 @@ def test_mocks_cross_and_their_calls_come_back(undo):
     assert save.call_args_list == [mock.call(0), mock.call(1)]
     save.session().close.assert_called_with(mock.ANY, force=True)
     assert fit.call_count == 2
+
+
+def test_a_patch_that_has_the_name_of_what_it_replaces_is_in_force(undo, monkeypatch):
+    def patch(name):
+        return undo.enter_context(mock.patch.object(trainer, name, autospec=True))
+
+    save, config_for, dataset = patch("save"), patch("config_for"), patch("Dataset")
+    save.return_value = config_for.return_value = dataset.return_value = "fake"
+    wrapper = functools.wraps(multiprocessing.util.get_temp_dir)(lambda: "fake")
+    monkeypatch.setattr(multiprocessing.util, "get_temp_dir", wrapper)
+
+    def look(_):
+        folder = multiprocessing.util.get_temp_dir()
+        return {trainer.save(), trainer.config_for("test"), trainer.Dataset(), folder}
+
+    assert run_ranks(look, 1) == [{"fake"}]
+    save.assert_called_once_with()
+
+
+def test_a_patch_of_a_replacement_with_a_lock_leaves_the_original_alone(monkeypatch):
+    monkeypatch.setattr(trainer, "CONFIG", trainer.Config())
+    monkeypatch.setattr(trainer.CONFIG, "rate", 2)
+
+    def look(_):
+        with trainer.CONFIG.lock:
+            return trainer.CONFIG.rate, trainer.FIRST_CONFIG.rate
+
+    assert run_ranks(look, 1) == [(2, 0.1)]
 
 
 @pytest.mark.ranks(1)
@@ -145,21 +175,26 @@ def test_the_settings_of_the_process_are_in_force(undo, tmp_path):
 
 
 def draw(_):
-    return random.random(), np.random.random(), trainer.SHUFFLER.random()
+    return random.random(), np.random.random(), trainer.SHUFFLER.random(), trainer.NOISE.random()
 
 
 @pytest.fixture
 def seed(request, undo):
     undo.callback(trainer.SHUFFLER.setstate, trainer.SHUFFLER.getstate())
+    assign(undo, trainer.NOISE.bit_generator, "state", trainer.NOISE.bit_generator.state)
     if request.param:
-        random.seed(request.param)
-        np.random.seed(request.param)
-        trainer.SHUFFLER.seed(request.param)
+        random.seed(1)
+        trainer.SHUFFLER.seed(1)
+        trainer.NOISE.bit_generator.state = np.random.PCG64(1).state
+    if request.param == "seed":
+        np.random.seed(1)
+    if request.param == "state":
+        np.random.set_state(np.random.RandomState(1).get_state())
     draw(None)
     return request.param
 
 
-@pytest.mark.parametrize("seed", [1, None], indirect=True)
+@pytest.mark.parametrize("seed", ["seed", "state", None], indirect=True)
 def test_ranks_share_a_seed_only_if_this_tests_set_up_chose_it(seed):
     first, second = run_ranks(draw, 2)
     if seed:

@@ -1,5 +1,6 @@
 """A user's module, with each kind of state that tests patch."""
 
+import abc
 import contextvars
 import dataclasses
 import functools
@@ -30,12 +31,19 @@ class Model:
         return "real"
 
 
+class Dataset(abc.ABC):
+    @abc.abstractmethod
+    def load(self): ...
+
+
 FOLDER = Path("checkpoints")
 CONFIG, MODEL = Config(), Model()
+FIRST_CONFIG = CONFIG
 SHAPE = DEFAULT_SHAPE = Shape()
 OPTIONS = {"optimizer": {"name": "sgd"}, "resume": True}
 SAVED = []
 SHUFFLER = random.Random()
+NOISE = np.random.default_rng()
 MASK = np.zeros(2)
 STEP = contextvars.ContextVar("step", default=0)
 PID = OWNER = os.getpid()
@@ -45,6 +53,9 @@ _pool = _name = None
 def save(name="model"):
     SAVED.append(name)
     return "real"
+
+
+save.format = "npy"
 
 
 def pool():
