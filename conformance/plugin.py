@@ -290,6 +290,8 @@ def _plan_from_options(config: pytest.Config) -> Plan:
         implementation, names = from_class(given.python), ["--python", given.python]
     else:
         known = load_config(given.config)
+        # As in `pytest port/tests`, pytest may have been started outside the project.
+        known = known if known.path else load_config(start=config.rootpath)
         implementation = known.find(*names) if names else known.default()
         names = [implementation.name]
     wanted = settings_from(given, [implementation], names, command)

@@ -97,7 +97,8 @@ class Lifecycle:
         cause = self._ended_by
         if cause is None:
             raise TransportError(
-                "another thread is using this transport, and a collective call needs it alone"
+                "a collective call needs the transport alone, but another thread is using it "
+                "or an earlier call was cut short"
             )
         self._wind_down()
         if isinstance(cause, str):

@@ -15,6 +15,7 @@ from conformance.runner.settings import Settings
 from conformance.runner.textfile import read_text
 
 _INTEROP = "interop"
+_THOROUGH = " --thorough"
 
 
 class ListRewriter:
@@ -28,6 +29,7 @@ class ListRewriter:
         self._is_named = is_named
         names = [" ".join(member.name.split()) for member in settings.implementations]
         self._owner = " ".join([_INTEROP if settings.interop else "run", *sorted(names)])
+        self._depth = _THOROUGH if settings.thorough else ""
         if str(path).startswith(known_failures.SHIPPED_PREFIX):
             raise NoVerdictError(
                 f"cannot write {path}: it is shipped with the suite", "name a file"
@@ -36,7 +38,10 @@ class ListRewriter:
 
     def write(self, results: list[CaseResult]) -> None:
         # The user may have edited the list during the run.
-        write_text(self._path, known_failures.updated_text(self._old_text(), results, self._owner))
+        old = self._old_text()
+        is_own = bool(known_failures.owner_of(old)) or self._is_configured()
+        new = known_failures.updated_text(old, results, self._owner + self._depth, is_own=is_own)
+        write_text(self._path, new)
 
     def _old_text(self) -> str:
         text = read_text(self._path) if is_stored(self._path) else ""
@@ -50,12 +55,16 @@ class ListRewriter:
 
     def _require_owner(self, text: str, globs: list[str]) -> None:
         """The configuration says whose list it is. Failing that, its heading does."""
-        if not self._settings.interop and self._is_list_of(self._settings.implementations[0]):
+        headed = known_failures.owner_of(text) or ""
+        if headed.endswith(_THOROUGH) and not self._depth:
+            hint = "add --thorough, or keep another list for runs without it"
+            raise self._refusal("its cases may fail only under --thorough", hint)
+        if self._is_configured():
             return
         for name in self._configured_owners():
             raise self._refusal(f"it is the list of {name}", f"write it with `run {name}`")
         claim = f"if it is this run's, head it with: {known_failures.heading(self._owner)}"
-        if owner := known_failures.owner_of(text):
+        if owner := headed.removesuffix(_THOROUGH):
             if not self._covers(owner):
                 raise self._refusal(f"it is the list of `{owner}`", claim)
         elif self._settings.interop:
@@ -64,6 +73,9 @@ class ListRewriter:
         elif not self._is_named:
             hint = "name the implementation that it belongs to, even if that is the reference"
             raise self._refusal("this run would judge the reference", hint)
+
+    def _is_configured(self) -> bool:
+        return not self._settings.interop and self._is_list_of(self._settings.implementations[0])
 
     def _covers(self, owner: str) -> bool:
         """A larger matrix runs every case of a smaller one."""

@@ -26,6 +26,9 @@ def find_bug(error: BaseException) -> BaseException | None:
 def _is_bug(error: BaseException) -> bool:
     if _is_built_in(error, *_UNLESS_CHOSEN):
         return not _is_chosen(error)
+    # A failed lookup may report a bad peer index, but not in place of another kind of error.
+    if _is_built_in(error, LookupError) and error.__context__:
+        return not (isinstance(error.__context__, LookupError) or _is_chosen(error))
     return _is_built_in(error, *_ALWAYS)
 
 

@@ -88,13 +88,17 @@ def load_config(path: Path | None = None, start: Path | None = None) -> Config:
     start = start or Path.cwd()
     for folder in (start, *start.parents):
         own, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
-        if own.is_file():
-            return _Reader(own).config()
+        # A link that points nowhere is an error, and not the absence of a configuration.
+        config = _Reader(own).config() if own.is_file() or own.is_symlink() else None
+        if config and config.implementations:
+            return config
         # A pyproject.toml that is broken elsewhere is no concern of ours.
         if shared.is_file() and b"tcpreduce" in read_start(shared).replace(b"\0", b""):
-            config = _Reader(shared).config()
-            if config.implementations:
-                return config
+            in_pyproject = _Reader(shared).config()
+            if in_pyproject.implementations:
+                return in_pyproject
+        if config:
+            return config
     return Config(None, {})
 
 
@@ -106,7 +110,10 @@ class _Reader:
     def config(self) -> Config:
         document = parse_toml(self._text, self._path)
         if self._path.name == "pyproject.toml":
-            document = self._table(document.get("tool", {}), "tool").get("tcpreduce", {})
+            tools = self._table(document.get("tool", {}), "tool")
+            for name in tools.keys() & {"tcpreduce-conformance", "tcpreduce_conformance"}:
+                raise self._error(f"unknown table tool.{name}", "write tool.tcpreduce", name)
+            document = tools.get("tcpreduce", {})
         self._check_keys(self._table(document, "tcpreduce"), ("implementations",))
         tables = self._table(document.get("implementations", {}), "implementations")
         return Config(self._path, {name: self._entry(name, tables[name]) for name in tables})

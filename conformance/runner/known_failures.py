@@ -75,8 +75,13 @@ def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
     raise NoVerdictError(f"{place}: {glob} matches no case", hint)
 
 
-def updated_text(old_text: str, results: Sequence[CaseResult], owner: str) -> str:
-    """The list with these failures added, and without the lines that a pass has made stale."""
+def updated_text(
+    old_text: str, results: Sequence[CaseResult], owner: str, *, is_own: bool = True
+) -> str:
+    """The list with these failures added, and without the lines that a pass has made stale.
+
+    Unless the list is known to be the owner's, every such line stays as a comment.
+    """
     # A listed case gets a fresh process, so one that fails only in a reused process would pass.
     passes = [
         result for result in results if result.outcome == "pass" or result.is_only_when_reused
@@ -92,7 +97,7 @@ def updated_text(old_text: str, results: Sequence[CaseResult], owner: str) -> st
         comment = line.partition("#")[2].strip()
         if _glob_of(line) not in stale and not _HEADING_LINE.match(line):
             lines.append(line)
-        elif _glob_of(line) and comment not in needless:
+        elif _glob_of(line) and not (is_own and comment in needless):
             lines.append(f"# no longer listed: {line.strip()}")
             needless.add(comment)
     for result in results:

@@ -66,6 +66,18 @@ def test_with_no_name_the_configured_port_is_judged(tmp_path, monkeypatch):
         assert "the adapter of mine failed `hello`" in refusal_of(verb)
 
 
+def test_a_configuration_that_is_nearly_right_is_not_taken_for_none(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    own, shared = tmp_path / "tcpreduce.toml", tmp_path / "pyproject.toml"
+    shared.write_text('[tool.tcpreduce-conformance.implementations.mine]\ncommand = "x"')
+    assert "pyproject.toml:1: unknown table" in refusal_of("run")
+    shared.write_text('[tool.tcpreduce.implementations.mine]\ncommand = "x"')
+    own.symlink_to("gone")
+    assert "cannot read" in refusal_of("run")
+    (tmp_path / "gone").touch()
+    assert chosen_without_a_name() == "mine"
+
+
 def test_with_several_ports_and_no_name_they_are_listed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = '[tool.tcpreduce.implementations]\none.command = "x"\ntwo.command = "y"\n'

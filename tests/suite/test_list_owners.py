@@ -86,7 +86,19 @@ def test_a_list_of_nobodys_is_changed_only_by_a_run_that_names_its_port():
     KNOWN.write_text("mismatch.*\nsum.*\n")
     assert "this run would judge the reference" in refusal_of("run", WRITE)
     assert "it lists cases of `run`" in refusal_of("interop", "reference", WRITE)
-    assert rewritten(Settings(), "sum.*") == "# Known failures of: run reference\nsum.*\n"
+    # The name may still be the wrong one, so even a line with no comment is kept as one.
+    kept = "# Known failures of: run reference\n# no longer listed: mismatch.*\nsum.*\n"
+    assert rewritten(Settings(), "sum.*") == kept
+
+
+def test_a_default_run_does_not_rewrite_the_list_of_a_thorough_one():
+    Path("tcpreduce.toml").write_text(CONFIG)
+    thorough = Settings([load_config().find("mine")], thorough=True)
+    for _ in range(2):
+        assert rewritten(thorough, "time.idle").startswith(
+            "# Known failures of: run mine --thorough"
+        )
+    assert "only under --thorough" in refusal_of("run", "mine", WRITE)
 
 
 def test_a_matrix_may_grow_but_not_shrink():

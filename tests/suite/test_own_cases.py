@@ -43,7 +43,9 @@ def test_with_no_option_the_configured_port_is_tested(tmp_path):
     assert "transcript of mine" in alone
     assert "1 failed, 1 passed" in alone
     config.write_text(config.read_text() + "other.command = 'true'\n")
-    several = pytest_session(tmp_path, "-p", "conformance.plugin")
+    # From outside the project, the configuration is found through pytest's root folder.
+    (tmp_path / "pytest.ini").touch()
+    several = pytest_session(tmp_path.parent, "-p", "conformance.plugin", tmp_path)
     assert "has several implementations: mine, other" in several.stdout
     assert (several.returncode, "1 passed, 1 error" in several.stdout) == (2, True)
 

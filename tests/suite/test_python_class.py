@@ -155,6 +155,7 @@ def handling(first, then):
         ("def f(): x += 1\nf()", UnboundLocalError),
         ("None.close()", AttributeError),
         ("import nowhere", ModuleNotFoundError),
+        (handling("raise OSError", "raise OSError('{rank}: {e}'.format(e=error))"), KeyError),
         ("def f(): f()\nf()", RecursionError),
         ("len(1, 2)", TypeError),
         ("raise ValueError('rank ' + 1)", TypeError),

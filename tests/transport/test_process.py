@@ -162,7 +162,10 @@ def test_two_signals_at_once_leave_no_round_half_done():
     with coordinator, worker:
         with pytest.raises(KeyboardInterrupt):
             interrupted_round()
-        with pytest.raises(TransportError, match="earlier error: KeyboardInterrupt"):
+        # A tracer such as coverage.py lets the second signal in before the first is recorded.
+        with pytest.raises(
+            TransportError, match=r"earlier (error: KeyboardInterrupt|call was cut)"
+        ):
             worker.allreduce_sum(floats(200))
 
 
