@@ -159,13 +159,12 @@ def test_two_signals_at_once_leave_no_round_half_done():
 
     coordinator, worker = loopback_pair()
     worker._peers[0].read_whole = deliver_both  # once the frame is out
-    with coordinator, worker:
+    # A tracer such as coverage.py lets the second signal in before the first is recorded. The call
+    # then seems to be running still, so `close` leaves its socket to it.
+    with coordinator, worker, worker._peers[0].sock:
         with pytest.raises(KeyboardInterrupt):
             interrupted_round()
-        # A tracer such as coverage.py lets the second signal in before the first is recorded.
-        with pytest.raises(
-            TransportError, match=r"earlier (error: KeyboardInterrupt|call was cut)"
-        ):
+        with pytest.raises(TransportError, match=r"earlier (error: KeyboardInt|call was cut)"):
             worker.allreduce_sum(floats(200))
 
 
