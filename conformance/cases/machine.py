@@ -12,9 +12,10 @@ from operator import methodcaller
 from hypothesis import strategies as st
 
 from conformance.cases.coincidence import FACTORS, Coincidence, Play, join_after
-from conformance.harness.generation import Search, arrays, spell
+from conformance.harness.generation import arrays
 from conformance.harness.scripted_world import ScriptedWorld
-from conformance.spec.arrays import Bits
+from conformance.harness.search import Search
+from conformance.spec.arrays import Bits, spell
 
 _MOST_PEERS = 3
 _LENGTHS = st.integers(0, 6)
@@ -42,11 +43,11 @@ _MOVE = st.one_of(
 MOVES = st.tuples(*[st.lists(_MOVE, max_size=10)] * 3).map(lambda lists: [*chain(*lists)])
 
 
-def converse(search: Search, data: st.DataObject) -> None:
-    order = data.draw(
+def converse(search: Search) -> None:
+    order = search.draw.from_strategy(
         st.integers(1, _MOST_PEERS).flatmap(lambda n: st.permutations(range(1, n + 1)))
     )
-    moves = data.draw(MOVES)
+    moves = search.draw.from_strategy(MOVES)
     conversation = Conversation(search, order)
     for move in moves:
         move(conversation)

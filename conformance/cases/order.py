@@ -86,6 +86,7 @@ _LATE = (
     # Short ones, to even out the workers at the end.
     *("limit.*", "message.*"),
 )
+_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
 
 
 @functools.cache
@@ -94,7 +95,18 @@ def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, int, int, int]
     return (
         case.rule.level != "must",
         is_hold,
-        next((index for index, glob in enumerate(_LATE) if case.matches(glob)), -1),
-        next((index for index, glob in enumerate(_STAGES) if case.matches(glob)), len(_STAGES)),
-        list(RULES).index(case.rule.id),
+        _first_match(case, _LATE, -1),
+        _first_match(case, _STAGES, len(_STAGES)),
+        _PLACES[case.rule.id],
     )
+
+
+def _first_match(case: Case, globs: tuple[str, ...], otherwise: int) -> int:
+    return next((at for at in _about(case.rule.id, globs) if case.matches(globs[at])), otherwise)
+
+
+@functools.cache
+def _about(rule_id: str, globs: tuple[str, ...]) -> list[int]:
+    """The places of the globs that can match this rule's cases. Trying all on each case is slow."""
+    starts = (glob.partition("/")[0].partition("*")[0] for glob in globs)
+    return [at for at, start in enumerate(starts) if rule_id.startswith(start)]

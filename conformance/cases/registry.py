@@ -2,22 +2,21 @@
 
 import functools
 import importlib
+import inspect
 import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import pytest
-
 from conformance.cases.order import running_order
-from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.spec.rules import RULES
 
 Test = TypeVar("Test", bound=Callable[..., None])
 
-_registered: dict[str, Case] = {}
-_holds: dict[str, Callable[[World], None]] = {}
+# Each case's test with the arguments of its variant, and each test's cases.
+_bodies: dict[Case, functools.partial[None]] = {}
+_cases: dict[object, list[Case]] = {}
 
 
 def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
@@ -41,17 +40,13 @@ def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test
 
     def decorate(test: Test) -> Test:
         axes: dict[str, Mapping[str, object]] = vars(test).get("axes", {})
-        parameters = []
         for role, *labels in itertools.product(roles, *axes.values()):
             case = Case(RULES[rule_id], role, "-".join(filter(None, [name, *labels])))
             assert case.variant, f"{test.__name__} needs a name or variants"
-            assert case.id not in _registered, f"{case.id} is defined twice"
-            _registered[case.id] = case
+            assert case not in _bodies, f"{case.id} is defined twice"
             values = [axis[label] for axis, label in zip(axes.values(), labels, strict=True)]
-            if "holds" in vars(test):
-                _holds[case.id] = functools.partial(test, **dict(zip(axes, values, strict=True)))
-            parameters.append(pytest.param(case, *values, id=case.id))
-        pytest.mark.parametrize(("tcpreduce_case", *axes), parameters)(test)
+            _bodies[case] = functools.partial(test, **dict(zip(axes, values, strict=True)))
+            _cases.setdefault(test, []).append(case)
         return test
 
     return decorate
@@ -70,12 +65,17 @@ def all_cases() -> list[Case]:
     package = importlib.import_module("conformance.cases")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return sorted(_registered.values(), key=lambda case: running_order(case, is_hold(case)))
+    return sorted(_bodies, key=lambda case: running_order(case, is_hold(case)))
+
+
+def cases_of_test(test: object) -> list[Case]:
+    return _cases.get(test, []) if inspect.isfunction(test) else []
 
 
 def is_hold(case: Case) -> bool:
-    return case.id in _holds
+    return case in _bodies and "holds" in vars(_bodies[case].func)
 
 
-def body_of_hold(case: Case) -> Callable[[World], None]:
-    return _holds[case.id]
+def body_of(case: Case) -> Callable[..., None]:
+    """It takes a `world`, a `search` or both, by name."""
+    return _bodies[case]

@@ -3,21 +3,18 @@
 from collections.abc import Sequence
 from itertools import permutations
 
-from hypothesis import strategies as st
-
-from conformance.cases.machine import converse
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, LENGTHS, spread, start_reading
 from conformance.harness.expect import (
     expect_frame,
 )
-from conformance.harness.generation import Search, arrays, spell
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.model.violation import Arrays
-from conformance.spec.arrays import SIGN, bits, noise, patterns
+from conformance.spec.arrays import SIGN, bits, noise, patterns, spell
 from conformance.spec.oracle import rank_order_sum
 
 WORLD_SIZES = labelled(1, 2, 3, 4, 8)
@@ -109,7 +106,10 @@ def test_a_repeated_input_is_reduced_again(world: World) -> None:
 
 @rule("allreduce.any-sequence", BOTH, "generated")
 def test_any_conversation(search: Search) -> None:
-    search.run(lambda data: converse(search, data), examples=8)
+    # Here, since the machine loads Hypothesis.
+    from conformance.cases.machine import converse
+
+    search.run(lambda: converse(search), examples=8)
 
 
 @rule("allreduce.real-processes", WORLD, "size")
@@ -132,11 +132,11 @@ def test_whole_worlds_in_any_order(world: World, order: tuple[int, ...]) -> None
 
 @rule("allreduce.real-processes", WORLD, "generated")
 def test_any_whole_world(world: World, search: Search) -> None:
-    def check(data: st.DataObject) -> None:
-        size = data.draw(st.integers(1, 4))
-        order = data.draw(st.permutations(range(1, size)))
-        length = data.draw(st.integers(0, 6))
-        inputs = [data.draw(arrays(length)) for rank in range(size)]
+    def check() -> None:
+        size = search.draw.integer(1, 4)
+        order = search.draw.permutation(range(1, size))
+        length = search.draw.integer(0, 6)
+        inputs = [search.draw.array(length) for rank in range(size)]
         search.note(f"connect order {order}; inputs {' '.join(map(spell, inputs))}")
         ProcessWorld.of(world, size, order).check_allreduce(inputs)
 

@@ -5,7 +5,7 @@ import functools
 from conformance.cases.coincidence import FACTORS, SIZES, Coincidence, Play, join_after
 from conformance.cases.covering import covering_table, pairs_with
 from conformance.cases.registry import labelled, rule, variants
-from conformance.harness.generation import Search
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 

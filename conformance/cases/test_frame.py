@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from hypothesis import strategies as st
-
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import (
     DIRECTIONS,
@@ -19,12 +17,12 @@ from conformance.harness.expect import (
     expect_silence,
     setup,
 )
-from conformance.harness.generation import Search, arrays, spell
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
-from conformance.spec.arrays import bits, patterns
+from conformance.spec.arrays import bits, patterns, spell
 from conformance.spec.oracle import u32
 from conformance.spec.special_values import SIGNALLING_NANS, SPECIAL_BITS
 
@@ -73,9 +71,9 @@ def test_special_values(world: World, transfer: Transfer, words: list[int]) -> N
 
 @rule("frame.bits-preserved", BOTH, "generated")
 def test_any_bit_patterns(world: World, search: Search) -> None:
-    def check(data: st.DataObject) -> None:
-        direction = data.draw(st.sampled_from(list(DIRECTIONS)))
-        values = data.draw(st.integers(0, 20).flatmap(arrays))
+    def check() -> None:
+        direction = search.draw.choice(list(DIRECTIONS))
+        values = search.draw.array_of_up_to(20)
         search.note(f"{direction} {spell(values)}")
         DIRECTIONS[direction](ScriptedWorld.join(world), values)
 

@@ -9,9 +9,9 @@ from conformance.cases.read_ahead import AHEAD, hand_over_early
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ENDINGS, Ending
 from conformance.harness.expect import expect_frame
-from conformance.harness.generation import Search
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS

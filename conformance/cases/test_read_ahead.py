@@ -10,8 +10,8 @@ from conformance.cases.covering import Row, covering_table, pairs_with, simpler_
 from conformance.cases.read_ahead import AHEAD, hand_over_early
 from conformance.cases.registry import labelled, rule, variants
 from conformance.harness.expect import expect_no_whole_frame
-from conformance.harness.generation import Search
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.spec.oracle import frame

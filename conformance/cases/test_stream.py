@@ -3,8 +3,6 @@
 import time
 from itertools import product
 
-from hypothesis import strategies as st
-
 from conformance.cases.read_ahead import hand_over_early
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
@@ -12,9 +10,9 @@ from conformance.harness.expect import (
     expect_frame,
     setup,
 )
-from conformance.harness.generation import Search
 from conformance.harness.rank import Call
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.spec.arrays import Bits, noise
@@ -107,10 +105,10 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
 
 @rule("stream.split", BOTH, "generated")
 def test_any_cuts(world: World, search: Search) -> None:
-    def check(data: st.DataObject) -> None:
-        verb = data.draw(st.sampled_from(list(VERBS)))
-        length = data.draw(st.integers(0, 12))
-        cuts = sorted(data.draw(st.sets(st.integers(1, 3 + 4 * length), max_size=5)))
+    def check() -> None:
+        verb = search.draw.choice(list(VERBS))
+        length = search.draw.integer(0, 12)
+        cuts = search.draw.distinct_integers(1, 3 + 4 * length, up_to=5)
         search.note(f"{verb} of {length} elements, cut at {cuts}")
         _check_pieces(ScriptedWorld.join(world), verb, length, cuts)
 

@@ -3,15 +3,14 @@
 from itertools import permutations, product
 
 import numpy as np
-from hypothesis import strategies as st
 
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ODD_LENGTH, SPREADS, spread
-from conformance.harness.generation import Search, arrays, spell
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
-from conformance.spec.arrays import SIGN, bits
+from conformance.spec.arrays import SIGN, bits, spell
 from conformance.spec.special_values import (
     NON_FINITE,
     ROUNDINGS,
@@ -57,12 +56,12 @@ def test_the_classic_cancellation(world: World) -> None:
 
 @rule("sum.rank-order", COORDINATOR, "generated")
 def test_any_values_in_any_order(world: World, search: Search) -> None:
-    def check(data: st.DataObject) -> None:
-        size = data.draw(st.integers(2, 5))
-        order = data.draw(st.permutations(range(1, size)))
-        arrival = data.draw(st.permutations(range(1, size)))
-        length = data.draw(st.integers(1, 9))
-        inputs = [data.draw(arrays(length)) for rank in range(size)]
+    def check() -> None:
+        size = search.draw.integer(2, 5)
+        order = search.draw.permutation(range(1, size))
+        arrival = search.draw.permutation(range(1, size))
+        length = search.draw.integer(1, 9)
+        inputs = [search.draw.array(length) for rank in range(size)]
         search.note(f"connect order {order}; arrival order {arrival}")
         search.note(f"inputs {' '.join(map(spell, inputs))}")
         scripted = ScriptedWorld.join(world, size, order=order)

@@ -1,26 +1,38 @@
 """The `tcpreduce-conformance` command."""
 
 import argparse
+import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
-from conformance.cli import bench, decode, init, judging, mutants, probe, rules, soak, vectors
 from conformance.cli.ignored import StoreLast
 from conformance.cli.streams import ReaderGoneError, complain, guarded_streams
 from conformance.model.errors import NoVerdictError
-from conformance.system.limits import limit_behind
 from conformance.system.versions import suite_version
 
 _NO_VERDICT = 2
+# Each command's summary, and the function that adds its options. Only the chosen one is loaded.
+_COMMANDS = {
+    "run": ("judge one implementation", "judging:configure_run"),
+    "interop": ("run implementations against each other", "judging:configure_interop"),
+    "soak": ("run implementations together under random faults", "soak:configure"),
+    "probe": ("judge an ordinary program, which has no adapter", "probe:configure"),
+    "decode": ("judge a packet capture", "decode:configure"),
+    "init": ("start a port: an adapter, a transport and a configuration", "init:configure"),
+    "rules": ("list the rules", "rules:configure"),
+    "vectors": ("write golden frames and sums as JSON", "vectors:configure"),
+    "mutants": ("score the suite against planted faults", "mutants:configure"),
+    "bench": ("time implementations side by side", "bench:configure"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with guarded_streams():
-            options = _parse(list(sys.argv[1:] if arguments is None else arguments))
             _treat_endings_as_interrupts()
+            options = _parse(list(sys.argv[1:] if arguments is None else arguments))
             status: int = options.execute(options)
     except ReaderGoneError:
         pass
@@ -29,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         complain("error: interrupted")
     except OSError as error:
+        from conformance.system.limits import limit_behind
+
         complain(f"error: {limit_behind(error) or error}")
     except Exception:
         # Left to Python it would exit with 1, which here says that the port does not conform.
@@ -56,7 +70,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     own, adapter = words, None
     if "--" in words:
         own, adapter = words[: words.index("--")], words[words.index("--") + 1 :]
-    parser = _parser()
+    parser = _parser(next((word for word in own if not word.startswith("-")), None))
     options, unparsed = parser.parse_known_args(own)
     # argparse takes only the first run of names, and people put flags between them.
     if hasattr(options, "names") and not any(word.startswith("-") for word in unparsed):
@@ -74,7 +88,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return options
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tcpreduce-conformance",
         description="Judge an implementation of the tcpreduce all-reduce protocol.",
@@ -83,20 +97,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {suite_version()}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def add_command(name: str, summary: str) -> argparse.ArgumentParser:
+    for name, (summary, configure) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.register("action", None, StoreLast)
-        return command
-
-    judging.configure_run(add_command("run", "judge one implementation"))
-    judging.configure_interop(add_command("interop", "run implementations against each other"))
-    soak.configure(add_command("soak", "run implementations together under random faults"))
-    probe.configure(add_command("probe", "judge an ordinary program, which has no adapter"))
-    decode.configure(add_command("decode", "judge a packet capture"))
-    init.configure(add_command("init", "start a port: an adapter, a transport and a configuration"))
-    rules.configure(add_command("rules", "list the rules"))
-    vectors.configure(add_command("vectors", "write golden frames and sums as JSON"))
-    mutants.configure(add_command("mutants", "score the suite against planted faults"))
-    bench.configure(add_command("bench", "time implementations side by side"))
+        if name == chosen:
+            command.register("action", None, StoreLast)
+            pkgutil.resolve_name(f"{__name__}.{configure}")(command)
     return parser

@@ -11,8 +11,8 @@ from conformance.cli.outputs import require_replaceable, require_writable, write
 from conformance.implementations.builtin import prepare
 from conformance.model.measurement import Measurement
 from conformance.reports import timings
+from conformance.reports.escaping import say
 from conformance.reports.summary import source_lines
-from conformance.reports.text import say
 from conformance.runner.bench import joined, measure
 from conformance.runner.options import positive_seconds
 from conformance.runner.planning import require_use_of, timeout_for

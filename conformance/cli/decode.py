@@ -14,7 +14,9 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.errors import NoVerdictError
+from conformance.network.capture.packets import require_within_limit
 from conformance.reports.terminal import Terminal
+from conformance.runner.decode.session import Decoding
 from conformance.runner.options import JUDGING, declare, whole_number
 
 _SECONDS_BETWEEN_LINES = 5
@@ -42,10 +44,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _execute(options: argparse.Namespace) -> int:
-    # Here, so that no other command loads dpkt.
-    from conformance.network.capture.packets import require_within_limit
-    from conformance.runner.decode.session import Decoding
-
     check_outputs(options)
     terminal, path = Terminal(sys.stdout), options.capture
     name = "standard input" if path == _STANDARD_INPUT else str(path)

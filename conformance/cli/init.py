@@ -8,7 +8,7 @@ from pathlib import Path
 
 from conformance.implementations.starter import STARTERS, Starter
 from conformance.model.errors import NoVerdictError
-from conformance.reports.text import say
+from conformance.reports.escaping import say
 
 _NAME = "my-port"
 

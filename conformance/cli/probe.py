@@ -7,10 +7,9 @@ import sys
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.case import BOTH
 from conformance.reports.terminal import Terminal
-from conformance.runner.options import CHOOSING, JUDGING, declare, whole_number
+from conformance.runner.options import CHOOSING, DEFAULT_TIMEOUT, JUDGING, declare, whole_number
 from conformance.runner.probe.script import LONGEST_ROUND
 from conformance.runner.probe.session import Probe, Wanted
-from conformance.runner.settings import DEFAULT_TIMEOUT
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

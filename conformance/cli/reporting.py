@@ -10,12 +10,10 @@ from pathlib import Path
 
 from conformance.cli.output_kinds import REPORTS
 from conformance.cli.outputs import is_stored, require_replaceable, require_writable, write_output
-from conformance.implementations.builtin import BUILT_IN
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
-from conformance.runner.config import load_config
 from conformance.system.versions import platform_words, suite_version
 
 _UNFINISHED = "the run has not ended, or was killed"
@@ -42,6 +40,10 @@ def _require_no_name_taken_for_a_file(options: argparse.Namespace, paths: dict[s
     """`run --json go` would judge another implementation than the one that was meant."""
     if options.names or options.adapter or getattr(options, "python", None) or not paths:
         return
+    # Here, since `decode` needs neither.
+    from conformance.implementations.builtin import BUILT_IN
+    from conformance.runner.config import load_config
+
     configured: Collection[str] = ()
     # The run itself tells of a bad configuration, and one that is a pipe can be read only once.
     with suppress(NoVerdictError):

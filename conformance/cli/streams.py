@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
 from conformance.model.errors import NoVerdictError
-from conformance.reports.text import printable
+from conformance.reports.escaping import printable
 
 
 class ReaderGoneError(NoVerdictError):

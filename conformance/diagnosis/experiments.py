@@ -21,10 +21,16 @@ class OutOfTimeError(Exception):
 class Experiments:
     """For one implementation. Each experiment is run once, and its outcome is kept."""
 
-    def __init__(self, implementation: Implementation, timeout: float) -> None:
+    def __init__(
+        self,
+        implementation: Implementation,
+        timeout: float,
+        alarm: Callable[[], None] = lambda: None,
+    ) -> None:
         self.deadline = float("inf")
         self._implementation = implementation
         self._timeout = timeout
+        self._alarm = alarm
         self._outcomes: dict[Hashable, Violation | None] = {}
 
     def play(self, scenario: Scenario, repeat: int = 0) -> Violation | None:
@@ -39,7 +45,7 @@ class Experiments:
             self._check_deadline()
             with World(self._implementation, role, self._timeout) as world:
                 world.loop.wait_scale = max(_WAIT_SCALE, _SHORTEST_WAIT_SECONDS / self._timeout)
-                world.loop.alarms.append(self._check_deadline)
+                world.loop.alarms += [self._check_deadline, self._alarm]
                 self._outcomes[key] = world.attempt(lambda: experiment(world, *arguments))
         return self._outcomes[key]
 

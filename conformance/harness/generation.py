@@ -1,13 +1,11 @@
-"""Hypothesis as a driver of real processes: repeatable, and shrinking in bounded time."""
+"""Examples from Hypothesis, which are the same for the same seed."""
 
 import atexit
 import functools
 import tempfile
-import time
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import hypothesis
@@ -16,15 +14,14 @@ from hypothesis import strategies as st
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import Flaky
 
-from conformance.harness.world import World
-from conformance.model.violation import Violation, ViolationError
+from conformance.model.errors import NotRepeatableError
 from conformance.spec.arrays import INFINITY, LARGEST, QUIET, SIGN, Bits, is_nan, patterns
 from conformance.system.processes import reaper
 
-Row = TypeVar("Row")
+Value = TypeVar("Value")
 
-_THOROUGH_FACTOR = 25
-_SHRINK_TIMEOUT_FRACTION = 0.02
+# Hypothesis's folder and the warning filters belong to the whole process.
+_one_at_a_time = threading.Lock()
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
 # Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
 # whatever modules are loaded, which differ between runs. A range this far out has neither.
@@ -52,8 +49,61 @@ def arrays(length: int) -> st.SearchStrategy[Bits]:
     return st.lists(words, min_size=length, max_size=length).map(quieten)
 
 
-def spell(values: Bits) -> str:
-    return "[" + " ".join(f"{word:08x}" for word in values) + "]"
+class Draw:
+    """The source of one example's values."""
+
+    def __init__(self, data: st.DataObject) -> None:
+        self.from_strategy = data.draw
+
+    def integer(self, least: int, most: int) -> int:
+        return self.from_strategy(st.integers(least, most))
+
+    def distinct_integers(self, least: int, most: int, up_to: int) -> list[int]:
+        return sorted(self.from_strategy(st.sets(st.integers(least, most), max_size=up_to)))
+
+    def choice(self, options: Sequence[Value]) -> Value:
+        return self.from_strategy(st.sampled_from(options))
+
+    def permutation(self, values: Sequence[Value]) -> list[Value]:
+        return self.from_strategy(st.permutations(values))
+
+    def array(self, length: int) -> Bits:
+        return self.from_strategy(arrays(length))
+
+    def array_of_up_to(self, longest: int) -> Bits:
+        return self.from_strategy(st.integers(0, longest).flatmap(arrays))
+
+
+def for_each_example(check: Callable[[Draw], None], examples: int, seed: int) -> None:
+    """Hypothesis shrinks an example for which `check` raises, and then raises that error."""
+
+    @hypothesis.seed(seed)
+    # Each is spelled out, since a profile of the user's or Hypothesis's own may be loaded.
+    @hypothesis.settings(
+        max_examples=examples,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+        report_multiple_bugs=False,
+        print_blob=False,
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(st.data())
+    def example(data: st.DataObject) -> None:
+        check(Draw(data))
+
+    with _one_at_a_time, warnings.catch_warnings():
+        # Hypothesis asks the collector who holds its generator, and ours is frozen.
+        warnings.filterwarnings("ignore", "It looks like `register_random`")
+        set_hypothesis_home_dir(_scratch_folder().name)
+        try:
+            example()
+        except Flaky as error:
+            raise NotRepeatableError from error
+        finally:
+            set_hypothesis_home_dir(None)
 
 
 @functools.cache
@@ -63,120 +113,3 @@ def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
     reaper().watch_folder(folder.name)
     atexit.register(folder.cleanup)
     return folder
-
-
-class _OutOfTime(BaseException):
-    """Not an Exception, so that Hypothesis stops instead of shrinking it."""
-
-
-class Search:
-    """Runs one generated case. Its examples share the world's processes until one fails."""
-
-    def __init__(self, world: World, seed: int, shrink_seconds: float) -> None:
-        self.world = world
-        self._seed = seed
-        self._factor = _THOROUGH_FACTOR if world.thorough else 1
-        self._shrink_seconds = shrink_seconds
-        self._notes: list[str] = []
-        self._smallest: Violation | None = None
-        self._shrink_until = float("inf")
-
-    def note(self, text: str) -> None:
-        """Add to the description of the current example."""
-        self._notes.append(text)
-
-    def run(self, check: Callable[[st.DataObject], None], examples: int) -> None:
-        @hypothesis.seed(self._seed)
-        @self._settings(examples)
-        @hypothesis.given(st.data())
-        def example(data: st.DataObject) -> None:
-            self._begin_example()
-            with self._step():
-                check(data)
-                self.world.finish()
-
-        self._drive(example)
-
-    def run_table(
-        self,
-        rows: Iterable[Row],
-        check: Callable[[Row], None],
-        simplifications: Callable[[Row], Iterable[Row]],
-        describe: Callable[[Row], str] = str,
-    ) -> None:
-        """For examples that are given. The first that fails is simplified while it still does."""
-
-        def fails(row: Row) -> bool:
-            self._begin_example()
-            self.note(describe(row))
-            with suppress(ViolationError), self._step():
-                check(row)
-                self.world.finish()
-                return False
-            return True
-
-        def search() -> None:
-            candidates = rows
-            while (failing := next(filter(fails, candidates), None)) is not None:
-                candidates = simplifications(failing)
-
-        self._drive(search)
-
-    def _begin_example(self) -> None:
-        if time.monotonic() > self._shrink_until:
-            raise _OutOfTime
-        self._notes = []
-        # Hypothesis may abandon an example between two draws.
-        with self._step():
-            self.world.finish()
-
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        try:
-            yield
-        except (ViolationError, AssertionError) as error:
-            violation, example = self.world.violation_of(error), "; ".join(self._notes)
-            self.world.clear()
-            if self._smallest is None:
-                self._shrink_until = time.monotonic() + self._shrink_seconds
-                if violation.kind == "hang":
-                    # The case has failed. Short waits can now only make the example less exact.
-                    self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
-            elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
-                example += " (shrunk from a hang of a whole timeout)"
-            self._smallest = replace(violation, example=example)
-            if not self._shrink_seconds or self.world.ports.was_stolen:
-                raise _OutOfTime from None
-            raise
-
-    def _settings(self, examples: int) -> hypothesis.settings:
-        # Each is spelled out, since a profile of the user's or Hypothesis's own may be loaded.
-        return hypothesis.settings(
-            max_examples=examples * self._factor,
-            deadline=None,
-            database=None,
-            derandomize=False,
-            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-            suppress_health_check=list(hypothesis.HealthCheck),
-            report_multiple_bugs=False,
-            print_blob=False,
-            verbosity=hypothesis.Verbosity.quiet,
-        )
-
-    def _drive(self, test: Callable[[], None]) -> None:
-        self._smallest, self._shrink_until = None, float("inf")
-        set_hypothesis_home_dir(_scratch_folder().name)
-        try:
-            with warnings.catch_warnings():
-                # Hypothesis asks the collector who holds its generator, and ours is frozen.
-                warnings.filterwarnings("ignore", "It looks like `register_random`")
-                test()
-        except (ViolationError, AssertionError, Flaky, _OutOfTime):
-            if self._smallest is None:
-                raise
-        finally:
-            set_hypothesis_home_dir(None)
-            self.world.loop.wait_scale = 1
-        # A failure that does not repeat is still a failure.
-        if self._smallest is not None:
-            raise ViolationError(self._smallest)

@@ -60,6 +60,9 @@ class World:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.clear()
         self.loop.close()
 

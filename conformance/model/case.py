@@ -1,5 +1,6 @@
 """A case: one way of checking a rule, with an id that never changes."""
 
+import functools
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -18,7 +19,7 @@ class Case:
     role: str
     variant: str
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         return f"{self.rule.id}/{self.role}/{self.variant}"
 

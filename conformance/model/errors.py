@@ -20,6 +20,10 @@ class NoVerdictError(Exception):
         return "\n".join(lines)
 
 
+class NotRepeatableError(Exception):
+    """A generated example went differently when it was tried again."""
+
+
 def did_you_mean(typed: str, known: Iterable[str], otherwise: str = "") -> str:
     """A hint that gives the nearest right spelling, if one is near."""
     nearest = get_close_matches(typed, sorted(set(known)), n=1)

@@ -7,6 +7,7 @@ from typing import Literal
 from conformance.model.capture import Capture
 from conformance.model.case import Case
 from conformance.model.events import Event
+from conformance.model.violation import Violation
 from conformance.spec.rules import RULES, Rule
 
 Outcome = Literal[
@@ -15,6 +16,7 @@ Outcome = Literal[
 Verdict = Literal["pass", "fail", "error"]
 
 _VERDICTS: tuple[Verdict, ...] = ("pass", "fail", "error")
+_SHOWN_EVENTS = 16
 
 
 @dataclass(frozen=True)
@@ -202,3 +204,19 @@ class Run:
         role = "pair" if worker else "mixed"
         results = [r for r in self.results if (r.case.role, r.case.variant) == (role, variant)]
         return Cell(coordinator, worker, results)
+
+
+def failure_of(case: Case, violation: Violation) -> CaseResult:
+    return CaseResult(
+        case,
+        "unsupported" if violation.kind == "unsupported" else "fail",
+        message=str(violation),
+        kind=violation.kind,
+        expected=violation.expected,
+        seen=violation.seen,
+        in_setup=violation.in_setup,
+        example=violation.example,
+        events=violation.events[-_SHOWN_EVENTS:],
+        earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
+        log=violation.log,
+    )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from conformance.network.buffers import keep_buffers_small
 from conformance.system.leases import family_of
 from conformance.system.loop import Loop
+from conformance.system.processes import close_now
 
 
 class Listener:
@@ -23,7 +24,7 @@ class Listener:
 
     def close(self) -> None:
         self._loop.watch(self._socket.fileno())
-        self._socket.close()
+        close_now(self._socket)
 
     def _accept(self) -> None:
         try:

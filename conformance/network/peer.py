@@ -15,6 +15,7 @@ from conformance.spec.decoder import HEADER_BYTES, Decoder
 from conformance.spec.oracle import frame, u32
 from conformance.system import sock_diag
 from conformance.system.loop import Condition, Loop
+from conformance.system.processes import close_now
 
 _INBOX_LIMIT = 2**26
 _READ_SIZE = 2**18
@@ -225,4 +226,4 @@ class ScriptedPeer:
             self.ended = True
             self._outbox.clear()
             self.loop.watch(self._socket.fileno())
-            self._socket.close()
+            close_now(self._socket)

@@ -1,13 +1,21 @@
 """The reports that can be written to a file, by the name of their flag."""
 
+import importlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from conformance.model.results import Run
-from conformance.reports import html, json_report, junit, markdown
+if TYPE_CHECKING:
+    from conformance.model.results import Run
 
-RENDERERS: dict[str, Callable[[Run], str]] = {
-    "json": json_report.render,
-    "junit": junit.render,
-    "markdown": markdown.render,
-    "html": html.render,
+
+def _renderer(module: str) -> Callable[["Run"], str]:
+    """It loads its module on first use, since most commands write no report and Jinja is slow."""
+    return lambda run: str(importlib.import_module(f"conformance.reports.{module}").render(run))
+
+
+RENDERERS = {
+    "json": _renderer("json_report"),
+    "junit": _renderer("junit"),
+    "markdown": _renderer("markdown"),
+    "html": _renderer("html"),
 }

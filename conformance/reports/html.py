@@ -9,7 +9,8 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined
 
 from conformance.model.results import CaseResult, Run
 from conformance.reports import capture, summary
-from conformance.reports.text import printable, rule_words
+from conformance.reports.escaping import printable
+from conformance.reports.text import rule_words
 from conformance.reports.transcript import entry, transcript
 from conformance.spec.rules import Rule
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from conformance.model.capture import CapturedWorld
 from conformance.model.results import CaseResult, Cell, Run
+from conformance.reports.escaping import without_commands
 from conformance.reports.summary import matrix, worst_outcome
-from conformance.reports.text import without_commands
 from conformance.reports.transcript import transcript
 
 SCHEMA = 1

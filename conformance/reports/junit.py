@@ -3,8 +3,9 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from conformance.model.results import CaseResult, Run
+from conformance.reports.escaping import printable
 from conformance.reports.summary import by_group, outcome_word, why_incomplete, why_no_verdict
-from conformance.reports.text import describe, printable
+from conformance.reports.text import describe
 
 _TAG_BY_STATUS = ("skipped", "failure", "error")
 _COUNTED_TAGS = {"failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
 from conformance.reports import capture, summary
-from conformance.reports.text import describe, printable
+from conformance.reports.escaping import printable
+from conformance.reports.text import describe
 
 # GitHub drops a step's summary at 1 MiB, and a step may write several reports.
 MOST_BYTES = 200_000

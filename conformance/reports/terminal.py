@@ -13,7 +13,8 @@ from rich.text import Text
 from conformance.model.capture import CapturedWorld
 from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
 from conformance.reports import capture, summary
-from conformance.reports.text import describe, printable
+from conformance.reports.escaping import printable
+from conformance.reports.text import describe
 
 _DETAILED_MUST_CAUSES = 3
 _DETAILED_SHOULD_CAUSES = 6

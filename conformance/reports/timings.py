@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from conformance.model.measurement import Measurement
-from conformance.reports.text import printable
+from conformance.reports.escaping import printable
 
 SCHEMA = 1
 HEADER = (

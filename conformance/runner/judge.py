@@ -1,4 +1,4 @@
-"""Explaining each failure. A run has one judge, so no experiment is made twice."""
+"""Explaining each failure. A judge makes no experiment twice."""
 
 import time
 import traceback
@@ -21,13 +21,14 @@ from conformance.runner.trial import Trial
 
 
 class Judge:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, alarm: Callable[[], None] = lambda: None) -> None:
+        """`alarm` is called often during an experiment, and may raise to end it."""
         self.hang_budget = HangBudget(settings)
         self.on_result: Callable[[CaseResult], None] = lambda result: None
         self._settings = settings
         self._blame = Blame(settings)
         self._experiments = {
-            it.name: Experiments(it, settings.timeout) for it in settings.implementations
+            it.name: Experiments(it, settings.timeout, alarm) for it in settings.implementations
         }
         self._seconds_searched: defaultdict[str, float] = defaultdict(float)
 

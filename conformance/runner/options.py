@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from conformance.runner.settings import DEFAULT_TIMEOUT
-
+DEFAULT_TIMEOUT = 5.0
 LONGEST_TIMEOUT = 86_400
 
 

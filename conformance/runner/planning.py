@@ -13,8 +13,9 @@ from conformance.model.implementation import Implementation
 from conformance.runner.delays import measure_delays
 from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
+from conformance.runner.options import DEFAULT_TIMEOUT
 from conformance.runner.preflight import preflight, require_start
-from conformance.runner.settings import DEFAULT_TIMEOUT, Settings
+from conformance.runner.settings import Settings
 from conformance.system.limits import require_descriptors, task_shortage
 
 # Most cases have a world of at most this size.

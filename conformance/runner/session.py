@@ -9,21 +9,24 @@ from typing import Any
 import pytest
 
 from conformance.model.errors import NoVerdictError
+from conformance.runner.collection import TRIAL_ATTRIBUTE
+from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan
+from conformance.runner.planning import Plan, cases_of
 from conformance.system.environment import changed_environment
 from conformance.system.processes import reaper
 
-PLAN = pytest.StashKey[Plan]()
-JUDGE = pytest.StashKey[Judge]()
-# Where a pytest report carries the trial of its case.
-TRIAL_ATTRIBUTE = "tcpreduce_trial"
-
 _FLAGS = [
-    *("--disable-plugin-autoload", "-p", "conformance.plugin", "-p", "xdist", "-p", "timeout"),
+    *(
+        "--disable-plugin-autoload",
+        "-p",
+        "conformance.runner.collection",
+        "-p",
+        "xdist",
+        "-p",
+        "timeout",
+    ),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
-    # The cases need no ranks.
-    *("-p", "no:pytest_tcpreduce"),
     # This plugin ends a session with full garbage collections.
     *("-p", "no:unraisableexception"),
     *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
@@ -41,8 +44,13 @@ class _Listener:
         self.trouble: list[str] = []
         self.refusal: NoVerdictError | None = None
 
-    def pytest_configure(self, config: pytest.Config) -> None:
-        config.stash[PLAN], config.stash[JUDGE] = self._plan, self._judge
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        controller = Controller(self._plan, self._judge, session.config)
+        session.config.pluginmanager.register(controller)
+        # Nothing else chooses the cases here, so the holds need not wait for their collection.
+        settings = self._plan.settings
+        controller.start_background(list(filter(settings.selects, cases_of(settings))))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and not hasattr(report, TRIAL_ATTRIBUTE):

@@ -4,14 +4,11 @@ import json
 import shlex
 from dataclasses import asdict, dataclass, field
 
-import pytest
-
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.case import Case
 from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED
-
-DEFAULT_TIMEOUT = 5.0
+from conformance.runner.options import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -95,6 +92,3 @@ class Settings:
         fields = json.loads(text)
         members = [Implementation(**member) for member in fields.pop("implementations")]
         return cls(members, **fields)
-
-
-SETTINGS = pytest.StashKey[Settings]()

@@ -1,22 +1,28 @@
 """Running one case. Its outcome is settled here; the judge only explains it."""
 
 import base64
+import inspect
+import os
 import pickle
 import time
 import traceback
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
+from conformance.cases.registry import body_of
+from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import Case
-from conformance.model.results import CaseResult
+from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import CannotRunHere, Violation
 from conformance.reports.summary import count_of_cases
+from conformance.runner.interop.scenarios import play
 from conformance.runner.settings import Settings
 from conformance.system.limits import HostLimitError, limit_behind, task_shortage
 
 ONLY_WHEN_REUSED = "it fails only in a reused process, and passes in a fresh one"
-_SHOWN_EVENTS = 16
 # How a port fails if it cannot start a thread.
 _OF_A_SHORTAGE = ("error", "crash", "hang")
 
@@ -34,6 +40,16 @@ class Trial:
     def from_text(text: str) -> "Trial":
         trial: Trial = pickle.loads(base64.b64decode(text))
         return trial
+
+
+def try_case(case: Case, world: World, settings: Settings) -> Trial:
+    if settings.interop:
+        return run_trial(case, world, partial(play, world, case, settings), settings)
+    seed = settings.seed << 32 | zlib.crc32(os.fsencode(case.id))
+    search = Search(world, seed, 0 if settings.lists(case) else settings.shrink_seconds)
+    body, offered = body_of(case), {"world": world, "search": search}
+    wanted = {name: offered[name] for name in offered.keys() & inspect.signature(body).parameters}
+    return run_trial(case, world, partial(body, **wanted), settings)
 
 
 def run_trial(case: Case, world: World, body: Callable[[], object], settings: Settings) -> Trial:
@@ -80,19 +96,3 @@ def _no_verdict(case: Case, error: Exception) -> CaseResult:
         return CaseResult(case, "error", message=f"{limit} for this case", diagnosis=limit)
     message = f"the suite itself failed: {error!r}"
     return CaseResult(case, "error", message=message, log=traceback.format_exc())
-
-
-def failure_of(case: Case, violation: Violation) -> CaseResult:
-    return CaseResult(
-        case,
-        "unsupported" if violation.kind == "unsupported" else "fail",
-        message=str(violation),
-        kind=violation.kind,
-        expected=violation.expected,
-        seen=violation.seen,
-        in_setup=violation.in_setup,
-        example=violation.example,
-        events=violation.events[-_SHOWN_EVENTS:],
-        earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
-        log=violation.log,
-    )

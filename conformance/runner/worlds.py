@@ -7,7 +7,7 @@ from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.case import Case
-from conformance.reports.text import printable
+from conformance.reports.escaping import printable
 from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
 

@@ -98,3 +98,7 @@ def show(values: Bits, length: int | None = None) -> str:
     """The start of an array; `length` is given if `values` is only its start."""
     shown, length = ", ".join(map(str, floats(values[:SHOWN]))), length or len(values)
     return f"[{shown}]" if length <= SHOWN else f"[{shown}, ... {length} in all]"
+
+
+def spell(values: Bits) -> str:
+    return "[" + " ".join(f"{word:08x}" for word in values) + "]"

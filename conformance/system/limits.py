@@ -65,14 +65,24 @@ def limit_behind(error: Exception) -> str | None:
     return task_shortage()
 
 
-def has_room_for_another_adapter() -> bool:
+def has_room_for_another_world(connections: int) -> bool:
     """With enough to spare for the cases that run beside it."""
     tasks = min((limit - used for limit, used in _task_limits().values()), default=math.inf)
     return (
         tasks > 3 * SPARE_TASKS
-        and psutil.Process().num_fds() + SPARE_DESCRIPTORS < descriptor_limit()
-        and psutil.virtual_memory().available > _SPARE_MEMORY
+        and psutil.Process().num_fds() + connections + SPARE_DESCRIPTORS < descriptor_limit()
+        and _available_memory() > _SPARE_MEMORY
     )
+
+
+def _available_memory() -> int:
+    available: int = psutil.virtual_memory().available
+    # In a container, the figure above is the whole machine's. Cached files make way when needed.
+    with suppress(OSError, ValueError, KeyError):
+        most = int((_CGROUP / "memory.max").read_text())
+        used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
+        return min(available, most - int(used["anon"]))
+    return available
 
 
 def _too_few_descriptors() -> str:

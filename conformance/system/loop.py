@@ -39,8 +39,8 @@ class Loop:
         # Each raises if something has gone wrong that makes waiting pointless.
         self.alarms: list[Handler] = []
         self.waited = 0.0
-        # Whether the last step was a whole tick in which nothing happened.
-        self.is_quiet = False
+        # How long the last step lasted if nothing happened in it, and otherwise 0.
+        self.quiet_seconds = 0.0
         # Below 1, this shortens the wait for an adapter that does nothing at all.
         self.wait_scale = 1.0
         self._adapters = adapters
@@ -49,6 +49,11 @@ class Loop:
         self._elements = 0
         self._last_progress = 0.0
         self._moved_bytes = 0
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the last step was a whole tick in which nothing happened."""
+        return self.quiet_seconds >= _TICK
 
     @property
     def last_wait(self) -> str:
@@ -162,7 +167,7 @@ class Loop:
 
     def _step(self, seconds: float) -> None:
         ready = self._selector.select(seconds)
-        self.is_quiet = not ready and seconds >= _TICK
+        self.quiet_seconds = 0.0 if ready else seconds
         for key, events in ready:
             for index, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):
                 # An earlier handler may have changed or closed this descriptor.

@@ -62,6 +62,17 @@ class Pool:
         has_computed = activity.processor_seconds() - before > _BUSY_SAMPLE / 8
         return has_computed or activity.is_running()
 
+    def is_starting(self) -> bool:
+        """Whether one of the adapters has yet to answer its greeting."""
+        return not all(process.activity.members for process in self._running)
+
+    def is_running(self) -> bool:
+        """Whether one of the adapters has work to do at this moment."""
+        return any(
+            (process.activity if process.activity.members else process.session()).is_running()
+            for process in self._running
+        )
+
     def idleness(self) -> Idleness:
         return Idleness([process.activity for process in self._running])
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -32,7 +33,7 @@ _STOP_SECONDS = 0.5
 _LARGEST_REUSED_BLOCK = 2**25 - 2**13
 _fork_servers: list[ForkServer] = []
 _serial = itertools.count()
-# Holds run in threads, and the reaper and the fork server are made on first use.
+# Cases may run in threads, and the reaper and the fork server are made on first use.
 starting = threading.Lock()
 
 
@@ -128,12 +129,16 @@ class AdapterProcess:
 
     def meet_family(self) -> None:
         """Once it has started, find the processes to watch. `family` is too slow to repeat."""
+        self.activity = self.session()
+
+    def session(self) -> Activity:
+        """The adapter, and those of its descendants that have not made a session of their own."""
         members = []
         for pid in set(psutil.pids()) - self._older_pids if self._is_command else [self.pid]:
             with suppress(psutil.Error, OSError):
                 if os.getsid(pid) == self.pid:
                     members.append(psutil.Process(pid))
-        self.activity = Activity(members)
+        return Activity(members)
 
     def holdings(self) -> dict[str, int]:
         return Activity(self.family()).holdings()
@@ -180,6 +185,12 @@ class AdapterProcess:
     def _close_pipes(self) -> None:
         while self.pipes:
             os.close(self.pipes.pop())
+
+
+def close_now(connection: socket.socket) -> None:
+    """A child that another thread is starting has a copy of it, which would delay the close."""
+    with starting:
+        connection.close()
 
 
 def exit_with_parent() -> None:

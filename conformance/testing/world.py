@@ -12,7 +12,7 @@ from conformance.harness.expect import expect_end, expect_silence, take_frame
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.model.violation import ViolationError
 from conformance.network.peer import ScriptedPeer
-from conformance.reports.text import printable
+from conformance.reports.escaping import printable
 from conformance.reports.transcript import transcript_of
 from conformance.spec.arrays import Bits, bits, floats
 from conformance.system.unpatched import Patches

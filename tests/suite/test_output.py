@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
-from conformance.reports.text import printable
+from conformance.reports.escaping import printable
 
 STREAM = (
     b"starting, and this line is long enough to be known for a log\n"

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
+from conformance.reports.escaping import printable
 from conformance.reports.formats import RENDERERS
 from conformance.reports.terminal import Terminal
-from conformance.reports.text import printable
 from tests.command import run_command
 from tests.suite.fixtures.report_runs import result, run_of
 from tests.suite.test_reports_json import valid_report

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from conformance.diagnosis.causes.bursts import Burst
 from conformance.model.case import Case
 from conformance.model.events import Event, WrongByte, Wrote
-from conformance.model.results import CaseResult
+from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import Check, Violation
 from conformance.runner.decode.streams import Sent
-from conformance.runner.trial import failure_of
 from conformance.spec.arrays import show
 from conformance.spec.decoder import HEADER_BYTES
 from conformance.spec.rules import RULES, Rule

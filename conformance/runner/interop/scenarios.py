@@ -1,8 +1,6 @@
-"""The interop cases. The name of this module keeps it out of a run of the suite."""
+"""What the interop cases do."""
 
 from collections.abc import Callable, Sequence
-
-import pytest
 
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
@@ -10,7 +8,7 @@ from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.implementation import Implementation
 from conformance.runner.interop import pairings
-from conformance.runner.settings import SETTINGS, Settings
+from conformance.runner.settings import Settings
 from conformance.spec.arrays import INFINITY, LARGEST, SIGN, Bits, patterns
 
 # The coordinator first.
@@ -81,11 +79,6 @@ SCENARIOS: dict[str, Scenario] = {
 }
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    names = [it.name for it in metafunc.config.stash[SETTINGS].implementations]
-    metafunc.parametrize("tcpreduce_case", pairings.interop_cases(names), ids=lambda case: case.id)
-
-
 def members_of(case: Case, settings: Settings) -> Members:
     everyone = {it.name: it for it in settings.implementations}
     coordinator, worker = case.variant.split("+")
@@ -95,6 +88,5 @@ def members_of(case: Case, settings: Settings) -> Members:
     ]
 
 
-def test_interop(world: World, tcpreduce_case: Case, pytestconfig: pytest.Config) -> None:
-    members = members_of(tcpreduce_case, pytestconfig.stash[SETTINGS])
-    SCENARIOS[tcpreduce_case.rule.id](world, members)
+def play(world: World, case: Case, settings: Settings) -> None:
+    SCENARIOS[case.rule.id](world, members_of(case, settings))

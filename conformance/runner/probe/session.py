@@ -12,6 +12,7 @@ from conformance.harness.program_world import ProgramWorld
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.model.violation import Check, Violation
+from conformance.runner.options import DEFAULT_TIMEOUT
 from conformance.runner.probe import as_worker, plain_runs, scenes
 from conformance.runner.probe.coordinator_role import CoordinatorRole
 from conformance.runner.probe.plain_runs import CoordinatorRun, PlainRun
@@ -19,7 +20,6 @@ from conformance.runner.probe.real_world import allowing_for_closes
 from conformance.runner.probe.scenes import Scene
 from conformance.runner.probe.script import REACH, BeyondRoundsError, Script
 from conformance.runner.probe.stage import Stage
-from conformance.runner.settings import DEFAULT_TIMEOUT
 
 # Its second byte is not 0, and its world's size has many divisors.
 _HIGH_RANK, _ITS_WORLD = 258, 280

@@ -9,14 +9,13 @@ from conformance.diagnosis.cause import Diagnosis
 from conformance.harness.program_world import ProgramWorld
 from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
-from conformance.model.results import CaseResult, Run
+from conformance.model.results import CaseResult, Run, failure_of
 from conformance.model.violation import Check, Violation
 from conformance.runner.probe.as_coordinator import AGREEMENT
 from conformance.runner.probe.explaining import cause_of, rule_of
 from conformance.runner.probe.scenes import ERROR_RULES, RELIES_ON, Scene
 from conformance.runner.probe.script import DECODE_HINT, SLOW_HINT
 from conformance.runner.probe.trials import Unsettled, settle
-from conformance.runner.trial import failure_of
 from conformance.spec.rules import RULES
 
 # No right program does these, however it varies from run to run.

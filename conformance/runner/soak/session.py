@@ -11,13 +11,12 @@ from functools import partial
 from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.errors import NoVerdictError
-from conformance.model.results import CaseResult, Run
+from conformance.model.results import CaseResult, Run, failure_of
 from conformance.runner.settings import Settings
 from conformance.runner.soak.findings import Finding, examine
 from conformance.runner.soak.history import STOP_RULE
 from conformance.runner.soak.schedule import FAULTS, Episode, generate
 from conformance.runner.soak.shrink import shrink
-from conformance.runner.trial import failure_of
 from conformance.spec.rules import RULES, Rule
 
 # What is checked: the rule, the case's variant, and what must have been counted for a pass.

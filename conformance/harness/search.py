@@ -1,0 +1,121 @@
+"""A case with many examples: it stops at the first that fails, and shrinks it in bounded time."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+from conformance.harness.world import World
+from conformance.model.errors import NotRepeatableError
+from conformance.model.violation import Violation, ViolationError
+
+if TYPE_CHECKING:
+    from conformance.harness.generation import Draw
+
+Row = TypeVar("Row")
+
+_THOROUGH_FACTOR = 25
+_SHRINK_TIMEOUT_FRACTION = 0.02
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that Hypothesis stops instead of shrinking it."""
+
+
+class Search:
+    """Runs one generated case. Its examples share the world's processes until one fails."""
+
+    draw: "Draw"
+
+    def __init__(self, world: World, seed: int, shrink_seconds: float) -> None:
+        self.world = world
+        self._seed = seed
+        self._factor = _THOROUGH_FACTOR if world.thorough else 1
+        self._shrink_seconds = shrink_seconds
+        self._notes: list[str] = []
+        self._smallest: Violation | None = None
+        self._shrink_until = float("inf")
+
+    def note(self, text: str) -> None:
+        """Add to the description of the current example."""
+        self._notes.append(text)
+
+    def run(self, check: Callable[[], None], examples: int) -> None:
+        """For examples that `check` takes from `draw`."""
+        # Hypothesis is slow to load, and only a few cases need it.
+        from conformance.harness.generation import for_each_example
+
+        def example(draw: "Draw") -> None:
+            self.draw = draw
+            self._begin_example()
+            with self._step():
+                check()
+                self.world.finish()
+
+        self._drive(lambda: for_each_example(example, examples * self._factor, self._seed))
+
+    def run_table(
+        self,
+        rows: Iterable[Row],
+        check: Callable[[Row], None],
+        simplifications: Callable[[Row], Iterable[Row]],
+        describe: Callable[[Row], str] = str,
+    ) -> None:
+        """For examples that are given. The first that fails is simplified while it still does."""
+
+        def fails(row: Row) -> bool:
+            self._begin_example()
+            self.note(describe(row))
+            with suppress(ViolationError), self._step():
+                check(row)
+                self.world.finish()
+                return False
+            return True
+
+        def search() -> None:
+            candidates = rows
+            while (failing := next(filter(fails, candidates), None)) is not None:
+                candidates = simplifications(failing)
+
+        self._drive(search)
+
+    def _begin_example(self) -> None:
+        if time.monotonic() > self._shrink_until:
+            raise _OutOfTime
+        self._notes = []
+        # Hypothesis may abandon an example between two draws.
+        with self._step():
+            self.world.finish()
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        try:
+            yield
+        except (ViolationError, AssertionError) as error:
+            violation, example = self.world.violation_of(error), "; ".join(self._notes)
+            self.world.clear()
+            if self._smallest is None:
+                self._shrink_until = time.monotonic() + self._shrink_seconds
+                if violation.kind == "hang":
+                    # The case has failed. Short waits can now only make the example less exact.
+                    self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
+            elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
+                example += " (shrunk from a hang of a whole timeout)"
+            self._smallest = replace(violation, example=example)
+            if not self._shrink_seconds or self.world.ports.was_stolen:
+                raise _OutOfTime from None
+            raise
+
+    def _drive(self, test: Callable[[], None]) -> None:
+        self._smallest, self._shrink_until = None, float("inf")
+        try:
+            test()
+        except (ViolationError, AssertionError, NotRepeatableError, _OutOfTime):
+            if self._smallest is None:
+                raise
+        finally:
+            self.world.loop.wait_scale = 1
+        # A failure that does not repeat is still a failure.
+        if self._smallest is not None:
+            raise ViolationError(self._smallest)

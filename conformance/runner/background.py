@@ -1,0 +1,121 @@
+"""The cases that may wait for long. They run side by side, in a process beside the session.
+
+The session's own item for such a case only collects its trial.
+"""
+
+import json
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from conformance.cases.registry import is_hold
+from conformance.model.case import Case
+from conformance.model.results import CaseResult
+from conformance.runner.settings import Settings
+from conformance.runner.trial import Trial
+
+# The path is not passed in PYTHONPATH, which the adapters would inherit.
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "from conformance.runner.background_process import main; main()"
+)
+
+
+def for_the_background(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
+    """The holds, and the cases that an ordinary port may hang in while the run goes on."""
+
+    def may_wait(case: Case) -> bool:
+        if is_hold(case):
+            return True
+        # A log that is shown comes from one case at a time.
+        if settings.shows_log:
+            return False
+        would_stop_the_run = settings.strict and stops_early
+        return settings.lists(case) or (case.rule.level == "should" and not would_stop_the_run)
+
+    chosen = [] if settings.interop or settings.refusal else list(filter(may_wait, cases))
+    # One case has no other to overlap with. So a debugged case stays where Enter arrives.
+    return chosen if len(chosen) > 1 else []
+
+
+class BackgroundTrials:
+    """The trials that have come in. With xdist, the controller tells every worker of each."""
+
+    def __init__(self) -> None:
+        self._trials: dict[Case, Trial] = {}
+        self._channels: list[Any] = []
+        self._changed = threading.Condition()
+
+    def pass_on_over(self, channel: Any) -> Any:
+        with self._changed:
+            self._channels.append(channel)
+            for trial in self._trials.values():
+                channel.send(_outcome_of(trial))
+        return channel
+
+    def receive_over(self, channel: Any) -> None:
+        channel.setcallback(lambda text: self.add(Trial.from_text(text)))
+
+    def add(self, trial: Trial) -> None:
+        with self._changed:
+            self._trials[trial.result.case] = trial
+            for channel in self._channels:
+                # That worker has finished.
+                with suppress(OSError):
+                    channel.send(_outcome_of(trial))
+            self._changed.notify_all()
+
+    def wait_for(self, case: Case) -> Trial:
+        with self._changed:
+            self._changed.wait_for(lambda: case in self._trials)
+            return self._trials[case]
+
+    def with_evidence(self, reported: Trial) -> Trial:
+        """The whole of a trial that an item has reported."""
+        return self._trials.get(reported.result.case, reported)
+
+
+def _outcome_of(trial: Trial) -> str:
+    """The evidence can be large, and only the controller needs it."""
+    return Trial(replace(trial.result, events=(), log="")).to_text()
+
+
+class BackgroundProcess:
+    """The session's end of that process, which stops when its input is closed."""
+
+    def __init__(
+        self, cases: list[Case], settings: Settings, workers: int, trials: BackgroundTrials
+    ) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            encoding="ascii",
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(
+            target=self._collect, args=[set(cases), trials], daemon=True
+        )
+        self._reader.start()
+        orders = [replace(settings, case_ids=[case.id for case in cases]).to_json(), workers]
+        print(json.dumps(orders), file=self._process.stdin, flush=True)
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        self._reader.join()
+
+    def _collect(self, unfinished: set[Case], trials: BackgroundTrials) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                if line.endswith("\n"):
+                    trial = Trial.from_text(line)
+                    unfinished.remove(trial.result.case)
+                    trials.add(trial)
+        message = f"the background process ended with status {self._process.wait()}"
+        for case in unfinished:
+            trials.add(Trial(CaseResult(case, "error", message=message)))

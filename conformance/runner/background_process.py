@@ -1,0 +1,70 @@
+"""The process that runs the background's cases, each in a thread with a world of its own."""
+
+import gc
+import json
+import os
+import sys
+import threading
+from contextlib import closing, suppress
+from functools import partial
+from itertools import filterfalse
+
+from conformance.cases.registry import all_cases, is_hold
+from conformance.model.case import Case
+from conformance.runner.judge import Judge
+from conformance.runner.overlap import Overlap, Turn
+from conformance.runner.settings import Settings
+from conformance.runner.trial import Trial, try_case
+from conformance.runner.worlds import world_for
+from conformance.spec.rules import MAX_WORLD_SIZE
+from conformance.system.cores import useful_workers
+from conformance.system.spares import Spares
+
+
+def main() -> None:
+    """Read the orders, and print a line with each case's trial."""
+    settings, workers = json.loads(sys.stdin.readline())
+    with closing(Spares()) as spares:
+        _Background(Settings.from_json(settings), spares).run(max(workers, 1))
+
+
+class _Background:
+    def __init__(self, settings: Settings, spares: Spares) -> None:
+        self._settings = settings
+        self._spares = spares
+        self._overlap = Overlap()
+        self._judge = Judge(settings, self._overlap.raise_if_cancelled)
+        self._judging, self._printing = threading.Lock(), threading.Lock()
+
+    def run(self, workers: int) -> None:
+        threading.Thread(target=self._cancel_at_end_of_input, daemon=True).start()
+        cases = [case for case in all_cases() if self._settings.selects(case)]
+        gc.freeze()
+        # The holds take longest, and their worlds are small.
+        for case in filter(is_hold, cases):
+            self._overlap.start(partial(self._run, case), useful_workers(), connections=0)
+        for case in filterfalse(is_hold, cases):
+            self._overlap.start(partial(self._run, case), workers, connections=MAX_WORLD_SIZE)
+        self._overlap.join()
+
+    def _cancel_at_end_of_input(self) -> None:
+        # Not through `sys.stdin`, whose lock would be held as the interpreter exits.
+        os.read(sys.stdin.fileno(), 1)
+        self._overlap.cancel()
+
+    def _run(self, case: Case, turn: Turn) -> None:
+        # A hold is about time, so its process must be of a known age.
+        with world_for(case, self._settings, None if is_hold(case) else self._spares) as world:
+            turn.watch(world)
+            trial = try_case(case, world, self._settings)
+        turn.step_aside()
+        # Any other failure may follow from a more basic one, which the session's judge meets first.
+        if trial.violation and case.rule.level == "should" and not trial.violation.in_setup:
+            with self._judging:
+                trial = Trial(self._judge.conclude(trial))
+        with (
+            self._printing,
+            suppress(BrokenPipeError),
+            open(sys.stdout.fileno(), "w", closefd=False) as output,
+        ):
+            print(trial.to_text(), file=output)

@@ -1,0 +1,159 @@
+"""The cases as pytest items. Every process of a session loads this plugin, workers included."""
+
+import gc
+import os
+from collections.abc import Generator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from conformance.cases.order import running_order
+from conformance.cases.registry import cases_of_test, is_hold
+from conformance.implementations.builtin import prepare
+from conformance.model.case import Case
+from conformance.model.results import CaseResult
+from conformance.reports.escaping import printable, say
+from conformance.runner.background import BackgroundTrials, for_the_background
+from conformance.runner.hang_budget import HangBudget
+from conformance.runner.interop import scenarios
+from conformance.runner.interop.pairings import interop_cases
+from conformance.runner.settings import Settings
+from conformance.runner.trial import Trial, try_case
+from conformance.runner.worlds import world_for
+from conformance.system.processes import exit_with_parent
+from conformance.system.spares import Spares
+
+# Where a pytest report carries the trial of its case.
+TRIAL_ATTRIBUTE = "tcpreduce_trial"
+# Every wait has its own deadline, so this only catches a fault of the harness.
+_BACKSTOP_TIMEOUTS = 400
+
+
+@dataclass
+class Shared:
+    """What the cases of one process have in common."""
+
+    settings: Settings
+    hang_budget: HangBudget
+    background_trials: BackgroundTrials = field(default_factory=BackgroundTrials)
+    in_background: set[Case] = field(default_factory=set)
+    spares: Spares = field(default_factory=Spares)
+
+    def built_settings(self, session: pytest.Session) -> Settings:
+        """A worker on another host builds on first use. Without an implementation, tests fail."""
+        if self.settings.refusal:
+            session.shouldstop = "tcpreduce has no implementation to test"
+            pytest.fail(self.settings.refusal, pytrace=False)
+        built = [
+            prepare(it, self.settings.rust_source, say) for it in self.settings.implementations
+        ]
+        self.settings = replace(self.settings, implementations=built)
+        return self.settings
+
+
+SHARED = pytest.StashKey[Shared]()
+
+
+class CaseItem(pytest.Item):
+    """It takes no fixtures, so a case is the same here as in the background."""
+
+    def __init__(self, *, case: Case, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.case = case
+        self.trial: Trial | None = None
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.name
+
+    def runtest(self) -> None:
+        shared = self.config.stash[SHARED]
+        settings = shared.built_settings(self.session)
+        if not shared.hang_budget.allows(self.case):
+            pytest.skip("not run: too many cases have hung")
+        if self.case in shared.in_background:
+            self.trial = shared.background_trials.wait_for(self.case)
+        else:
+            with world_for(self.case, settings, shared.spares) as world:
+                self.trial = try_case(self.case, world, settings)
+            shared.hang_budget.charge(self.trial.result)
+        result = self.trial.result
+        message = printable(result.full_message)
+        if result.exit_status(strict=settings.strict):
+            pytest.fail(message, pytrace=False)
+        if result.outcome == "skipped":
+            pytest.skip(message)
+        if result.outcome != "pass":
+            pytest.xfail(message)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config = session.config
+    if orders := getattr(config, "workerinput", None):
+        settings = Settings.from_json(orders["tcpreduce_settings"])
+        shared = config.stash[SHARED] = Shared(settings, HangBudget(settings))
+        shared.hang_budget.share_over(orders["tcpreduce_hangs"])
+        shared.background_trials.receive_over(orders["tcpreduce_trials"])
+        if orders["tcpreduce_parent"] == os.getppid():
+            # It would go on for seconds after its controller is killed.
+            exit_with_parent()
+    config.add_cleanup(config.stash[SHARED].spares.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> list[CaseItem] | None:
+    settings = collector.config.stash[SHARED].settings
+    if settings.interop and obj is scenarios.play:
+        cases = interop_cases([it.name for it in settings.implementations])
+    elif not (cases := cases_of_test(obj)):
+        return None
+    backstop = _BACKSTOP_TIMEOUTS * max(settings.timeout, 5) * (10 if settings.thorough else 1)
+    timeout = pytest.mark.timeout(0 if settings.debug else backstop)
+    items = [
+        CaseItem.from_parent(collector, name=f"{name}[{case.id}]", case=case)
+        for case in filter(settings.selects, cases)
+    ]
+    for item in items:
+        item.add_marker(timeout)
+    return items
+
+
+# Last, so that it sees only the items that `-k` and the like have left.
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    shared, stops_early = config.stash[SHARED], bool(config.option.maxfail)
+    ours = [item for item in items if isinstance(item, CaseItem)]
+    others = [item for item in items if not isinstance(item, CaseItem)]
+    cases = [item.case for item in ours]
+    shared.in_background = set(for_the_background(cases, shared.settings, stops_early))
+
+    def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
+        # No worker should wait for the background while there is work, unless the order decides.
+        is_put_off = item.case in shared.in_background and not stops_early
+        return is_put_off, running_order(item.case, is_hold(item.case))
+
+    items[:] = [*others, *(ours if shared.settings.interop else sorted(ours, key=place))]
+    if hasattr(config, "workerinput") and not others:
+        # What is loaded lives as long as this worker, so no collection need visit it again.
+        gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Attach the trial, which xdist carries to the controller with the report."""
+    report = yield
+    if not isinstance(item, CaseItem):
+        return report
+    if item.trial:
+        setattr(report, TRIAL_ATTRIBUTE, item.trial.to_text())
+        item.trial = None
+    elif report.failed and not item.config.stash[SHARED].settings.refusal:
+        message, log = "the suite itself failed", report.longreprtext
+        result = CaseResult(item.case, "error", message=message, log=log)
+        setattr(report, TRIAL_ATTRIBUTE, Trial(result).to_text())
+    return report
