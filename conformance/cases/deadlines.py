@@ -1,16 +1,26 @@
 """Setting a scene under a short deadline, which a slow machine must not fail."""
 
-from collections.abc import Callable
+import functools
+import time
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from conformance.harness.rank import Rank
+from conformance.harness.rank import Call, Rank
 from conformance.harness.world import World
 from conformance.model.violation import ViolationError
+from conformance.system.limits import HostLimitError
 
 Scene = TypeVar("Scene")
 
 SHORT_MILLISECONDS = 80
 DISTANT_MILLISECONDS = 600_000
+_LONGEST_NUDGED_MILLISECONDS = 7_000
+# A timer may fire a little early, so a gap of this share of the deadline is too long already.
+_LONGEST_GAP = 0.9
+
+
+class _NudgedLateError(Exception):
+    """The port was left alone for so long that any kind of timeout could have ended its call."""
 
 
 def with_deadline(world: World, milliseconds: int) -> Rank:
@@ -32,3 +42,51 @@ def under_a_deadline(
             if error.violation.kind != "error" or milliseconds / 1000 > world.loop.timeout * 0.8:
                 raise
             world.clear()
+
+
+def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """For a test that calls `replies_despite`. It is given its deadline as `milliseconds`.
+
+    If a busy machine makes a nudge late, the test starts again with a longer deadline.
+    """
+
+    def decorate(test: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(test)
+        def until_in_time(world: World, **variant: object) -> None:
+            milliseconds = first_milliseconds
+            while milliseconds <= _LONGEST_NUDGED_MILLISECONDS:
+                try:
+                    return test(world, milliseconds=milliseconds, **variant)
+                except _NudgedLateError:
+                    milliseconds *= 3
+                    world.clear()
+            raise HostLimitError("the host is too busy to keep time")
+
+        return until_in_time
+
+    return decorate
+
+
+def replies_despite(
+    call: Call, nudges: Iterable[Callable[[], object]], gap: float, since: float | None = None
+) -> bool:
+    """Each nudge is some progress, which would restart a timeout that is not a deadline.
+
+    The port has had no progress `since` then, or else since the call was made.
+    """
+    loop, longest_gap = call.rank.loop, 0.0
+    # A nudge takes effect at some time while it runs, so a gap counts from the start of one.
+    last = since or call.request.time
+    for nudge in nudges:
+        start = time.monotonic()
+        nudge()
+        longest_gap, last = max(longest_gap, time.monotonic() - last), start
+        if loop.pause(gap, until=call.has_replied):
+            break
+    else:
+        if not loop.await_idle(until=call.has_replied):
+            return False
+    longest_gap = max(longest_gap, time.monotonic() - last)
+    if longest_gap > _LONGEST_GAP * call.rank.deadline and not call.succeeds():
+        raise _NudgedLateError
+    return True

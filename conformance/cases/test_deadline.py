@@ -4,7 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline, with_deadline
+from conformance.cases.deadlines import (
+    SHORT_MILLISECONDS,
+    nudging,
+    replies_despite,
+    under_a_deadline,
+    with_deadline,
+)
 from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
 from conformance.harness.rank import Call, Rank
@@ -54,27 +60,30 @@ def test_a_silent_peer(world: World, verb: str) -> None:
 
 @rule("deadline.call", BOTH, "drip")
 @variants(verb=labelled("recv", "allreduce"))
-def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str) -> None:
-    scripted, seconds = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
+@nudging(SHORT_MILLISECONDS)
+def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str, milliseconds: int) -> None:
+    scripted, seconds = under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, rank=rank), milliseconds
+    )
     gap = seconds / 5
     drips = int((seconds + world.loop.timeout) / gap)
     call = (
         scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(scripted.fresh(drips))
     )
-    for byte in frame(scripted.fresh(drips))[:drips]:
-        scripted.peers[0].write(bytes([byte]), "one more byte")
-        if world.loop.pause(gap, until=call.has_replied):
-            call.expect_error()
-            return
-    seen = f"it was still reading after {drips * gap:.1f} s"
-    call.fail(Check.ERROR, "hang", f"`{verb}` to fail after {seconds} s", seen)
+    data = frame(scripted.fresh(drips))[:drips]
+    nudges = [partial(scripted.peers[0].write, bytes([byte]), "one more byte") for byte in data]
+    if not replies_despite(call, nudges, gap):
+        seen = f"it was still reading after {drips * gap:.1f} s"
+        call.fail(Check.ERROR, "hang", f"`{verb}` to fail after {seconds} s", seen)
+    call.expect_error()
 
 
 @rule("deadline.call", BOTH, "drip-long")
 @variants(verb=labelled("recv", "allreduce"))
-def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str) -> None:
+@nudging(SHORT_MILLISECONDS)
+def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str, milliseconds: int) -> None:
     scripted, seconds = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank)
+        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank), milliseconds
     )
     values, last = scripted.fresh(_PIECE_BYTES * _NUDGES), len(scripted.peers) - 1
     call = scripted.rank.recv(last) if verb == "recv" else scripted.rank.allreduce(values)
@@ -83,7 +92,7 @@ def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str) -> None
     data = frame(values)
     pieces = [data[at : at + _PIECE_BYTES] for at in range(0, len(data) // 2, _PIECE_BYTES)]
     nudges = [partial(scripted.peers[last].write, piece, "a piece") for piece in pieces]
-    _expect_reply_despite(call, seconds, nudges, seconds * 0.6)
+    _expect_reply_despite(call, nudges, seconds * 0.6)
     call.expect_error()
 
 
@@ -100,7 +109,10 @@ def test_a_peer_that_never_reads(world: World) -> None:
 
 @rule("deadline.call", BOTH, "drip-reader")
 @variants(verb=labelled("send", "allreduce"))
-def test_a_peer_that_reads_a_little_now_and_then(world: World, verb: str) -> None:
+@nudging(_ROOMY_MILLISECONDS)
+def test_a_peer_that_reads_a_little_now_and_then(
+    world: World, verb: str, milliseconds: int
+) -> None:
     def block_a_write(rank: Rank) -> tuple[Call, ScriptedPeer]:
         scripted = ScriptedWorld.join(world, rank=rank)
         reader, values = scripted.peers[0], scripted.fresh(MAX_ELEMENTS)
@@ -115,41 +127,44 @@ def test_a_peer_that_reads_a_little_now_and_then(world: World, verb: str) -> Non
         return call, reader
 
     world.keep_buffers_small()
-    (call, reader), seconds = under_a_deadline(world, block_a_write, _ROOMY_MILLISECONDS)
+    (call, reader), seconds = under_a_deadline(world, block_a_write, milliseconds)
 
     def sip() -> None:
         enough = len(reader.inbox) + _SIP_BYTES
         world.loop.await_idle(0.002, lambda: reader.receive() and len(reader.inbox) >= enough)
 
     # A port that queues its writes may succeed at once.
-    _expect_reply_despite(call, seconds, [sip] * _SIPS, seconds * 0.65)
+    _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, since=time.monotonic())
 
 
 @rule("deadline.call", COORDINATOR, "one-worker-after-another")
-def test_workers_that_are_each_just_in_time(world: World) -> None:
+@nudging(_ROOMY_MILLISECONDS)
+def test_workers_that_are_each_just_in_time(world: World, milliseconds: int) -> None:
     scripted, seconds = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, _NUDGES + 2, rank=rank), _ROOMY_MILLISECONDS
+        world, lambda rank: ScriptedWorld.join(world, _NUDGES + 2, rank=rank), milliseconds
     )
     reduction = scripted.start_allreduce(scripted.inputs(3))
     frames = zip(scripted.peers[:-1], reduction.due, strict=False)
     nudges = [partial(peer.send_frame, values) for peer, values in frames]
-    _expect_reply_despite(reduction.call, seconds, nudges, seconds * 0.6)
+    _expect_reply_despite(reduction.call, nudges, seconds * 0.6)
     reduction.call.expect_error()
     scripted.rank.expect_buffer_unchanged(reduction.inputs[0])
 
 
 @rule("deadline.join", COORDINATOR, "one-after-another")
 @variants(are_workers={"workers": True, "strays": False})
-def test_connections_that_are_each_just_in_time(world: World, are_workers: bool) -> None:
-    seconds = _ROOMY_MILLISECONDS / 1000
-    joining = world.start_coordinator(_NUDGES + 2, with_deadline(world, _ROOMY_MILLISECONDS))
+@nudging(_ROOMY_MILLISECONDS)
+def test_connections_that_are_each_just_in_time(
+    world: World, are_workers: bool, milliseconds: int
+) -> None:
+    joining = world.start_coordinator(_NUDGES + 2, with_deadline(world, milliseconds))
     nudges = [
         partial(world.late_worker, number)
         if are_workers
         else partial(world.try_to_connect, "scripted stray")
         for number in range(1, _NUDGES + 1)
     ]
-    _expect_reply_despite(joining, seconds, nudges, seconds * 0.6)
+    _expect_reply_despite(joining, nudges, milliseconds / 1000 * 0.6)
     joining.expect_error()
 
 
@@ -190,17 +205,12 @@ def test_time_between_calls_does_not_count(world: World) -> None:
 
 
 def _expect_reply_despite(
-    call: Call, seconds: float, nudges: Sequence[Callable[[], object]], gap: float
+    call: Call, nudges: Sequence[Callable[[], object]], gap: float, since: float | None = None
 ) -> None:
-    """Each nudge is some progress, which would restart a timeout that is not a deadline."""
-    loop = call.rank.loop
-    for nudge in nudges:
-        nudge()
-        if loop.pause(gap, until=call.has_replied):
-            return
-    if not loop.await_idle(until=call.has_replied):
+    if not replies_despite(call, nudges, gap, since):
+        expected = f"`{call.verb}` to fail after {call.rank.deadline} s"
         seen = f"it was still going after {len(nudges) * gap:.1f} s"
-        call.fail(Check.DEADLINE, "hang", f"`{call.verb}` to fail after {seconds} s", seen)
+        call.fail(Check.DEADLINE, "hang", expected, seen)
 
 
 def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:

@@ -67,6 +67,12 @@ class CaseItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
 
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        """The message of a verdict is enough, and pytest takes long to format a traceback."""
+        if isinstance(excinfo.value, pytest.fail.Exception) and self.trial:
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
     def runtest(self) -> None:
         shared = self.config.stash[SHARED]
         settings = shared.built_settings(self.session)
