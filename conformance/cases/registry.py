@@ -64,7 +64,8 @@ def labelled(*values: Any) -> dict[str, Any]:
 def all_cases() -> list[Case]:
     package = importlib.import_module("conformance.cases")
     for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+        if module.name.startswith("test_"):
+            importlib.import_module(f"{package.__name__}.{module.name}")
     return sorted(_bodies, key=lambda case: running_order(case, is_hold(case)))
 
 

@@ -1,16 +1,19 @@
 """The `tcpreduce-conformance` command."""
 
 import argparse
+import atexit
+import gc
+import importlib
 import pkgutil
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from conformance.cli.ignored import StoreLast
 from conformance.cli.streams import ReaderGoneError, complain, guarded_streams
 from conformance.model.errors import NoVerdictError
-from conformance.system.versions import suite_version
 
 _NO_VERDICT = 2
 # Each command's summary, and the function that adds its options. Only the chosen one is loaded.
@@ -88,6 +91,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
     return options
 
 
+class _ShowVersion(argparse.Action):
+    """argparse's own action needs the version beforehand, and finding it is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from conformance.system.versions import suite_version
+
+        print(parser.prog, suite_version())
+        parser.exit()
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tcpreduce-conformance",
@@ -95,11 +108,22 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         epilog="Exit status: 0 it conforms, 1 it does not, 2 no verdict.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {suite_version()}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, (summary, configure) in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name == chosen:
             command.register("action", None, StoreLast)
-            pkgutil.resolve_name(f"{__name__}.{configure}")(command)
+            _load(configure)(command)
     return parser
+
+
+def _load(configure: str) -> Any:
+    # Imports make little garbage, and at exit none matters. Looking for it slows a short command.
+    gc.disable()
+    atexit.register(gc.freeze)
+    try:
+        importlib.import_module("conformance.system.lean_numpy")
+        return pkgutil.resolve_name(f"{__name__}.{configure}")
+    finally:
+        gc.enable()

@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.errors import NoVerdictError
 from conformance.network.capture.packets import require_within_limit
@@ -86,6 +84,8 @@ def _showing_progress(terminal: Terminal, size: int) -> Iterator[Callable[[int],
     if not terminal.can_animate:
         yield print_line
         return
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
     columns = BarColumn(), DownloadColumn(), TimeRemainingColumn()
     with Progress(*columns, console=terminal.console, transient=True) as bar:
         task = bar.add_task("", total=size or None)

@@ -8,7 +8,15 @@ from typing import NoReturn
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
 from conformance.model.events import Excerpt, Exited, Interrupted, Recorder, Request, WrongElement
 from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
-from conformance.spec.arrays import Bits, differences, from_word, show, show_element, to_word
+from conformance.spec.arrays import (
+    Bits,
+    differences,
+    from_word,
+    show,
+    show_element,
+    to_word,
+    words_of,
+)
 from conformance.system.loop import Loop
 from conformance.system.processes import AdapterProcess
 
@@ -246,7 +254,7 @@ class Call:
             self.fail(Check.WAITING, kind, f"`{self.verb}` to wait {why}")
 
     def arrays(self, count: int) -> list[Bits]:
-        words = self.expect_ok().rest.split(b" ")
+        words = words_of(self.expect_ok().rest)
         try:
             if len(words) == count:
                 return [from_word(word) for word in words]

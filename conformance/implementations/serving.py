@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance.spec.arrays import bits, floats, from_word, to_word
+from conformance.spec.arrays import bits, floats, from_word, to_word, words_of
 
 Floats = NDArray[np.float32]
 
@@ -55,12 +55,9 @@ class Server:
 
     def serve(self, input_fd: int = 0, output_fd: int = 1) -> None:
         # A forked child's `sys.stdin` is not its standard input.
-        with (
-            open(input_fd, "rb", _READ_SIZE, closefd=False) as requests,
-            open(output_fd, "wb", closefd=False) as replies,
-        ):
-            for line in requests:
-                self._answer(*line.split(), replies=replies)
+        with open(output_fd, "wb", closefd=False) as replies:
+            for line in _lines(input_fd):
+                self._answer(*words_of(line), replies=replies)
 
     def _answer(self, verb: bytes, *arguments: bytes, replies: BinaryIO) -> None:
         handler: Callable[..., list[bytes] | None] | None
@@ -151,6 +148,16 @@ class Server:
         data += self.transport.rank
         allreduce(data)
         return [b"%d" % nanoseconds, b"%d" % int(data.sum(dtype=np.float64))]
+
+
+def _lines(descriptor: int) -> Iterator[bytes]:
+    """A file object looks for the end of a long line one byte at a time."""
+    pieces: list[bytes] = []
+    while chunk := os.read(descriptor, _READ_SIZE):
+        while (end := chunk.find(b"\n")) >= 0:
+            line, pieces, chunk = b"".join([*pieces, chunk[:end]]), [], chunk[end + 1 :]
+            yield line
+        pieces.append(chunk)
 
 
 def _parse(word: bytes) -> Floats:

@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -15,6 +14,9 @@ from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
 from conformance.reports import capture, summary
 from conformance.reports.escaping import printable
 from conformance.reports.text import describe
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _DETAILED_MUST_CAUSES = 3
 _DETAILED_SHOULD_CAUSES = 6
@@ -61,10 +63,13 @@ class Terminal:
         if not self.can_animate:
             yield
             return
-        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-        self._progress = Progress(
+        # Here, since it is slow to load and most runs have no terminal.
+        from rich import progress
+
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        self._progress = progress.Progress(
             *columns,
-            TextColumn("{task.description}", markup=False),
+            progress.TextColumn("{task.description}", markup=False),
             console=self.console,
             transient=True,
             redirect_stdout=False,

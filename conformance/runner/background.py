@@ -19,7 +19,7 @@ from conformance.runner.trial import Trial
 
 # The path is not passed in PYTHONPATH, which the adapters would inherit.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import conformance.system.lean_numpy;"
     "from conformance.runner.background_process import main; main()"
 )
 

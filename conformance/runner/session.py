@@ -17,15 +17,8 @@ from conformance.system.environment import changed_environment
 from conformance.system.processes import reaper
 
 _FLAGS = [
-    *(
-        "--disable-plugin-autoload",
-        "-p",
-        "conformance.runner.collection",
-        "-p",
-        "xdist",
-        "-p",
-        "timeout",
-    ),
+    *("--disable-plugin-autoload", "-p", "conformance.system.lean_numpy"),
+    *("-p", "conformance.runner.collection", "-p", "xdist", "-p", "timeout"),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
     # This plugin ends a session with full garbage collections.
     *("-p", "no:unraisableexception"),

@@ -85,6 +85,8 @@ class Loop:
         Slowness is no hang: the timeout starts again while a frame, request or reply is moving,
         and is stretched while an adapter computes. Both have a limit.
         """
+        if done():
+            return True
         if not self.has_deadlines:
             return self.pause(math.inf, until=done)
         start = self._last_progress = self.clock.now()

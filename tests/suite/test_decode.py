@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from conformance.diagnosis.causes.encodings import COUNTS, RANKS, VALUES
+from conformance.diagnosis.causes.mistakes import COUNTS, RANKS, VALUES
 from conformance.network.capture.packets import MAX_CAPTURE_BYTES
 from conformance.reports import capture as views
 from conformance.reports.summary import tally_words

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from conformance.diagnosis.cause import Diagnosis
-from conformance.diagnosis.causes.encodings import COUNTS, RANKS, of_count, of_rank, of_values
+from conformance.diagnosis.causes.mistakes import COUNTS, RANKS, of_count, of_rank, of_values
 from conformance.spec.arrays import MAGNITUDE, Bits, floats, is_subnormal
 from conformance.spec.decoder import HEADER_BYTES, Frame
 from conformance.spec.oracle import u32

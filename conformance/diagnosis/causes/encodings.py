@@ -6,67 +6,36 @@ from functools import partial
 import numpy as np
 
 from conformance.diagnosis.cause import Cause, Causes, Diagnosis, Facts
+from conformance.diagnosis.causes.mistakes import (
+    COUNTS,
+    RANKS,
+    VALUES,
+    Encoding,
+    ValueEncoding,
+    of_count,
+    of_rank,
+    of_values,
+)
 from conformance.diagnosis.evidence import READS, Evidence
 from conformance.diagnosis.scenario import Scenario
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.violation import Check, Stream
-from conformance.spec.arrays import SIGN, Bits, floats, noise, patterns, same
+from conformance.spec.arrays import SIGN, noise, patterns, same
 from conformance.spec.decoder import HEADER_BYTES, Frame
 from conformance.spec.oracle import u32
-from conformance.spec.rules import RULES
 
 WRITTEN = Causes[Stream]()
 ANNOUNCED = Causes[Stream]()
 ACCEPTED = Causes[Evidence]()
 
-Encoding = Callable[[int], bytes]
-ValueEncoding = Callable[[Bits], bytes]
-
 _COMPARED_BYTES = 256
 _VALUES = noise(3, seed=0)
-_NUMBERS: dict[str, Encoding] = {
-    "is big-endian": lambda n: n.to_bytes(4, "big"),
-    "is written in 8 bytes": lambda n: n.to_bytes(8, "little"),
-    "is written in 8 big-endian bytes": lambda n: n.to_bytes(8, "big"),
-    "is written in 2 bytes": lambda n: u32(n)[:2],
-    "is written in 1 byte": lambda n: u32(n)[:1],
-    "is written as a float": lambda n: np.array([n], "<f4").tobytes(),
-    "is written as text": lambda n: b"%d\n" % n,
-    "is one too high": lambda n: u32(n + 1),
-    "is cut to 8 bits": lambda n: u32(n & 0xFF),
-    "is cut to 16 bits": lambda n: u32(n & 0xFFFF),
-}
-RANKS: dict[str, Encoding] = {**_NUMBERS, "is announced counting from 0": lambda n: u32(n - 1)}
-COUNTS: dict[str, Encoding] = {
-    "is in bytes": lambda n: u32(4 * n),
-    **_NUMBERS,
-    "is in bytes, its own four included": lambda n: u32(4 * n + 4),
-    "is one too low": lambda n: u32(n - 1),
-    "is missing": lambda n: b"",
-}
-VALUES: dict[str, ValueEncoding] = {
-    "are big-endian": lambda values: values.astype(">u4").tobytes(),
-    "are written as float64": lambda values: floats(values).astype("<f8").tobytes(),
-    "are written as float16": lambda values: floats(values).astype("<f2").tobytes(),
-}
 # A wrong guess at a reader costs a short hang, so only the common mistakes are tried.
 TRIED = {
     *("is big-endian", "is in bytes", "is written in 8 bytes", "is written in 2 bytes"),
     *("is announced counting from 0", "are big-endian", "are written as float64"),
 }
-
-
-def of_rank(mistake: str) -> Diagnosis:
-    return Diagnosis(f"the rank {mistake}", RULES["join.rank-little-endian"])
-
-
-def of_count(mistake: str) -> Diagnosis:
-    return Diagnosis(f"the count {mistake}", RULES["frame.count-little-endian"])
-
-
-def of_values(mistake: str) -> Diagnosis:
-    return Diagnosis(f"the values {mistake}", RULES["frame.values-little-endian"])
 
 
 def _announced(encode: Encoding, stream: Stream) -> bool:

@@ -1,7 +1,7 @@
 """The packets of a pcap or pcapng file.
 
-dpkt's own readers trust every length in the file, and know only a pcapng's first interface. So
-this walks the records itself.
+It walks the records itself, since dpkt's readers trust every length in the file, and know only a
+pcapng's first interface.
 """
 
 import heapq
@@ -9,8 +9,6 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
-
-from dpkt import pcap, pcapng
 
 from conformance.model.errors import NoVerdictError
 
@@ -23,14 +21,18 @@ Packet = tuple[float | None, int, bytes, int]
 _LONGEST_RECORD = 2**24
 _MOST_INTERFACES = 2**12
 _LINK_TYPE_BITS = 0xFFFF
-_NANOSECOND_MAGICS = (pcap.TCPDUMP_MAGIC_NANO, pcap.PMUDPCT_MAGIC_NANO)
-_SECTION_START = pcapng.PCAPNG_BT_SHB.to_bytes(4, "big")
-_BYTE_ORDERS = {struct.pack(f"{order}I", pcapng.BYTE_ORDER_MAGIC): order for order in "<>"}
+# By a pcap file's magic number, a record's header and its unit of time.
+_PCAP_LAYOUTS = {0xA1B2C3D4: ("4I", 1e-6), 0xA1B23C4D: ("4I", 1e-9), 0xA1B2CD34: ("4I8x", 1e-6)}
+_PCAP_HEADER = 24
+_SECTION_START = b"\n\r\r\n"
+_BYTE_ORDERS = {struct.pack(f"{order}I", 0x1A2B3C4D): order for order in "<>"}
 # A block's type, its size, and the first word of its body.
 _BLOCK_START = 12
 _PACKET_BLOCK_HEADER = 16
-_OBSOLETE_BLOCK = pcapng.PCAPNG_BT_PB
-_TIMED_BLOCKS = (pcapng.PCAPNG_BT_EPB, _OBSOLETE_BLOCK)
+_INTERFACE_BLOCK, _OBSOLETE_BLOCK, _SIMPLE_BLOCK, _ENHANCED_BLOCK = 1, 2, 3, 6
+_TIMED_BLOCKS = (_ENHANCED_BLOCK, _OBSOLETE_BLOCK)
+# The codes of an interface's options.
+_TIME_RESOLUTION, _TIME_OFFSET = 9, 14
 # What Python needs to hold a packet, beside its bytes.
 _OVERHEAD = 256
 _HOW_TO_CAPTURE = (
@@ -70,20 +72,19 @@ class CaptureFile:
         if len(start) == _BLOCK_START:
             if start[:4] == _SECTION_START and start[8:] in _BYTE_ORDERS:
                 return self._in_order(self._blocks(start))
-            if (magic := int.from_bytes(start[:4], "big")) in pcap.MAGIC_TO_PKT_HDR:
-                return self._records(start, magic)
+            for order in "<>":
+                if layout := _PCAP_LAYOUTS.get(struct.unpack_from(order + "I", start)[0]):
+                    return self._records(start, order, *layout)
         cause = "it is not a pcap or pcapng capture" if start else "it is empty"
         raise NoVerdictError(cause, _HOW_TO_CAPTURE)
 
-    def _records(self, start: bytes, magic: int) -> Iterator[Packet]:
-        header = struct.Struct(pcap.MAGIC_TO_PKT_HDR[magic].__hdr_fmt__)
-        file_header = pcap.LEFileHdr if header.format[0] == "<" else pcap.FileHdr
-        start += self._file.read(file_header.__hdr_len__ - len(start))
+    def _records(self, start: bytes, order: str, layout: str, tick: float) -> Iterator[Packet]:
+        header = struct.Struct(order + layout)
+        start += self._file.read(_PCAP_HEADER - len(start))
         self.position = len(start)
-        if len(start) < file_header.__hdr_len__:
+        if len(start) < _PCAP_HEADER:
             return
-        link = file_header(start).linktype & _LINK_TYPE_BITS
-        tick = 1e-9 if magic in _NANOSECOND_MAGICS else 1e-6
+        link = struct.unpack(order + "I", start[-4:])[0] & _LINK_TYPE_BITS
         read, header_size = self._file.read, header.size
         while len(start := read(header_size)) == header_size:
             fields = header.unpack(start)
@@ -122,11 +123,11 @@ class CaptureFile:
                     time = source.first_second + (high << 32 | low) / source.ticks_per_second
                     data = rest[_PACKET_BLOCK_HEADER : _PACKET_BLOCK_HEADER + kept]
                     yield source, (time, source.link, data, whole)
-                elif kind == pcapng.PCAPNG_BT_SPB:
+                elif kind == _SIMPLE_BLOCK:
                     source = interfaces[0]
                     kept = min(first_word, source.snap_length or first_word)
                     yield source, (None, source.link, rest[:-4][:kept], first_word)
-                elif kind == pcapng.PCAPNG_BT_IDB and len(interfaces) < _MOST_INTERFACES:
+                elif kind == _INTERFACE_BLOCK and len(interfaces) < _MOST_INTERFACES:
                     interfaces.append(_interface(start[8:] + rest[:-4], order))
                     self._interface_count += 1
             except (struct.error, IndexError):
@@ -164,14 +165,14 @@ class CaptureFile:
 
 
 def _interface(body: bytes, order: str) -> _Interface:
-    """dpkt's class refuses a comment that is not UTF-8, and only two options matter here."""
+    """Only the two options that concern time matter here."""
     link, snap_length = struct.unpack_from(order + "H2xI", body)
     options, at = {}, 8
     while at < len(body):
         code, size = struct.unpack_from(order + "HH", body, at)
         options[code] = body[at + 4 : at + 4 + size]
         at += 4 + size + -size % 4
-    resolution = options.get(pcapng.PCAPNG_OPT_IF_TSRESOL, b"\x06")[0]
-    (offset,) = struct.unpack(order + "q", options.get(pcapng.PCAPNG_OPT_IF_TSOFFSET, bytes(8)))
+    resolution = options.get(_TIME_RESOLUTION, b"\x06")[0]
+    (offset,) = struct.unpack(order + "q", options.get(_TIME_OFFSET, bytes(8)))
     base = 2 if resolution & 0x80 else 10
     return _Interface(link, snap_length, base ** (resolution & 0x7F), offset)

@@ -3,7 +3,7 @@
 import functools
 
 from conformance.diagnosis.causes.bursts import Burst, Misencoding, misencoded_rank
-from conformance.diagnosis.causes.encodings import RANKS
+from conformance.diagnosis.causes.mistakes import RANKS
 from conformance.model.errors import NoVerdictError
 from conformance.model.events import Wrote
 from conformance.network.capture.segments import Flow, reverse, source_of

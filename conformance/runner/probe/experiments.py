@@ -7,10 +7,10 @@ import numpy as np
 
 from conformance.diagnosis.cause import Diagnosis
 from conformance.diagnosis.causes.bursts import SWAPPED_VALUES
-from conformance.diagnosis.causes.encodings import (
+from conformance.diagnosis.causes.encodings import TRIED
+from conformance.diagnosis.causes.mistakes import (
     COUNTS,
     RANKS,
-    TRIED,
     VALUES,
     of_count,
     of_rank,
