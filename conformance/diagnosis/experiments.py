@@ -1,13 +1,17 @@
-"""Short runs of a fresh process, which answer what the failed case could not."""
+"""Short runs of the port, which answer what the failed case could not."""
 
+import math
+import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from conformance.diagnosis.scenario import Scenario, play
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation
+from conformance.model.violation import Violation, ViolationError
+from conformance.system.spares import Spares
 
 # A wrong guess usually hangs, so an adapter that does nothing at all gets only a short wait.
 _WAIT_SCALE = 0.1
@@ -18,20 +22,38 @@ class OutOfTimeError(Exception):
     pass
 
 
+class _Limit(threading.local):
+    deadline = math.inf
+
+
 class Experiments:
-    """For one implementation. Each experiment is run once, and its outcome is kept."""
+    """For one implementation. Each experiment is run once, whichever threads ask for it."""
 
     def __init__(
         self,
         implementation: Implementation,
         timeout: float,
+        spares: Spares | None = None,
         alarm: Callable[[], None] = lambda: None,
     ) -> None:
-        self.deadline = float("inf")
+        """`alarm` is called often during an experiment, and may raise to end it."""
         self._implementation = implementation
         self._timeout = timeout
+        self._spares = spares
         self._alarm = alarm
+        self._limit = _Limit()
         self._outcomes: dict[Hashable, Violation | None] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    @contextmanager
+    def limited_to(self, seconds: float) -> Iterator[None]:
+        """The block ends early if it needs an experiment after this long."""
+        self._limit.deadline = time.monotonic() + seconds
+        try:
+            with suppress(OutOfTimeError):
+                yield
+        finally:
+            self._limit.deadline = math.inf
 
     def play(self, scenario: Scenario, repeat: int = 0) -> Violation | None:
         """A scenario is played afresh for each value of `repeat`."""
@@ -41,14 +63,30 @@ class Experiments:
         self, role: str, experiment: Callable[..., None], *arguments: Any, repeat: int = 0
     ) -> Violation | None:
         key = (role, experiment, arguments, repeat)
-        if key not in self._outcomes:
-            self._check_deadline()
-            with World(self._implementation, role, self._timeout) as world:
-                world.loop.wait_scale = max(_WAIT_SCALE, _SHORTEST_WAIT_SECONDS / self._timeout)
-                world.loop.alarms += [self._check_deadline, self._alarm]
-                self._outcomes[key] = world.attempt(lambda: experiment(world, *arguments))
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._outcomes:
+                self._check_deadline()
+                self._outcomes[key] = self._outcome(role, lambda it: experiment(it, *arguments))
         return self._outcomes[key]
 
+    def _outcome(self, role: str, experiment: Callable[[World], None]) -> Violation | None:
+        def body() -> None:
+            experiment(world)
+            # Only a process that has answered `close` can serve again. That is no part of the test.
+            if world.pool.spares:
+                with suppress(ViolationError):
+                    world.finish()
+
+        with World(self._implementation, role, self._timeout) as world:
+            world.loop.wait_scale = max(_WAIT_SCALE, _SHORTEST_WAIT_SECONDS / self._timeout)
+            world.loop.alarms += [self._check_deadline, self._alarm]
+            world.pool.spares = self._spares if self._implementation.reuse else None
+            violation = world.attempt(body)
+            if violation and world.pool.earlier_cases:
+                world.pool.spares = None
+                return world.attempt(body)
+            return violation
+
     def _check_deadline(self) -> None:
-        if time.monotonic() > self.deadline:
+        if time.monotonic() > self._limit.deadline:
             raise OutOfTimeError

@@ -4,9 +4,7 @@ The failure's scenario is made simpler in one respect after another. Where the s
 fails, it is kept. Where it passes, the boundary between the two is found by bisection.
 """
 
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,7 +12,6 @@ from conformance.diagnosis.cause import Diagnosis
 from conformance.diagnosis.causes.circumstances import LEAKS
 from conformance.diagnosis.diagnose import is_misrounded, telling_rounds
 from conformance.diagnosis.evidence import READS, ROUNDS, Evidence
-from conformance.diagnosis.experiments import OutOfTimeError
 from conformance.diagnosis.scenario import Scenario, Step
 from conformance.diagnosis.simpler import simpler_failure
 from conformance.model.events import Elided
@@ -51,12 +48,8 @@ class Trigger:
 def find_trigger(e: Evidence, diagnosis: Diagnosis | None, seconds: float) -> Trigger | None:
     """What has been found when the time is up."""
     search = _Search(e)
-    e.experiments.deadline = time.monotonic() + seconds
-    try:
-        with suppress(OutOfTimeError):
-            search.run(diagnosis.rule if diagnosis else None)
-    finally:
-        e.experiments.deadline = float("inf")
+    with e.experiments.limited_to(seconds):
+        search.run(diagnosis.rule if diagnosis else None)
     if not search.found:
         return None
     rules = (trigger.rule for trigger in search.found if trigger.rule)

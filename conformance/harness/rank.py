@@ -10,6 +10,7 @@ from conformance.model.events import Excerpt, Exited, Interrupted, Recorder, Req
 from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
 from conformance.spec.arrays import (
     Bits,
+    Word,
     differences,
     from_word,
     show,
@@ -46,7 +47,7 @@ class Rank:
         # In seconds, once a case has set one.
         self.deadline = 0.0
         self._last_request: Request | None = None
-        self._unsent = memoryview(b"")
+        self._unsent: list[Word] = []
         self._output_ended = False
         loop.watch(process.output, read=self._read_output)
         loop.watch(process.errors, read=self._read_errors)
@@ -57,7 +58,7 @@ class Rank:
         # An adapter that dies as it starts is reported by the wait for its greeting.
         if verb != "hello":
             self.check_health()
-        words = [verb.encode()]
+        words: list[Word] = [verb.encode()]
         recorded: list[int | str | Excerpt] = []
         for argument in arguments:
             if isinstance(argument, int | str):
@@ -72,8 +73,8 @@ class Rank:
         if verb != "hello":
             self.recorder.add(request)
         self.output.await_reply()
-        self._unsent = memoryview(b"".join([*words, b"\n"]))
-        if len(self._unsent) > _CHUNK:
+        self._unsent = [*words, b"\n"]
+        if sum(map(len, words)) > _CHUNK:
             self.process.widen_pipes(_CHUNK)
         self._write()
         return call
@@ -163,13 +164,16 @@ class Rank:
 
     def _write(self) -> None:
         try:
-            written = os.write(self.process.input, self._unsent)
-            self._unsent = self._unsent[written:]
+            written = os.writev(self.process.input, self._unsent)
             self.loop.note_progress(written)
+            while self._unsent and written >= len(self._unsent[0]):
+                written -= len(self._unsent.pop(0))
+            if written:
+                self._unsent[0] = memoryview(self._unsent[0])[written:]
         except BlockingIOError:
             pass
         except BrokenPipeError:
-            self._unsent = memoryview(b"")
+            self._unsent = []
         self.loop.watch(self.process.input, write=self._write if self._unsent else None)
 
     def _read(self, fd: int) -> bytes | None:

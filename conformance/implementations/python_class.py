@@ -20,6 +20,7 @@ import numpy as np
 
 from conformance.implementations.python_bugs import find_bug
 from conformance.implementations.serving import Floats, Server, UnsupportedError
+from conformance.spec.arrays import Word
 
 _DEADLINES = ("join_timeout", "timeout")
 _OWN_FRAMES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
@@ -120,11 +121,11 @@ class Wrapped:
 class ClassServer(Server):
     library: ClassLibrary
 
-    def on_hello(self, version: bytes) -> list[bytes]:
+    def on_hello(self, version: Word) -> list[Word]:
         self.library.load()
         return super().on_hello(version)
 
-    def on_timeout(self, milliseconds: bytes) -> None:
+    def on_timeout(self, milliseconds: Word) -> None:
         if not self.library.takes_deadlines():
             raise UnsupportedError
         super().on_timeout(milliseconds)

@@ -1,5 +1,6 @@
 """The adapter protocol for a transport written in Python."""
 
+import mmap
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -9,11 +10,14 @@ from typing import BinaryIO, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance.spec.arrays import bits, floats, from_word, to_word, words_of
+from conformance.spec.arrays import Word, bits, floats, from_word, to_word, words_of
+from conformance.spec.rules import MAX_ELEMENTS
+from conformance.system.heap import keep_freed_memory
 
 Floats = NDArray[np.float32]
 
-_READ_SIZE = 2**18
+# `pair` has two arrays.
+_LONGEST_LINE = 2 * 8 * MAX_ELEMENTS + 1024
 
 
 class UnsupportedError(Exception):
@@ -54,14 +58,15 @@ class Server:
         self.buffer = floats(bits([]))
 
     def serve(self, input_fd: int = 0, output_fd: int = 1) -> None:
+        keep_freed_memory()
         # A forked child's `sys.stdin` is not its standard input.
         with open(output_fd, "wb", closefd=False) as replies:
-            for line in _lines(input_fd):
-                self._answer(*words_of(line), replies=replies)
+            for words in _requests(input_fd):
+                self._answer(*words, replies=replies)
 
-    def _answer(self, verb: bytes, *arguments: bytes, replies: BinaryIO) -> None:
-        handler: Callable[..., list[bytes] | None] | None
-        handler = getattr(self, f"on_{verb.decode()}", None)
+    def _answer(self, verb: Word, *arguments: Word, replies: BinaryIO) -> None:
+        handler: Callable[..., list[Word] | None] | None
+        handler = getattr(self, f"on_{str(verb, 'ascii')}", None)
         try:
             words = [b"@ok", *(handler(*arguments) or [])] if handler else [b"@unsupported"]
         except UnsupportedError:
@@ -77,42 +82,44 @@ class Server:
     def message_of(self, error: Exception) -> str:
         return str(error)
 
-    def on_hello(self, version: bytes) -> list[bytes]:
+    def on_hello(self, version: Word) -> list[Word]:
         return [b"1", os.fsencode(self.library.name)]
 
-    def on_timeout(self, milliseconds: bytes) -> None:
+    def on_timeout(self, milliseconds: Word) -> None:
         self.timeout = int(milliseconds) / 1000
 
-    def on_coordinator(self, address: bytes, size: bytes) -> None:
-        self.transport = self.library.coordinator(address.decode(), int(size), self.timeout)
+    def on_coordinator(self, address: Word, size: Word) -> None:
+        self.transport = self.library.coordinator(str(address, "ascii"), int(size), self.timeout)
 
-    def on_worker(self, address: bytes, rank: bytes, size: bytes) -> None:
-        self.transport = self.library.worker(address.decode(), int(rank), int(size), self.timeout)
+    def on_worker(self, address: Word, rank: Word, size: Word) -> None:
+        self.transport = self.library.worker(
+            str(address, "ascii"), int(rank), int(size), self.timeout
+        )
 
-    def on_info(self) -> list[bytes]:
+    def on_info(self) -> list[Word]:
         size = self.transport.world_size
         return [b"%d" % self.transport.rank, b"?" if size is None else b"%d" % size]
 
-    def on_send(self, peer: bytes, word: bytes) -> None:
+    def on_send(self, peer: Word, word: Word) -> None:
         values = _parse(word)
         self.transport.send(int(peer), values)
         # Exposes a send that kept the array.
         values.fill(-1)
 
-    def on_recv(self, peer: bytes) -> list[bytes]:
+    def on_recv(self, peer: Word) -> list[Word]:
         return [_spell(self.transport.recv(int(peer)))]
 
-    def on_allreduce(self, word: bytes) -> list[bytes]:
+    def on_allreduce(self, word: Word) -> list[Word]:
         self.buffer = _parse(word)
         self.transport.allreduce_sum(self.buffer)
         return self.on_buffer()
 
-    def on_aggregate(self, word: bytes) -> list[bytes]:
+    def on_aggregate(self, word: Word) -> list[Word]:
         self.buffer = _parse(word)
         self.library.aggregate(self.transport, self.buffer)
         return self.on_buffer()
 
-    def on_buffer(self) -> list[bytes]:
+    def on_buffer(self) -> list[Word]:
         return [_spell(self.buffer)]
 
     def on_close(self) -> None:
@@ -120,7 +127,7 @@ class Server:
             self.transport.close()
             del self.transport
 
-    def on_pair(self, first_word: bytes, second_word: bytes) -> list[bytes]:
+    def on_pair(self, first_word: Word, second_word: Word) -> list[Word]:
         first, second = _parse(first_word), _parse(second_word)
         coordinator, worker = self.library.pair()
         try:
@@ -136,7 +143,7 @@ class Server:
     def timed_allreduce(self) -> Callable[[Floats], None]:
         return self.transport.allreduce_sum
 
-    def on_bench(self, count: bytes, rounds: bytes) -> list[bytes]:
+    def on_bench(self, count: Word, rounds: Word) -> list[Word]:
         data = np.full(int(count), 0, dtype=np.float32)
         allreduce = self.timed_allreduce()
         allreduce(data)
@@ -150,19 +157,21 @@ class Server:
         return [b"%d" % nanoseconds, b"%d" % int(data.sum(dtype=np.float64))]
 
 
-def _lines(descriptor: int) -> Iterator[bytes]:
-    """A file object looks for the end of a long line one byte at a time."""
-    pieces: list[bytes] = []
-    while chunk := os.read(descriptor, _READ_SIZE):
-        while (end := chunk.find(b"\n")) >= 0:
-            line, pieces, chunk = b"".join([*pieces, chunk[:end]]), [], chunk[end + 1 :]
-            yield line
-        pieces.append(chunk)
+def _requests(descriptor: int) -> Iterator[list[memoryview]]:
+    """The words of each line, which are valid until the next."""
+    # Only the part that is used takes memory, and a long line is never copied.
+    line, end = mmap.mmap(-1, _LONGEST_LINE, mmap.MAP_PRIVATE), 0
+    while size := os.readv(descriptor, [memoryview(line)[end:]]):
+        start, end = end, end + size
+        while (line_end := line.find(b"\n", start, end)) >= 0:
+            yield words_of(line, line_end)
+            start, end = 0, end - line_end - 1
+            line.move(0, line_end + 1, end)
 
 
-def _parse(word: bytes) -> Floats:
+def _parse(word: Word) -> Floats:
     return floats(from_word(word))
 
 
-def _spell(values: Floats) -> bytes:
+def _spell(values: Floats) -> Word:
     return to_word(bits(values))

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
 
@@ -16,7 +16,7 @@ from conformance.runner.overlap import Overlap, Turn
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
-from conformance.spec.rules import MAX_WORLD_SIZE
+from conformance.spec.rules import MAX_WORLD_SIZE, RULES
 from conformance.system.cores import useful_workers
 from conformance.system.spares import Spares
 
@@ -24,19 +24,21 @@ from conformance.system.spares import Spares
 def main() -> None:
     """Read the orders, and print a line with each case's trial."""
     settings, workers = json.loads(sys.stdin.readline())
-    with closing(Spares()) as spares:
-        _Background(Settings.from_json(settings), spares).run(max(workers, 1))
+    _Background(Settings.from_json(settings), max(workers, 1)).run()
 
 
 class _Background:
-    def __init__(self, settings: Settings, spares: Spares) -> None:
+    def __init__(self, settings: Settings, workers: int) -> None:
         self._settings = settings
-        self._spares = spares
+        self._workers = workers
+        self._spares, self._judges_spares = Spares(), Spares()
         self._overlap = Overlap()
-        self._judge = Judge(settings, self._overlap.raise_if_cancelled)
-        self._judging, self._printing = threading.Lock(), threading.Lock()
+        self._judge = Judge(settings, self._judges_spares, self._overlap.raise_if_cancelled)
+        # The failures of one rule mostly share their experiments, and their time for a trigger.
+        self._judging_of = {rule: threading.Lock() for rule in RULES.values()}
+        self._judging, self._printing = threading.Semaphore(workers), threading.Lock()
 
-    def run(self, workers: int) -> None:
+    def run(self) -> None:
         threading.Thread(target=self._cancel_at_end_of_input, daemon=True).start()
         cases = [case for case in all_cases() if self._settings.selects(case)]
         gc.freeze()
@@ -44,8 +46,10 @@ class _Background:
         for case in filter(is_hold, cases):
             self._overlap.start(partial(self._run, case), useful_workers(), connections=0)
         for case in filterfalse(is_hold, cases):
-            self._overlap.start(partial(self._run, case), workers, connections=MAX_WORLD_SIZE)
+            self._overlap.start(partial(self._run, case), self._workers, connections=MAX_WORLD_SIZE)
         self._overlap.join()
+        self._spares.close()
+        self._judges_spares.close()
 
     def _cancel_at_end_of_input(self) -> None:
         # Not through `sys.stdin`, whose lock would be held as the interpreter exits.
@@ -60,7 +64,7 @@ class _Background:
         turn.step_aside()
         # Any other failure may follow from a more basic one, which the session's judge meets first.
         if trial.violation and case.rule.level == "should" and not trial.violation.in_setup:
-            with self._judging:
+            with self._judging_of[case.rule], self._judging:
                 trial = Trial(self._judge.conclude(trial))
         with (
             self._printing,

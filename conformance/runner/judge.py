@@ -18,17 +18,24 @@ from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop.blame import Blame
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
+from conformance.system.spares import Spares
 
 
 class Judge:
-    def __init__(self, settings: Settings, alarm: Callable[[], None] = lambda: None) -> None:
-        """`alarm` is called often during an experiment, and may raise to end it."""
+    def __init__(
+        self,
+        settings: Settings,
+        spares: Spares | None = None,
+        alarm: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The last two are for its experiments."""
         self.hang_budget = HangBudget(settings)
         self.on_result: Callable[[CaseResult], None] = lambda result: None
         self._settings = settings
         self._blame = Blame(settings)
         self._experiments = {
-            it.name: Experiments(it, settings.timeout, alarm) for it in settings.implementations
+            it.name: Experiments(it, settings.timeout, spares, alarm)
+            for it in settings.implementations
         }
         self._seconds_searched: defaultdict[str, float] = defaultdict(float)
 

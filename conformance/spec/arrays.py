@@ -2,14 +2,18 @@
 
 import binascii
 import functools
+from mmap import mmap
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Bits = NDArray[np.uint32]
+Word = bytes | memoryview
 
 SHOWN = 4
 _STOCK_LENGTH = 2**18
+# A long array is converted in pieces that stay in the cache, and need no new memory.
+_PIECE = 2**13
 
 SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
@@ -76,27 +80,36 @@ def same(expected: Bits, seen: Bits, *, any_nan: bool = True) -> bool:
     return len(expected) == len(seen) and not differences(expected, seen, any_nan=any_nan).size
 
 
-def words_of(line: bytes) -> list[bytes]:
-    """As `line.split(b" ")`, which is twenty times slower on a long array."""
-    words, start = [], 0
-    while (space := line.find(b" ", start)) >= 0:
-        words.append(line[start:space])
+def words_of(line: bytes | mmap, end: int | None = None) -> list[memoryview]:
+    """As `line[:end].split(b" ")`, which is slow on a long array, and copies it."""
+    words, view, start = [], memoryview(line)[:end], 0
+    while (space := line.find(b" ", start, len(view))) >= 0:
+        words.append(view[start:space])
         start = space + 1
-    return [*words, line[start:]]
+    return [*words, view[start:]]
 
 
-def to_word(values: Bits) -> bytes:
+def to_word(values: Bits) -> Word:
     """The adapter protocol's spelling of an array."""
-    return binascii.hexlify(values.astype(">u4").data) or b"-"
+    if len(values) <= _PIECE:
+        return binascii.hexlify(values.astype(">u4").data) or b"-"
+    word = np.empty(8 * len(values), np.uint8).data
+    for at in range(0, len(values), _PIECE):
+        word[8 * at : 8 * (at + _PIECE)] = to_word(values[at : at + _PIECE])
+    return word
 
 
-def from_word(word: bytes) -> Bits:
+def from_word(word: Word) -> Bits:
     """The array that a word spells; ValueError if it spells none."""
     if word == b"-":
         return patterns([])
     if not word or len(word) % 8:
         raise ValueError(f"{len(word)} digits are not eight for each element")
-    return np.frombuffer(binascii.unhexlify(word), dtype=">u4").astype(np.uint32)
+    values = np.empty(len(word) // 8, np.uint32)
+    for at in range(0, len(values), _PIECE):
+        digits = word[8 * at : 8 * (at + _PIECE)]
+        values[at : at + _PIECE] = np.frombuffer(binascii.unhexlify(digits), ">u4")
+    return values
 
 
 def show_element(values: Bits, index: int) -> str:

@@ -18,6 +18,7 @@ from conformance.model.implementation import Implementation
 from conformance.system.activity import Activity
 from conformance.system.descriptors import command_behind
 from conformance.system.fork_server import ForkedChild, ForkServer
+from conformance.system.heap import keep_freed_memory
 from conformance.system.limits import descriptor_limit
 from conformance.system.reaper import (
     MARK_VARIABLE,
@@ -29,8 +30,6 @@ from conformance.system.reaper import (
 from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
-# Just under the limit of M_MMAP_THRESHOLD in mallopt(3).
-_LARGEST_REUSED_BLOCK = 2**25 - 2**13
 _fork_servers: list[ForkServer] = []
 _serial = itertools.count()
 # Cases may run in threads, and the reaper and the fork server are made on first use.
@@ -51,18 +50,12 @@ def _fork_server(module: str) -> ForkServer:
     return _fork_servers[0]
 
 
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it reuses smaller ones instead of unmapping them."""
-    bytes(_LARGEST_REUSED_BLOCK)
-
-
 class AdapterProcess:
     """One adapter, as the leader of a new session, with non-blocking pipes to it."""
 
     def __init__(self, implementation: Implementation) -> None:
         descriptor_limit()
-        _keep_freed_memory()
+        keep_freed_memory()
         with starting:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
         self.cases_passed = 0
