@@ -20,6 +20,7 @@ _FLAGS = [
     *("--disable-plugin-autoload", "-p", "conformance.system.lean_numpy"),
     *("-p", "conformance.runner.collection", "-p", "xdist", "-p", "timeout"),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
+    *("-p", "no:threadexception", "-p", "no:unittest", "-p", "no:doctest", "-p", "no:subtests"),
     # This plugin ends a session with full garbage collections.
     *("-p", "no:unraisableexception"),
     *("-W", "ignore::pytest.PytestAssertRewriteWarning"),

@@ -14,6 +14,7 @@ SHOWN = 4
 _STOCK_LENGTH = 2**18
 # A long array is converted in pieces that stay in the cache, and need no new memory.
 _PIECE = 2**13
+_DIGITS = np.frombuffer(binascii.hexlify(np.arange(2**16, dtype=np.uint16).data), np.uint32)
 
 SIGN = 0x80000000
 MAGNITUDE = 0x7FFFFFFF
@@ -93,10 +94,12 @@ def to_word(values: Bits) -> Word:
     """The adapter protocol's spelling of an array."""
     if len(values) <= _PIECE:
         return binascii.hexlify(values.astype(">u4").data) or b"-"
-    word = np.empty(8 * len(values), np.uint8).data
+    # Looking up four digits at once is twice as quick as `hexlify`.
+    digits = np.empty(2 * len(values), np.uint32)
     for at in range(0, len(values), _PIECE):
-        word[8 * at : 8 * (at + _PIECE)] = to_word(values[at : at + _PIECE])
-    return word
+        halves = values[at : at + _PIECE].astype(">u4").view(np.uint16)
+        _DIGITS.take(halves, out=digits[2 * at : 2 * (at + _PIECE)], mode="clip")
+    return digits.data.cast("B")
 
 
 def from_word(word: Word) -> Bits:
