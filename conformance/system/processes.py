@@ -45,8 +45,9 @@ def reaper() -> Reaper:
 
 def _fork_server(module: str) -> ForkServer:
     """It preloads only the first adapter that is asked for, since each module slows every fork."""
-    if not _fork_servers:
-        _fork_servers.append(ForkServer(reaper(), module))
+    with starting:
+        if not _fork_servers:
+            _fork_servers.append(ForkServer(reaper(), module))
     return _fork_servers[0]
 
 
@@ -69,8 +70,7 @@ class AdapterProcess:
         self.errors, its_errors = os.pipe()
         self.pipes = [self.input, self.output, self.errors]
         try:
-            with starting:
-                self._leader = self._start(implementation, [its_input, its_output, its_errors])
+            self._leader = self._start(implementation, [its_input, its_output, its_errors])
         except BaseException:
             self._close_pipes()
             raise
@@ -88,15 +88,16 @@ class AdapterProcess:
     ) -> ForkedChild | subprocess.Popen[bytes]:
         if implementation.module is not None:
             return _fork_server(implementation.module).start(implementation, streams)
-        return subprocess.Popen(
-            command_behind(implementation.open_descriptors, implementation.command),
-            cwd=implementation.folder,
-            env={**os.environ, **implementation.environment, MARK_VARIABLE: self._mark},
-            stdin=streams[0],
-            stdout=streams[1],
-            stderr=streams[2],
-            start_new_session=True,
-        )
+        with starting:
+            return subprocess.Popen(
+                command_behind(implementation.open_descriptors, implementation.command),
+                cwd=implementation.folder,
+                env={**os.environ, **implementation.environment, MARK_VARIABLE: self._mark},
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                start_new_session=True,
+            )
 
     def exit_status(self) -> int | None:
         return self._leader.poll()
