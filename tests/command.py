@@ -8,11 +8,12 @@ import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
 from conformance.cli import main
+from conformance.system.environment import changed_environment
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "conformance"]
@@ -36,25 +37,42 @@ class Finished:
         return [case for case in self.report["cases"] if case["outcome"] != "pass"]
 
 
-def run_command(folder, *arguments, environment=None, command=COMMAND):
-    """`run`, `interop` and `probe` also write a JSON report, which is read and removed."""
+def run_command(folder, *arguments, environment=None, command=None):
+    """In this process, which is much quicker, unless it is given a command or an environment.
+
+    `run`, `interop` and `probe` also write a JSON report, which is read and removed.
+    """
     words = [str(argument) for argument in arguments]
     report_path = Path(folder, "the-report.json")
     if words[0] in ("run", "interop", "probe") and "--json" not in words:
         words[1:1] = ["--json", str(report_path)]
-    finished = subprocess.run(
-        [*command, *words],
-        cwd=folder,
-        env={**os.environ, "PYTHONWARNINGS": "error", **(environment or {})},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        check=False,
-    )
+    variables = {"PYTHONWARNINGS": "error", **(environment or {})}
+    if command or environment:
+        finished = subprocess.run(
+            [*(command or COMMAND), *words],
+            cwd=folder,
+            env={**os.environ, **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+        status, output = finished.returncode, finished.stdout
+    else:
+        screen = io.StringIO()
+        with chdir(folder), changed_environment(variables):
+            status, output = _status_of(words, screen, screen), screen.getvalue()
     report = json.loads(report_path.read_text()) if report_path.exists() else None
     report_path.unlink(missing_ok=True)
-    assert not re.search(r"Traceback|\wWarning: ", finished.stdout), finished.stdout
-    return Finished(finished.returncode, finished.stdout, report)
+    assert not re.search(r"Traceback|\wWarning: ", output), output
+    return Finished(status, output, report)
+
+
+def _status_of(words, output, errors):
+    with kept_handlers(), redirect_stdout(output), redirect_stderr(errors):
+        try:
+            return main(words)
+        except SystemExit as ending:
+            return ending.code
 
 
 @contextmanager
@@ -75,11 +93,7 @@ def refusal_of(*arguments):
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
     before, errors = contents(), io.StringIO()
-    with kept_handlers(), redirect_stdout(io.StringIO()), redirect_stderr(errors):
-        try:
-            status = main(list(map(str, arguments)))
-        except SystemExit as ending:
-            status = ending.code
+    status = _status_of(list(map(str, arguments)), io.StringIO(), errors)
     assert status == 2, errors.getvalue()
     assert "Traceback" not in errors.getvalue()
     assert contents() == before

@@ -1,4 +1,7 @@
-"""The cases as pytest items. Every process of a session loads this plugin, workers included."""
+"""The cases as pytest items. Every process of a session loads this plugin, workers included.
+
+PYTEST_DONT_REWRITE: pytest would warn that `conformance.plugin` has imported this already.
+"""
 
 import gc
 import os

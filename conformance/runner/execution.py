@@ -28,8 +28,8 @@ class Scheduling:
         # Workers take a second to start, and would run past the first failure.
         workers = min(useful_workers(), selected // _CASES_WORTH_A_WORKER)
         default = workers if workers > 1 and not self.stop_at_first else 0
-        # Small batches keep the cases in order, and the workers evenly loaded.
-        return [*flags, "-n", self.workers or str(default), "--maxschedchunk=8"]
+        # With longer queues, one worker would be left with the last long cases.
+        return [*flags, "-n", self.workers or str(default), "--maxschedchunk=1"]
 
 
 def execute(

@@ -30,7 +30,6 @@ from conformance.system.reaper import (
 from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
-_fork_servers: list[ForkServer] = []
 _serial = itertools.count()
 # Cases may run in threads, and the reaper and the fork server are made on first use.
 starting = threading.Lock()
@@ -43,12 +42,10 @@ def reaper() -> Reaper:
     return started
 
 
+@functools.cache
 def _fork_server(module: str) -> ForkServer:
-    """It preloads only the first adapter that is asked for, since each module slows every fork."""
-    with starting:
-        if not _fork_servers:
-            _fork_servers.append(ForkServer(reaper(), module))
-    return _fork_servers[0]
+    """Each adapter has its own, since every module that is loaded slows a fork."""
+    return ForkServer(reaper(), module)
 
 
 class AdapterProcess:
@@ -87,7 +84,9 @@ class AdapterProcess:
         self, implementation: Implementation, streams: list[int]
     ) -> ForkedChild | subprocess.Popen[bytes]:
         if implementation.module is not None:
-            return _fork_server(implementation.module).start(implementation, streams)
+            with starting:
+                server = _fork_server(implementation.module)
+            return server.start(implementation, streams)
         with starting:
             return subprocess.Popen(
                 command_behind(implementation.open_descriptors, implementation.command),

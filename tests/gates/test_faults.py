@@ -1,7 +1,4 @@
-"""The checks of the `mutants` command, cut to fit in CI.
-
-`tox -e coverage` runs the first test, and `tox -e mutants` the others.
-"""
+"""The checks of the `mutants` command, with fewer repetitions. `tox -e mutants` runs them."""
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -18,10 +15,7 @@ from conformance.spec.rules import RULES
 
 pytestmark = pytest.mark.timeout(900)
 
-# Each takes many seconds, and reaches little code that the others do not.
-SLOW = ("time.long-wait", "time.old-connection", "history.long-life", "growth.over-calls")
-FAULTS = [it.name for it in all_mutants().values() if it.rule not in (None, *SLOW)]
-SLOW_FAULTS = [it.name for it in all_mutants().values() if it.rule in SLOW]
+FAULTS = [it.name for it in all_mutants().values() if it.rule]
 # The first breaks a `should` rule, and so has to pass every `must` case on the way.
 WHOLE_RUN = [
     "duplicates-in-a-bit-mask",
@@ -154,8 +148,3 @@ def test_a_port_with_one_bug_is_told_of_one_bug(name):
     told = {result.case.id: result.diagnosis for result in run.results}
     assert told == dict.fromkeys(cases, mutant.cause)
     assert not any(" 12 s " in (result.trigger or "") for result in run.results)
-
-
-@pytest.mark.parametrize("name", SLOW_FAULTS)
-def test_the_slow_fault_gets_its_cause(name):
-    assert_labels_are_met(name, whole_run=False)

@@ -1,41 +1,33 @@
-"""`probe` on right programs, on faulty ones, and on those that it cannot judge."""
+"""`probe` on many right programs, faulty ones, and ones that it cannot judge."""
 
-import os
-import py_compile
 import shutil
 import subprocess
 import sys
-import tempfile
 from contextlib import suppress
-from functools import partial
-from itertools import cycle
-from operator import is_
-from pathlib import Path
 
 import pytest
 
 from conformance.implementations.rust_source import published_source
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
-from conformance.model.violation import Check, Violation
 from conformance.runner.probe import script
-from conformance.runner.probe.session import Probe, Wanted
-from conformance.runner.probe.trials import Unsettled, settle
 from conformance.spec.rules import RULES
 from tests.command import ROOT, run_command
+from tests.probing import (
+    BRIEF,
+    COORDINATOR,
+    MANY,
+    PLACE,
+    PROGRAMS,
+    WORKER,
+    first_failure,
+    probed,
+    problems,
+    rounds,
+)
 from tests.suite.test_reports_json import VALIDATOR
 from tests.support import require_program
 
-PROGRAMS = Path(__file__).parent / "programs"
-# Compiling it at each start would take as long as the rest of the start.
-COMPILED = py_compile.compile(str(PROGRAMS / "rounds.py"), doraise=True)
-PLACE = ["{host}:{port}", "{rank}", "{world_size}"]
-COORDINATOR = {"role": "coordinator", "length": 20}
-WORKER = {"role": "worker"}
-# Faults that start with `late-` or `once-` show in the tenth of these.
-MANY = ",".join(["4"] * 18)
-# For a program that is known to hang. One that is only slow gets more time by itself.
-BRIEF = {"timeout": 1}
 UNREFUSED = "a frame of another length than the buffer's is not refused"
 UNREPORTED = "the end of the stream is not reported as an error"
 SWALLOWED = "the program exits with status 0 after bad input"
@@ -44,37 +36,9 @@ AT_CLOSE = "bytes are written at close"
 IN_PIECES = "a frame that arrives in pieces is not read correctly"
 
 
-def rounds(quirks="", lengths="20,0,20"):
-    return [sys.executable, "-IS", COMPILED, *PLACE, lengths, *quirks.split()]
-
-
 @pytest.fixture(autouse=True)
 def _in_a_small_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def probed(command, role=None, length=None, timeout=5, run=None, on_result=print):
-    run = run or Run("program")
-    Probe(Wanted(command, role, length, timeout), run, print, on_result).judge()
-    return run
-
-
-class FailedError(Exception):
-    """Ends a probe whose first failure is all that a test asks about."""
-
-
-def first_failure(command, **options):
-    def stop_at_a_failure(result):
-        if result.exit_status(strict=False):
-            raise FailedError(result)
-
-    with pytest.raises(FailedError) as raised:
-        probed(command, on_result=stop_at_a_failure, **options)
-    return raised.value.args[0]
-
-
-def problems(run):
-    return [result for result in run.results if result.is_problem]
 
 
 def test_the_example_passes_and_the_report_says_what_was_not_judged(tmp_path):
@@ -105,7 +69,6 @@ def test_a_program_on_the_original_passes_with_its_one_known_warning(tmp_path):
 @pytest.mark.parametrize(
     ("quirks", "lengths", "options"),
     [
-        ("half-closes", "1", {}),
         ("crumbs random 0:large", "0,2,30", {}),
         ("checks-sums lengths-by-size 0:counts-early", "3,3,4", {}),
         ("flag whim feeds-back stops-if-diverged", MANY, {}),
@@ -149,32 +112,6 @@ def test_a_right_program_that_never_repeats_itself_does_not_fail(quirks, lengths
         probed(rounds(quirks, lengths), run=run)
     assert run.results
     assert [result for result in problems(run) if not result.is_uncertain] == []
-
-
-STOP = Violation(Check.SUCCESS, "wrong", "a result", "it exited with status 0")
-WRONG = Violation(Check.VALUES, "wrong", "a sum", "it is another")
-CRASH = Violation(Check.ALIVE, "crash", "a result", "it crashed")
-UNREACHED = Violation(Check.SUCCESS, "error", "a result", "it failed", in_setup=True)
-
-
-@pytest.mark.parametrize(
-    ("scene", "control", "outcome"),
-    [
-        ([WRONG], [None], WRONG),
-        ([STOP], [None], STOP),
-        ([STOP, CRASH], [None], CRASH),
-        ([WRONG], [CRASH], CRASH),
-        ([STOP, WRONG], [STOP, None], WRONG),
-        ([STOP, STOP, None], [None], None),
-        ([WRONG, None], [None], Unsettled(WRONG)),
-        ([WRONG], [None, None, WRONG], Unsettled(WRONG)),
-        ([STOP], [None, None, STOP], Unsettled(STOP)),
-        ([UNREACHED], [None], Unsettled(UNREACHED)),
-    ],
-)
-def test_a_failure_counts_if_it_repeats_and_its_control_passes(scene, control, outcome):
-    plays = cycle(scene).__next__, cycle(control).__next__
-    assert settle(*plays, is_certain=partial(is_, CRASH), is_stop=partial(is_, STOP)) == outcome
 
 
 @pytest.mark.parametrize(
@@ -286,17 +223,6 @@ def test_a_failure_stands_although_the_other_role_has_no_verdict():
     assert "never spoke the protocol" in run.remarks[0]
 
 
-def test_the_order_of_a_sum_shows_even_in_a_round_of_one_element():
-    first = first_failure(rounds("connect-order", "1"), role="coordinator", length=1)
-    assert first.case.rule.id == "sum.rank-order"
-
-
-def test_a_broken_should_rule_is_a_warning():
-    run = probed(rounds("duplicates", "20"), **COORDINATOR)
-    cases = [result.case.id for result in problems(run)]
-    assert (cases, run.exit_status) == (["join.duplicate-rank/coordinator/rank-1-twice"], 0)
-
-
 @pytest.mark.parametrize(
     ("quirks", "options", "case"),
     [
@@ -312,40 +238,6 @@ def test_what_may_be_innocent_is_a_warning_and_no_pass(quirks, options, case):
         probed(rounds(quirks, "20"), run=run, **options)
     assert [(result.case.id, run.gates(result)) for result in problems(run)] == [(case, False)]
     assert "sum.float32" in run.unjudged
-
-
-SAVER = """
-cat data/train ../shared .venv/tool && [ "$(cat model)" = trained ] && mkdir lock || exit
-echo spoilt > model; echo spoilt > "$0"; echo spoilt > "$OUT/best"; echo spoilt > latest; rm -r data
-exec "$@"
-"""
-
-
-def test_the_program_reads_its_folder_afresh_each_time_and_spoils_nothing(tmp_path, monkeypatch):
-    job = tmp_path / "job"
-    names = ["model", "other", "best", "data/train", "../shared", ".venv/tool", ".venv/pyvenv.cfg"]
-    for name in names:
-        (job / name).parent.mkdir(parents=True, exist_ok=True)
-        (job / name).write_text("trained")
-    (job / "latest").symlink_to(job / "best")
-    (tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    (tmp_path / "alias").symlink_to(job)
-    monkeypatch.setenv("PWD", str(tmp_path / "alias"))
-    monkeypatch.setenv("OUT", str(tmp_path / "alias"))
-    monkeypatch.chdir(job)
-    before = sorted(tmp_path.rglob("*"))
-    run = probed(["sh", "-c", SAVER, str(job / "other"), *rounds("", "3")], **WORKER)
-    assert run.exit_status == 0
-    assert {(job / name).read_text() for name in names} == {"trained"}
-    assert sorted(tmp_path.rglob("*")) == before
-
-
-def test_a_folder_that_is_too_large_to_copy_is_refused(tmp_path):
-    (tmp_path / "data").touch()
-    os.truncate(tmp_path / "data", 2**30 + 1)
-    with pytest.raises(NoVerdictError, match="holds more than 1 GiB"):
-        probed(rounds())
 
 
 BROADCAST = """
@@ -383,27 +275,3 @@ def test_no_verdict_comes_with_the_reason_and_a_hint(command, options, words):
     with pytest.raises(NoVerdictError) as raised:
         probed(command, **options)
     assert [it for it in words if it not in str(raised.value)] == [], str(raised.value)
-
-
-def test_the_command_writes_its_reports_however_it_ends(tmp_path):
-    flags = [f"--{name}={name}" for name in ("junit", "markdown", "html")]
-    for command, status, said in [
-        (rounds("big-rank"), 1, "the rank is big-endian"),
-        (["true"], 2, "never spoke the protocol"),
-    ]:
-        finished = run_command(tmp_path, "probe", *flags, "--", *command)
-        texts = [finished.output, str(finished.report), *map(Path.read_text, tmp_path.iterdir())]
-        assert (finished.status, [said in text for text in texts]) == (status, [True] * 5)
-
-
-@pytest.mark.parametrize(
-    ("words", "said"),
-    [
-        ([], "probe needs a program"),
-        (["./program"], "go after `--`"),
-        (["--length", "-1", "--", "true"], "not a whole number from 0"),
-    ],
-)
-def test_a_mistaken_command_line(tmp_path, words, said):
-    finished = run_command(tmp_path, "probe", *words)
-    assert (finished.status, said in finished.output) == (2, True)

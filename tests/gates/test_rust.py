@@ -28,7 +28,7 @@ def toolchain():
 
 
 def test_the_original_passes_every_must_case_and_fails_only_as_listed(tmp_path):
-    arguments = ["run", "rust", "--strict", "-n8", "--known-failures=builtin:rust"]
+    arguments = ["run", "rust", "--strict", "--known-failures=builtin:rust"]
     finished = run_command(tmp_path, *arguments)
     assert (finished.status, finished.report["complete"]) == (0, True), finished.output
     assert {case["level"] for case in finished.problems} == {"should"}

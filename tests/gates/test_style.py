@@ -55,7 +55,7 @@ def test_google_java_format_changes_nothing(tmp_path):
     places = [f"-Dartifact={JAVA_FORMATTER}", f"-DoutputDirectory={tmp_path}"]
     subprocess.run([require_program("mvn"), *fetch, *places], cwd=tmp_path, check=True)
     [jar] = tmp_path.glob("*.jar")
-    check("java", "-jar", jar, "--dry-run", *JAVA_PORT)
+    check("java", "-jar", jar, "--dry-run", *JAVA_PORT, *ROOT.glob("benchmarks/*/*.java"))
 
 
 @pytest.mark.parametrize("path", RUST_FILES, ids=lambda path: path.name)

@@ -8,7 +8,7 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.spec.rules import RULES
-from tests.command import ROOT, run_command
+from tests.command import A_MUST, ROOT, greeting_then, run_command
 
 RELEASED_IDS = Path(__file__).with_name("case_ids.txt").read_text().split()
 
@@ -46,7 +46,10 @@ def test_the_rules_command_lists_rules_and_cases(tmp_path):
 @pytest.mark.parametrize(
     ("loading", "forbidden"),
     [
-        ("import conformance.cli, conformance.cases.registry as it; it.all_cases()", "tcpreduce"),
+        (
+            "import conformance.cli.judging, conformance.cases.registry as it; it.all_cases()",
+            "tcpreduce",
+        ),
         (
             "import conformance.implementations.mutants.adapter",
             "tcpreduce",
@@ -58,3 +61,35 @@ def test_the_rules_command_lists_rules_and_cases(tmp_path):
 def test_the_judge_and_the_reference_are_independent(loading, forbidden):
     check = f"import sys; {loading}; print({forbidden!r} in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+HEAVY = {"pytest", "hypothesis", "jinja2", "numpy", "rich", "psutil"}
+
+
+@pytest.mark.parametrize(
+    ("words", "needed"),
+    [
+        (["--version"], set()),
+        (["--help"], set()),
+        (["rules"], {"numpy", "psutil"}),
+        (["decode", "absent.pcap"], {"numpy", "rich"}),
+        (["run", "--case", A_MUST], {"numpy", "psutil", "pytest", "rich"}),
+    ],
+    ids=["version", "help", "rules", "decode", "run"],
+)
+def test_a_command_loads_only_the_libraries_that_it_needs(tmp_path, words, needed):
+    check = (
+        "import atexit, sys; from conformance.cli import main;"
+        "atexit.register(lambda: print(*sys.modules)); main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", check, *words]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert HEAVY & set(printed.splitlines()[-1].split()) == needed
+
+
+def test_adapters_do_not_inherit_the_suites_own_setting_for_numpy(tmp_path):
+    adapter = greeting_then(tmp_path, 'echo "@error threads=$OPENBLAS_NUM_THREADS."')
+    flags = ["-n1", "--case", A_MUST, "--case=info.worker-world-size"]
+    environment = {"OPENBLAS_NUM_THREADS": "2"}
+    finished = run_command(tmp_path, "run", *flags, "--", adapter, environment=environment)
+    assert [it["seen"].split()[-1] for it in finished.problems] == ["threads=2."] * 4

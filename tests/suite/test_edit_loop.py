@@ -108,7 +108,7 @@ def talkative_adapter(folder, then=""):
 
 def test_s_shows_the_log_of_a_passing_case_as_text(tmp_path):
     finished = run_command(
-        tmp_path, "run", "-s", "--case", A_MUST, "--", talkative_adapter(tmp_path)
+        tmp_path, "run", "-s", "--case", A_MUST, "--", talkative_adapter(tmp_path), command=COMMAND
     )
     assert finished.status == 0
     assert re.search(rf"{A_MUST} rank 1 \| .*error\] pid \d+\n", finished.output)

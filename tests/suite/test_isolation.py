@@ -13,7 +13,7 @@ from conformance.implementations.builtin import REFERENCE
 from conformance.model.implementation import Implementation
 from conformance.system import leases
 from conformance.system.processes import AdapterProcess
-from tests.command import A_MUST, ROOT, mutant_command, pytest_session, run_command, script
+from tests.command import A_MUST, COMMAND, ROOT, mutant_command, pytest_session, run_command, script
 
 GENERATED = "frame.bits-preserved/worker/generated"
 TRAP = "raise SystemExit('a file of the user was loaded')\n"
@@ -48,7 +48,9 @@ def test_an_adapter_starts_in_the_users_folder(tmp_path):
 def test_two_runs_at_once_do_not_collide(tmp_path):
     def run(name):
         (tmp_path / name).mkdir()
-        return run_command(tmp_path / name, "run", "-n2", "--case=join.rank*").status
+        return run_command(
+            tmp_path / name, "run", "-n2", "--case=join.rank*", command=COMMAND
+        ).status
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(run, "ab")) == [0, 0]

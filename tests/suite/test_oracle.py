@@ -2,13 +2,14 @@ import json
 import struct
 from fractions import Fraction
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conformance.harness.generation import words
 from conformance.spec import oracle
-from conformance.spec.arrays import bits, from_word, noise, patterns, same, to_word
+from conformance.spec.arrays import bits, from_word, noise, patterns, same, to_word, words_of
 from tests.command import run_command
 
 INFINITY, SIGN = 0x7F800000, 0x80000000
@@ -89,3 +90,18 @@ def test_the_vectors_are_right_by_other_means(tmp_path):
         columns = zip(*entry["inputs"], strict=True)
         totals = [exact_rank_order_sum([int(word, 16) for word in column]) for column in columns]
         assert entry["sum"] == ["nan" if it is None else f"{it:08x}" for it in totals]
+
+
+@pytest.mark.parametrize("length", [2**13, 2**13 + 1, 3 * 2**13 - 1])
+def test_a_long_array_is_spelt_like_a_short_one(length):
+    values = noise(length, seed=1) * np.uint32(0x9E3779B1)
+    word = "".join(f"{value:08x}" for value in values).encode()
+    assert bytes(to_word(values)) == word
+    assert from_word(word.upper()).tolist() == values.tolist()
+    with pytest.raises(ValueError, match="hexadecimal"):
+        from_word(word[:-1] + b"g")
+
+
+@pytest.mark.parametrize("line", [b"", b"a", b"a bc d", b" a  b "])
+def test_a_line_splits_at_single_spaces(line):
+    assert [bytes(word) for word in words_of(line)] == line.split(b" ")

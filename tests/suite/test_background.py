@@ -1,0 +1,146 @@
+"""The cases that may wait for long run together, in a process of their own."""
+
+import json
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from conformance.cases.registry import all_cases
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.runner.background import for_the_background
+from conformance.runner.settings import Settings
+from tests.command import A_MUST, A_SHOULD, COMMAND, run_command, script
+from tests.suite.test_cleanup import wait_for
+
+# It notes its process id once it is asked to wait for a listener or a worker, and waits.
+WAITING = """
+while read -r verb address size; do
+    case $verb/$size in
+        hello/*) echo "@ok 1 waiting" ;;
+        coordinator/3|"worker/1 2") echo $$ >> waiting ;;
+        *) echo "@error no" ;;
+    esac
+done
+"""
+HOLDS = ["join.nobody-listening/worker/held", "deadline.default/coordinator/join"]
+
+
+@contextmanager
+def held_run(folder, workers):
+    """A run whose holds are all under way, and their adapters."""
+    flags = [f"-n{workers}", "--json=report.json", "--timeout=60"]
+    command = [*COMMAND, "run", *flags, *(f"--case={it}" for it in HOLDS)]
+    waiting = folder / "waiting"
+    waiting.touch()
+    with subprocess.Popen(
+        [*command, "--", script(folder, WAITING)],
+        cwd=folder,
+        stdout=subprocess.DEVNULL,
+        # A shell starts background jobs with this ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        assert wait_for(lambda: len(waiting.read_text().split()) == len(HOLDS))
+        yield run, [psutil.Process(int(pid)) for pid in waiting.read_text().split()]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_holds_run_at_the_same_time_and_end_with_the_run(tmp_path, workers):
+    with held_run(tmp_path, workers) as (run, adapters):
+        assert len({it.ppid() for it in adapters}) == 1
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 2
+    assert not any(it.is_running() for it in adapters)
+
+
+def test_holds_whose_process_dies_give_no_verdict(tmp_path):
+    with held_run(tmp_path, 2) as (run, adapters):
+        adapters[0].parent().kill()
+        assert run.wait() == 2
+    cases = json.loads((tmp_path / "report.json").read_text())["cases"]
+    assert {case["id"]: case["outcome"] for case in cases} == dict.fromkeys(HOLDS, "error")
+
+
+def test_a_run_that_stops_at_a_failure_leaves_its_holds_out(tmp_path):
+    flags = ["-x", "--case=time.*", "--case", A_MUST]
+    assert run_command(tmp_path, "run", "mutant:big-endian-values", *flags).outcomes == {
+        A_MUST: "fail"
+    }
+
+
+def test_a_known_failure_may_be_a_hold(tmp_path):
+    cases = ["time.idle/worker/after-join", "frame.empty/worker/send"]
+    (tmp_path / "known.txt").write_text("time.idle\nframe.empty\n")
+    flags = ["-n2", *(f"--case={case}" for case in cases), "--known-failures=known.txt"]
+    finished = run_command(tmp_path, "run", "mutant:big-endian-rank", *flags)
+    assert (finished.status, finished.outcomes) == (0, dict.fromkeys(cases, "known-failure"))
+
+
+A_HOLD = HOLDS[0]
+LISTED = "frame.empty/worker/send"
+CASES = {case.id: case for case in all_cases()}
+
+
+@pytest.mark.parametrize(
+    ("settings", "stops_early", "chosen"),
+    [
+        ({}, False, [*HOLDS, A_SHOULD]),
+        ({"strict": True}, False, [*HOLDS, A_SHOULD]),
+        ({}, True, [*HOLDS, A_SHOULD]),
+        ({"strict": True}, True, HOLDS),
+        ({"known_failures": [LISTED]}, False, [*HOLDS, A_SHOULD, LISTED]),
+        ({"known_failures": [LISTED], "shows_log": True}, False, HOLDS),
+        ({"refusal": "there is no port"}, False, []),
+    ],
+)
+def test_a_case_goes_to_the_background_if_a_hang_would_not_end_the_run(
+    settings, stops_early, chosen
+):
+    cases = [CASES[it] for it in (*HOLDS, A_MUST, A_SHOULD, LISTED)]
+    assert [it.id for it in for_the_background(cases, Settings(**settings), stops_early)] == chosen
+
+
+def test_a_lone_case_needs_no_other_process():
+    assert for_the_background([CASES[A_HOLD], CASES[A_MUST]], Settings(), False) == []
+
+
+# No round goes on until all of them wait, so the cases pass only if they overlap.
+MEETS_THE_OTHERS = """
+import os, pathlib, time
+from tcpreduce import TcpTransport
+
+class Port(TcpTransport):
+    def allreduce_sum(self, data):
+        if self.world_size >= 10:
+            pathlib.Path(f"{os.getpid()}.waits").touch()
+            while len(list(pathlib.Path().glob("*.waits"))) < 4:
+                time.sleep(0.1)
+        super().allreduce_sum(data)
+"""
+
+
+def test_should_cases_wait_side_by_side_even_with_one_worker(tmp_path):
+    (tmp_path / "port.py").write_text(MEETS_THE_OTHERS)
+    cases = "--case=failure.noticed-promptly/*/rank-*-of-70-*"
+    finished = run_command(tmp_path, "run", "--python=port:Port", "-n0", "--timeout=30", cases)
+    assert list(finished.outcomes.values()) == ["pass"] * 4
+
+
+@pytest.mark.parametrize("flags", [["-n2"], ["--reuse", "--strict"]], ids=" ".join)
+def test_hangs_in_the_background_keep_their_evidence_and_use_up_no_budget(tmp_path, flags):
+    cases = "--case=failure.noticed-promptly/*/*-short"
+    mutant = all_mutants()["reads-in-turn"]
+    finished = run_command(tmp_path, "run", f"mutant:{mutant.name}", "--timeout=1", cases, *flags)
+    assert [(it["kind"], it["diagnosis"]) for it in finished.problems] == [
+        ("hang", mutant.cause)
+    ] * 5
+    assert finished.status == ("--strict" in flags)
+    assert all(it["transcript"] for it in finished.problems)
+
+
+def test_a_run_stops_at_a_basic_failure_although_the_background_has_failed_too(tmp_path):
+    cases = ["--case=info.worker-world-size", "--case=join.rank-little-endian/worker/*"]
+    finished = run_command(tmp_path, "run", "mutant:big-endian-rank", "-x", *cases)
+    assert [it["rule"] for it in finished.report["cases"]] == ["join.rank-little-endian"]
