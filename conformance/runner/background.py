@@ -49,12 +49,11 @@ class BackgroundTrials:
         self._channels: list[Any] = []
         self._changed = threading.Condition()
 
-    def pass_on_over(self, channel: Any) -> Any:
+    def pass_on_over(self, channel: Any) -> None:
         with self._changed:
             self._channels.append(channel)
             for trial in self._trials.values():
                 channel.send(_outcome_of(trial))
-        return channel
 
     def receive_over(self, channel: Any) -> None:
         channel.setcallback(lambda text: self.add(Trial.from_text(text)))

@@ -41,8 +41,13 @@ class Controller:
             tcpreduce_settings=(self._plan.settings if is_local else self._plan.unbuilt).to_json(),
             tcpreduce_parent=os.getpid() if is_local else None,
             tcpreduce_hangs=hangs,
-            tcpreduce_trials=self._shared.background_trials.pass_on_over(node.gateway.newchannel()),
+            tcpreduce_trials=node.gateway.newchannel(),
         )
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodeready(self, node: Any) -> None:
+        """Not earlier: execnet drops what arrives on a channel that the worker has yet to get."""
+        self._shared.background_trials.pass_on_over(node.workerinput["tcpreduce_trials"])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from conformance.cases.registry import all_cases
 from conformance.implementations.mutants.registry import all_mutants
-from conformance.runner.background import for_the_background
+from conformance.runner.background import BackgroundProcess, for_the_background
 from conformance.runner.settings import Settings
 from tests.command import A_MUST, A_SHOULD, COMMAND, run_command, script
 from tests.suite.test_cleanup import wait_for
@@ -144,3 +144,15 @@ def test_a_run_stops_at_a_basic_failure_although_the_background_has_failed_too(t
     cases = ["--case=info.worker-world-size", "--case=join.rank-little-endian/worker/*"]
     finished = run_command(tmp_path, "run", "mutant:big-endian-rank", "-x", *cases)
     assert [it["rule"] for it in finished.report["cases"]] == ["join.rank-little-endian"]
+
+
+def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeypatch):
+    class AlreadyDone(BackgroundProcess):
+        def __init__(self, cases, settings, workers, trials):
+            super().__init__(cases, settings, workers, trials)
+            for case in cases:
+                trials.wait_for(case)
+
+    monkeypatch.setattr("conformance.runner.controller.BackgroundProcess", AlreadyDone)
+    finished = run_command(tmp_path, "run", "-n2", "--case=join.duplicate-rank/*/?")
+    assert list(finished.outcomes.values()) == ["pass"] * 2
