@@ -6,11 +6,11 @@ import functools
 import logging
 import multiprocessing.util
 import os
-import pkgutil
 import random
 import resource
 import signal
 import socket
+import subprocess
 import sys
 import time
 import types
@@ -24,6 +24,7 @@ import pytest
 import time_machine
 
 from conformance.testing import RankFailure, run_ranks
+from tests.command import ROOT
 from tests.suite import trainer
 
 
@@ -268,29 +269,7 @@ def test_a_stopped_clock_is_in_force_and_the_timeout_still_passes(stop):
 
 
 def test_no_patch_disables_the_harness():
-    def broken(*_, **__):
-        raise RuntimeError
-
-    def fail(_):
-        assert [1] == [2]
-
-    names = {
-        "os": "environ kill killpg read write pipe close getpid getcwd stat waitpid _exit",
-        "time": "monotonic sleep",
-        "select": "select poll",
-        "socket": "socket socketpair",
-        "subprocess": "Popen",
-        "threading": "Thread",
-        "pickle": "dumps loads",
-        "builtins": "open print",
-    }
-    modules = {module: pkgutil.resolve_name(module) for module in names}
-    with ExitStack() as patches:
-        for module, attributes in names.items():
-            for name in attributes.split():
-                patches.enter_context(mock.patch.object(modules[module], name, broken))
-        values = run_ranks(lambda transport: transport.rank, 2)
-        with pytest.raises(RankFailure) as caught:
-            run_ranks(fail, 1)
-    assert values == [0, 1]
-    assert str(caught.value).startswith("rank 0 of 1 failed: assert [1] == [2]")
+    # The patches would break coverage.py as well, so they get a process that it does not measure.
+    unmeasured = {name: it for name, it in os.environ.items() if not name.startswith("COVERAGE_")}
+    command = [sys.executable, "-m", "pytest", "tests/programs/under_broken_patches.py"]
+    subprocess.run(command, cwd=ROOT, env=unmeasured, check=True)
