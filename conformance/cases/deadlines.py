@@ -45,16 +45,17 @@ def under_a_deadline(
 
 
 def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a test that calls `replies_despite`. It is given its deadline as `milliseconds`.
+    """For a test that calls `replies_despite` or `nudge_once`.
 
-    If a busy machine makes a nudge late, the test starts again with a longer deadline.
+    It is given its deadline as `milliseconds`. If a busy machine makes a nudge late, the test
+    starts again with a longer one.
     """
 
     def decorate(test: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(test)
         def until_in_time(world: World, **variant: object) -> None:
             milliseconds = first_milliseconds
-            while milliseconds <= _LONGEST_NUDGED_MILLISECONDS:
+            while milliseconds <= max(_LONGEST_NUDGED_MILLISECONDS, 3 * first_milliseconds):
                 try:
                     return test(world, milliseconds=milliseconds, **variant)
                 except _NudgedLateError:
@@ -86,7 +87,17 @@ def replies_despite(
     else:
         if not loop.await_idle(until=call.has_replied):
             return False
-    longest_gap = max(longest_gap, time.monotonic() - last)
-    if longest_gap > _LONGEST_GAP * call.rank.deadline and not call.succeeds():
-        raise _NudgedLateError
+    _refuse_long_gap(call, max(longest_gap, time.monotonic() - last))
     return True
+
+
+def nudge_once(call: Call, nudge: Callable[[], object]) -> None:
+    """Give the port some progress, which it must have seen before its deadline."""
+    nudge()
+    if call.rank.loop.await_idle(until=call.has_replied):
+        _refuse_long_gap(call, time.monotonic() - call.request.time)
+
+
+def _refuse_long_gap(call: Call, seconds: float) -> None:
+    if seconds > _LONGEST_GAP * call.rank.deadline and not call.succeeds():
+        raise _NudgedLateError

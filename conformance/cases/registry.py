@@ -2,9 +2,9 @@
 
 import functools
 import importlib
-import inspect
 import itertools
 import pkgutil
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -70,7 +70,8 @@ def all_cases() -> list[Case]:
 
 
 def cases_of_test(test: object) -> list[Case]:
-    return _cases.get(test, []) if inspect.isfunction(test) else []
+    # `isinstance` would wake a lazy proxy among the names of a user's test module.
+    return _cases.get(test, []) if type(test) is types.FunctionType else []
 
 
 def is_hold(case: Case) -> bool:

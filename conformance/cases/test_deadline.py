@@ -6,6 +6,7 @@ from functools import partial
 
 from conformance.cases.deadlines import (
     SHORT_MILLISECONDS,
+    nudge_once,
     nudging,
     replies_despite,
     under_a_deadline,
@@ -30,7 +31,9 @@ _PIECE_BYTES = 4_099
 # Linux wakes a writer only when a third of its send buffer, of up to 4 MiB, is free.
 _SIPS, _SIP_BYTES = 8, 1_450_000
 # A deadline that starts again only once is under twice as late, so it takes a long one to see.
-_LONG_SECONDS, _LATE_STEP_SECONDS, _GRACE_SECONDS = 6, 5, 2.5
+_LONG_MILLISECONDS = 6_000
+# As shares of that deadline: when the late step comes, and by when the call must have ended.
+_LATE_STEP, _END_OF_GRACE = 5 / 6, 8.5 / 6
 
 
 @rule("deadline.join", COORDINATOR)
@@ -113,28 +116,28 @@ def test_a_peer_that_never_reads(world: World) -> None:
 def test_a_peer_that_reads_a_little_now_and_then(
     world: World, verb: str, milliseconds: int
 ) -> None:
-    def block_a_write(rank: Rank) -> tuple[Call, ScriptedPeer]:
+    def block_a_write(rank: Rank) -> tuple[Call, ScriptedPeer, float]:
         scripted = ScriptedWorld.join(world, rank=rank)
         reader, values = scripted.peers[0], scripted.fresh(MAX_ELEMENTS)
         reader.stop_reading()
         if scripted.is_coordinator and verb == "allreduce":
             reader.send_frame(values)
         call = rank.send(0, values) if verb == "send" else rank.allreduce(values)
-        reader.stall(call.has_replied)
+        last_moved = reader.stall(call.has_replied)
         # A deadline that passes before the write has blocked shows nothing.
         if call.reply:
             call.expect_ok()
-        return call, reader
+        return call, reader, last_moved
 
     world.keep_buffers_small()
-    (call, reader), seconds = under_a_deadline(world, block_a_write, milliseconds)
+    (call, reader, last_moved), seconds = under_a_deadline(world, block_a_write, milliseconds)
 
     def sip() -> None:
         enough = len(reader.inbox) + _SIP_BYTES
         world.loop.await_idle(0.002, lambda: reader.receive() and len(reader.inbox) >= enough)
 
     # A port that queues its writes may succeed at once.
-    _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, since=time.monotonic())
+    _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, since=last_moved)
 
 
 @rule("deadline.call", COORDINATOR, "one-worker-after-another")
@@ -171,8 +174,9 @@ def test_connections_that_are_each_just_in_time(
 @rule("deadline.call", BOTH, "late-count")
 @variants(verb=labelled("recv", "allreduce"))
 @holds
-def test_a_count_that_is_just_in_time(world: World, verb: str) -> None:
-    scripted = ScriptedWorld.join(world, rank=with_deadline(world, 1000 * _LONG_SECONDS))
+@nudging(_LONG_MILLISECONDS)
+def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int) -> None:
+    scripted = ScriptedWorld.join(world, rank=with_deadline(world, milliseconds))
     values = scripted.fresh(3)
     call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(values)
     _expect_one_deadline(call, partial(scripted.peers[0].write, frame(values)[:4], "a count"))
@@ -180,10 +184,11 @@ def test_a_count_that_is_just_in_time(world: World, verb: str) -> None:
 
 @rule("deadline.call", BOTH, "late-first-half")
 @holds
-def test_a_round_whose_first_half_is_just_in_time(world: World) -> None:
+@nudging(_LONG_MILLISECONDS)
+def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: int) -> None:
     """A coordinator reads and is then blocked in its write, and a worker the other way round."""
     world.keep_buffers_small()
-    scripted = ScriptedWorld.join(world, 3, rank=with_deadline(world, 1000 * _LONG_SECONDS))
+    scripted = ScriptedWorld.join(world, 3, rank=with_deadline(world, milliseconds))
     peer, values = scripted.peers[-1], scripted.fresh(BEYOND_SMALL_BUFFERS)
     peer.stop_reading()
     for other in scripted.peers[:-1]:
@@ -214,16 +219,16 @@ def _expect_reply_despite(
 
 
 def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
-    loop = call.rank.loop
+    loop, deadline = call.rank.loop, call.rank.deadline
     loop.await_idle(until=call.has_replied)
-    loop.pause(_LATE_STEP_SECONDS, until=call.has_replied)
-    late_step()
-    loop.pause(_LONG_SECONDS + _GRACE_SECONDS - _LATE_STEP_SECONDS, until=call.has_replied)
+    loop.pause(_LATE_STEP * deadline, until=call.has_replied)
+    nudge_once(call, late_step)
+    loop.pause((_END_OF_GRACE - _LATE_STEP) * deadline, until=call.has_replied)
     if not loop.await_idle(until=call.has_replied):
         # A deadline that has started again comes in the end, and one that is ignored does not.
-        has_come = loop.pause(_LATE_STEP_SECONDS, until=call.has_replied)
-        expected = f"`{call.verb}` to fail after {_LONG_SECONDS} s"
-        seen = f"it was still going after {_LONG_SECONDS + _GRACE_SECONDS} s"
+        has_come = loop.pause(_LATE_STEP * deadline, until=call.has_replied)
+        expected = f"`{call.verb}` to fail after {deadline:g} s"
+        seen = f"it was still going after {_END_OF_GRACE * deadline:g} s"
         call.fail(Check.DEADLINE if has_come else Check.REPLY, "hang", expected, seen)
 
 

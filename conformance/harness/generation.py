@@ -3,7 +3,6 @@
 import atexit
 import functools
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -20,8 +19,6 @@ from conformance.system.processes import reaper
 
 Value = TypeVar("Value")
 
-# Hypothesis's folder and the warning filters belong to the whole process.
-_one_at_a_time = threading.Lock()
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
 # Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
 # whatever modules are loaded, which differ between runs. A range this far out has neither.
@@ -94,7 +91,7 @@ def for_each_example(check: Callable[[Draw], None], examples: int, seed: int) ->
     def example(data: st.DataObject) -> None:
         check(Draw(data))
 
-    with _one_at_a_time, warnings.catch_warnings():
+    with warnings.catch_warnings():
         # Hypothesis asks the collector who holds its generator, and ours is frozen.
         warnings.filterwarnings("ignore", "It looks like `register_random`")
         set_hypothesis_home_dir(_scratch_folder().name)

@@ -1,5 +1,7 @@
 """A case with many examples: it stops at the first that fails, and shrinks it in bounded time."""
 
+import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +19,8 @@ Row = TypeVar("Row")
 
 _THOROUGH_FACTOR = 25
 _SHRINK_TIMEOUT_FRACTION = 0.02
+# Hypothesis's folder and the warning filters belong to the whole process.
+_generating = threading.Lock()
 
 
 class _OutOfTime(BaseException):
@@ -53,7 +57,12 @@ class Search:
                 check()
                 self.world.finish()
 
-        self._drive(lambda: for_each_example(example, examples * self._factor, self._seed))
+        # Through the loop, so that this counts as a wait and not as a suspended suite.
+        self.world.loop.pause(math.inf, until=lambda: _generating.acquire(blocking=False))
+        try:
+            self._drive(lambda: for_each_example(example, examples * self._factor, self._seed))
+        finally:
+            _generating.release()
 
     def run_table(
         self,

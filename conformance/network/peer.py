@@ -111,10 +111,15 @@ class ScriptedPeer:
     def resume_reading(self) -> None:
         self._set_reading(True)
 
-    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> None:
-        """Having stopped reading, wait until the writer has filled every buffer."""
+    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float:
+        """Having stopped reading, wait until the writer has filled every buffer.
+
+        It returns a time at which the writer was not yet blocked.
+        """
+        looks = [time.monotonic()] * 2
 
         def is_filling() -> bool:
+            looks[:] = looks[1], time.monotonic()
             with suppress(BlockingIOError):
                 return len(self._socket.recv(_FILLING_BYTES, socket.MSG_PEEK)) == _FILLING_BYTES
             return False
@@ -122,6 +127,7 @@ class ScriptedPeer:
         with suppress(OSError):
             self.loop.wait(lambda: until() or self._reading or is_filling())
         self.loop.await_idle(seconds, until)
+        return looks[0]
 
     def sip_until(self, done: Condition) -> None:
         """If it has stopped reading, read only as much as it takes for the condition to hold."""

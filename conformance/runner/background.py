@@ -4,6 +4,7 @@ The session's own item for such a case only collects its trial.
 """
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -45,6 +46,8 @@ class BackgroundTrials:
     """The trials that have come in. With xdist, the controller tells every worker of each."""
 
     def __init__(self) -> None:
+        # The controller alone decides which cases these are, before any item runs.
+        self.case_ids: set[str] = set()
         self._trials: dict[Case, Trial] = {}
         self._channels: list[Any] = []
         self._changed = threading.Condition()
@@ -52,19 +55,29 @@ class BackgroundTrials:
     def pass_on_over(self, channel: Any) -> None:
         with self._changed:
             self._channels.append(channel)
+            channel.send(self.case_ids)
             for trial in self._trials.values():
                 channel.send(_outcome_of(trial))
 
     def receive_over(self, channel: Any) -> None:
-        channel.setcallback(lambda text: self.add(Trial.from_text(text)))
+        def receive(news: set[str] | str) -> None:
+            if isinstance(news, set):
+                self.expect(news)
+            else:
+                self.add(Trial.from_text(news))
+
+        channel.setcallback(receive)
+
+    def expect(self, case_ids: set[str]) -> None:
+        with self._changed:
+            self.case_ids = case_ids
+            self._tell_workers(case_ids)
 
     def add(self, trial: Trial) -> None:
         with self._changed:
             self._trials[trial.result.case] = trial
-            for channel in self._channels:
-                # That worker has finished.
-                with suppress(OSError):
-                    channel.send(_outcome_of(trial))
+            if self._channels:
+                self._tell_workers(_outcome_of(trial))
             self._changed.notify_all()
 
     def wait_for(self, case: Case) -> Trial:
@@ -75,6 +88,12 @@ class BackgroundTrials:
     def with_evidence(self, reported: Trial) -> Trial:
         """The whole of a trial that an item has reported."""
         return self._trials.get(reported.result.case, reported)
+
+    def _tell_workers(self, news: set[str] | str) -> None:
+        for channel in self._channels:
+            # That worker has finished.
+            with suppress(OSError):
+                channel.send(news)
 
 
 def _outcome_of(trial: Trial) -> str:
@@ -88,18 +107,26 @@ class BackgroundProcess:
     def __init__(
         self, cases: list[Case], settings: Settings, workers: int, trials: BackgroundTrials
     ) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            encoding="ascii",
-            start_new_session=True,
-        )
+        case_ids = [case.id for case in cases]
+        trials.expect(set(case_ids))
+        # Not its standard output, to which anything that Python loads as it starts may print.
+        lines, its_end = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[its_end],
+                encoding="ascii",
+                start_new_session=True,
+            )
+        finally:
+            os.close(its_end)
         self._reader = threading.Thread(
-            target=self._collect, args=[set(cases), trials], daemon=True
+            target=self._collect, args=[lines, set(cases), trials], daemon=True
         )
         self._reader.start()
-        orders = [replace(settings, case_ids=[case.id for case in cases]).to_json(), workers]
+        orders = [replace(settings, case_ids=case_ids).to_json(), workers, its_end]
         print(json.dumps(orders), file=self._process.stdin, flush=True)
 
     def stop(self) -> None:
@@ -107,9 +134,8 @@ class BackgroundProcess:
         self._process.stdin.close()
         self._reader.join()
 
-    def _collect(self, unfinished: set[Case], trials: BackgroundTrials) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
+    def _collect(self, descriptor: int, unfinished: set[Case], trials: BackgroundTrials) -> None:
+        with open(descriptor, encoding="ascii") as lines:
             for line in lines:
                 if line.endswith("\n"):
                     trial = Trial.from_text(line)

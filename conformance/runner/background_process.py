@@ -22,13 +22,14 @@ from conformance.system.spares import Spares
 
 
 def main() -> None:
-    """Read the orders, and print a line with each case's trial."""
-    settings, workers = json.loads(sys.stdin.readline())
-    _Background(Settings.from_json(settings), max(workers, 1)).run()
+    """Read the orders, and write a line with each case's trial."""
+    settings, workers, output = json.loads(sys.stdin.readline())
+    _Background(Settings.from_json(settings), max(workers, 1), output).run()
 
 
 class _Background:
-    def __init__(self, settings: Settings, workers: int) -> None:
+    def __init__(self, settings: Settings, workers: int, output: int) -> None:
+        self._output = output
         self._settings = settings
         self._workers = workers
         self._spares, self._judges_spares = Spares(), Spares()
@@ -69,6 +70,6 @@ class _Background:
         with (
             self._printing,
             suppress(BrokenPipeError),
-            open(sys.stdout.fileno(), "w", closefd=False) as output,
+            open(self._output, "w", closefd=False) as output,
         ):
             print(trial.to_text(), file=output)

@@ -41,7 +41,6 @@ class Shared:
     settings: Settings
     hang_budget: HangBudget
     background_trials: BackgroundTrials = field(default_factory=BackgroundTrials)
-    in_background: set[Case] = field(default_factory=set)
     spares: Spares = field(default_factory=Spares)
 
     def built_settings(self, session: pytest.Session) -> Settings:
@@ -81,7 +80,7 @@ class CaseItem(pytest.Item):
         settings = shared.built_settings(self.session)
         if not shared.hang_budget.allows(self.case):
             pytest.skip("not run: too many cases have hung")
-        if self.case in shared.in_background:
+        if self.case.id in shared.background_trials.case_ids:
             self.trial = shared.background_trials.wait_for(self.case)
         else:
             with world_for(self.case, settings, shared.spares) as world:
@@ -137,11 +136,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     ours = [item for item in items if isinstance(item, CaseItem)]
     others = [item for item in items if not isinstance(item, CaseItem)]
     cases = [item.case for item in ours]
-    shared.in_background = set(for_the_background(cases, shared.settings, stops_early))
+    in_background = set(for_the_background(cases, shared.settings, stops_early))
 
     def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
         # No worker should wait for the background while there is work, unless the order decides.
-        is_put_off = item.case in shared.in_background and not stops_early
+        is_put_off = item.case in in_background and not stops_early
         return is_put_off, running_order(item.case, is_hold(item.case))
 
     items[:] = [*others, *(ours if shared.settings.interop else sorted(ours, key=place))]

@@ -10,10 +10,11 @@ from conformance.model.case import Case
 from conformance.reports.escaping import printable
 from conformance.reports.text import describe
 from conformance.runner.background import BackgroundProcess, for_the_background
-from conformance.runner.collection import SHARED, TRIAL_ATTRIBUTE, Shared
+from conformance.runner.collection import SHARED, TRIAL_ATTRIBUTE, CaseItem, Shared
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan
 from conformance.runner.trial import Trial
+from conformance.system.cores import useful_workers
 
 
 class Controller:
@@ -29,7 +30,9 @@ class Controller:
         settings, options = self._plan.settings, self._options
         cases = for_the_background(cases, settings, bool(options.maxfail))
         if cases and not (self._background or options.collectonly):
-            workers, trials = len(getattr(options, "tx", [])), self._shared.background_trials
+            # Workers may be on other hosts, and these cases all run on this one.
+            workers = min(len(getattr(options, "tx", [])), useful_workers())
+            trials = self._shared.background_trials
             self._background = BackgroundProcess(cases, settings, workers, trials)
 
     @pytest.hookimpl(optionalhook=True)
@@ -54,9 +57,8 @@ class Controller:
         parameters = {node_id.rpartition("[")[2].partition("]")[0] for node_id in ids}
         self.start_background([case for case in all_cases() if case.id in parameters])
 
-    def pytest_collection_finish(self) -> None:
-        if self._shared.in_background:
-            self.start_background(list(self._shared.in_background))
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.start_background([it.case for it in session.items if isinstance(it, CaseItem)])
 
     def pytest_report_header(self) -> str:
         names = ", ".join(it.name for it in self._plan.settings.implementations)

@@ -95,11 +95,13 @@ class Turn:
         self._overlap.release(self)
 
     def _notice_wait(self, world: World) -> None:
-        if not (self._is_busy and (seconds := world.loop.quiet_seconds)):
+        seconds = world.loop.quiet_seconds
+        # A start may be work that does not show, as it is in a container.
+        if not (self._is_busy and seconds) or world.pool.is_starting():
             return
-        if not world.pool.is_running():
-            self._asleep += seconds
-        elif not world.pool.is_starting():
+        if world.pool.is_running():
             self._polling += seconds
+        else:
+            self._asleep += seconds
         if self._asleep >= _ASLEEP_SECONDS or self._polling >= _POLLING_SECONDS:
             self.step_aside()

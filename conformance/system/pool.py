@@ -68,10 +68,7 @@ class Pool:
 
     def is_running(self) -> bool:
         """Whether one of the adapters has work to do at this moment."""
-        return any(
-            (process.activity if process.activity.members else process.session()).is_running()
-            for process in self._running
-        )
+        return any(process.activity.is_running() for process in self._running)
 
     def idleness(self) -> Idleness:
         return Idleness([process.activity for process in self._running])

@@ -121,17 +121,16 @@ class AdapterProcess:
         return list(set(members))
 
     def meet_family(self) -> None:
-        """Once it has started, find the processes to watch. `family` is too slow to repeat."""
-        self.activity = self.session()
+        """Once it has started, find the processes to watch. `family` is too slow to repeat.
 
-    def session(self) -> Activity:
-        """The adapter, and those of its descendants that have not made a session of their own."""
+        They are the adapter, and its descendants that have not made a session of their own.
+        """
         members = []
         for pid in set(psutil.pids()) - self._older_pids if self._is_command else [self.pid]:
             with suppress(psutil.Error, OSError):
                 if os.getsid(pid) == self.pid:
                     members.append(psutil.Process(pid))
-        return Activity(members)
+        self.activity = Activity(members)
 
     def holdings(self) -> dict[str, int]:
         return Activity(self.family()).holdings()

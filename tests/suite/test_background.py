@@ -156,3 +156,10 @@ def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeyp
     monkeypatch.setattr("conformance.runner.controller.BackgroundProcess", AlreadyDone)
     finished = run_command(tmp_path, "run", "-n2", "--case=join.duplicate-rank/*/?")
     assert list(finished.outcomes.values()) == ["pass"] * 2
+
+
+def test_what_python_prints_as_it_starts_is_no_trial(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    finished = run_command(tmp_path, "run", "-n0", "--case=join.duplicate-rank/*/?")
+    assert list(finished.outcomes.values()) == ["pass"] * 2

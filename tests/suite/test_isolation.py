@@ -104,6 +104,33 @@ def test_plain_pytest_runs_the_cases_in_the_checkout():
     assert "6 passed" in finished.stdout
 
 
+DESELECTS_LAST = """
+import pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(items):
+    yield
+    del items[1:]
+"""
+LAZY_NAME = """
+class Lazy:
+    @property
+    def __class__(self):
+        raise RuntimeError("not configured")
+
+settings = Lazy()
+"""
+
+
+def test_the_plugin_bears_late_deselection_and_lazy_names(tmp_path):
+    (tmp_path / "conftest.py").write_text(DESELECTS_LAST)
+    (tmp_path / "test_own.py").write_text(LAZY_NAME)
+    session = ["-p", "conformance.plugin", "test_own.py", "--pyargs", "conformance.cases", "-n1"]
+    finished = pytest_session(tmp_path, *session, "--tcpreduce-case=join.duplicate-rank/*/?")
+    assert finished.returncode == 0, finished.stdout
+    assert "1 passed" in finished.stdout
+
+
 def test_the_plugin_joins_a_users_own_session(tmp_path):
     (tmp_path / "test_own.py").write_text("def test_own():\n    assert 1 + 1 == 2\n")
     session = ["-p", "conformance.plugin", "test_own.py", "--pyargs", "conformance.cases"]

@@ -1,14 +1,17 @@
 """A timeout for each read must not pass for a deadline because the suite itself was late."""
 
+import inspect
+
 import pytest
 
-from conformance.cases.registry import all_cases
+from conformance.cases.deadlines import nudging
+from conformance.cases.registry import all_cases, body_of
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.events import Request
 from conformance.runner.settings import Settings
-from conformance.runner.trial import try_case
+from conformance.runner.trial import run_trial, try_case
 
 CASES = {case.id: case for case in all_cases()}
 RESTARTS = "the deadline starts again whenever bytes arrive"
@@ -43,3 +46,23 @@ def test_a_late_nudge_changes_no_verdict(variant):
 def test_a_host_that_never_keeps_time_gives_no_verdict(monkeypatch):
     monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 300)
     assert outcome(PER_READ, "drip-recv", late_calls=9) == "error"
+
+
+@pytest.mark.parametrize(("port", "expected"), [(PER_READ, "fail"), (REFERENCE, "pass")])
+def test_a_single_late_step_changes_no_verdict(port, expected):
+    case = CASES["deadline.call/worker/late-count-recv"]
+    # The same test with a deadline of 0.3 s, since its own takes long to pass.
+    quick = nudging(300)(inspect.unwrap(body_of(case).func))
+    with World(port, "worker", timeout=5) as world:
+        pause, late = world.loop.pause, []
+
+        def pause_too_long(seconds, until=lambda: False):
+            if seconds == pytest.approx(0.25) and not late:
+                late.append(seconds)
+                return pause(60, until)
+            return pause(seconds, until)
+
+        world.loop.pause = pause_too_long
+        trial = run_trial(case, world, lambda: quick(world, verb="recv"), Settings())
+    assert late
+    assert trial.result.outcome == expected

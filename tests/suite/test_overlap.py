@@ -55,7 +55,7 @@ def test_on_a_crowded_host_cases_run_one_at_a_time(monkeypatch):
 
 @pytest.mark.parametrize(
     ("running", "starting", "ticks"),
-    [(False, False, 1), (False, True, 1), (True, False, 8), (True, True, None)],
+    [(False, False, 1), (False, True, None), (True, False, 8), (True, True, None)],
     ids=["asleep", "asleep as it starts", "polling", "starting"],
 )
 def test_a_case_steps_aside_once_its_adapters_only_wait(running, starting, ticks):
