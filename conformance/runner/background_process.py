@@ -18,11 +18,13 @@ from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
 from conformance.spec.rules import MAX_WORLD_SIZE, RULES
 from conformance.system.cores import useful_workers
+from conformance.system.heap import share_freed_memory
 from conformance.system.spares import Spares
 
 
 def main() -> None:
     """Read the orders, and write a line with each case's trial."""
+    share_freed_memory()
     settings, workers, output = json.loads(sys.stdin.readline())
     _Background(Settings.from_json(settings), max(workers, 1), output).run()
 

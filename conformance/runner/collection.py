@@ -81,6 +81,9 @@ class CaseItem(pytest.Item):
         if not shared.hang_budget.allows(self.case):
             pytest.skip("not run: too many cases have hung")
         if self.case.id in shared.background_trials.case_ids:
+            if not self.config.option.maxfail:
+                # These items come last, so no case is left that could use a spare.
+                shared.spares.close()
             self.trial = shared.background_trials.wait_for(self.case)
         else:
             with world_for(self.case, settings, shared.spares) as world:

@@ -1,37 +1,51 @@
 """Adapter processes that have passed a case, and wait for the next."""
 
 import threading
+from dataclasses import dataclass
 
 from conformance.model.implementation import Implementation
 from conformance.system.processes import AdapterProcess
 
-# Enough for most worlds of real processes, and little memory even for a JVM.
+# Enough for most worlds of real processes.
 _MOST = 8
+# Most cases need only one. The others give up their memory once so many have come in after them.
+_LONGEST_WAIT = 24
+
+
+@dataclass
+class _Spare:
+    implementation: Implementation
+    process: AdapterProcess
+    arrival: int
 
 
 class Spares:
     """The cases of several threads may share it."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Implementation, AdapterProcess]] = []
+        self._waiting: list[_Spare] = []
+        self._arrivals = 0
         self._lock = threading.Lock()
 
     def take(self, implementation: Implementation, *, limited: bool) -> AdapterProcess | None:
         """The one that has served most, since it is the warmest. A memory limit is permanent."""
         with self._lock:
-            for entry in reversed(self._waiting):
-                if (entry[0], entry[1].has_memory_limit) == (implementation, limited):
-                    self._waiting.remove(entry)
-                    return entry[1]
+            for it in reversed(self._waiting):
+                if (it.implementation, it.process.has_memory_limit) == (implementation, limited):
+                    self._waiting.remove(it)
+                    return it.process
         return None
 
     def keep(self, implementation: Implementation, process: AdapterProcess) -> None:
         with self._lock:
-            self._waiting.append((implementation, process))
-            self._waiting.sort(key=lambda entry: entry[1].cases_passed)
-            if len(self._waiting) > _MOST:
-                self._waiting.pop(0)[1].dispose()
+            self._arrivals += 1
+            self._waiting.append(_Spare(implementation, process, self._arrivals))
+            self._waiting.sort(key=lambda it: it.process.cases_passed)
+            for it in list(self._waiting):
+                if len(self._waiting) > _MOST or self._arrivals - it.arrival > _LONGEST_WAIT:
+                    self._waiting.remove(it)
+                    it.process.dispose()
 
     def close(self) -> None:
         while self._waiting:
-            self._waiting.pop()[1].dispose()
+            self._waiting.pop().process.dispose()
