@@ -15,8 +15,10 @@ Scene = TypeVar("Scene")
 SHORT_MILLISECONDS = 80
 DISTANT_MILLISECONDS = 600_000
 _LONGEST_NUDGED_MILLISECONDS = 7_000
-# A timer may fire a little early, so a gap of this share of the deadline is too long already.
-_LONGEST_GAP = 0.9
+# A timer may fire a little early, from this share of its time on.
+_EARLIEST_TIMER = 0.9
+# A deadline may take this much of the timeout, and leaves the rest for the reply.
+_SHARE_OF_TIMEOUT = 0.8
 
 
 class _NudgedLateError(Exception):
@@ -33,15 +35,29 @@ def with_deadline(world: World, milliseconds: int) -> Rank:
 def under_a_deadline(
     world: World, set_up: Callable[[Rank], Scene], milliseconds: int = SHORT_MILLISECONDS
 ) -> tuple[Scene, float]:
-    """The scene, and the deadline in seconds: the shortest under which it could be set up."""
+    """The scene, and the deadline in seconds: the shortest under which it could be set up.
+
+    A port that gives up at its deadline is right, however slow it is, so it gets a longer one.
+    That ends, since a port that does nothing hangs once its deadline is beyond the timeout.
+    """
+    loop = world.loop
     while True:
+        seconds = milliseconds / 1000
         try:
-            return set_up(with_deadline(world, milliseconds)), milliseconds / 1000
+            scene = set_up(with_deadline(world, milliseconds))
         except ViolationError as error:
-            milliseconds *= 3
-            if error.violation.kind != "error" or milliseconds / 1000 > world.loop.timeout * 0.8:
+            call = error.violation.call
+            was_due = call and time.monotonic() - call.time > _EARLIEST_TIMER * seconds
+            # An early error may be the deadline's too, if a thread of the port met it.
+            is_quick_to_try = 3 * seconds <= _SHARE_OF_TIMEOUT * loop.timeout
+            if error.violation.kind != "error" or not (was_due or is_quick_to_try):
                 raise
+            milliseconds *= 3
             world.clear()
+        else:
+            # The case goes on to wait for this deadline, which is no hang.
+            loop.timeout = max(loop.timeout, seconds / _SHARE_OF_TIMEOUT)
+            return scene, seconds
 
 
 def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -99,5 +115,5 @@ def nudge_once(call: Call, nudge: Callable[[], object]) -> None:
 
 
 def _refuse_long_gap(call: Call, seconds: float) -> None:
-    if seconds > _LONGEST_GAP * call.rank.deadline and not call.succeeds():
+    if seconds > _EARLIEST_TIMER * call.rank.deadline and not call.succeeds():
         raise _NudgedLateError

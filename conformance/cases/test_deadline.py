@@ -18,7 +18,7 @@ from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
-from conformance.model.violation import Check, fail
+from conformance.model.violation import Check, ViolationError, fail
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame
@@ -124,6 +124,8 @@ def test_a_peer_that_reads_a_little_now_and_then(
             reader.send_frame(values)
         call = rank.send(0, values) if verb == "send" else rank.allreduce(values)
         last_moved = reader.stall(call.has_replied)
+        if last_moved is None:
+            raise ViolationError(call.hang())
         # A deadline that passes before the write has blocked shows nothing.
         if call.reply:
             call.expect_ok()

@@ -16,6 +16,8 @@ from conformance.model.violation import Check
 from conformance.spec.oracle import frame
 
 WORDING = "message.original-wording"
+# A runtime that warms up must have the time to hear from every other worker.
+_AMPLE_MILLISECONDS = 720
 
 
 @rule(WORDING, COORDINATOR, "world-size-zero")
@@ -125,9 +127,12 @@ def test_a_timeout_names_the_silent_worker(world: World) -> None:
         for index, peer in enumerate(scripted.peers):
             if index != 5:
                 peer.send_frame(scripted.fresh(20))
-        return scripted.rank.allreduce(scripted.fresh(20))
+        reducing = scripted.rank.allreduce(scripted.fresh(20))
+        # Until it has read the other frames, it may rightly name any worker.
+        reducing.expect_waiting("for rank 6")
+        return reducing
 
-    _expect_rank_named(under_a_deadline(world, all_but_one_frame)[0], 6)
+    _expect_rank_named(under_a_deadline(world, all_but_one_frame, _AMPLE_MILLISECONDS)[0], 6)
 
 
 @rule("message.names-the-rank", COORDINATOR, "missing-worker")
@@ -139,7 +144,7 @@ def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
         joining.expect_waiting("for rank 6")
         return joining
 
-    _expect_rank_named(under_a_deadline(world, all_but_one_worker)[0], 6)
+    _expect_rank_named(under_a_deadline(world, all_but_one_worker, _AMPLE_MILLISECONDS)[0], 6)
 
 
 def _expect_wording(call: Call, wording: str) -> None:

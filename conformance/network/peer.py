@@ -111,10 +111,10 @@ class ScriptedPeer:
     def resume_reading(self) -> None:
         self._set_reading(True)
 
-    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float:
+    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float | None:
         """Having stopped reading, wait until the writer has filled every buffer.
 
-        It returns a time at which the writer was not yet blocked.
+        It returns a time at which the writer was not yet blocked, or None if the writer hangs.
         """
         looks = [time.monotonic()] * 2
 
@@ -125,7 +125,8 @@ class ScriptedPeer:
             return False
 
         with suppress(OSError):
-            self.loop.wait(lambda: until() or self._reading or is_filling())
+            if not self.loop.wait(lambda: until() or self._reading or is_filling()):
+                return None
         self.loop.await_idle(seconds, until)
         return looks[0]
 

@@ -1,0 +1,112 @@
+"""The deadline cases give the same verdict when the suite is late, or the port is slow."""
+
+import inspect
+import sys
+
+import pytest
+
+from conformance.cases.deadlines import nudging
+from conformance.cases.registry import all_cases, body_of
+from conformance.harness.world import World
+from conformance.implementations.builtin import REFERENCE
+from conformance.implementations.mutants.registry import all_mutants
+from conformance.runner.config import from_command
+from conformance.runner.settings import Settings
+from conformance.runner.trial import run_trial, try_case
+
+CASES = {case.id: case for case in all_cases()}
+RESTARTS = "the deadline starts again whenever bytes arrive"
+[PER_READ] = [it.implementation for it in all_mutants().values() if it.cause == RESTARTS]
+BLOCKED_ROUND = "deadline.call/coordinator/drip-reader-allreduce"
+# The plain port, which runs a statement before one of its methods.
+DELAYED = """
+import time
+from conformance.implementations.mutants import adapter
+from conformance.implementations.mutants.plain import Plain, PortError
+
+def delayed(self, *arguments, method=Plain.{method}):
+    {statement}
+    return method(self, *arguments)
+
+Plain.{method} = delayed
+adapter.main(["plain"])
+"""
+
+
+def be_late(world, is_chosen, times):
+    """In that many of the chosen pauses, the suite does not go on until the port has given up."""
+    pause, late = world.loop.pause, []
+
+    def pause_too_long(seconds, until=lambda: False):
+        if is_chosen(seconds, until) and len(late) < times:
+            late.append(seconds)
+            return pause(60, until)
+        return pause(seconds, until)
+
+    world.loop.pause = pause_too_long
+    return late
+
+
+def outcome(port, variant, late_calls):
+    def is_a_gap(seconds, until):
+        return getattr(getattr(until, "__self__", None), "verb", "") == "recv" and 0 < seconds < 1
+
+    with World(port, "worker", timeout=1) as world:
+        late = be_late(world, is_a_gap, late_calls)
+        result = try_case(CASES[f"deadline.call/worker/{variant}"], world, Settings()).result
+    assert late
+    return result.outcome
+
+
+@pytest.mark.parametrize("variant", ["drip-recv", "drip-long-recv"])
+def test_a_late_nudge_changes_no_verdict(variant):
+    assert outcome(PER_READ, variant, late_calls=1) == "fail"
+    assert outcome(REFERENCE, variant, late_calls=1) == "pass"
+
+
+def test_a_host_that_never_keeps_time_gives_no_verdict(monkeypatch):
+    monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 300)
+    assert outcome(PER_READ, "drip-recv", late_calls=9) == "error"
+
+
+@pytest.mark.parametrize(("port", "expected"), [(PER_READ, "fail"), (REFERENCE, "pass")])
+def test_a_single_late_step_changes_no_verdict(port, expected):
+    case = CASES["deadline.call/worker/late-count-recv"]
+    # The same test with a deadline of 0.3 s, since its own takes long to pass.
+    quick = nudging(300)(inspect.unwrap(body_of(case).func))
+    with World(port, "worker", timeout=5) as world:
+        late = be_late(world, lambda seconds, _: seconds == pytest.approx(0.25), times=1)
+        trial = run_trial(case, world, lambda: quick(world, verb="recv"), Settings())
+    assert late
+    assert trial.result.outcome == expected
+
+
+def result_of_delayed(case_id, method, statement, timeout):
+    port = from_command([sys.executable, "-c", DELAYED.format(method=method, statement=statement)])
+    with World(port, "coordinator", timeout) as world:
+        return try_case(CASES[case_id], world, Settings()).result
+
+
+@pytest.mark.parametrize(
+    ("case_id", "method", "seconds"),
+    [
+        (BLOCKED_ROUND, "add", 0.73),
+        ("deadline.call/coordinator/silent-recv", "gather", 0.25),
+        ("message.names-the-rank/coordinator/stalled-worker", "collect", 0.1),
+    ],
+)
+def test_a_port_that_is_slower_than_a_cases_deadline_gets_a_longer_one(case_id, method, seconds):
+    """It computes for longer than any deadline that fits in the timeout."""
+    computes = f"end = time.monotonic() + {seconds}\n    while time.monotonic() < end: pass"
+    result = result_of_delayed(case_id, method, computes, timeout=max(seconds, 0.7))
+    assert result.outcome == "pass", result.message
+
+
+@pytest.mark.parametrize(
+    ("statement", "kind"),
+    [("raise PortError('at once')", "error"), ("time.sleep(self.time_left())", "hang")],
+    ids=["an early error", "waiting for nothing"],
+)
+def test_a_longer_deadline_does_not_save_a_port_that_cannot_get_there(statement, kind):
+    result = result_of_delayed(BLOCKED_ROUND, "add", statement, timeout=0.3)
+    assert (result.outcome, result.kind) == ("fail", kind)
