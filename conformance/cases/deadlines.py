@@ -17,8 +17,6 @@ DISTANT_MILLISECONDS = 600_000
 _LONGEST_NUDGED_MILLISECONDS = 7_000
 # A timer may fire a little early, from this share of its time on.
 _EARLIEST_TIMER = 0.9
-# A deadline may take this much of the timeout, and leaves the rest for the reply.
-_SHARE_OF_TIMEOUT = 0.8
 
 
 class _NudgedLateError(Exception):
@@ -49,19 +47,20 @@ def under_a_deadline(
             call = error.violation.call
             was_due = call and time.monotonic() - call.time > _EARLIEST_TIMER * seconds
             # An early error may be the deadline's too, if a thread of the port met it.
-            is_quick_to_try = 3 * seconds <= _SHARE_OF_TIMEOUT * loop.timeout
-            if error.violation.kind != "error" or not (was_due or is_quick_to_try):
+            is_quick_to_try = 3 * seconds < loop.timeout
+            may_be_slow = is_quick_to_try or (was_due and loop.has_deadlines)
+            if error.violation.kind != "error" or not may_be_slow:
                 raise
             milliseconds *= 3
             world.clear()
         else:
             # The case goes on to wait for this deadline, which is no hang.
-            loop.timeout = max(loop.timeout, seconds / _SHARE_OF_TIMEOUT)
+            loop.timeout += seconds
             return scene, seconds
 
 
 def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a test that calls `replies_despite` or `nudge_once`.
+    """For a test that calls `replies_despite` or `replies_despite_one`.
 
     It is given its deadline as `milliseconds`. If a busy machine makes a nudge late, the test
     starts again with a longer one.
@@ -71,7 +70,7 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
         @functools.wraps(test)
         def until_in_time(world: World, **variant: object) -> None:
             milliseconds = first_milliseconds
-            while milliseconds <= max(_LONGEST_NUDGED_MILLISECONDS, 3 * first_milliseconds):
+            while milliseconds <= max(_LONGEST_NUDGED_MILLISECONDS, 9 * first_milliseconds):
                 try:
                     return test(world, milliseconds=milliseconds, **variant)
                 except _NudgedLateError:
@@ -107,11 +106,17 @@ def replies_despite(
     return True
 
 
-def nudge_once(call: Call, nudge: Callable[[], object]) -> None:
-    """Give the port some progress, which it must have seen before its deadline."""
+def replies_despite_one(call: Call, nudge: Callable[[], object], grace: float) -> bool:
+    """The port must see the nudge before its deadline, and the suite a reply before the next."""
+    loop, start = call.rank.loop, time.monotonic()
     nudge()
-    if call.rank.loop.await_idle(until=call.has_replied):
+    if loop.await_idle(until=call.has_replied):
         _refuse_long_gap(call, time.monotonic() - call.request.time)
+    loop.pause(grace, until=call.has_replied)
+    if not loop.await_idle(until=call.has_replied):
+        return False
+    _refuse_long_gap(call, time.monotonic() - start)
+    return True
 
 
 def _refuse_long_gap(call: Call, seconds: float) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 
 from conformance.cases.deadlines import (
     SHORT_MILLISECONDS,
-    nudge_once,
     nudging,
     replies_despite,
+    replies_despite_one,
     under_a_deadline,
     with_deadline,
 )
@@ -178,7 +178,9 @@ def test_connections_that_are_each_just_in_time(
 @holds
 @nudging(_LONG_MILLISECONDS)
 def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int) -> None:
-    scripted = ScriptedWorld.join(world, rank=with_deadline(world, milliseconds))
+    scripted, _ = under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, rank=rank), milliseconds
+    )
     values = scripted.fresh(3)
     call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(values)
     _expect_one_deadline(call, partial(scripted.peers[0].write, frame(values)[:4], "a count"))
@@ -190,7 +192,9 @@ def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int
 def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: int) -> None:
     """A coordinator reads and is then blocked in its write, and a worker the other way round."""
     world.keep_buffers_small()
-    scripted = ScriptedWorld.join(world, 3, rank=with_deadline(world, milliseconds))
+    scripted, _ = under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank), milliseconds
+    )
     peer, values = scripted.peers[-1], scripted.fresh(BEYOND_SMALL_BUFFERS)
     peer.stop_reading()
     for other in scripted.peers[:-1]:
@@ -224,9 +228,7 @@ def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
     loop, deadline = call.rank.loop, call.rank.deadline
     loop.await_idle(until=call.has_replied)
     loop.pause(_LATE_STEP * deadline, until=call.has_replied)
-    nudge_once(call, late_step)
-    loop.pause((_END_OF_GRACE - _LATE_STEP) * deadline, until=call.has_replied)
-    if not loop.await_idle(until=call.has_replied):
+    if not replies_despite_one(call, late_step, (_END_OF_GRACE - _LATE_STEP) * deadline):
         # A deadline that has started again comes in the end, and one that is ignored does not.
         has_come = loop.pause(_LATE_STEP * deadline, until=call.has_replied)
         expected = f"`{call.verb}` to fail after {deadline:g} s"
@@ -235,6 +237,8 @@ def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
 
 
 def _expect_timeout(call: Call, start: float, seconds: float) -> None:
+    # The port's deadline begins only when it gets to the request.
+    call.rank.loop.await_idle(until=call.has_replied)
     call.expect_error()
     # A slow machine can only make the error later, so this bound is safe.
     if (took := time.monotonic() - start) < seconds / 2:

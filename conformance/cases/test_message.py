@@ -1,23 +1,22 @@
 """What errors say."""
 
 import re
+from collections.abc import Callable
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import start_reading
-from conformance.harness.expect import (
-    setup,
-)
+from conformance.harness.expect import setup
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
-from conformance.model.violation import Check
+from conformance.model.violation import Check, ViolationError
 from conformance.spec.oracle import frame
 
 WORDING = "message.original-wording"
 # A runtime that warms up must have the time to hear from every other worker.
-_AMPLE_MILLISECONDS = 720
+_AMPLE_MILLISECONDS = 3_000
 
 
 @rule(WORDING, COORDINATOR, "world-size-zero")
@@ -132,7 +131,7 @@ def test_a_timeout_names_the_silent_worker(world: World) -> None:
         reducing.expect_waiting("for rank 6")
         return reducing
 
-    _expect_rank_named(under_a_deadline(world, all_but_one_frame, _AMPLE_MILLISECONDS)[0], 6)
+    _expect_timeout_to_name(world, all_but_one_frame, 6)
 
 
 @rule("message.names-the-rank", COORDINATOR, "missing-worker")
@@ -144,7 +143,7 @@ def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
         joining.expect_waiting("for rank 6")
         return joining
 
-    _expect_rank_named(under_a_deadline(world, all_but_one_worker, _AMPLE_MILLISECONDS)[0], 6)
+    _expect_timeout_to_name(world, all_but_one_worker, 6)
 
 
 def _expect_wording(call: Call, wording: str) -> None:
@@ -152,6 +151,16 @@ def _expect_wording(call: Call, wording: str) -> None:
         message = call.expect_error()
     if wording.rstrip() not in message:
         call.fail(Check.WORDING, "wrong", f"a message with `{wording}`", f"it is `{message[:300]}`")
+
+
+def _expect_timeout_to_name(world: World, set_up: Callable[[Rank], Call], number: int) -> None:
+    try:
+        _expect_rank_named(under_a_deadline(world, set_up)[0], number)
+    except ViolationError as error:
+        if error.violation.check is not Check.RANK_IN_MESSAGE:
+            raise
+        world.clear()
+        _expect_rank_named(under_a_deadline(world, set_up, _AMPLE_MILLISECONDS)[0], number)
 
 
 def _expect_rank_named(call: Call, number: int) -> None:

@@ -6,6 +6,7 @@ from silence.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from conformance.harness.rank import Call
 from conformance.harness.world import World
@@ -22,6 +23,8 @@ _SIZE, _LENGTH = 4, 67
 _LONGEST_DELAY = 1.0
 # Less than this is covered by every wait anyway.
 _SHORTEST_DELAY = 0.001
+# More than this is the port's own doing, and not the system's.
+_PLAIN_SLEEP = 0.01
 # Processor time comes in ticks, and a runtime that warms up uses some too.
 _COMPUTING_SECONDS = 0.025
 
@@ -33,7 +36,10 @@ def measure_delays(implementation: Implementation, timeout: float) -> tuple[Dela
     for role in BOTH:
         with World(implementation, role, timeout) as world:
             world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
-            world.attempt(lambda: _make_plain_calls(world, sleeps, computes))
+            measure = partial(_make_plain_calls, world, sleeps, computes)
+            # A busy suite may miss the sleep in the one join, so a port that sleeps joins again.
+            if not world.attempt(measure) and max(sleeps.values()) > _PLAIN_SLEEP:
+                world.attempt(measure)
     return _notable(sleeps, _SHORTEST_DELAY), _notable(computes, _COMPUTING_SECONDS)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from conformance.cases.deadlines import nudging
 from conformance.cases.registry import all_cases, body_of
+from conformance.harness.rank import Call
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.implementations.mutants.registry import all_mutants
@@ -34,11 +35,12 @@ adapter.main(["plain"])
 
 
 def be_late(world, is_chosen, times):
-    """In that many of the chosen pauses, the suite does not go on until the port has given up."""
+    """In that many of the chosen waits for a call, the suite does not go on until the port has given up."""
     pause, late = world.loop.pause, []
 
     def pause_too_long(seconds, until=lambda: False):
-        if is_chosen(seconds, until) and len(late) < times:
+        call = getattr(until, "__self__", None)
+        if isinstance(call, Call) and is_chosen(seconds, call) and len(late) < times:
             late.append(seconds)
             return pause(60, until)
         return pause(seconds, until)
@@ -48,8 +50,8 @@ def be_late(world, is_chosen, times):
 
 
 def outcome(port, variant, late_calls):
-    def is_a_gap(seconds, until):
-        return getattr(getattr(until, "__self__", None), "verb", "") == "recv" and 0 < seconds < 1
+    def is_a_gap(seconds, call):
+        return call.verb == "recv" and 0 < seconds < 1
 
     with World(port, "worker", timeout=1) as world:
         late = be_late(world, is_a_gap, late_calls)
@@ -65,17 +67,21 @@ def test_a_late_nudge_changes_no_verdict(variant):
 
 
 def test_a_host_that_never_keeps_time_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 300)
+    monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 0)
     assert outcome(PER_READ, "drip-recv", late_calls=9) == "error"
 
 
+@pytest.mark.parametrize("late_pause", [5 / 6, 3.5 / 6], ids=["before the step", "after it"])
 @pytest.mark.parametrize(("port", "expected"), [(PER_READ, "fail"), (REFERENCE, "pass")])
-def test_a_single_late_step_changes_no_verdict(port, expected):
+def test_lateness_around_a_single_step_changes_no_verdict(port, expected, late_pause):
+    def is_that_pause(seconds, call):
+        return seconds == pytest.approx(late_pause * call.rank.deadline)
+
     case = CASES["deadline.call/worker/late-count-recv"]
     # The same test with a deadline of 0.3 s, since its own takes long to pass.
     quick = nudging(300)(inspect.unwrap(body_of(case).func))
     with World(port, "worker", timeout=5) as world:
-        late = be_late(world, lambda seconds, _: seconds == pytest.approx(0.25), times=1)
+        late = be_late(world, is_that_pause, times=1)
         trial = run_trial(case, world, lambda: quick(world, verb="recv"), Settings())
     assert late
     assert trial.result.outcome == expected
@@ -96,17 +102,16 @@ def result_of_delayed(case_id, method, statement, timeout):
     ],
 )
 def test_a_port_that_is_slower_than_a_cases_deadline_gets_a_longer_one(case_id, method, seconds):
-    """It computes for longer than any deadline that fits in the timeout."""
     computes = f"end = time.monotonic() + {seconds}\n    while time.monotonic() < end: pass"
     result = result_of_delayed(case_id, method, computes, timeout=max(seconds, 0.7))
     assert result.outcome == "pass", result.message
 
 
 @pytest.mark.parametrize(
-    ("statement", "kind"),
-    [("raise PortError('at once')", "error"), ("time.sleep(self.time_left())", "hang")],
+    ("statement", "timeout", "kind"),
+    [("raise PortError('at once')", 2, "error"), ("time.sleep(self.time_left())", 0.3, "hang")],
     ids=["an early error", "waiting for nothing"],
 )
-def test_a_longer_deadline_does_not_save_a_port_that_cannot_get_there(statement, kind):
-    result = result_of_delayed(BLOCKED_ROUND, "add", statement, timeout=0.3)
+def test_a_longer_deadline_does_not_save_a_port_that_cannot_get_there(statement, timeout, kind):
+    result = result_of_delayed(BLOCKED_ROUND, "add", statement, timeout)
     assert (result.outcome, result.kind) == ("fail", kind)

@@ -54,8 +54,8 @@ class Background:
         except BaseException as error:
             self._future.set_exception(error)
 
-    def result(self):
-        self.thread.join(PATIENCE)
+    def result(self, patience=PATIENCE):
+        self.thread.join(patience)
         assert self._future.done(), "the call hangs"
         return self._future.result()
 
