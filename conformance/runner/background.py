@@ -8,13 +8,13 @@ import os
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from conformance.cases.registry import is_hold
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
+from conformance.runner.channels import tell
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 
@@ -55,9 +55,8 @@ class BackgroundTrials:
     def pass_on_over(self, channel: Any) -> None:
         with self._changed:
             self._channels.append(channel)
-            channel.send(self.case_ids)
-            for trial in self._trials.values():
-                channel.send(_outcome_of(trial))
+            for news in (self.case_ids, *map(_outcome_of, self._trials.values())):
+                tell([channel], news)
 
     def receive_over(self, channel: Any) -> None:
         def receive(news: set[str] | str) -> None:
@@ -71,13 +70,13 @@ class BackgroundTrials:
     def expect(self, case_ids: set[str]) -> None:
         with self._changed:
             self.case_ids = case_ids
-            self._tell_workers(case_ids)
+            tell(self._channels, case_ids)
 
     def add(self, trial: Trial) -> None:
         with self._changed:
             self._trials[trial.result.case] = trial
             if self._channels:
-                self._tell_workers(_outcome_of(trial))
+                tell(self._channels, _outcome_of(trial))
             self._changed.notify_all()
 
     def wait_for(self, case: Case) -> Trial:
@@ -88,12 +87,6 @@ class BackgroundTrials:
     def with_evidence(self, reported: Trial) -> Trial:
         """The whole of a trial that an item has reported."""
         return self._trials.get(reported.result.case, reported)
-
-    def _tell_workers(self, news: set[str] | str) -> None:
-        for channel in self._channels:
-            # That worker has finished.
-            with suppress(OSError):
-                channel.send(news)
 
 
 def _outcome_of(trial: Trial) -> str:

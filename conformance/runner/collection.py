@@ -64,6 +64,8 @@ class CaseItem(pytest.Item):
     def __init__(self, *, case: Case, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.case = case
+        # Whether it comes after every item that needs an adapter of this process.
+        self.is_put_off = False
         self.trial: Trial | None = None
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -81,8 +83,7 @@ class CaseItem(pytest.Item):
         if not shared.hang_budget.allows(self.case):
             pytest.skip("not run: too many cases have hung")
         if self.case.id in shared.background_trials.case_ids:
-            if not self.config.option.maxfail:
-                # These items come last, so no case is left that could use a spare.
+            if self.is_put_off:
                 shared.spares.close()
             self.trial = shared.background_trials.wait_for(self.case)
         else:
@@ -141,10 +142,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     cases = [item.case for item in ours]
     in_background = set(for_the_background(cases, shared.settings, stops_early))
 
-    def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
+    for item in ours:
         # No worker should wait for the background while there is work, unless the order decides.
-        is_put_off = item.case in in_background and not stops_early
-        return is_put_off, running_order(item.case, is_hold(item.case))
+        item.is_put_off = item.case in in_background and not stops_early
+
+    def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
+        return item.is_put_off, running_order(item.case, is_hold(item.case))
 
     items[:] = [*others, *(ours if shared.settings.interop else sorted(ours, key=place))]
     if hasattr(config, "workerinput") and not others:

@@ -1,6 +1,7 @@
 """The pytest hooks of the one process that sees every report, with or without xdist."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import pytest
@@ -25,11 +26,12 @@ class Controller:
         self._shared = config.stash[SHARED] = Shared(plan.settings, judge.hang_budget)
         self._background: BackgroundProcess | None = None
 
-    def start_background(self, cases: list[Case]) -> None:
+    def start_background(self, cases: Iterable[Case]) -> None:
         """For those of the session's cases that belong there, unless it has been started."""
         settings, options = self._plan.settings, self._options
-        cases = for_the_background(cases, settings, bool(options.maxfail))
-        if cases and not (self._background or options.collectonly):
+        if self._background or options.collectonly:
+            return
+        if cases := for_the_background(list(cases), settings, bool(options.maxfail)):
             # Workers may be on other hosts, and these cases all run on this one.
             workers = min(len(getattr(options, "tx", [])), useful_workers())
             trials = self._shared.background_trials
@@ -55,10 +57,10 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         parameters = {node_id.rpartition("[")[2].partition("]")[0] for node_id in ids}
-        self.start_background([case for case in all_cases() if case.id in parameters])
+        self.start_background(case for case in all_cases() if case.id in parameters)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.start_background([it.case for it in session.items if isinstance(it, CaseItem)])
+        self.start_background(it.case for it in session.items if isinstance(it, CaseItem))
 
     def pytest_report_header(self) -> str:
         names = ", ".join(it.name for it in self._plan.settings.implementations)

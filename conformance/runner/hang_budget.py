@@ -1,10 +1,10 @@
 """The time that a run may spend on hangs once one of them has made it fail."""
 
-from contextlib import suppress
 from typing import Any
 
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
+from conformance.runner.channels import tell
 from conformance.runner.settings import Settings
 
 # In timeouts: first the cases like those that hung are left out, and then all of them.
@@ -38,11 +38,7 @@ class HangBudget:
 
     def _add(self, hang: tuple[str, float], source: Any = None) -> None:
         self._hangs.append(hang)
-        for channel in self._channels:
-            # A worker that has finished has closed its end.
-            with suppress(OSError):
-                if channel is not source:
-                    channel.send(hang)
+        tell([channel for channel in self._channels if channel is not source], hang)
 
     def _group(self, case: Case) -> str:
         """What the cases that would hang for the same reason have in common."""

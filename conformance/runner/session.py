@@ -44,7 +44,7 @@ class _Listener:
         session.config.pluginmanager.register(controller)
         # Nothing else chooses the cases here, so the holds need not wait for their collection.
         settings = self._plan.settings
-        controller.start_background(list(filter(settings.selects, cases_of(settings))))
+        controller.start_background(filter(settings.selects, cases_of(settings)))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and not hasattr(report, TRIAL_ATTRIBUTE):
