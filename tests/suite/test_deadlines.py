@@ -35,7 +35,7 @@ adapter.main(["plain"])
 
 
 def be_late(world, is_chosen, times):
-    """In that many of the chosen waits for a call, the suite does not go on until the port has given up."""
+    """That many of the chosen waits for a call last until the port has given up."""
     pause, late = world.loop.pause, []
 
     def pause_too_long(seconds, until=lambda: False):

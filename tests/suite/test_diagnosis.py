@@ -37,7 +37,9 @@ from conformance.implementations.mutants.registry import legal
 class Mine(Plain):
 {body}
 
-adapter.main(["mine"])
+main = adapter.main
+if __name__ == "__main__":
+    main(["mine"])
 """
 NO_LENGTH_CHECK = """
     def read_share(self, connection, length):
@@ -64,6 +66,18 @@ OF_A_FULL_BUFFER = "a frame that meets a full send buffer is not written correct
 def port(folder, body):
     (folder / "port.py").write_text(PORT.format(body=body))
     return ["--", sys.executable, "port.py"]
+
+
+@pytest.fixture
+def forked_port(tmp_path, monkeypatch):
+    """It starts much sooner than a command. Each module gets a fork server, so names differ."""
+
+    def write(body):
+        (tmp_path / f"{tmp_path.name}.py").write_text(PORT.format(body=body))
+        monkeypatch.syspath_prepend(tmp_path)
+        return Implementation("mine", ["mine"], module=tmp_path.name)
+
+    return write
 
 
 def implementation(mutant):
@@ -134,8 +148,8 @@ def test_failures_with_one_trigger_are_one_cause_unless_they_are_diagnosed_apart
     ]
 
 
-def test_a_size_limit_gets_no_guess_but_its_message_and_its_size_in_every_report(tmp_path):
-    mine = Implementation("mine", port(tmp_path, SIZE_LIMIT)[1:], folder=str(tmp_path))
+def test_a_size_limit_gets_no_guess_but_its_message_and_its_size_in_every_report(forked_port):
+    mine = forked_port(SIZE_LIMIT)
     settings = Settings([mine], case_globs=["stream.slow-reader/worker/send"], trigger_seconds=200)
     run, screen = Run("mine"), io.StringIO()
     execute(make_plan(settings, None, print), Scheduling(), run, lambda result: None)
@@ -156,18 +170,19 @@ def test_a_size_limit_gets_no_guess_but_its_message_and_its_size_in_every_report
         ("big-endian-values", "mismatch.*/*-3"),
     ],
 )
-def test_one_fault_gets_one_diagnosis_whatever_the_case(tmp_path, mutant, rule):
-    finished = run_command(
-        tmp_path, "run", f"mutant:{mutant}", f"--case={rule}", "--case=frame.values*"
+def test_one_fault_gets_one_diagnosis_whatever_the_case(mutant, rule):
+    cases, run = [rule, "frame.values*"], Run(mutant)
+    settings = Settings(
+        [implementation(mutant)], case_globs=cases, shrink_seconds=0, trigger_seconds=0
     )
-    diagnoses = [case["diagnosis"] for case in finished.problems]
+    execute(make_plan(settings, None, print), Scheduling(), run, lambda result: None)
+    diagnoses = [result.diagnosis for result in run.results if result.outcome != "pass"]
     assert set(diagnoses) - {None} == {all_mutants()[mutant].cause}
     assert diagnoses.count(None) < len(diagnoses) / 3
 
 
-def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(tmp_path):
-    mine = Implementation("mine", port(tmp_path, DIES_ON_A_FULL_BUFFER)[1:], folder=str(tmp_path))
-    experiments = Experiments(mine, 30)
+def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(forked_port):
+    experiments = Experiments(forked_port(DIES_ON_A_FULL_BUFFER), 30)
     violation = experiments.play(Scenario("worker", (Step("send", 540_001),), stalls=True))
     # The case of this rule sends a long frame too, and the same calls pass with large buffers.
     evidence = Evidence(violation, experiments, "process.many-descriptors")

@@ -1,6 +1,5 @@
 """The `init` command: each starter works as it is written, and nothing is ever overwritten."""
 
-import json
 import os
 import re
 import shlex
@@ -50,12 +49,6 @@ impl std::fmt::Display for ModelError {
 """
 
 
-def command(*words, folder):
-    return subprocess.run(
-        [sys.executable, "-m", "conformance", *words], cwd=folder, capture_output=True, text=True
-    )
-
-
 def init(language, target, folder):
     """In this process, which saves starting a Python for each test."""
     out, errors = StringIO(), StringIO()
@@ -79,12 +72,10 @@ def test_a_starter_passes_by_the_commands_that_init_prints(language, tmp_path):
     cd, run, _ = [shlex.split(line) for line in started.stdout.splitlines() if line[0] == " "]
     assert cd == ["cd", "new/café port"]
 
-    report = tmp_path / "report.json"
-    selection = [f"--case={rule}" for rule in RULES]
-    judged = command(*run[1:], *selection, f"--json={report}", folder=tmp_path / cd[1])
+    judged = run_command(tmp_path / cd[1], *run[1:], *(f"--case={rule}" for rule in RULES))
 
-    assert judged.returncode == 0, judged.stdout + judged.stderr
-    cases = json.loads(report.read_text(encoding="utf-8"))["cases"]
+    assert judged.status == 0, judged.output
+    cases = judged.report["cases"]
     assert {(case["rule"], case["outcome"]) for case in cases} == {(it, "pass") for it in RULES}
 
 

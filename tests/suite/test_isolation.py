@@ -48,9 +48,7 @@ def test_an_adapter_starts_in_the_users_folder(tmp_path):
 def test_two_runs_at_once_do_not_collide(tmp_path):
     def run(name):
         (tmp_path / name).mkdir()
-        return run_command(
-            tmp_path / name, "run", "-n2", "--case=join.rank*", command=COMMAND
-        ).status
+        return run_command(tmp_path / name, "run", "--case=join.rank*", command=COMMAND).status
 
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(run, "ab")) == [0, 0]

@@ -22,7 +22,9 @@ def as_labelled(mutant, **changes):
 
 
 def test_the_command_scores_the_first_failure_of_a_whole_run(tmp_path):
-    finished = run_command(tmp_path, "mutants", "--whole-suite", "averages", "acknowledges-rank")
+    finished = run_command(
+        tmp_path, "mutants", "--whole-suite", "big-endian-count", "acknowledges-rank"
+    )
     assert finished.status == 0
     assert "2 of 2 faults first fail the rule that they break (2 were" in finished.output
     assert "2 got the right cause, 0 a wrong one" in finished.output

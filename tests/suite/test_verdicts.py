@@ -1,4 +1,5 @@
 import shlex
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -7,8 +8,9 @@ from conformance.harness.world import World
 from conformance.model.results import CaseResult, Run
 from conformance.runner.config import from_command
 from conformance.runner.settings import Settings
-from conformance.runner.trial import run_trial
-from tests.command import A_MUST, A_SHOULD, greeting_then, mutant_command, refusal_of, run_command
+from conformance.runner.trial import run_trial, try_case
+from conformance.runner.worlds import world_for
+from tests.command import A_MUST, A_SHOULD, greeting_then, refusal_of, run_command
 
 CASES = {case.id: case for case in all_cases()}
 
@@ -56,12 +58,18 @@ def test_a_should_failure_warns_and_does_not_stop_the_run(tmp_path):
 
 @pytest.mark.parametrize("reply", ["@ok", "@error no", "@unsupported"])
 def test_an_adapter_that_always_says_the_same_passes_no_must_case(tmp_path, reply):
-    adapter = greeting_then(tmp_path, f"echo '{reply}'")
-    rules = ["--case=join.*", "--case=mismatch.*/*/4-gets-3", "--case=failure.huge-count/*/*fff"]
-    flags = ["--timeout=0.1", "--every-hang", "-n2"]
-    finished = run_command(tmp_path, "run", *rules, *flags, "--", adapter)
-    assert finished.status == 1
-    assert "pass" not in {c["outcome"] for c in finished.report["cases"] if c["level"] == "must"}
+    adapter = from_command([str(greeting_then(tmp_path, f"echo '{reply}'"))])
+    rules = ["join.*", "mismatch.*/*/4-gets-3", "failure.huge-count/*/*fff"]
+    settings = Settings([adapter], timeout=0.1, case_globs=rules, shrink_seconds=0)
+
+    def outcome(case):
+        with world_for(case, settings) as world:
+            return try_case(case, world, settings).result.outcome
+
+    musts = [it for it in CASES.values() if settings.selects(it) and it.rule.level == "must"]
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = set(pool.map(outcome, musts))
+    assert outcomes == {"unsupported" if reply == "@unsupported" else "fail"}
 
 
 @pytest.mark.parametrize(
@@ -84,13 +92,16 @@ def test_errors_crashes_and_hangs_are_told_apart(tmp_path, action, kind, said):
 def test_an_error_that_is_followed_by_an_exit_is_no_rejection(tmp_path):
     adapter = greeting_then(tmp_path, "echo '@error world_size must be > 0'; exit 1")
     case = "message.original-wording/coordinator/world-size-zero"
-    assert run_command(tmp_path, "run", "--case", case, "--", adapter).outcomes == {case: "fail"}
+    [failure] = run_command(tmp_path, "run", "--case", case, "--", adapter).problems
+    assert run_command(tmp_path, *shlex.split(failure["rerun"])[1:]).outcomes == {case: "fail"}
 
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_port_that_always_hangs_uses_up_one_budget_for_all_workers(tmp_path, workers):
     adapter = greeting_then(tmp_path, "sleep 60")
-    finished = run_command(tmp_path, "run", f"-n{workers}", "--timeout=0.3", "--", adapter)
+    # Over a hundred cases of many rules, none of which goes to the background.
+    flags = [f"-n{workers}", "--timeout=0.3", "--case=frame.[a-m]*", "--case=sum.*"]
+    finished = run_command(tmp_path, "run", *flags, "--", adapter)
     assert (finished.status, finished.report["complete"]) == (1, False)
     assert 1 < len(finished.outcomes) < 12 + 2 * workers
     assert "not run" in finished.output
@@ -98,7 +109,7 @@ def test_a_port_that_always_hangs_uses_up_one_budget_for_all_workers(tmp_path, w
 
 def test_a_failure_shows_its_evidence_and_a_command_that_repeats_it(tmp_path):
     flags = ["--case", "frame.count-little-endian/*/send-*", "--seed=7"]
-    finished = run_command(tmp_path, "run", *flags, "--", *mutant_command("big-endian-count"))
+    finished = run_command(tmp_path, "run", *flags, "mutant:big-endian-count")
     assert finished.output.count("diagnosis  the count is big-endian") == 1
     for evidence in ("a little-endian u32", "03000000 (count 3)", "^^ byte 0 should be 03"):
         assert evidence in finished.output

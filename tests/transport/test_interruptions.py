@@ -180,7 +180,7 @@ def test_after_any_exceptions_the_next_call_fails_or_is_right(name, rank, monkey
     if name == "streamed":
         monkeypatch.setattr(allreduce, "CHUNK", 2)
         monkeypatch.setattr(allreduce, "CHUNK_SIZE", 8)
-    # This thread keeps its own trace function. The loop is long work, which pytest's timeout bounds.
+    # This thread keeps its own trace function. Only pytest's timeout bounds the long loop.
     Background(check_every_point, name, rank).result(patience=None)
 
 
