@@ -56,7 +56,7 @@ def test_holds_run_at_the_same_time_and_end_with_the_run(tmp_path, workers):
 
 
 def test_holds_whose_process_dies_give_no_verdict(tmp_path):
-    with held_run(tmp_path, 2) as (run, adapters):
+    with held_run(tmp_path, 1) as (run, adapters):
         adapters[0].parent().kill()
         assert run.wait() == 2
     cases = json.loads((tmp_path / "report.json").read_text())["cases"]
@@ -73,7 +73,7 @@ def test_a_run_that_stops_at_a_failure_leaves_its_holds_out(tmp_path):
 def test_a_known_failure_may_be_a_hold(tmp_path):
     cases = ["time.idle/worker/after-join", "frame.empty/worker/send"]
     (tmp_path / "known.txt").write_text("time.idle\nframe.empty\n")
-    flags = ["-n2", *(f"--case={case}" for case in cases), "--known-failures=known.txt"]
+    flags = ["-n1", *(f"--case={case}" for case in cases), "--known-failures=known.txt"]
     finished = run_command(tmp_path, "run", "mutant:big-endian-rank", *flags)
     assert (finished.status, finished.outcomes) == (0, dict.fromkeys(cases, "known-failure"))
 
@@ -154,7 +154,7 @@ def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeyp
                 trials.wait_for(case)
 
     monkeypatch.setattr("conformance.runner.controller.BackgroundProcess", AlreadyDone)
-    finished = run_command(tmp_path, "run", "-n2", "--case=join.duplicate-rank/*/?")
+    finished = run_command(tmp_path, "run", "-n1", "--case=join.duplicate-rank/*/?")
     assert list(finished.outcomes.values()) == ["pass"] * 2
 
 

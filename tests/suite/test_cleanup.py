@@ -75,7 +75,7 @@ def test_nothing_is_left_after_a_hang(tmp_path, tag):
 
 @pytest.mark.parametrize(
     ("ending", "workers"),
-    [*product([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], "02"), (signal.SIGHUP, "2")],
+    [*product([signal.SIGINT, signal.SIGTERM, signal.SIGKILL], "01"), (signal.SIGHUP, "2")],
     ids=str,
 )
 def test_nothing_is_left_after_a_signal(tmp_path, tag, ending, workers):

@@ -23,13 +23,8 @@ from tests.command import A_MUST, run_command
 from tests.support import require_program
 
 TOOLS = {"python": "python3", "rust": "rustc", "go": "go", "c": "cc", "node": "node"}
-RULES = [
-    "frame.values-little-endian",
-    "join.rank-little-endian",
-    "sum.signed-zero",
-    "allreduce.world-of-one",
-    "join.world-size-positive",
-]
+# The gates put each starter through the whole suite.
+RULES = ["frame.values-little-endian", "allreduce.world-of-one", "join.world-size-positive"]
 # As in the real crate, the error has more than one variant.
 STAND_IN_CRATE = """
 mod tcp_transport;

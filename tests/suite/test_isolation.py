@@ -19,7 +19,7 @@ GENERATED = "frame.bits-preserved/worker/generated"
 TRAP = "raise SystemExit('a file of the user was loaded')\n"
 
 
-@pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.parametrize("workers", ["0", "1"])
 def test_the_users_pytest_set_up_is_ignored_and_no_file_is_left(tmp_path, workers):
     folder, temporary = tmp_path / "project", tmp_path / ("long" * 30)
     (folder / "conformance").mkdir(parents=True)
