@@ -154,7 +154,7 @@ def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeyp
                 trials.wait_for(case)
 
     monkeypatch.setattr("conformance.runner.controller.BackgroundProcess", AlreadyDone)
-    finished = run_command(tmp_path, "run", "-n1", "--case=join.duplicate-rank/*/?")
+    finished = run_command(tmp_path, "run", "-n2", "--case=join.duplicate-rank/*/?")
     assert list(finished.outcomes.values()) == ["pass"] * 2
 
 

@@ -157,7 +157,7 @@ def test_every_key_takes_effect_in_a_run(tmp_path):
         timeout = 9
         """
     )
-    finished = run_command(tmp_path, "run", "mine", "--strict", "-n1", "--case", A_SHOULD)
+    finished = run_command(tmp_path, "run", "mine", "--strict", "-n2", "--case", A_SHOULD)
     assert (finished.status, finished.outcomes) == (0, {A_SHOULD: "known-failure"})
     assert "timeout 9 s" in finished.output
     assert (tmp_path / "the port/builds").read_text() == "worker-says-two\n"
