@@ -32,6 +32,7 @@ _OPTIONS = {
 }
 # The world behind a test that is a user's own case.
 _OWN = pytest.StashKey[World]()
+_CHECKERS = pytest.StashKey[own_world.CheckerWatch]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -60,9 +61,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def world(request: pytest.FixtureRequest) -> Iterator[own_world.World]:
     """Starts an adapter and scripted peers for one test, and ends them afterwards."""
     with own_world.PATCHES.lifted():
-        settings = request.config.stash[SHARED].built_settings(request.session)
+        shared = request.config.stash[SHARED]
+        settings = shared.built_settings(request.session)
         started = World(settings.implementations[0], "world", settings.timeout)
-    request.node.stash[_OWN] = started
+    checkers = own_world.CheckerWatch(started, request.node.nodeid, shared.on_bad_end)
+    request.node.stash[_OWN], request.node.stash[_CHECKERS] = started, checkers
     yield own_world.World(started)
     with own_world.PATCHES.lifted():
         started.close()
@@ -75,6 +78,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         yield
     if own := item.stash.get(_OWN, None):
         own_world.finish(own)
+        item.stash[_CHECKERS].expect_no_report()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -84,7 +84,7 @@ _LATE = (
     # The two longest cases are kept apart, so that one worker does not get both.
     *("history.long-life/coordinator/*", "history.backlog", "history.long-life"),
     # Short ones, to even out the workers at the end.
-    *("limit.*", "message.*"),
+    *("limit.*", "message.*", "process.no-checker-report", "process.clean-exit"),
 )
 _PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
 

@@ -1,15 +1,16 @@
-"""What the operating system can do to a rank's process."""
+"""A rank's process: what the operating system can do to it, and how it ends."""
 
 from dataclasses import replace
 
 from conformance.cases.deadlines import DISTANT_MILLISECONDS
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import start_reading
-from conformance.harness.expect import expect_frame
+from conformance.harness.expect import expect_frame, setup
+from conformance.harness.process_world import ProcessWorld
 from conformance.harness.rank import Call, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.case import BOTH, COORDINATOR
+from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.model.violation import CannotRunHere
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.oracle import frame, u32
@@ -84,6 +85,17 @@ def test_sockets_beyond_the_reach_of_select(world: World, has_deadline: bool) ->
     receiving.expect_values(values)
     scripted.check_usable()
     scripted.check_round(_LONG)
+
+
+@rule("process.no-checker-report", WORLD, "every-process")
+@rule("process.clean-exit", WORLD, "every-process")
+def test_an_ordinary_life(world: World) -> None:
+    """The runner judges these two rules on every process. This gives it some in any selection."""
+    with setup():
+        processes = ProcessWorld.of(world, 2)
+        processes.check_round(67)
+        for upward in (True, False):
+            processes.check_transfer(1, world.fresh(3), upward=upward)
 
 
 def _spawn(world: World, has_deadline: bool) -> Rank:

@@ -16,7 +16,7 @@ from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.last_failed import LastFailed
-from conformance.runner.options import JUDGING, PYTHON, declare
+from conformance.runner.options import JUDGING, PYTHON, add_log_option, declare
 from conformance.runner.planning import cases_of, make_plan, settings_from
 from conformance.runner.settings import Settings
 from conformance.system.limits import require_descriptors_for_whole_run
@@ -63,7 +63,7 @@ def _add_editing_options(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     group = parser.add_argument_group("while you edit")
     add = group.add_argument
     add("--lf", action="store_true", help="only the cases that failed or warned last time")
-    add("-s", dest="shows_log", action="store_true", help="show the port's log as it comes")
+    add_log_option(add)
     return group
 
 

@@ -7,7 +7,14 @@ import sys
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.model.case import BOTH
 from conformance.reports.terminal import Terminal
-from conformance.runner.options import CHOOSING, DEFAULT_TIMEOUT, JUDGING, declare, whole_number
+from conformance.runner.options import (
+    CHOOSING,
+    DEFAULT_TIMEOUT,
+    JUDGING,
+    add_log_option,
+    declare,
+    whole_number,
+)
 from conformance.runner.probe.script import LONGEST_ROUND
 from conformance.runner.probe.session import Probe, Wanted
 
@@ -24,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--length", metavar="N", type=length, help="the elements of a round (default: learn it)")
     declare(add, {"timeout": {**CHOOSING["timeout"], "default": DEFAULT_TIMEOUT}})
     declare(add, {"strict": {**JUDGING["strict"], "help": "should rules and warnings gate too"}})
+    add_log_option(add)
     add_report_options(parser)
     parser.set_defaults(execute=_execute, takes_program=True, seed=0)
 
@@ -33,6 +41,8 @@ def _execute(options: argparse.Namespace) -> int:
     terminal, subject = Terminal(sys.stdout), shlex.join(options.adapter)
     with reported(options, terminal, verbose=True, subject=subject) as run:
         terminal.say(subject, "bold")
-        wanted = Wanted(options.adapter, options.role, options.length, options.timeout)
+        wanted = Wanted(
+            options.adapter, options.role, options.length, options.timeout, options.shows_log
+        )
         Probe(wanted, run, terminal.say, lambda result: terminal.case_ended(run, result)).judge()
     return run.exit_status

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from conformance.cases.registry import all_cases
 from conformance.cli.outputs import is_stored, write_text
+from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.model.results import CaseResult
@@ -50,7 +51,7 @@ class ListRewriter:
             cases = cases_of(self._settings)
             for glob, number in globs.items():
                 place = f"{self._path}:{number}: not rewritten, as this is no list of this run"
-                known_failures.require_match(glob, cases, place)
+                known_failures.require_listable(glob, cases, place)
         return text
 
     def _require_owner(self, text: str, globs: list[str]) -> None:
@@ -68,7 +69,8 @@ class ListRewriter:
             if not self._covers(owner):
                 raise self._refusal(f"it is the list of `{owner}`", claim)
         elif self._settings.interop:
-            if any(case.matches(glob) for glob in globs for case in all_cases()):
+            of_run = [case for case in all_cases() if case not in WHOLE_RUN_CASES]
+            if any(case.matches(glob) for glob in globs for case in of_run):
                 raise self._refusal("it lists cases of `run`", claim)
         elif not self._is_named:
             hint = "name the implementation that it belongs to, even if that is the reference"

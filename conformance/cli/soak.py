@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -14,7 +15,7 @@ from conformance.cli.reporting import add_report_options, check_outputs, reporte
 from conformance.model.errors import NoVerdictError
 from conformance.reports.summary import gating_words
 from conformance.reports.terminal import Terminal
-from conformance.runner.options import JUDGING, declare
+from conformance.runner.options import JUDGING, add_log_option, declare
 from conformance.runner.planning import make_plan, settings_from
 from conformance.runner.soak.session import Soak
 
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="N", default="0", help="picks the schedules (default: 0)")
     add("--episode", metavar="N", help="play only this one: once, or for --seconds if given")
     declare(add, {"strict": JUDGING["strict"]})
+    add_log_option(add)
     add_report_options(parser)
     parser.set_defaults(execute=_execute, case=[], thorough=False)
 
@@ -46,7 +48,7 @@ def _execute(options: argparse.Namespace) -> int:
         implementations = choose_named(options)
         run.implementation = ", ".join(it.name for it in implementations)
         wanted = settings_from(options, implementations, options.names, options.adapter or [])
-        plan = make_plan(wanted, "", terminal.say)
+        plan = make_plan(replace(wanted, shows_log=options.shows_log), "", terminal.say)
         run.greetings, run.sources = plan.greetings, plan.sources
         terminal.introduce(run)
         extent = f"soaking for {seconds:g} s" if seconds else f"episode {only}"
@@ -55,7 +57,7 @@ def _execute(options: argparse.Namespace) -> int:
         )
         soak = Soak(plan.settings, run, terminal.say)
         try:
-            with _showing_progress(terminal, soak, seconds) as on_progress:
+            with _showing_progress(terminal, soak, seconds, options.shows_log) as on_progress:
                 soak.play(seconds, only, on_progress)
         finally:
             terminal.say(f"{soak.counts} ({soak.faults_by_kind})")
@@ -79,7 +81,7 @@ def _seconds(text: str) -> float:
 
 @contextmanager
 def _showing_progress(
-    terminal: Terminal, soak: Soak, seconds: float
+    terminal: Terminal, soak: Soak, seconds: float, shows_log: bool
 ) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and otherwise a line now and then."""
     start = last_line = time.monotonic()
@@ -92,7 +94,8 @@ def _showing_progress(
             last_line = time.monotonic()
             terminal.say(f"{last_line - start:.0f} of {seconds:g} s: {soak.counts}")
 
-    if not terminal.can_animate:
+    # The bar would be drawn over the log.
+    if shows_log or not terminal.can_animate:
         yield print_line
         return
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")

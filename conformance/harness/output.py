@@ -2,18 +2,15 @@
 
 import re
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from conformance.model.events import KEPT_REPLY_BYTES, Reply
 from conformance.model.violation import OutputState
 from conformance.spec.rules import MAX_ELEMENTS
+from conformance.system.log import STDERR, STDOUT, Log
 
 # The longest legal reply holds two arrays.
 LONGEST_REPLY = 2 * 8 * MAX_ELEMENTS + 1024
-_KEPT_LOG_BYTES = 2048
-_KEPT_LOG_LINES = 20
-_LONGEST_LOG_LINE = 2**16
 _REPLY_START = re.compile(rb"^@(ok|error|unsupported)(?= |\r?\n)", re.MULTILINE)
 _REPLY_ANYWHERE = re.compile(rb"@(?:ok|error|unsupported)[ \r\n]")
 _LONGEST_START = len(b"@unsupported\r\n")
@@ -32,39 +29,18 @@ class ReplyLine:
         return Reply(lane, verb, self.status, self.rest[:KEPT_REPLY_BYTES], len(self.rest))
 
 
-class LogLines:
-    """Passes on one stream of an adapter's log, a line at a time."""
-
-    def __init__(self, on_line: Callable[[str], None]) -> None:
-        self._on_line = on_line
-        self._unfinished = b""
-
-    def feed(self, chunk: bytes) -> None:
-        *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
-        for line in lines:
-            self._on_line(line.decode(errors="backslashreplace").rstrip("\r").expandtabs())
-        if len(self._unfinished) > _LONGEST_LOG_LINE:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._unfinished:
-            self.feed(b"\n")
-
-
 class Output:
-    def __init__(self, on_log: Callable[[str], None] | None = None) -> None:
-        # Of standard output, and of standard error.
-        self._live_logs = [LogLines(on_log), LogLines(on_log)] if on_log else []
+    def __init__(self, log: Log) -> None:
+        self.log = log
         self.replies: deque[ReplyLine] = deque()
-        self.logged_bytes = 0
         # Standard output since its last line break.
         self.unfinished = bytearray()
         self.unfinished_log_bytes = 0
-        self._log = b""
         self.await_reply()
 
     def await_reply(self) -> None:
         """A request is going out, so forget where the last one's reply went."""
+        self.log.mark()
         self._stdout_start = self._stdout_tail = b""
         self._has_reply_inside_line = self._has_reply_on_stderr = False
 
@@ -77,7 +53,7 @@ class Output:
             self._stdout_start,
             bytes(self.unfinished[:_LONGEST_START]),
             len(self.unfinished) + self.unfinished_log_bytes,
-            self.logged_bytes,
+            self.log.size,
             seconds,
             self._has_reply_inside_line,
             self._has_reply_on_stderr,
@@ -85,7 +61,7 @@ class Output:
 
     def feed_errors(self, chunk: bytes) -> None:
         self._has_reply_on_stderr |= bool(_REPLY_START.search(chunk))
-        self._keep(chunk, stream=1)
+        self.log.feed(chunk, STDERR)
 
     def feed(self, chunk: bytes) -> None:
         """Take the next bytes of standard output."""
@@ -116,24 +92,7 @@ class Output:
             text = self._stdout_tail + chunk
             self._has_reply_inside_line |= bool(_REPLY_ANYWHERE.search(text))
             self._stdout_tail = text[-_LONGEST_START:]
-            self._keep(chunk, stream=0)
-
-    def flush_log(self) -> None:
-        for log in self._live_logs:
-            log.flush()
-
-    def _keep(self, chunk: bytes, stream: int) -> None:
-        if self._live_logs:
-            self._live_logs[stream].feed(chunk)
-        self.logged_bytes += len(chunk)
-        self._log = (self._log + chunk)[-_KEPT_LOG_BYTES:]
-
-    def log_tail(self) -> str:
-        lines = self._log.decode(errors="backslashreplace").rstrip().split("\n")
-        kept = "\n".join(line.rstrip("\r") for line in lines[-_KEPT_LOG_LINES:])
-        if self.logged_bytes > len(self._log) or len(lines) > _KEPT_LOG_LINES:
-            return f"(the end of {self.logged_bytes:,} bytes)\n{kept}"
-        return kept
+            self.log.feed(chunk, STDOUT)
 
     def _sort(self, lines: bytearray) -> None:
         position = 0

@@ -95,8 +95,7 @@ class ProcessWorld:
         self.ranks[0].expect_buffer_unchanged(inputs[0])
         # Workers need not learn of it before the coordinator is gone.
         self.ranks[0].close().wait()
-        self.ranks[0].detach()
-        self.ranks[0].process.kill()
+        self.world.dismiss(self.ranks[0])
         for call, values in zip(working, inputs[1:], strict=True):
             call.expect_error()
             call.rank.expect_buffer_unchanged(values)

@@ -4,13 +4,13 @@ import os
 import re
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from signal import SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP
 from typing import cast
 
 from conformance.harness.folder_copy import FolderCopy
-from conformance.harness.output import Output
 from conformance.harness.program_peer import ProgramPeer
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
@@ -18,6 +18,7 @@ from conformance.model.events import Connected, Exited, Recorder, Started
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Check, Violation, ViolationError, fail
 from conformance.spec.decoder import Decoder
+from conformance.system.log import STDERR, STDOUT
 from conformance.system.loop import Condition, Loop
 from conformance.system.processes import AdapterProcess
 
@@ -34,9 +35,8 @@ _CRASHES = (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGPIPE)
 class Program:
     """One running copy."""
 
-    def __init__(self, name: str, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
-        self.name, self.process = name, process
-        self.output = Output()
+    def __init__(self, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
+        self.name, self.process = process.lane, process
         self.peers: list[ProgramPeer] = []
         self._exit: Exited | None = None
         self._loop, self._recorder = loop, recorder
@@ -78,9 +78,8 @@ class Program:
         return self.exit()
 
     def log(self) -> str:
-        for fd in list(self._open):
-            self._read(fd)
-        return self.output.log_tail()
+        self.process.drain_into_log()
+        return self.process.log.excerpt()
 
     def abandon(self) -> None:
         for fd in self._open:
@@ -91,7 +90,7 @@ class Program:
             chunk = os.read(fd, _READ_SIZE)
         except BlockingIOError:
             return
-        self.output.feed_errors(chunk)
+        self.process.log.feed(chunk, STDOUT if fd == self.process.output else STDERR)
         if not chunk:
             self._open.remove(fd)
             self._loop.watch(fd)
@@ -176,15 +175,26 @@ class ProgramWorld(World):
         deadline = self.loop.clock.now() + _LATE_SECONDS
         return self._dial(program, rank, lambda: program.exit() or self.loop.clock.now() > deadline)
 
-    def log(self) -> str:
-        logs = {program.name: program.log() for program in self._programs}
-        return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
+    def processes(self) -> list[AdapterProcess]:
+        for program in self._programs:
+            program.process.drain_into_log()
+        return [program.process for program in self._programs]
+
+    def violation_of(self, error: ViolationError | AssertionError) -> Violation:
+        """A checker that has reported may have ended the program, or chosen its exit status."""
+        violation = super().violation_of(error)
+        reports = [
+            it for process in self.processes() if process.exit_status() for it in process.reports()
+        ]
+        is_of_values = violation.arrays or violation.check in (Check.FRAME, Check.ANNOUNCEMENT)
+        is_explained = reports and not (is_of_values and violation.kind == "wrong")
+        return replace(violation, report=reports[-1]) if is_explained else violation
 
     def clear(self) -> None:
         programs, self._programs = self._programs, []
         for program in programs:
             program.abandon()
-        self.pool.discard(program.process for program in programs)
+        self.pool.kill(program.process for program in programs)
         if self._has_failed_to_listen:
             self.ports.check_for_strangers(join_failed=True)
         self._has_failed_to_listen = False
@@ -217,11 +227,12 @@ class ProgramWorld(World):
             "program", command, None, str(self._copy.path), self._paths | variables
         )
         try:
-            process = self.pool.acquire(start)
+            process = self.acquire(start)
         except OSError as error:
             hint = "give the program and each of its arguments as a word of its own, after --"
             raise NoVerdictError(f"cannot start {words[0]}: {error.strerror}", hint) from None
-        lane = self.recorder.new_lane(f"rank {rank}")
-        self.recorder.add(Started(lane, size))
-        self._programs.append(Program(lane, process, self.loop, self.recorder))
+        process.lane = self.recorder.new_lane(f"rank {rank}")
+        process.log.restart(partial(self.on_log, process.lane) if self.on_log else None)
+        self.recorder.add(Started(process.lane, size))
+        self._programs.append(Program(process, self.loop, self.recorder))
         return self._programs[-1]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from signal import SIGABRT, SIGBUS, SIGSEGV
 from typing import NoReturn
 
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
@@ -25,6 +26,8 @@ PROTOCOL_VERSION = 1
 # A runtime may take this many timeouts to start.
 START_FACTOR = 6
 _CHUNK = 2**18
+# How a process dies of what a checker has found. None stands for an exit status.
+_CHECKERS_SIGNALS = (None, SIGABRT, SIGBUS, SIGSEGV)
 
 
 class Rank:
@@ -36,28 +39,45 @@ class Rank:
         recorder: Recorder,
         on_log: Callable[[str, str], None] | None = None,
     ) -> None:
-        self.name = name
         self.process = process
+        self.name = name
         self.loop = loop
         self.recorder = recorder
-        self.output = Output((lambda line: on_log(self.name, line)) if on_log else None)
-        self._shows_log = on_log is not None
+        process.log.restart((lambda line: on_log(process.lane, line)) if on_log else None)
+        self.output = Output(process.log)
         self.pending: Call | None = None
         self.is_attached = True
         # In seconds, once a case has set one.
         self.deadline = 0.0
         self._last_request: Request | None = None
         self._unsent: list[Word] = []
-        self._output_ended = False
+        self._output_ended = self._is_abandoned = False
         loop.watch(process.output, read=self._read_output)
         loop.watch(process.errors, read=self._read_errors)
         loop.alarms.append(self.check_health)
 
+    @property
+    def name(self) -> str:
+        return self.process.lane
+
+    @name.setter
+    def name(self, lane: str) -> None:
+        self.process.lane = lane
+
+    @property
+    def can_serve(self) -> bool:
+        """False if it has not been greeted, has died or been killed, or has lost its input."""
+        process = self.process
+        is_over = self._output_ended or process.was_killed or process.exit_status() is not None
+        return bool(process.activity.members) and process.input in process.pipes and not is_over
+
     def request(self, verb: str, *arguments: int | str | Bits) -> "Call":
         assert self.pending is None, "one request at a time"
         # An adapter that dies as it starts is reported by the wait for its greeting.
-        if verb != "hello":
+        if verb != "hello" and self.is_attached:
             self.check_health()
+        if verb in ("coordinator", "worker", "close"):
+            self.process.may_hold_transport = verb != "close"
         words: list[Word] = [verb.encode()]
         recorded: list[int | str | Excerpt] = []
         for argument in arguments:
@@ -130,7 +150,7 @@ class Rank:
 
     def drain(self) -> None:
         """Take in what is already in the pipes."""
-        for _ in range(4):
+        for _ in range(0 if self._is_abandoned else 4):
             self._read_output()
             self._read_errors()
 
@@ -142,9 +162,7 @@ class Rank:
 
     def abandon(self) -> None:
         """Stop watching a process that is about to be discarded, or passed on."""
-        if self._shows_log:
-            self.drain()
-            self.output.flush_log()
+        self._is_abandoned = True
         self.detach()
         for fd in self.process.pipes:
             self.loop.watch(fd)
@@ -160,7 +178,16 @@ class Rank:
         exited = Exited(self.name, self.process.exit_status())
         self.recorder.add(exited)
         expected = f"a reply to `{awaited.verb}`" if awaited else "the adapter to go on serving"
-        fail(Check.ALIVE, "crash", expected, f"{self.name} {exited}", call=self._last_request)
+        self.drain()
+        report = self.process.log.report_since_mark()
+        # Any other signal is not the checker's doing, whatever it had reported just before.
+        is_cause = report and self.process.is_fault(report) and exited.signal in _CHECKERS_SIGNALS
+        seen, call = f"{self.name} {exited}", self._last_request
+        raise ViolationError(
+            Violation(
+                Check.ALIVE, "crash", expected, seen, call, report=report if is_cause else None
+            )
+        )
 
     def _write(self) -> None:
         try:

@@ -153,8 +153,7 @@ class ScriptedWorld:
     def shut_down(self) -> None:
         """Close the transport and end the process, so that every byte it ever writes is in."""
         self.rank.close().wait()
-        self.rank.detach()
-        self.rank.process.kill()
+        self.world.dismiss(self.rank)
         for peer in self.peers:
             expect_end(peer)
 

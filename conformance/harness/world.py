@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Self
 
 from conformance.harness.rank import START_FACTOR, Call, Rank
+from conformance.harness.winding_down import wind_down
+from conformance.model.ending import Ending
 from conformance.model.events import Connected, Recorder, Reused
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Check, Violation, ViolationError, fail
@@ -18,6 +20,7 @@ from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits, noise, quick_noise
 from conformance.spec.decoder import Decoder
 from conformance.spec.rules import MAX_WORLD_SIZE
+from conformance.system.exits import await_exits, patience_for
 from conformance.system.leases import Ports
 from conformance.system.limits import require_descriptors
 from conformance.system.loop import Loop
@@ -43,6 +46,8 @@ class World:
         # Each is given a rank's name: with a line of its log, and with its processes.
         self.on_log: Callable[[str, str], None] | None = None
         self.on_greeted: Callable[[str, str], None] | None = None
+        # Hears of each process that ends badly, which may be after this world has closed.
+        self.on_bad_end: Callable[[Ending], None] = lambda ending: None
         # The host that adapters are told, and the addresses that it may stand for.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
         self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
@@ -50,6 +55,9 @@ class World:
         self.loop.own_delay = self._own_delay
         self.dialler = Dialler(self.loop)
         self._ranks: dict[AdapterProcess, Rank] = {}
+        # The processes that this scene has let go, and that may still be exiting.
+        self._retired: list[AdapterProcess] = []
+        self._patience = patience_for(timeout)
         self._peers: list[ScriptedPeer] = []
         self._unclaimed: list[ScriptedPeer] = []
         self._listener: Listener | None = None
@@ -103,13 +111,27 @@ class World:
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
-        process, lane = self.pool.acquire(implementation), self.recorder.new_lane(name)
+        process, lane = self.acquire(implementation), self.recorder.new_lane(name)
         if process in self._ranks or process.cases_passed:
             self.recorder.add(Reused(lane))
         if process not in self._ranks:
             self._ranks[process] = Rank(lane, process, self.loop, self.recorder, self.on_log)
         self._ranks[process].name = lane
         return self._ranks[process]
+
+    def acquire(self, implementation: Implementation) -> AdapterProcess:
+        process = self.pool.acquire(implementation)
+        known = implementation.exit_patience
+        process.patience = self._patience if known is None else known
+        process.on_bad_end = self.on_bad_end
+        return process
+
+    def dismiss(self, rank: Rank) -> None:
+        """End an adapter that has answered `close`, soon enough for peers that wait for its end."""
+        del self._ranks[rank.process]
+        rank.abandon()
+        self._retired.append(rank.process)
+        self.pool.retire(rank.process, within=self.loop.timeout * self.loop.wait_scale / 2)
 
     def start_coordinator(self, world_size: int, rank: Rank | None = None) -> Call:
         if world_size <= MAX_WORLD_SIZE:
@@ -209,19 +231,23 @@ class World:
         return replace(violation, events=tuple(self.recorder.events), log=log)
 
     def log(self) -> str:
-        """The end of each adapter's."""
+        """An excerpt of each adapter's."""
+        logs = {process.lane: process.log.excerpt() for process in self.processes()}
+        return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
+
+    def processes(self) -> list[AdapterProcess]:
+        """Those of this scene, with all that they have logged so far."""
         for rank in self._ranks.values():
             rank.drain()
-        logs = {rank.name: rank.output.log_tail() for rank in self._ranks.values()}
-        return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
+        return [*self._retired, *self._ranks]
 
     def finish(self) -> None:
         """End a scene that went well, and keep its processes for the next.
 
         The `close` shows that each adapter outlived its last reply, an error above all.
         """
-        self._discard([it for it in self._ranks.values() if it.pending or not it.is_attached])
         self._hang_up()
+        self._discard([it for it in self._ranks.values() if it.pending or not it.is_attached])
         used = [rank for process, rank in self._ranks.items() if not self.pool.is_idle(process)]
         for closing in [rank.close() for rank in used]:
             closing.wait()
@@ -240,6 +266,8 @@ class World:
         reply = self._joining.reply if self._joining and not self._peers else None
         self._hang_up()
         self._discard(list(self._ranks.values()))
+        if self._retired and self.ports.have_listener():
+            await_exits(self._retired)
         self.ports.check_for_strangers(join_failed=bool(reply and reply.status == "error"))
         self._next_scene()
 
@@ -260,7 +288,7 @@ class World:
     def _next_scene(self) -> None:
         self.ports.release()
         self.recorder.clear()
-        self._joining = None
+        self._joining, self._retired = None, []
 
     def _hang_up(self) -> None:
         for peer in self._peers:
@@ -274,10 +302,21 @@ class World:
             self._listener = None
 
     def _discard(self, ranks: list[Rank]) -> None:
-        for rank in ranks:
-            del self._ranks[rank.process]
-            rank.abandon()
-        self.pool.discard(rank.process for rank in ranks)
+        """Close each that can still be closed, and let it exit. Kill the others."""
+        leaving = [rank for rank in ranks if self.pool.is_idle(rank.process) and rank.can_serve]
+        try:
+            leaving += wind_down(self.loop, [rank for rank in ranks if rank not in leaving])
+        finally:
+            for rank in ranks:
+                del self._ranks[rank.process]
+                rank.abandon()
+            self.pool.kill(rank.process for rank in ranks if rank not in leaving)
+            for rank in leaving:
+                self._retired.append(rank.process)
+                self.pool.retire(rank.process)
+        if not self.loop.has_deadlines:
+            # The next adapter may need this one's port for its debugger.
+            await_exits(self._retired)
 
     def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ScriptedPeer:
         lane = self.recorder.new_lane(name)

@@ -21,6 +21,8 @@ import numpy as np
 from conformance.implementations.python_bugs import find_bug
 from conformance.implementations.serving import Floats, Server, UnsupportedError
 from conformance.spec.arrays import Word
+from conformance.system import shutdown
+from conformance.system.measuring import start_measuring
 
 _DEADLINES = ("join_timeout", "timeout")
 _OWN_FRAMES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
@@ -218,8 +220,7 @@ def _current_code(loader: SourceFileLoader, name: str) -> CodeType | None:
     return super(SourceFileLoader, loader).get_code(name)
 
 
-def _enter(name: str, folder: str, path: list[str]) -> None:
-    os.chdir(folder)
+def _enter(name: str, path: tuple[str, ...]) -> None:
     sys.path[:0] = [str(Path.cwd()), *path]
     sys.dont_write_bytecode = True
     SourceFileLoader.get_code = _current_code  # type: ignore[method-assign, assignment]
@@ -230,8 +231,16 @@ def _enter(name: str, folder: str, path: list[str]) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    name, folder, *path = arguments
-    _enter(name, folder, path)
+    """In a forked process, which would otherwise run no exit handler of the port's or a tool's."""
+    _serve(*arguments)
+    shutdown.finish_work()
+    shutdown.leave()
+
+
+def _serve(name: str, folder: str, *path: str) -> None:
+    os.chdir(folder)
+    start_measuring()
+    _enter(name, path)
     # The class may print or read as it likes, and cannot touch a request or a reply.
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -242,4 +251,4 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    _serve(*sys.argv[1:])

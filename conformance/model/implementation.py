@@ -32,3 +32,5 @@ class Implementation:
     # By request, how long it was seen to sleep and to compute with nothing to wait for.
     sleeps: dict[str, float] = field(default_factory=dict)
     computes: dict[str, float] = field(default_factory=dict)
+    # For an adapter that was seen not to exit: how long it is still worth waiting for.
+    exit_patience: float | None = None

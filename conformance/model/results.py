@@ -6,6 +6,7 @@ from typing import Literal
 
 from conformance.model.capture import Capture
 from conformance.model.case import Case
+from conformance.model.ending import NO_CHECKER_REPORT
 from conformance.model.events import Event
 from conformance.model.violation import Violation
 from conformance.spec.rules import RULES, Rule
@@ -53,6 +54,10 @@ class CaseResult:
     is_only_when_reused: bool = False
     # Whether what was seen from outside may have an innocent explanation. It is then a warning.
     is_uncertain: bool = False
+    # For a checker's finding or an unclean exit: the ids of cases that show it, and whether
+    # their process had served earlier cases.
+    met_in: tuple[str, ...] = ()
+    needs_reuse: bool = False
 
     def exit_status(self, *, strict: bool) -> int:
         if self.outcome == "error":
@@ -71,9 +76,15 @@ class CaseResult:
         return not (self.in_setup or self.other_rule)
 
     @property
+    def was_ended_by_checker(self) -> bool:
+        return self.other_rule == NO_CHECKER_REPORT.rule
+
+    @property
     def setup_note(self) -> str | None:
         if self.is_of_own_rule:
             return None
+        if self.was_ended_by_checker:
+            return "a checker ended the process"
         return "a set-up step failed" + (f" on {self.other_rule.id}" if self.other_rule else "")
 
     @property
@@ -214,7 +225,9 @@ def failure_of(case: Case, violation: Violation) -> CaseResult:
         kind=violation.kind,
         expected=violation.expected,
         seen=violation.seen,
+        diagnosis=violation.report.finding if violation.report else None,
         in_setup=violation.in_setup,
+        other_rule=NO_CHECKER_REPORT.rule if violation.report else None,
         example=violation.example,
         events=violation.events[-_SHOWN_EVENTS:],
         earlier_events=len(violation.events[:-_SHOWN_EVENTS]),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal, NoReturn
 
+from conformance.model.ending import CheckerReport
 from conformance.model.events import Event, Request
 from conformance.spec.arrays import Bits
 
@@ -103,6 +104,8 @@ class Violation:
     example: str | None = None
     events: tuple[Event, ...] = ()
     log: str = ""
+    # If a checker ended the process, its report.
+    report: CheckerReport | None = None
 
     def __str__(self) -> str:
         return f"expected {self.expected}, but {self.seen}"

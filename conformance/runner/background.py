@@ -8,13 +8,16 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from conformance.cases.registry import is_hold
 from conformance.model.case import Case
+from conformance.model.ending import Ending
+from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.runner.channels import tell
+from conformance.runner.channels import packed, tell, unpacked
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 
@@ -63,7 +66,7 @@ class BackgroundTrials:
             if isinstance(news, set):
                 self.expect(news)
             else:
-                self.add(Trial.from_text(news))
+                self.add(unpacked(news))
 
         channel.setcallback(receive)
 
@@ -91,15 +94,21 @@ class BackgroundTrials:
 
 def _outcome_of(trial: Trial) -> str:
     """The evidence can be large, and only the controller needs it."""
-    return Trial(replace(trial.result, events=(), log="")).to_text()
+    return packed(Trial(replace(trial.result, events=(), log="")))
 
 
 class BackgroundProcess:
     """The session's end of that process, which stops when its input is closed."""
 
     def __init__(
-        self, cases: list[Case], settings: Settings, workers: int, trials: BackgroundTrials
+        self,
+        cases: list[Case],
+        settings: Settings,
+        workers: int,
+        trials: BackgroundTrials,
+        on_bad_end: Callable[[Ending], None],
     ) -> None:
+        self._on_bad_end, self._has_lost_cases = on_bad_end, False
         case_ids = [case.id for case in cases]
         trials.expect(set(case_ids))
         # Not its standard output, to which anything that Python loads as it starts may print.
@@ -127,13 +136,22 @@ class BackgroundProcess:
         self._process.stdin.close()
         self._reader.join()
 
+    def finish(self) -> None:
+        """Wait until it has told how each of its adapters ended."""
+        self.stop()
+        if (status := self._process.wait()) and not self._has_lost_cases:
+            raise NoVerdictError(f"the background process ended with status {status}")
+
     def _collect(self, descriptor: int, unfinished: set[Case], trials: BackgroundTrials) -> None:
         with open(descriptor, encoding="ascii") as lines:
             for line in lines:
-                if line.endswith("\n"):
-                    trial = Trial.from_text(line)
-                    unfinished.remove(trial.result.case)
-                    trials.add(trial)
+                match unpacked(line) if line.endswith("\n") else None:
+                    case Trial() as trial:
+                        unfinished.remove(trial.result.case)
+                        trials.add(trial)
+                    case Ending() as ending:
+                        self._on_bad_end(ending)
+        self._has_lost_cases = bool(unfinished)
         message = f"the background process ended with status {self._process.wait()}"
         for case in unfinished:
             trials.add(Trial(CaseResult(case, "error", message=message)))

@@ -11,6 +11,8 @@ from itertools import filterfalse
 
 from conformance.cases.registry import all_cases, is_hold
 from conformance.model.case import Case
+from conformance.model.ending import Ending
+from conformance.runner.channels import packed
 from conformance.runner.judge import Judge
 from conformance.runner.overlap import Overlap, Turn
 from conformance.runner.settings import Settings
@@ -18,12 +20,13 @@ from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
 from conformance.spec.rules import MAX_WORLD_SIZE, RULES
 from conformance.system.cores import useful_workers
+from conformance.system.exits import await_exits
 from conformance.system.heap import share_freed_memory
 from conformance.system.spares import Spares
 
 
 def main() -> None:
-    """Read the orders, and write a line with each case's trial."""
+    """Read the orders, and write a line with each case's trial and each bad ending."""
     share_freed_memory()
     settings, workers, output = json.loads(sys.stdin.readline())
     _Background(Settings.from_json(settings), max(workers, 1), output).run()
@@ -53,6 +56,7 @@ class _Background:
         self._overlap.join()
         self._spares.close()
         self._judges_spares.close()
+        await_exits()
 
     def _cancel_at_end_of_input(self) -> None:
         # Not through `sys.stdin`, whose lock would be held as the interpreter exits.
@@ -61,17 +65,21 @@ class _Background:
 
     def _run(self, case: Case, turn: Turn) -> None:
         # A hold is about time, so its process must be of a known age.
-        with world_for(case, self._settings, None if is_hold(case) else self._spares) as world:
+        spares = None if is_hold(case) else self._spares
+        with world_for(case, self._settings, spares, self._tell) as world:
             turn.watch(world)
             trial = try_case(case, world, self._settings)
         turn.step_aside()
         # Any other failure may follow from a more basic one, which the session's judge meets first.
         if trial.violation and case.rule.level == "should" and not trial.violation.in_setup:
             with self._judging_of[case.rule], self._judging:
-                trial = Trial(self._judge.conclude(trial))
+                trial = Trial(self._judge.explain(trial))
+        self._tell(trial)
+
+    def _tell(self, news: Trial | Ending) -> None:
         with (
             self._printing,
             suppress(BrokenPipeError),
             open(self._output, "w", closefd=False) as output,
         ):
-            print(trial.to_text(), file=output)
+            print(packed(news), file=output)

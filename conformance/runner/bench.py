@@ -14,6 +14,7 @@ from conformance.model.implementation import Implementation
 from conformance.model.measurement import Measurement
 from conformance.model.violation import ViolationError
 from conformance.spec.arrays import Bits, bits
+from conformance.system.exits import await_exits
 
 PERIOD = 251
 _MOST_CHECKED_ELEMENTS = 2**20
@@ -117,6 +118,8 @@ def joined(implementation: Implementation, ranks: int, timeout: float) -> Iterat
         with _failing_as(implementation.name):
             processes = ProcessWorld.of(world, ranks)
         yield AdapterContender(implementation.name, processes)
+    # Their exits would disturb the next measurement.
+    await_exits()
 
 
 @contextmanager

@@ -5,7 +5,7 @@ PYTEST_DONT_REWRITE: pytest would warn that `conformance.plugin` has imported th
 
 import gc
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,18 @@ from conformance.cases.order import running_order
 from conformance.cases.registry import cases_of_test, is_hold
 from conformance.implementations.builtin import prepare
 from conformance.model.case import Case
+from conformance.model.ending import Ending
 from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable, say
 from conformance.runner.background import BackgroundTrials, for_the_background
+from conformance.runner.channels import packed, tell
 from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop import scenarios
 from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
+from conformance.system.exits import await_exits
 from conformance.system.processes import exit_with_parent
 from conformance.system.spares import Spares
 
@@ -40,8 +43,13 @@ class Shared:
 
     settings: Settings
     hang_budget: HangBudget
+    on_bad_end: Callable[[Ending], None]
     background_trials: BackgroundTrials = field(default_factory=BackgroundTrials)
     spares: Spares = field(default_factory=Spares)
+
+    def end_processes(self) -> None:
+        self.spares.close()
+        await_exits()
 
     def built_settings(self, session: pytest.Session) -> Settings:
         """A worker on another host builds on first use. Without an implementation, tests fail."""
@@ -84,10 +92,10 @@ class CaseItem(pytest.Item):
             pytest.skip("not run: too many cases have hung")
         if self.case.id in shared.background_trials.case_ids:
             if self.is_put_off:
-                shared.spares.close()
+                shared.end_processes()
             self.trial = shared.background_trials.wait_for(self.case)
         else:
-            with world_for(self.case, settings, shared.spares) as world:
+            with world_for(self.case, settings, shared.spares, shared.on_bad_end) as world:
                 self.trial = try_case(self.case, world, settings)
             shared.hang_budget.charge(self.trial.result)
         result = self.trial.result
@@ -104,13 +112,22 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
     if orders := getattr(config, "workerinput", None):
         settings = Settings.from_json(orders["tcpreduce_settings"])
-        shared = config.stash[SHARED] = Shared(settings, HangBudget(settings))
+        shared = config.stash[SHARED] = Shared(
+            settings,
+            HangBudget(settings),
+            lambda ending: tell([orders["tcpreduce_endings"]], packed(ending)),
+        )
         shared.hang_budget.share_over(orders["tcpreduce_hangs"])
         shared.background_trials.receive_over(orders["tcpreduce_trials"])
         if orders["tcpreduce_parent"] == os.getppid():
             # It would go on for seconds after its controller is killed.
             exit_with_parent()
-    config.add_cleanup(config.stash[SHARED].spares.close)
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """A worker tells of its last endings before xdist reports that it has finished."""
+    if shared := session.config.stash.get(SHARED, None):
+        shared.end_processes()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -164,10 +181,10 @@ def pytest_runtest_makereport(
     if not isinstance(item, CaseItem):
         return report
     if item.trial:
-        setattr(report, TRIAL_ATTRIBUTE, item.trial.to_text())
+        setattr(report, TRIAL_ATTRIBUTE, packed(item.trial))
         item.trial = None
     elif report.failed and not item.config.stash[SHARED].settings.refusal:
         message, log = "the suite itself failed", report.longreprtext
         result = CaseResult(item.case, "error", message=message, log=log)
-        setattr(report, TRIAL_ATTRIBUTE, Trial(result).to_text())
+        setattr(report, TRIAL_ATTRIBUTE, packed(Trial(result)))
     return report

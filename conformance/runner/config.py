@@ -16,6 +16,7 @@ from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED
 from conformance.runner.options import LONGEST_TIMEOUT
 from conformance.runner.textfile import parse_toml, read_start, read_text
+from conformance.system.measuring import variables_to_measure_children
 
 # An implementation has exactly one of these.
 _KINDS = ("command", "python", "rust-source")
@@ -71,14 +72,21 @@ def _with_class(implementation: Implementation, name: str) -> Implementation:
     if not _CLASS_NAME.fullmatch(name) or ".py:" in name:
         hint = "for the class Transport in port/tcp.py, write port.tcp:Transport"
         raise NoVerdictError(f"{name!r} is not of the form MODULE:CLASS", hint)
-    arguments = [name, implementation.folder or "."]
+    arguments, measuring = [name, implementation.folder or "."], variables_to_measure_children()
     if implementation.environment:
         # Variables such as PYTHONPATH count only as a process starts, so it cannot be forked.
         command = [sys.executable, "-P", "-m", _PYTHON_ADAPTER, *arguments]
-        return replace(implementation, python=name, command=command)
+        environment = measuring | implementation.environment
+        return replace(implementation, python=name, command=command, environment=environment)
     # As it is now: pytest will put the installed packages in front of the user's PYTHONPATH.
     arguments += map(str, sys.path)
-    return replace(implementation, python=name, module=_PYTHON_ADAPTER, command=arguments)
+    return replace(
+        implementation,
+        python=name,
+        module=_PYTHON_ADAPTER,
+        command=arguments,
+        environment=measuring,
+    )
 
 
 def load_config(path: Path | None = None, start: Path | None = None) -> Config:

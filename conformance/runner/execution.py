@@ -1,9 +1,11 @@
 """Carrying out a plan, so that the first failure is of the most basic rule that is broken."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from conformance.model.case import Case
+from conformance.model.ending import CLEAN_EXIT, NO_CHECKER_REPORT
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.runner.judge import Judge
@@ -44,6 +46,7 @@ def execute(
     selected = [case for case in cases_of(plan.settings) if plan.settings.selects(case)]
     judge = Judge(plan.settings)
     judge.on_result = record
+    last = None
     try:
         run_session(plan, judge, scheduling.pytest_flags(len(selected)))
         if scheduling.stop_at_first and (cases := _cases_of_blamed_rule(run, selected)):
@@ -52,15 +55,27 @@ def execute(
             run_session(_narrowed(plan, cases), judge, scheduling.pytest_flags(len(cases)))
             if any(run.gates(it) and it.case in cases and it.is_of_own_rule for it in run.results):
                 run.results = [result for result in run.results if result not in blocked]
+        last = judge.whole_run_results()
     finally:
+        for result in last if last is not None else judge.endings.failures():
+            record(result)
         run.results = in_order_of_blame(run.results, selected)
-    if len(run.results) < len(selected) and run.exit_status == 0:
-        raise NoVerdictError(f"only {len(run.results)} of {len(selected)} cases were run")
+        # Findings stand in for their rule's own case, and are reported under any selection.
+        ran, expected = {result.case for result in run.results}, set(selected)
+        is_replaced = NO_CHECKER_REPORT in expected - ran and any(
+            it.rule == NO_CHECKER_REPORT.rule for it in ran
+        )
+        surplus = len(ran - expected) - is_replaced
+        run.total, run.selected = run.total + surplus, len(selected) + surplus
+    if len(run.results) < run.selected and run.exit_status == 0:
+        raise NoVerdictError(f"only {len(run.results)} of {run.selected} cases were run")
 
 
 def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[CaseResult]:
     """In running order, except that a rule's own failure precedes those that it caused."""
-    places = {case: place for place, case in enumerate(selected)}
+    # A checker's finding is in no selection, and comes before all that it may have caused.
+    places = defaultdict(lambda: -1, {CLEAN_EXIT: len(selected)})
+    places.update({case: place for place, case in enumerate(selected)})
     results = sorted(results, key=lambda result: places[result.case])
     # A rule that passes all its cases is not to blame, whatever a cause suggests.
     cleared = {it.case.rule for it in results} - {it.case.rule for it in results if it.kind}
@@ -78,7 +93,7 @@ def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[C
 
 def _cases_of_blamed_rule(run: Run, selected: list[Case]) -> list[Case]:
     blamed = next((result.other_rule for result in run.results if run.gates(result)), None)
-    done = {result.case for result in run.results}
+    done = {NO_CHECKER_REPORT, *(result.case for result in run.results)}
     return [case for case in selected if case.rule == blamed and case not in done]
 
 

@@ -12,12 +12,22 @@ from conformance.diagnosis.diagnose import diagnose, diagnose_without_experiment
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments
 from conformance.diagnosis.trigger import find_trigger
+from conformance.model.case import Case
+from conformance.model.ending import (
+    FINDING_PREFIX,
+    FINDING_ROLE,
+    NO_CHECKER_REPORT,
+    WHOLE_RUN_CASES,
+)
 from conformance.model.results import CaseResult
 from conformance.model.violation import Violation
+from conformance.runner.ending_judge import EndingJudge
 from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop.blame import Blame
+from conformance.runner.known_failures import vanished_findings
+from conformance.runner.planning import cases_of
 from conformance.runner.settings import Settings
-from conformance.runner.trial import Trial
+from conformance.runner.trial import Trial, passed_though_listed
 from conformance.system.spares import Spares
 
 
@@ -31,7 +41,11 @@ class Judge:
         """The last two are for its experiments."""
         self.hang_budget = HangBudget(settings)
         self.on_result: Callable[[CaseResult], None] = lambda result: None
+        self.endings = EndingJudge(settings, settings.rerun_for_endings)
         self._settings = settings
+        self._concluded: set[Case] = set()
+        # The results of WHOLE_RUN_CASES, until every process has ended.
+        self._held: list[CaseResult] = []
         self._blame = Blame(settings)
         self._experiments = {
             it.name: Experiments(it, settings.timeout, spares, alarm)
@@ -40,6 +54,37 @@ class Judge:
         self._seconds_searched: defaultdict[str, float] = defaultdict(float)
 
     def conclude(self, trial: Trial) -> CaseResult:
+        result = self.explain(trial)
+        self._concluded.add(result.case)
+        if result.case in WHOLE_RUN_CASES and result.outcome == "pass":
+            self._held.append(result)
+        else:
+            self.on_result(result)
+        return result
+
+    def whole_run_results(self) -> list[CaseResult]:
+        """Call it once every process has ended. Only a complete run shows a list to be stale."""
+        settings, held = self._settings, {result.case for result in self._held}
+        # A case that has failed by itself has its result already.
+        done = self._concluded - held
+        results = [it for it in self.endings.settle(self._held) if it.case not in done]
+        if not settings.known_failures or len(self._concluded) < len(cases_of(settings)):
+            return results
+        vanished = [
+            CaseResult(
+                Case(NO_CHECKER_REPORT.rule, FINDING_ROLE, glob.removeprefix(FINDING_PREFIX)),
+                "pass",
+            )
+            for glob in vanished_findings(settings.known_failures, results)
+        ]
+        return [
+            passed_though_listed(it, settings)
+            if it.outcome == "pass" and settings.lists(it.case)
+            else it
+            for it in results
+        ] + [passed_though_listed(it, settings) for it in vanished]
+
+    def explain(self, trial: Trial) -> CaseResult:
         result = trial.result
         if trial.violation:
             try:
@@ -50,7 +95,6 @@ class Judge:
                 # The outcome stands, explained or not.
                 trouble = f"the diagnosis itself failed:\n{traceback.format_exc()}"
                 result = replace(result, log=f"{result.log}\n{trouble}".strip())
-        self.on_result(result)
         return result
 
     def _explain(self, result: CaseResult, violation: Violation) -> CaseResult:

@@ -1,11 +1,17 @@
 """Known-failures files: one glob a line, and `#` comments."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from conformance.implementations.builtin import SOURCES
 from conformance.model.case import Case
+from conformance.model.ending import (
+    FINDING_PREFIX,
+    FINDING_ROLE,
+    NO_CHECKER_REPORT,
+    WHOLE_RUN_CASES,
+)
 from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.results import CaseResult
 from conformance.runner.textfile import read_text
@@ -37,8 +43,32 @@ def read_globs(name: str, cases: Sequence[Case]) -> list[str]:
     path = SHIPPED.get(name, Path(name))
     globs = numbered_globs(read_text(path), path)
     for glob, number in globs.items():
-        require_match(glob, cases, f"{path}:{number}")
+        require_listable(glob, cases, f"{path}:{number}")
     return list(globs)
+
+
+def covers(glob: str, case: Case) -> bool:
+    """A glob covers a checker's finding only if it names the rule, and so cannot by accident."""
+    if case.role != FINDING_ROLE:
+        return case.matches(glob)
+    return glob.startswith("process.") and (case.matches(glob) or NO_CHECKER_REPORT.matches(glob))
+
+
+def vanished_findings(globs: Iterable[str], results: Sequence[CaseResult]) -> list[str]:
+    """The listed findings that a complete run has not met. A race need not show every time."""
+    return [
+        glob
+        for glob in globs
+        if glob.startswith(FINDING_PREFIX)
+        and not glob.startswith(f"{FINDING_PREFIX}data-race")
+        and not any(result.case.matches(glob) for result in results)
+    ]
+
+
+def require_listable(glob: str, cases: Sequence[Case], place: str) -> None:
+    """Findings are not known before a run, and interop judges its processes too."""
+    if not glob.startswith(FINDING_PREFIX):
+        require_match(glob, [*cases, *WHOLE_RUN_CASES], place)
 
 
 def numbered_globs(text: str, path: Path) -> dict[str, int]:
@@ -59,6 +89,9 @@ def numbered_globs(text: str, path: Path) -> dict[str, int]:
 def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
     if any(case.matches(glob) for case in cases):
         return
+    if glob.startswith(FINDING_PREFIX):
+        hint = "the `rerun` line of its report names the cases that show it"
+        raise NoVerdictError(f"{place}: {glob} is a checker's finding, and no case to run", hint)
     # Spell out each case as deep as the glob goes, and keep its wildcards where they stand.
     parts = glob.split("/")
     spellings = {
@@ -90,6 +123,7 @@ def updated_text(
     old_lines = old_text.removesuffix("\n").split("\n") if old_text else []
     old_globs = set(map(_glob_of, old_lines)) - {""}
     stale = {glob for glob in old_globs if any(result.case.matches(glob) for result in passes)}
+    stale.update(vanished_findings(old_globs, results))
     # A rule's text is our own comment, and one that many lines share is kept once.
     needless = {"", *(_one_line(rule.text) for rule in RULES.values())}
     lines = []
@@ -103,8 +137,10 @@ def updated_text(
     for result in results:
         # A case that this host skipped was not tested, so it stays listed if it was.
         was_listed = result.outcome == "skipped" and any(map(result.case.matches, stale))
-        is_due = was_listed or (result.is_problem and not result.is_only_when_reused)
-        if is_due and not any(map(result.case.matches, old_globs - stale)):
+        # The line of a finding also excuses the cases whose process it ends.
+        is_listable = not (result.is_only_when_reused or result.was_ended_by_checker)
+        is_due = was_listed or (result.is_problem and is_listable)
+        if is_due and not any(covers(glob, result.case) for glob in old_globs - stale):
             reason = _one_line(result.diagnosis or result.case.rule.text)
             lines.append(f"{result.case.id}  # {reason}")
     if any(map(_glob_of, lines)):

@@ -36,6 +36,7 @@ class LastFailed:
         """With nothing to rerun it changes nothing, so that no run passes by being empty."""
         selected = {case.id for case in cases_of(settings) if settings.selects(case)}
         failures = [it for it in self._read() if it.case in selected]
+        case_ids = list(dict.fromkeys(it.case for it in failures))
         if not failures:
             announce("--lf: no failure is on record, so no case is left out")
             return settings
@@ -44,10 +45,10 @@ class LastFailed:
             # Alone it would pass, with nothing mended.
             announce("--lf: a case failed only in a reused process, so no case is left out")
             return settings
-        announce(f"--lf: {count_of_cases(len(failures))} did not pass last time")
+        announce(f"--lf: {count_of_cases(len(case_ids))} did not pass last time")
         return replace(
             settings,
-            case_ids=[it.case for it in failures],
+            case_ids=case_ids,
             seed=settings.seed or failures[-1].seed,
             thorough=settings.thorough or any(it.thorough for it in failures),
         )
@@ -57,9 +58,10 @@ class LastFailed:
         ran = {it.case.id for it in results}
         failures = [it for it in self._read() if it.case not in ran]
         failures += [
-            _Failure(it.case.id, settings.seed, settings.thorough, it.is_only_when_reused)
+            _Failure(case, settings.seed, settings.thorough, it.needs_reuse)
             for it in results
             if it.is_problem
+            for case in it.met_in or [it.case.id]
         ]
         with suppress(OSError):
             if not failures:

@@ -62,6 +62,10 @@ def declare(add: Callable[..., object], options: dict[str, Any], prefix: str = "
         add(f"--{prefix}{name}", **keywords)
 
 
+def add_log_option(add: Callable[..., object]) -> None:
+    add("-s", dest="shows_log", action="store_true", help="show the port's log as it comes")
+
+
 def without_prefix(parsed: Namespace, names: Iterable[str], prefix: str) -> Namespace:
     keys = {name.replace("-", "_"): f"{prefix}{name}".replace("-", "_") for name in names}
     return Namespace(**{key: getattr(parsed, prefixed) for key, prefixed in keys.items()})

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from conformance.cases.registry import all_cases
 from conformance.implementations.builtin import prepare
@@ -83,11 +84,20 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
         raise NoVerdictError(limit, "raise it: a run needs a few hundred")
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
     greet = require_start if wanted.debug else preflight
-    greetings = {it.name: greet(it, wanted.timeout) for it in built}
-    unbuilt = replace(wanted, known_failures=globs, known_failures_file=known_failures or "")
+    lives = {it.name: greet(it, wanted.timeout) for it in built}
+    learnt: dict[str, dict[str, Any]] = {
+        name: {"exit_patience": life.exit_patience} for name, life in lives.items()
+    }
+
+    def informed(members: list[Implementation]) -> Settings:
+        members = [replace(member, **learnt[member.name]) for member in members]
+        listing = known_failures or ""
+        return replace(
+            wanted, implementations=members, known_failures=globs, known_failures_file=listing
+        )
+
     if len(built) == 1 and not (wanted.interop or wanted.debug):
-        sleeps, computes = measure_delays(built[0], wanted.timeout)
-        built = [replace(built[0], sleeps=sleeps, computes=computes)]
-        timed = replace(wanted.implementations[0], sleeps=sleeps, computes=computes)
-        unbuilt = replace(unbuilt, implementations=[timed])
-    return Plan(replace(unbuilt, implementations=built), unbuilt, greetings)
+        sleeps, computes = measure_delays(informed(built).implementations[0], wanted.timeout)
+        learnt[built[0].name] |= {"sleeps": sleeps, "computes": computes}
+    greetings = {name: life.name for name, life in lives.items()}
+    return Plan(informed(built), informed(wanted.implementations), greetings)

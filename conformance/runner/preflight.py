@@ -3,13 +3,16 @@
 import errno
 import re
 import shlex
+from dataclasses import dataclass
 
 from conformance.diagnosis.causes.adapter import ADAPTER
 from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call, Rank
 from conformance.harness.world import World
+from conformance.model.ending import Ending
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.model.violation import ViolationError
+from conformance.system.exits import BRIEF_PATIENCE, await_exits
 
 _GREETING = re.compile(r"(\d+)(?: (.*))?", re.DOTALL)
 _HELLO_HINT = f"the reply to `hello {PROTOCOL_VERSION}` is the line `@ok {PROTOCOL_VERSION} NAME`"
@@ -21,25 +24,44 @@ _START_HINTS: dict[int | None, str] = {
 _HEAD_START_SECONDS = 1.0
 
 
-def preflight(implementation: Implementation, timeout: float) -> str:
-    """Return the name that the adapter gives itself, or raise NoVerdictError."""
+@dataclass(frozen=True)
+class FirstLife:
+    # The name that the adapter gives itself.
+    name: str
+    # None if it exited at the end of its input. Otherwise a run need not wait long for that.
+    exit_patience: float | None = None
+
+
+def preflight(implementation: Implementation, timeout: float) -> FirstLife:
+    """Raise NoVerdictError if the adapter cannot be used."""
+    endings: list[Ending] = []
     with World(implementation, "world", timeout) as world:
+        world.on_bad_end = endings.append
         greeting = _launch(world).hello()
         try:
-            return _hear_out(world, greeting)
+            name = _hear_out(world, greeting)
         except ViolationError as error:
             diagnosis = ADAPTER.first(error.violation)
             hint = diagnosis.text if diagnosis else _HELLO_HINT
             if error.violation.kind == "crash":
                 hint = f"it must serve requests until its input ends; {_HELLO_HINT}"
             raise _failure(implementation, greeting, str(error), hint) from None
+        process = greeting.rank.process
+        process.meet_family()
+        if not greeting.rank.pending:
+            world.pool.release(process)
+    await_exits([process])
+    for ending in endings:
+        if ending.is_unclean and ending.status is None:
+            return FirstLife(name, 0 if ending.was_spinning else BRIEF_PATIENCE)
+    return FirstLife(name)
 
 
-def require_start(implementation: Implementation, timeout: float) -> str:
+def require_start(implementation: Implementation, timeout: float) -> FirstLife:
     """In place of `preflight`, for an adapter that may wait for a debugger before it replies."""
     with World(implementation, "world", timeout) as world:
         _launch(world)
-    return "under --debug"
+    return FirstLife("under --debug")
 
 
 def _launch(world: World) -> Rank:
@@ -57,7 +79,7 @@ def _hear_out(world: World, greeting: Call) -> str:
     if reply.status == "error" and (name := world.implementation.python):
         greeting.rank.drain()
         hint = f"the module is looked for in {world.implementation.folder}, then on Python's path"
-        log = greeting.rank.output.log_tail()
+        log = greeting.rank.process.log.excerpt()
         raise NoVerdictError(f"cannot load {name}: {reply.text}", hint, log)
     match = _GREETING.fullmatch(reply.text) if reply.status == "ok" else None
     if match is None:
@@ -101,20 +123,20 @@ def _wait_beside_a_twin(world: World, greeting: Call) -> None:
     elif diagnosis:
         cause = diagnosis.text
         hint = f"{_HELLO_HINT}, alone on its line, with no byte-order mark, and flushed"
-    elif greeting.rank.output.logged_bytes or twin.output.logged_bytes:
+    elif greeting.rank.process.log.size or twin.process.log.size:
         cause = "it printed no line that starts with @ok, @error or @unsupported"
         hint = f"{_HELLO_HINT}, on standard output and flushed"
     else:
         cause = f"it printed nothing in {loop.waited:.0f} s"
         hint = f"{_HELLO_HINT}, flushed; if it is only slow to start, raise --timeout"
-    raise _failure(world.implementation, greeting, cause, hint, twin.output.log_tail())
+    raise _failure(world.implementation, greeting, cause, hint, twin.process.log.excerpt())
 
 
 def _failure(
     implementation: Implementation, greeting: Call, cause: str, hint: str, other_log: str = ""
 ) -> NoVerdictError:
     greeting.rank.drain()
-    log = greeting.rank.output.log_tail() or other_log
+    log = greeting.rank.process.log.excerpt() or other_log
     return NoVerdictError(
         f"the adapter of {implementation.name} failed `hello`: {cause}", hint, log
     )

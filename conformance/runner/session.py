@@ -14,6 +14,7 @@ from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, cases_of
 from conformance.system.environment import changed_environment
+from conformance.system.measuring import coverage_variables
 from conformance.system.processes import reaper
 
 _FLAGS = [
@@ -67,11 +68,12 @@ class _Listener:
 def run_session(plan: Plan, judge: Judge, flags: list[str]) -> None:
     listener, output = _Listener(plan, judge), io.StringIO()
     cases = "conformance.runner.interop.scenarios" if plan.settings.interop else "conformance.cases"
+    measuring = coverage_variables()
     with (
         tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,
         # Workers put their working folder on the path.
         contextlib.chdir(folder),
-        changed_environment(dict.fromkeys(_USERS_VARIABLES)),
+        changed_environment(dict.fromkeys(_USERS_VARIABLES) | measuring),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.case import Case
+from conformance.model.ending import Ending
 from conformance.model.implementation import Implementation
-from conformance.runner.known_failures import SHIPPED
+from conformance.runner.known_failures import SHIPPED, covers
 from conformance.runner.options import DEFAULT_TIMEOUT
 
 
@@ -47,17 +49,31 @@ class Settings:
 
     def lists(self, case: Case) -> bool:
         """Whether the case is a known failure."""
-        return any(map(case.matches, self.known_failures))
+        return any(covers(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case, *, with_list: bool) -> str:
         """Without the list, a known failure shows its evidence."""
         flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
         return self._repeating(flags + (self._list_flags() if with_list else []))
 
+    def rerun_for_endings(self, endings: Sequence[Ending], failed: Case) -> str:
+        """The cases that these processes served. A listed finding shows only without the list."""
+        is_listed, is_strict = self.lists(failed), failed.rule.level == "should"
+        if endings[0].was_reused:
+            flags = self._reuse_flags()
+        else:
+            flags = [word for ending in endings for word in ("--case", ending.origin)]
+        listing = [] if is_listed else self._list_flags()
+        return self._repeating(flags + ["--strict"] * is_strict + listing)
+
     def rerun_with_reuse(self) -> str:
+        return self._repeating(
+            self._reuse_flags() + ["--strict"] * self.strict + self._list_flags()
+        )
+
+    def _reuse_flags(self) -> list[str]:
         """The earlier cases are part of what fails, so all of them run again, in one process."""
-        flags = ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
-        return self._repeating(flags + ["--strict"] * self.strict + self._list_flags())
+        return ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
 
     def advice_on_stale_list(self) -> str:
         if self.known_failures_file in SHIPPED:

@@ -1,9 +1,7 @@
 """Running one case. Its outcome is settled here; the judge only explains it."""
 
-import base64
 import inspect
 import os
-import pickle
 import time
 import traceback
 import zlib
@@ -15,6 +13,7 @@ from conformance.cases.registry import body_of
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import Case
+from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import CannotRunHere, Violation
 from conformance.reports.summary import count_of_cases
@@ -31,15 +30,6 @@ _OF_A_SHORTAGE = ("error", "crash", "hang")
 class Trial:
     result: CaseResult
     violation: Violation | None = None
-
-    def to_text(self) -> str:
-        """For the trip from an xdist worker, inside pytest's report."""
-        return base64.b64encode(pickle.dumps(self)).decode()
-
-    @staticmethod
-    def from_text(text: str) -> "Trial":
-        trial: Trial = pickle.loads(base64.b64decode(text))
-        return trial
 
 
 def try_case(case: Case, world: World, settings: Settings) -> Trial:
@@ -60,7 +50,9 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     start, violation, earlier_cases = time.monotonic(), None, 0
     try:
         violation = world.attempt(whole_case)
-        if violation and violation.kind != "unsupported" and world.pool.earlier_cases:
+        # A checker's report is a fault in any process, so it needs no second attempt.
+        may_be_of_reuse = violation and violation.kind != "unsupported" and not violation.report
+        if may_be_of_reuse and world.pool.earlier_cases:
             world.pool.spares = None
             when_fresh = world.attempt(whole_case)
             earlier_cases = 0 if when_fresh else world.pool.earlier_cases
@@ -75,20 +67,28 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     except Exception as error:
         violation, result = None, _no_verdict(case, error)
     result = replace(result, seconds=time.monotonic() - start)
-    if result.outcome == "pass" and settings.lists(case):
-        message = f"it is listed as a known failure, but passed: {settings.advice_on_stale_list()}"
-        result = replace(result, outcome="unexpected-pass", message=message)
-    elif violation and settings.lists(case):
+    report = violation.report if violation else None
+    if result.outcome == "pass" and settings.lists(case) and case not in WHOLE_RUN_CASES:
+        result = passed_though_listed(result, settings)
+    elif violation and (settings.lists(case) or (report and settings.lists(report.case))):
         result = replace(result, outcome="known-failure")
     if violation and earlier_cases:
         trigger, rerun = f"after {count_of_cases(earlier_cases)}", settings.rerun_with_reuse()
-        result = replace(result, is_only_when_reused=True, diagnosis=ONLY_WHEN_REUSED)
+        result = replace(
+            result, is_only_when_reused=True, needs_reuse=True, diagnosis=ONLY_WHEN_REUSED
+        )
         # With no violation the judge explains nothing: its experiments are on fresh processes.
         return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
         rerun = settings.rerun_command(case, with_list=result.outcome != "known-failure")
         result = replace(result, rerun=rerun)
-    return Trial(result, violation)
+    # A checker has said more than the judge's experiments could.
+    return Trial(result, None if report else violation)
+
+
+def passed_though_listed(result: CaseResult, settings: Settings) -> CaseResult:
+    message = f"it is listed as a known failure, but passed: {settings.advice_on_stale_list()}"
+    return replace(result, outcome="unexpected-pass", message=message)
 
 
 def _no_verdict(case: Case, error: Exception) -> CaseResult:

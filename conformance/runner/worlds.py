@@ -2,11 +2,14 @@
 
 import os
 import select
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.case import Case
+from conformance.model.ending import Ending
 from conformance.reports.escaping import printable
 from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
@@ -23,20 +26,27 @@ _SPENDING = (
 _STDIN, _STDERR = 0, 2
 
 
-def world_for(case: Case, settings: Settings, spares: Spares | None = None) -> World:
+def world_for(
+    case: Case, settings: Settings, spares: Spares | None, on_bad_end: Callable[[Ending], None]
+) -> World:
     world = World(
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
     )
+    world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=case.id))
     # A known failure would only be run twice.
     if not (settings.lists(case) or any(map(case.matches, _MEASURING_MEMORY + _SPENDING))):
         world.pool.spares = spares
         world.pool.limits_memory = case.rule.id in _LIMITING_MEMORY
     if settings.shows_log:
-        world.on_log = lambda lane, line: _say(f"{case.id} {lane} | {line}")
+        world.on_log = lambda lane, line: show_log(f"{case.id} {lane}", line)
     if settings.debug:
         world.loop.has_deadlines = False
         world.on_greeted = partial(_await_debugger, world)
     return world
+
+
+def show_log(source: str, line: str) -> None:
+    _say(f"{source} | {line}")
 
 
 def _await_debugger(world: World, lane: str, processes: str) -> None:

@@ -106,6 +106,9 @@ _MUST = {
     "time.old-connection": "A call that does not itself wait works on a connection of any age.",
     "history.long-life": "Any number of calls, bytes and joins may follow one another.",
     "history.backlog": "Any number of unread frames, on one peer or many, are delivered in order.",
+    "process.no-checker-report": (
+        "No sanitizer, race detector or valgrind that watches the port reports a fault."
+    ),
 }
 
 _SHOULD = {
@@ -152,6 +155,7 @@ _SHOULD = {
     "message.names-the-rank": "The coordinator's error names the rank that is at fault.",
     "process.stop-and-continue": "A rank that is stopped and continued while it waits carries on.",
     "process.many-descriptors": "A process that already has 1,100 descriptors open works.",
+    "process.clean-exit": "The adapter exits with status 0 at the end of its input.",
     "growth.over-calls": "Descriptors, threads and memory do not grow with the number of calls.",
     "growth.over-joins": "A closed or failed transport leaves no descriptors, threads or memory.",
 }

@@ -8,7 +8,7 @@ from multiprocessing.forkserver import get_inherited_fds
 from conformance.system.descriptors import occupy
 
 
-def run(module: str, argument: object, occupied: int) -> None:
+def run(module: str, argument: object, occupied: int, variables: dict[str, str]) -> None:
     # A collection would write to the server's objects, and so copy their pages.
     gc.freeze()
     os.setsid()
@@ -17,4 +17,5 @@ def run(module: str, argument: object, occupied: int) -> None:
         os.dup2(stream, target)
         os.close(stream)
     occupy(occupied)
+    os.environ.update(variables)
     importlib.import_module(module).main(argument, *descriptors[3:])

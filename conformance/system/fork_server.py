@@ -69,9 +69,9 @@ class ForkServer:
     """A server of our own. The shared one, its preloads and the start method are the user's."""
 
     def __init__(
-        self, reaper: Reaper, *modules: str, variables: Mapping[str, str] | None = None
+        self, reaper: Reaper, *modules: str, variables: Mapping[str, str | None] | None = None
     ) -> None:
-        """Children find these modules loaded. The server's environment gains `variables`."""
+        """Children find these modules loaded. `variables` change the server's environment."""
         self._server = multiprocessing.forkserver.ForkServer()
         self._server.set_forkserver_preload([*_PRELOADED, *modules])
         environment = {
@@ -97,10 +97,15 @@ class ForkServer:
     def start(self, it: Implementation, streams: list[int]) -> ForkedChild:
         """Run `module.main(command)` in a new session, on these standard streams."""
         assert it.module is not None
-        return self.fork(it.module, it.command, streams, occupied=it.open_descriptors)
+        return self.fork(it.module, it.command, streams, it.open_descriptors, it.environment)
 
     def fork(
-        self, module: str, argument: object, descriptors: Sequence[int], occupied: int = 0
+        self,
+        module: str,
+        argument: object,
+        descriptors: Sequence[int],
+        occupied: int = 0,
+        variables: Mapping[str, str] | None = None,
     ) -> ForkedChild:
         """Run `module.main(argument, *others)`. The standard streams come before the others."""
         # `Process.start` knows only the shared server, so this sends what it would: the settings
@@ -111,7 +116,8 @@ class ForkServer:
             "dir": str(Path.cwd()),
             "authkey": bytes(multiprocessing.current_process().authkey),
         }
-        orders = pickle.dumps(settings) + pickle.dumps(_Process(module, argument, occupied))
+        process = _Process(module, argument, occupied, variables or {})
+        orders = pickle.dumps(settings) + pickle.dumps(process)
         sentinel, lifeline = self._server.connect_to_new_process(descriptors)
         try:
             with os.fdopen(lifeline, "wb", closefd=False) as pipe:

@@ -62,8 +62,7 @@ class Lease:
         self.release()
         raise OSError(f"found no free port from {_RANGE.start} to {_RANGE.stop - 1}")
 
-    def taken_by_a_stranger(self) -> bool:
-        """Whether something listens here; ask once our own processes and sockets are gone."""
+    def has_listener(self) -> bool:
         # On Linux the TIME_WAIT of a port that sets no SO_REUSEADDR refuses any bind too.
         if sock_diag.can_see_listeners():
             return sock_diag.is_listening(self.port)
@@ -99,8 +98,12 @@ class Ports:
     def lease_another(self) -> None:
         self._leases.append(Lease())
 
+    def have_listener(self) -> bool:
+        return any(lease.has_listener() for lease in self._leases)
+
     def check_for_strangers(self, *, join_failed: bool) -> None:
-        self.was_stolen |= any(lease.taken_by_a_stranger() for lease in self._leases)
+        """Ask once our own processes and sockets have stopped listening."""
+        self.was_stolen |= self.have_listener()
         if join_failed and self._leases:
             self.may_have_clashed |= self._leases[-1].may_have_clashed()
 

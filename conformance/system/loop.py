@@ -4,6 +4,7 @@ import math
 import selectors
 from collections.abc import Callable
 
+from conformance.system import exits
 from conformance.system.clock import Clock
 from conformance.system.pool import Pool
 from conformance.system.unpatched import time
@@ -170,6 +171,8 @@ class Loop:
     def _step(self, seconds: float) -> None:
         ready = self._selector.select(seconds)
         self.quiet_seconds = 0.0 if ready else seconds
+        if self.is_quiet:
+            exits.tend()
         for key, events in ready:
             for index, event in enumerate((selectors.EVENT_READ, selectors.EVENT_WRITE)):
                 # An earlier handler may have changed or closed this descriptor.

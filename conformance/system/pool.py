@@ -1,10 +1,12 @@
 """Where adapter processes come from, and where they end."""
 
+import math
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 
 from conformance.model.implementation import Implementation
+from conformance.system import exits
 from conformance.system.activity import Activity, Idleness
 from conformance.system.processes import AdapterProcess
 from conformance.system.spares import Spares
@@ -15,7 +17,7 @@ _BUSY_SAMPLE = 0.2
 class Pool:
     def __init__(self) -> None:
         self.spares: Spares | None = None
-        # Whether its case will. Such cases share their spares with no others.
+        # True if this case limits its processes' memory. Such cases share spares with no others.
         self.limits_memory = False
         # The most cases that one of its processes had passed before it came here.
         self.earlier_cases = 0
@@ -42,7 +44,8 @@ class Pool:
 
     def can_pass_on(self, process: AdapterProcess) -> bool:
         is_wanted = self.spares is not None and self._running[process].reuse
-        return is_wanted and self.is_idle(process) and not process.is_spent
+        # A checker's report is told as its process ends, and must be put down to this case.
+        return is_wanted and self.is_idle(process) and not (process.is_spent or process.reports())
 
     def pass_on(self, process: AdapterProcess) -> None:
         """Leave it for a later case."""
@@ -73,11 +76,20 @@ class Pool:
     def idleness(self) -> Idleness:
         return Idleness([process.activity for process in self._running])
 
-    def discard(self, processes: Iterable[AdapterProcess]) -> None:
+    def retire(self, process: AdapterProcess, within: float = math.inf) -> None:
+        """Let it exit by itself. Only an idle one is bound to."""
+        is_due = self.is_idle(process)
+        self._forget(process)
+        exits.retire(process, is_due=is_due, within=within)
+
+    def kill(self, processes: Iterable[AdapterProcess]) -> None:
         # All are killed before the first is waited for, and even if one of the steps fails.
         with ExitStack() as disposals:
             for process in processes:
-                del self._running[process]
-                self._idle = [idle for idle in self._idle if idle is not process]
+                self._forget(process)
                 disposals.callback(process.dispose)
                 process.kill()
+
+    def _forget(self, process: AdapterProcess) -> None:
+        del self._running[process]
+        self._idle = [idle for idle in self._idle if idle is not process]

@@ -10,16 +10,21 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
+from conformance.model.ending import LEAK, CheckerReport, Ending
 from conformance.model.implementation import Implementation
+from conformance.system import measuring
 from conformance.system.activity import Activity
+from conformance.system.checkers.options import with_checker_options
 from conformance.system.descriptors import command_behind
 from conformance.system.fork_server import ForkedChild, ForkServer
 from conformance.system.heap import keep_freed_memory
 from conformance.system.limits import descriptor_limit
+from conformance.system.log import Log
 from conformance.system.reaper import (
     MARK_VARIABLE,
     Reaper,
@@ -30,6 +35,8 @@ from conformance.system.reaper import (
 from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
+# A process that writes without end must not hold up the one that reads.
+_READ_SIZE, _MOST_READS = 2**18, 8
 _serial = itertools.count()
 # Cases may run in threads, and the reaper and the fork server are made on first use.
 starting = threading.Lock()
@@ -43,9 +50,10 @@ def reaper() -> Reaper:
 
 
 @functools.cache
-def _fork_server(module: str) -> ForkServer:
+def _fork_server(module: str, is_measured: bool) -> ForkServer:
     """Each adapter has its own, since every module that is loaded slows a fork."""
-    return ForkServer(reaper(), module)
+    modules = [module, "coverage"] if is_measured else [module]
+    return ForkServer(reaper(), *modules, variables=dict.fromkeys(measuring.VARIABLES))
 
 
 class AdapterProcess:
@@ -56,16 +64,27 @@ class AdapterProcess:
         keep_freed_memory()
         with starting:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
+        self.implementation = implementation
+        self.log = Log()
+        # Its name in the world that it serves, who hears of a bad end, and its time to exit.
+        self.lane = ""
+        self.on_bad_end: Callable[[Ending], None] = lambda ending: None
+        self.patience = 0.0
         self.cases_passed = 0
         # Whether it is in a state that a later case must not inherit.
         self.is_spent = False
+        # True once a case has prepared to give it an absurd size, at which it may abort.
         self.has_memory_limit = False
+        # True from its first join until it is asked to close.
+        self.may_hold_transport = False
+        self.was_killed = False
         self._is_command = implementation.module is None
         self._older_pids = set(psutil.pids()) if self._is_command else set()
         its_input, self.input = os.pipe()
         self.output, its_output = os.pipe()
         self.errors, its_errors = os.pipe()
         self.pipes = [self.input, self.output, self.errors]
+        self._ended_pipes: set[int] = set()
         try:
             self._leader = self._start(implementation, [its_input, its_output, its_errors])
         except BaseException:
@@ -84,14 +103,16 @@ class AdapterProcess:
         self, implementation: Implementation, streams: list[int]
     ) -> ForkedChild | subprocess.Popen[bytes]:
         if implementation.module is not None:
+            is_measured = any(name in implementation.environment for name in measuring.VARIABLES)
             with starting:
-                server = _fork_server(implementation.module)
+                server = _fork_server(implementation.module, is_measured)
             return server.start(implementation, streams)
+        environment = with_checker_options({**os.environ, **implementation.environment})
         with starting:
             return subprocess.Popen(
                 command_behind(implementation.open_descriptors, implementation.command),
                 cwd=implementation.folder,
-                env={**os.environ, **implementation.environment, MARK_VARIABLE: self._mark},
+                env={**environment, MARK_VARIABLE: self._mark},
                 stdin=streams[0],
                 stdout=streams[1],
                 stderr=streams[2],
@@ -109,8 +130,33 @@ class AdapterProcess:
                 fcntl.fcntl(self.output, fcntl.F_SETPIPE_SZ, size)
 
     def close_input(self) -> None:
-        self.pipes.remove(self.input)
-        os.close(self.input)
+        if self.input in self.pipes:
+            self.pipes.remove(self.input)
+            os.close(self.input)
+
+    def drain_into_log(self) -> None:
+        """Take in what it has written, once no reply matters any more."""
+        for stream, fd in enumerate((self.output, self.errors)):
+            with suppress(BlockingIOError):
+                for _ in range(_MOST_READS if fd in self.pipes else 0):
+                    if not (chunk := posix.read(fd, _READ_SIZE)):
+                        self._ended_pipes.add(fd)
+                        break
+                    self.log.feed(chunk, stream)
+
+    @property
+    def has_closed_pipes(self) -> bool:
+        return len(self._ended_pipes) == 2
+
+    def reports(self) -> list[CheckerReport]:
+        """Those of its checkers' reports that show a fault."""
+        return list(filter(self.is_fault, self.log.reports()))
+
+    def is_fault(self, report: CheckerReport) -> bool:
+        if report.kind == LEAK:
+            # A transport that is still open can look like a leak.
+            return not self.may_hold_transport
+        return not (report.is_abort and self.has_memory_limit)
 
     def family(self) -> list[psutil.Process]:
         """The adapter and its descendants."""
@@ -150,9 +196,9 @@ class AdapterProcess:
 
     def limit_memory_growth(self, extra_bytes: int) -> bool:
         """Refuse allocations past this many more bytes; False where the system cannot."""
+        self.has_memory_limit = True
         if sys.platform != "linux":
             return False
-        self.has_memory_limit = True
         # Relative to its use now: a sanitizer or a JVM reserves far more than this to start.
         for member in self.family():
             with suppress(psutil.Error):
@@ -162,17 +208,33 @@ class AdapterProcess:
         return True
 
     def kill(self) -> None:
+        self.was_killed = self.was_killed or self.exit_status() is None
         kill_group(self.pid)
         # A child of the fork server may not have made its group yet.
         self._leader.kill()
 
-    def dispose(self) -> None:
+    def dispose(self, *, was_due_to_exit: bool = False, was_spinning: bool = False) -> None:
+        """Kill what is left of it, and tell of its ending if that was bad."""
         self.kill()
         self._leader.wait()
         if self._is_command:
             kill_marked(self._mark, self._older_pids)
         reaper().release_group(self.pid)
+        self.drain_into_log()
         self._close_pipes()
+        self.log.flush()
+        ending = Ending(
+            self.implementation.name,
+            self.lane,
+            None if self.was_killed else self.exit_status(),
+            was_due_to_exit,
+            tuple(self.reports()),
+            self.log.excerpt(),
+            was_reused=self.cases_passed > 0,
+            was_spinning=was_spinning,
+        )
+        if ending.reports or ending.is_unclean:
+            self.on_bad_end(ending)
 
     def _close_pipes(self) -> None:
         while self.pipes:

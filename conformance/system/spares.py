@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from conformance.model.implementation import Implementation
+from conformance.system.exits import retire
 from conformance.system.processes import AdapterProcess
 
 # Enough for most worlds of real processes.
@@ -41,11 +42,14 @@ class Spares:
             self._arrivals += 1
             self._waiting.append(_Spare(implementation, process, self._arrivals))
             self._waiting.sort(key=lambda it: it.process.cases_passed)
+            surplus = []
             for it in list(self._waiting):
                 if len(self._waiting) > _MOST or self._arrivals - it.arrival > _LONGEST_WAIT:
                     self._waiting.remove(it)
-                    it.process.dispose()
+                    surplus.append(it.process)
+        for unwanted in surplus:
+            retire(unwanted, is_due=True)
 
     def close(self) -> None:
         while self._waiting:
-            self._waiting.pop().process.dispose()
+            retire(self._waiting.pop().process, is_due=True)

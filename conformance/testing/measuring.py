@@ -2,11 +2,11 @@
 
 import atexit
 import contextlib
-import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from conformance.system.measuring import running_coverage
 from conformance.testing.outcome import Covered
 
 _OPTIONS = (
@@ -22,13 +22,8 @@ class CoverageSettings:
     folder: str
 
 
-def _running() -> Any:
-    coverage = sys.modules.get("coverage")
-    return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
-
-
 def current_settings() -> CoverageSettings | None:
-    if (running := _running()) is None:
+    if (running := running_coverage()) is None:
         return None
     from coverage.exceptions import CoverageException
     from coverage.files import relative_directory
@@ -46,7 +41,7 @@ class Measurement:
 
     def __init__(self, settings: CoverageSettings | None) -> None:
         # A project that measures its subprocesses has been measuring this one from the start.
-        self._inherited = _running()
+        self._inherited = running_coverage()
         self._own = None
         if self._inherited:
             # `so_far` saves the data. This handler would do so under the test's patches.
@@ -76,7 +71,7 @@ class Measurement:
 
 
 def add_to_current(covered: Covered) -> None:
-    if covered and (running := _running()):
+    if covered and (running := running_coverage()):
         # It would warn of whatever has not been measured so far.
         with warnings.catch_warnings(action="ignore"):
             data = running.get_data()

@@ -16,8 +16,9 @@ from typing import Any
 
 import pytest
 
+from conformance.system import shutdown
 from conformance.system.unpatched import Patches, posix, time
-from conformance.testing import internals, parcel, shutdown, stacks
+from conformance.testing import internals, parcel, stacks
 from conformance.testing.channel import Channel
 from conformance.testing.crossing import pack
 from conformance.testing.exceptions import outcome_of

@@ -148,8 +148,8 @@ def test_a_run_stops_at_a_basic_failure_although_the_background_has_failed_too(t
 
 def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeypatch):
     class AlreadyDone(BackgroundProcess):
-        def __init__(self, cases, settings, workers, trials):
-            super().__init__(cases, settings, workers, trials)
+        def __init__(self, cases, settings, workers, trials, on_bad_end):
+            super().__init__(cases, settings, workers, trials, on_bad_end)
             for case in cases:
                 trials.wait_for(case)
 

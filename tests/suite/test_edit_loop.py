@@ -14,6 +14,7 @@ from conformance.model.results import CaseResult
 from conformance.runner.config import from_command
 from conformance.runner.last_failed import LastFailed
 from conformance.runner.settings import Settings
+from conformance.system.log import Log
 from tests.command import A_MUST, A_SHOULD, COMMAND, mutant_command, run_command, script
 
 CASES = {case.id: case for case in all_cases()}
@@ -49,7 +50,7 @@ def test_a_case_stays_on_record_until_it_passes():
 
 def test_a_failure_of_reuse_is_rerun_with_the_cases_before_it():
     reusing = Settings([replace(SETTINGS.implementations[0], reuse=True)])
-    failure = CaseResult(CASES[A_MUST], "fail", is_only_when_reused=True)
+    failure = CaseResult(CASES[A_MUST], "fail", is_only_when_reused=True, needs_reuse=True)
     LastFailed(reusing).update(reusing, [failure])
     assert narrowed(reusing) == reusing
     assert narrowed().case_ids == [A_MUST]
@@ -91,13 +92,14 @@ def test_lf_reruns_a_warning_and_keeps_nothing_in_the_users_folder(tmp_path):
 
 def test_a_live_log_has_whole_lines_and_no_reply():
     lines = []
-    output = Output(lines.append)
+    output = Output(log := Log())
+    log.restart(lines.append)
     output.feed(b"a long line of standard out")
     output.feed_errors(b"caf\xc3")
     output.feed(b"put\r\n@ok 1\n")
     output.feed_errors(b"\xa9\nlast words")
     assert lines == ["a long line of standard output", "café"]
-    output.flush_log()
+    log.flush()
     assert lines[2:] == ["last words"]
 
 

@@ -5,6 +5,7 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
+from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
 from conformance.runner.known_failures import read_globs, updated_text
@@ -59,7 +60,8 @@ def test_a_listed_case_must_fail(tmp_path):
 
 
 def test_no_case_of_a_listed_rule_may_pass():
-    for case in all_cases():
+    # The other two are settled at the end of a run.
+    for case in set(all_cases()) - set(WHOLE_RUN_CASES):
         with World(REFERENCE, case.role, 5) as world:
             trial = run_trial(case, world, lambda: None, Settings(known_failures=[case.rule.id]))
         assert trial.result.outcome == "unexpected-pass", case.id

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
 from conformance.reports.escaping import printable
+from conformance.system.log import Log
 
 STREAM = (
     b"starting, and this line is long enough to be known for a log\n"
@@ -25,16 +26,16 @@ REPLIES = [
 @settings(database=None, deadline=None)
 @given(st.sets(st.integers(1, len(STREAM) - 1)))
 def test_replies_and_log_are_told_apart_however_they_are_cut(cuts):
-    output = Output()
+    output = Output(Log())
     for start, end in pairwise([0, *sorted(cuts), len(STREAM)]):
         output.feed(STREAM[start:end])
     assert list(output.replies) == REPLIES
-    assert output.log_tail().split("\n")[1:] == ["@okay", " @ok", "\\xff\\xfe", "said @error no"]
+    assert output.log.excerpt().split("\n")[1:] == ["@okay", " @ok", "\\xff\\xfe", "said @error no"]
 
 
 @pytest.mark.parametrize("chunk", [b"x" * 2**16, b"line\n" * 2**13], ids=["one line", "many"])
 def test_a_flood_of_log_takes_no_memory(chunk):
-    output = Output()
+    output = Output(Log())
     tracemalloc.start()
     for _ in range(300):
         output.feed(chunk)
@@ -46,7 +47,7 @@ def test_a_flood_of_log_takes_no_memory(chunk):
 
 
 def test_an_endless_reply_stops_growing():
-    output = Output()
+    output = Output(Log())
     output.feed(b"@ok ")
     for _ in range(100):
         output.feed(b"0" * 2**20)

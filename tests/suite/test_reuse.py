@@ -11,6 +11,7 @@ from conformance.implementations.builtin import REFERENCE
 from conformance.runner.settings import Settings
 from conformance.runner.trial import ONLY_WHEN_REUSED, run_trial
 from conformance.runner.worlds import world_for
+from conformance.system.exits import await_exits
 from conformance.system.spares import Spares
 from tests.command import A_MUST, run_command
 
@@ -31,7 +32,7 @@ class Bench:
             then(scripted)
 
         wanted = Settings([replace(REFERENCE, reuse=reuse)], timeout=30, **settings)
-        with world_for(CASES[case_id], wanted, self.spares) as world:
+        with world_for(CASES[case_id], wanted, self.spares, print) as world:
             return run_trial(CASES[case_id], world, body, wanted)
 
 
@@ -40,6 +41,7 @@ def bench():
     bench = Bench()
     yield bench
     bench.spares.close()
+    await_exits()
     assert not any(map(psutil.pid_exists, bench.pids))
 
 
@@ -62,10 +64,11 @@ def test_a_process_serves_again_only_if_asked(bench, reuse, processes):
         ScriptedWorld.shut_down,
         fail,
     ],
-    ids=["deadline", "unfinished call", "killed", "failed"],
+    ids=["deadline", "unfinished call", "shut down", "failed"],
 )
 def test_a_process_that_is_not_as_new_is_ended(bench, spend):
     bench.run(spend)
+    await_exits()
     assert not psutil.pid_exists(bench.pids[0])
     assert bench.run().result.outcome == "pass"
 

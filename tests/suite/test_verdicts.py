@@ -63,7 +63,7 @@ def test_an_adapter_that_always_says_the_same_passes_no_must_case(tmp_path, repl
     settings = Settings([adapter], timeout=0.1, case_globs=rules, shrink_seconds=0)
 
     def outcome(case):
-        with world_for(case, settings) as world:
+        with world_for(case, settings, None, print) as world:
             return try_case(case, world, settings).result.outcome
 
     musts = [it for it in CASES.values() if settings.selects(it) and it.rule.level == "must"]

@@ -21,6 +21,7 @@ _MODULES = (
     "patterns",
     "hardening",
     "background",
+    "endings",
     "legal",
 )
 

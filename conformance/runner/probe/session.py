@@ -9,9 +9,11 @@ import numpy as np
 
 from conformance.diagnosis.causes.bursts import SWAPPED_VALUES, looks_swapped
 from conformance.harness.program_world import ProgramWorld
+from conformance.model.ending import NO_CHECKER_REPORT
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.model.violation import Check, Violation
+from conformance.runner.ending_judge import EndingJudge
 from conformance.runner.options import DEFAULT_TIMEOUT
 from conformance.runner.probe import as_worker, plain_runs, scenes
 from conformance.runner.probe.coordinator_role import CoordinatorRole
@@ -20,6 +22,8 @@ from conformance.runner.probe.real_world import allowing_for_closes
 from conformance.runner.probe.scenes import Scene
 from conformance.runner.probe.script import REACH, BeyondRoundsError, Script
 from conformance.runner.probe.stage import Stage
+from conformance.runner.settings import Settings
+from conformance.runner.worlds import show_log
 
 # Its second byte is not 0, and its world's size has many divisors.
 _HIGH_RANK, _ITS_WORLD = 258, 280
@@ -40,6 +44,7 @@ class Wanted:
     role: str | None
     length: int | None
     timeout: float
+    shows_log: bool = False
 
     def as_command(self) -> str:
         words = ["tcpreduce-conformance", "probe"]
@@ -60,6 +65,9 @@ class Probe:
         self._wanted, self._run, self._say = wanted, run, say
         self._world = ProgramWorld(wanted.command, wanted.timeout)
         self._stage = Stage(self._world, run, wanted.length, wanted.as_command(), on_result)
+        self._endings = EndingJudge(Settings(), lambda *_: wanted.as_command())
+        self._world.on_bad_end = lambda it: self._endings.add(replace(it, origin="the program"))
+        self._world.on_log = show_log if wanted.shows_log else None
 
     def judge(self) -> None:
         """Fill the run. Raise NoVerdictError if nothing failed, but something is in doubt."""
@@ -71,11 +79,19 @@ class Probe:
         except NoVerdictError as doubt:
             doubts.append(doubt)
         finally:
+            self._add_findings()
             run.leave_unjudged(self._reasons(), "only `run`, with an adapter, can check them")
         if doubts and not any(map(run.gates, run.results)):
             run.remarks.extend(dict.fromkeys(doubt.cause for doubt in doubts[1:]))
             raise doubts[0]
         run.remarks.extend(dict.fromkeys(doubt.cause for doubt in doubts))
+
+    def _add_findings(self) -> None:
+        results = self._run.results
+        if findings := self._endings.failures():
+            results[:0] = findings
+        elif results:
+            results.append(CaseResult(NO_CHECKER_REPORT, "pass"))
 
     def _judge_roles(self) -> None:
         role, length = self._wanted.role, self._wanted.length

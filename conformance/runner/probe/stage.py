@@ -91,6 +91,8 @@ class Stage:
                 case = Case(RULES[rule_id], scene.role, scene.variant)
                 self._add(CaseResult(case, "pass", self._seconds / len(scene.rules)))
             return
+        if violation.report:
+            diagnosis = Diagnosis(violation.report.finding, None)
         diagnosis = diagnosis or cause_of(scene, violation, self._length)
         case = Case(rule_of(scene, violation, diagnosis), scene.role, scene.variant)
         result = replace(

@@ -18,7 +18,7 @@ from conformance.system.loop import Condition
 Part = Iterator[Condition]
 
 _QUIET_SECONDS = 0.25
-# What a failed rank gets to hang up in, or a doomed join to end in, before it is killed.
+# What a failed rank gets to hang up in, or a doomed join to end in, before it is ended.
 _GRACE_SECONDS = 0.1
 # The first write to a dead peer draws a reset, the next reports it, and the third raises SIGPIPE.
 _WRITES_TO_THE_DEAD = 3
@@ -123,7 +123,7 @@ class Player:
         yield rank.close().has_replied
         if not has_succeeded:
             # Its peers need not learn of the failure before it is gone.
-            self._timers.after(_GRACE_SECONDS, partial(self._trouble.kill, number))
+            self._timers.after(_GRACE_SECONDS, partial(self._trouble.dismiss, number))
 
     def _take_step(self, number: int, index: int) -> Generator[Condition, None, bool]:
         rank, step = self._ranks[number], self._episode.steps[index]

@@ -4,20 +4,24 @@ import gc
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.case import Case
+from conformance.model.ending import WHOLE_RUN_CASES, Ending
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run, failure_of
+from conformance.runner.ending_judge import EndingJudge
 from conformance.runner.settings import Settings
 from conformance.runner.soak.findings import Finding, examine
 from conformance.runner.soak.history import STOP_RULE
 from conformance.runner.soak.schedule import FAULTS, Episode, generate
 from conformance.runner.soak.shrink import shrink
+from conformance.runner.worlds import show_log
 from conformance.spec.rules import RULES, Rule
+from conformance.system.exits import await_exits
 
 # What is checked: the rule, the case's variant, and what must have been counted for a pass.
 _PROPERTIES = [
@@ -27,6 +31,7 @@ _PROPERTIES = [
     ("stream.combined", "explained-errors", "calls"),
     ("failure.end-of-stream", "calls-end", "errors"),
     (STOP_RULE, "carries-on", "stop"),
+    *((case.rule.id, case.variant, "worlds") for case in WHOLE_RUN_CASES),
 ]
 _SHRINK_SECONDS = 10
 # Of a timeout, for a hang during the search.
@@ -39,6 +44,8 @@ class Soak:
         self._implementations = {it.name: it for it in settings.implementations}
         self._tally: Counter[str] = Counter()
         self._problems: dict[Rule, CaseResult] = {}
+        self._endings = EndingJudge(settings, self._rerun_from_the_start)
+        self._number, self._extent_flags = 0, list[str]()
 
     @property
     def counts(self) -> str:
@@ -54,23 +61,20 @@ class Soak:
     def play(self, seconds: float, only: int | None, on_progress: Callable[[], None]) -> None:
         """At least one episode, and more until the time is up or a failure gates."""
         names, deadline = list(self._implementations), time.monotonic() + seconds
+        self._extent_flags = [f"--seconds={seconds:g}"] * bool(seconds)
+        self._extent_flags += [f"--episode={only}"] * (only is not None)
         # This spares each collection the objects that exist now.
         gc.freeze()
         try:
-            with self._new_world() as world:
+            with self._watched_world() as world:
                 for number in itertools.count() if only is None else itertools.repeat(only):
-                    episode = generate(self._settings.seed, number, names)
-                    found = examine(world, episode, self._implementations, self._tally)
-                    self._tally["worlds"] += 1
-                    if found and found.rule.level == "should":
-                        found = self._without_excuses(found)
-                    if found and found.rule not in self._problems:
-                        self._report(found, number)
+                    self._play_episode(world, number)
                     # An episode's arrays are in cycles, which would pile up between collections.
                     gc.collect()
                     on_progress()
                     if self._has_failed() or time.monotonic() >= deadline:
                         break
+            await_exits()
         finally:
             gc.unfreeze()
             self._conclude()
@@ -79,11 +83,43 @@ class Soak:
             cause = f"{', '.join(untried)} finished no all-reduce with another rank"
             raise NoVerdictError(cause, "give the soak more --seconds")
 
+    def _play_episode(self, world: World, number: int) -> None:
+        self._number = number
+        episode = generate(self._settings.seed, number, list(self._implementations))
+        found = examine(world, episode, self._implementations, self._tally)
+        self._tally["worlds"] += 1
+        if any(process.reports() for process in world.processes()):
+            # Its ending tells of the report.
+            world.clear()
+            await_exits()
+        if found and found.violation.report:
+            return
+        if found and found.rule.level == "should":
+            found = self._without_excuses(found)
+        if found and found.rule not in self._problems:
+            self._report(found, number)
+
+    def _watched_world(self) -> World:
+        world = self._new_world()
+        world.on_bad_end = lambda ending: self._endings.add(
+            replace(ending, origin=f"episode {self._number}")
+        )
+        if self._settings.shows_log:
+            world.on_log = lambda lane, line: show_log(f"episode {self._number} {lane}", line)
+        return world
+
+    def _rerun_from_the_start(self, endings: Sequence[Ending], failed: Case) -> str:
+        """A process lives through many episodes, and any of them may have done the harm."""
+        flags = [f"--seed={self._settings.seed}", *self._extent_flags]
+        return self._settings.command_line(
+            "soak", flags + ["--strict"] * (failed.rule.level == "should")
+        )
+
     def _new_world(self) -> World:
         return World(self._settings.implementations[0], "world", self._settings.timeout)
 
     def _has_failed(self) -> bool:
-        return any(map(self._run.gates, self._problems.values()))
+        return self._endings.has_failed or any(map(self._run.gates, self._problems.values()))
 
     def _without_excuses(self, found: Finding) -> Finding:
         """An error that comes without any stop or long pause too is no `should` matter."""
@@ -118,10 +154,11 @@ class Soak:
         )
 
     def _conclude(self) -> None:
-        results = sorted(self._problems.values(), key=lambda it: not self._run.gates(it))
+        problems = [*self._endings.failures(), *self._problems.values()]
+        results = sorted(problems, key=lambda it: not self._run.gates(it))
         # A soak that has stopped at a failure vouches for nothing else.
         for rule, variant, evidence in [] if self._has_failed() else _PROPERTIES:
-            if RULES[rule] not in self._problems:
+            if all(problem.case.rule.id != rule for problem in problems):
                 result = CaseResult(Case(RULES[rule], "soak", variant), "pass")
                 if not self._tally[evidence]:
                     result = replace(result, outcome="skipped", message=f"no episode tested {rule}")

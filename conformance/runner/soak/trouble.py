@@ -63,6 +63,12 @@ class Trouble:
         self.struck[fault.kind] += 1
         self._world.recorder.add(Struck("fault", fault))
 
+    def dismiss(self, number: int) -> None:
+        """For a rank that has closed its transport. To its peers, this is as good as a kill."""
+        if number not in self.killed:
+            self.killed.add(number)
+            self._world.dismiss(self._ranks[number])
+
     def kill(self, number: int) -> None:
         if number in self.killed:
             return

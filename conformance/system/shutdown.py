@@ -1,4 +1,4 @@
-"""Ending a rank as Python ends a program. A forked process would skip all of this.
+"""Ending a forked process as Python ends a program. It would otherwise skip all of this.
 
 Python's own shutdown would also take numpy and pytest apart, which costs more than the whole test.
 """
@@ -40,7 +40,7 @@ def drop_modules(names: Collection[str]) -> None:
 
 
 def flush_files() -> None:
-    # The server's objects are frozen, so these are only the rank's own.
+    # The server's objects are frozen, so these are only the child's own.
     for value in _objects():
         if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):

@@ -1,0 +1,1 @@
+"""Reading the reports of sanitizers, race detectors and valgrind from a log."""

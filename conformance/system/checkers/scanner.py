@@ -1,0 +1,75 @@
+"""Finding checkers' reports in one stream of a log as it arrives, in bounded memory."""
+
+import re
+
+from conformance.model.ending import LEAK, CheckerReport
+from conformance.system.checkers.formats import CLUES, LAST_LINE, is_heading, report_of
+
+# Of a longer line, the two ends are kept. A heading may follow text that had no line break.
+_LINE_END = 500
+_MOST_LINES = 120
+_MOST_FINDINGS = 200
+_COLOUR = re.compile(rb"\x1b\[[\d;]*m")
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._unfinished = b""
+        # The report that is arriving.
+        self._lines: list[str] = []
+        self._reports: dict[str, CheckerReport] = {}
+        self._has_leak = False
+        # The last report to have arrived in full since `mark`.
+        self._latest: CheckerReport | None = None
+        self._began_after_mark = False
+
+    def feed(self, chunk: bytes) -> None:
+        text, line_break, unfinished = (self._unfinished + chunk).rpartition(b"\n")
+        self._unfinished = _shortened(unfinished)
+        if line_break and (self._lines or any(clue in text for clue in CLUES)):
+            for line in text.split(b"\n"):
+                has_clue = any(clue in line for clue in CLUES)
+                if has_clue or self._lines:
+                    plain = _COLOUR.sub(b"", _shortened(line)).decode(errors="backslashreplace")
+                    self._take(plain.rstrip(), has_clue)
+
+    def reports(self) -> list[CheckerReport]:
+        """One for each finding so far."""
+        reports = dict(self._reports)
+        if arriving := self._arriving():
+            reports.setdefault(arriving.finding, arriving)
+        return list(reports.values())
+
+    def mark(self) -> None:
+        self._latest, self._began_after_mark = None, False
+
+    def latest(self) -> CheckerReport | None:
+        """The last report that began after `mark`."""
+        return (self._arriving() if self._began_after_mark else None) or self._latest
+
+    def _take(self, line: str, has_clue: bool) -> None:
+        if has_clue and is_heading(line):
+            self._close()
+            # What only leaked memory points to is no second leak, unless there is no first.
+            if not (self._has_leak and "Indirect leak of" in line):
+                self._lines, self._began_after_mark = [line], True
+        elif self._lines:
+            self._lines.append(line)
+            if len(self._lines) >= _MOST_LINES or LAST_LINE.search(line):
+                self._close()
+
+    def _arriving(self) -> CheckerReport | None:
+        return report_of(self._lines) if self._lines else None
+
+    def _close(self) -> None:
+        if report := self._arriving():
+            self._has_leak |= report.kind == LEAK
+            if self._began_after_mark:
+                self._latest = report
+            if len(self._reports) < _MOST_FINDINGS:
+                self._reports.setdefault(report.finding, report)
+        self._lines = []
+
+
+def _shortened(line: bytes) -> bytes:
+    return line if len(line) <= 2 * _LINE_END else line[:_LINE_END] + b" " + line[-_LINE_END:]
