@@ -21,6 +21,8 @@ from conformance.runner.settings import Settings
 
 # From some endings and the case that they fail, the command that meets them again.
 Rerun = Callable[[Sequence[Ending], Case], str]
+# The lower an origin's number, the better an example it makes.
+Order = Callable[[str], int]
 
 # A race need not show every time, so its `rerun` has this many of the cases that met it.
 _EXAMPLES_OF_A_RACE = 5
@@ -36,12 +38,14 @@ class _Sightings:
     count: int = 0
     implementations: set[str] = field(default_factory=set)
 
-    def add(self, ending: Ending) -> None:
+    def add(self, ending: Ending, order: Order) -> None:
         self.count += 1
         self.implementations.add(ending.implementation)
         if all(ending.origin != example.origin for example in self.examples):
             # One case is enough to show it in a fresh process, so those make the best examples.
-            ranked = sorted([*self.examples, ending], key=lambda example: example.was_reused)
+            ranked = sorted(
+                [*self.examples, ending], key=lambda it: (it.was_reused, order(it.origin))
+            )
             is_race = self.report and self.report.kind == RACE
             self.examples = ranked[: _EXAMPLES_OF_A_RACE if is_race else 1]
 
@@ -55,8 +59,8 @@ class _Sightings:
 class EndingJudge:
     """Any thread may add an ending."""
 
-    def __init__(self, settings: Settings, rerun: Rerun) -> None:
-        self._settings, self._rerun = settings, rerun
+    def __init__(self, settings: Settings, rerun: Rerun, order: Order = lambda origin: 0) -> None:
+        self._settings, self._rerun, self._order = settings, rerun, order
         self._sightings: dict[Case, _Sightings] = {}
         self._lock = threading.Lock()
 
@@ -66,7 +70,7 @@ class EndingJudge:
             met[CLEAN_EXIT] = None
         with self._lock:
             for case, report in met.items():
-                self._sightings.setdefault(case, _Sightings(report)).add(ending)
+                self._sightings.setdefault(case, _Sightings(report)).add(ending, self._order)
 
     @property
     def has_failed(self) -> bool:

@@ -1,5 +1,6 @@
 """Explaining each failure. A judge makes no experiment twice."""
 
+import functools
 import time
 import traceback
 from collections import defaultdict
@@ -41,7 +42,9 @@ class Judge:
         """The last two are for its experiments."""
         self.hang_budget = HangBudget(settings)
         self.on_result: Callable[[CaseResult], None] = lambda result: None
-        self.endings = EndingJudge(settings, settings.rerun_for_endings)
+        self.endings = EndingJudge(
+            settings, settings.rerun_for_endings, lambda it: self._places.get(it, 0)
+        )
         self._settings = settings
         self._concluded: set[Case] = set()
         # The results of WHOLE_RUN_CASES, until every process has ended.
@@ -52,6 +55,11 @@ class Judge:
             for it in settings.implementations
         }
         self._seconds_searched: defaultdict[str, float] = defaultdict(float)
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        """In running order, which has the simplest cases first."""
+        return {case.id: place for place, case in enumerate(cases_of(self._settings))}
 
     def conclude(self, trial: Trial) -> CaseResult:
         result = self.explain(trial)

@@ -79,6 +79,10 @@ class Log:
     def reports(self) -> list[CheckerReport]:
         return [report for scanner in self._scanners for report in scanner.reports()]
 
+    @property
+    def is_inside_fatal_report(self) -> bool:
+        return any(scanner.is_inside_fatal_report for scanner in self._scanners)
+
     def report_since_mark(self) -> CheckerReport | None:
         return self._scanners[STDERR].latest() or self._scanners[STDOUT].latest()
 

@@ -88,6 +88,7 @@ class Pool:
             for process in processes:
                 self._forget(process)
                 disposals.callback(process.dispose)
+                process.let_report_finish()
                 process.kill()
 
     def _forget(self, process: AdapterProcess) -> None:

@@ -35,6 +35,7 @@ from conformance.system.reaper import (
 from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
+_REPORT_SECONDS = 5
 # A process that writes without end must not hold up the one that reads.
 _READ_SIZE, _MOST_READS = 2**18, 8
 _serial = itertools.count()
@@ -206,6 +207,18 @@ class AdapterProcess:
                 member.rlimit(psutil.RLIMIT_DATA, (limit, limit))
                 member.rlimit(psutil.RLIMIT_CORE, (0, 0))
         return True
+
+    def let_report_finish(self) -> None:
+        """A report that a kill cuts short has no place, and would pass for another finding."""
+        deadline = time.monotonic() + _REPORT_SECONDS
+        self.drain_into_log()
+        while (
+            self.log.is_inside_fatal_report
+            and self.exit_status() is None
+            and time.monotonic() < deadline
+        ):
+            time.sleep(0.005)
+            self.drain_into_log()
 
     def kill(self) -> None:
         self.was_killed = self.was_killed or self.exit_status() is None

@@ -77,6 +77,7 @@ class Trouble:
         rank.abandon()
         # A wrapper's child may be in another process group, and hold the sockets.
         family = rank.process.family()
+        rank.process.let_report_finish()
         rank.process.kill()
         for member in family:
             with suppress(psutil.Error):

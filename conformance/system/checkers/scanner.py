@@ -9,6 +9,7 @@ from conformance.system.checkers.formats import CLUES, LAST_LINE, is_heading, re
 _LINE_END = 500
 _MOST_LINES = 120
 _MOST_FINDINGS = 200
+_FATAL_HEADING = re.compile(r"==\d+==(?:ERROR|WARNING): ")
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 
 
@@ -39,6 +40,11 @@ class Scanner:
         if arriving := self._arriving():
             reports.setdefault(arriving.finding, arriving)
         return list(reports.values())
+
+    @property
+    def is_inside_fatal_report(self) -> bool:
+        """A sanitizer prints this heading first, and then takes a while to look up its stack."""
+        return bool(self._lines and _FATAL_HEADING.search(self._lines[0]))
 
     def mark(self) -> None:
         self._latest, self._began_after_mark = None, False
