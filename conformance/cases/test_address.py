@@ -10,10 +10,13 @@ from conformance.harness.expect import (
     setup,
 )
 from conformance.harness.scripted_world import ScriptedWorld
-from conformance.harness.world import World
+from conformance.harness.world import LOOPBACK, World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import CannotRunHere, Check, fail
 from conformance.system.leases import is_listened_on, is_local
+
+# Reserved for documentation, so no host has it.
+_FOREIGN = "192.0.2.1"
 
 
 @rule("address.ipv6", BOTH, "loopback")
@@ -88,6 +91,17 @@ def test_the_coordinator_keeps_to_any_address(world: World, host: str) -> None:
         fail(Check.ONE_ADDRESS, "wrong", f"a listener on {host} alone", "it covers 127.0.0.1")
     world.scripted_worker(2)
     joining.expect_ok()
+
+
+@rule("address.bind-as-asked", COORDINATOR, "foreign")
+def test_an_address_of_another_host_is_not_replaced(world: World) -> None:
+    if is_local(_FOREIGN):
+        raise CannotRunHere(f"this host may bind {_FOREIGN}")
+    # Nothing connects to it.
+    world.told_host = _FOREIGN
+    world.start_coordinator(2).expect_error()
+    world.told_host = LOOPBACK
+    ScriptedWorld.join(world.again())
 
 
 def _require_local(host: str) -> None:

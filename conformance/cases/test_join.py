@@ -31,8 +31,19 @@ def test_worker_announces_its_rank(world: World, number: int) -> None:
 @rule("join.rank-little-endian", WORKER, "beyond-range")
 @variants(number=labelled(0x010203, 0x01020304))
 def test_a_large_rank_is_right_or_refused(world: World, number: int) -> None:
+    _expect_announced_or_refused(world, number, number + 1)
+
+
+@rule("join.rank-little-endian", WORKER, "beyond-its-world")
+@variants(number=labelled(3, 5))
+def test_a_rank_outside_its_own_world_is_right_or_refused(world: World, number: int) -> None:
+    """Wrapped or clamped into range, it would take another worker's place."""
+    _expect_announced_or_refused(world, number, 3)
+
+
+def _expect_announced_or_refused(world: World, number: int, size: int) -> None:
     world.listen()
-    joining = world.start_worker(number, number + 1)
+    joining = world.start_worker(number, size)
     if joining.succeeds():
         expect_announcement(world.accepted(), number)
     else:

@@ -10,12 +10,13 @@ from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ENDINGS, Ending
 from conformance.harness.expect import expect_frame
 from conformance.harness.rank import Call
-from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.network.peer import ScriptedPeer
+from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame
 
 FACTORS = {
@@ -27,6 +28,7 @@ FACTORS = {
     "side": ("lower", "higher"),
 }
 _ONE_PEER = labelled("send", "recv")
+_LOOKING_ROUND_SECONDS = 0.12
 # A call that waits, and the step that lets it finish and checks it.
 Waiting = tuple[Call, Callable[[], None]]
 
@@ -61,6 +63,41 @@ def test_the_reader_of_a_blocked_send_half_closes(world: World, search: Search) 
 @variants(verb=_ONE_PEER, end=ENDINGS)
 def test_another_peer_leaves(world: World, search: Search, verb: str, end: Ending) -> None:
     _run_table(world, search, verb, end)
+
+
+@rule("mismatch.is-an-error", COORDINATOR, "during-a-long-wait")
+def test_a_wrong_count_lies_unread(world: World) -> None:
+    reduction = _round_with_a_late_worker(world, lambda peer, due: peer.send_frame(due[:-1]))
+    reduction.call.expect_error()
+
+
+@rule("failure.end-of-stream", COORDINATOR, "during-a-long-wait")
+def test_a_torn_frame_lies_unread(world: World) -> None:
+    def tear(peer: ScriptedPeer, due: Bits) -> None:
+        peer.write(frame(due)[:10], "the start of a frame")
+        world.loop.await_idle(_LOOKING_ROUND_SECONDS)
+        peer.reset()
+
+    _round_with_a_late_worker(world, tear).call.expect_error()
+
+
+@rule("stream.half-close", COORDINATOR, "during-a-long-wait")
+def test_a_last_frame_lies_unread(world: World) -> None:
+    def send_last(peer: ScriptedPeer, due: Bits) -> None:
+        peer.send_frame(due)
+        peer.half_close()
+
+    _round_with_a_late_worker(world, send_last).expect_sum()
+
+
+def _round_with_a_late_worker(world: World, act: Callable[[ScriptedPeer, Bits], None]) -> Reduction:
+    """Rank 2 acts, and rank 1 is so late that a port which looks round now and then will see it."""
+    scripted = ScriptedWorld.join(world, 3)
+    reduction = scripted.start_allreduce(scripted.inputs(5))
+    act(scripted.peers[1], reduction.due[1])
+    world.loop.await_idle(_LOOKING_ROUND_SECONDS, until=reduction.call.has_replied)
+    reduction.deliver_except(1)
+    return reduction
 
 
 def _run_table(
