@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.model.implementation import Implementation
-from conformance.system import child_main
+from conformance.system import child_main, measuring
 from conformance.system.environment import changed_environment
 from conformance.system.reaper import Reaper
 
@@ -83,7 +83,8 @@ class ForkServer:
             **(variables or {}),
         }
         # The tracker is shared, so it gets no more of that environment than it needs.
-        with changed_environment({"PYTHONSAFEPATH": "1"}):
+        # It also outlives a run's temporary folder, where coverage.py would save its data.
+        with changed_environment({"PYTHONSAFEPATH": "1", **dict.fromkeys(measuring.VARIABLES)}):
             multiprocessing.resource_tracker.ensure_running()
         with _short_temporary_folder(), changed_environment(environment), _user_settings_kept():
             self.folder = multiprocessing.util.get_temp_dir()

@@ -15,6 +15,7 @@ CLUES = (b"Sanitizer: ", b" leak of ", b": runtime error: ", b"WARNING: DATA RAC
 LAST_LINE = re.compile(r"SUMMARY: \w+Sanitizer|={18}$")
 
 _SHOWN_LINES = 40
+_MOST_LINES_BEFORE_STACK = 5
 # How UBSan's messages start. Another program's logger may print `runtime error:` too.
 _UNDEFINED = (
     r"(?:un)?signed integer overflow: |negation of \S+ cannot|division (?:by zero$|of \S+ by -1)"
@@ -99,9 +100,13 @@ def report_of(lines: list[str]) -> CheckerReport | None:
     """From a heading and the lines after it."""
     form, heading = next((it, found) for it in _FORMATS if (found := it.heading.search(lines[0])))
     stacks = stacks_in(lines)
-    if not (stacks or form.whole_form.match(lines[0])):
+    is_complete = bool(LAST_LINE.search(lines[-1]))
+    has_stack = stacks and (is_complete or stacks[0].start <= _MOST_LINES_BEFORE_STACK)
+    if not (has_stack or form.whole_form.match(lines[0])):
         return None
-    kind, text = _kind_of(heading["what"]), "\n".join(lines[:_SHOWN_LINES]).rstrip()
+    # Some reports have no last line, and the rest of the log just follows.
+    length = len(lines) if is_complete else stacks[-1].end + 2 if stacks else 1
+    kind, text = _kind_of(heading["what"]), "\n".join(lines[: min(length, _SHOWN_LINES)]).rstrip()
     place = _place_of_race(stacks) if kind == RACE else stacks[0].place if stacks else ""
     if form is _UBSAN and not ((source := frame_of(heading["source"])).is_library and stacks):
         place = source.place

@@ -35,8 +35,10 @@ class Frame:
 
 @dataclass
 class Stack:
-    # The line above it.
+    # The line above it, and the numbers of that line and of its own last one.
     caption: str
+    start: int
+    end: int = 0
     frames: list[Frame] = field(default_factory=list)
 
     @property
@@ -54,8 +56,8 @@ class Stack:
 
 
 def stacks_in(lines: list[str]) -> list[Stack]:
-    stacks, go_function = [Stack("")], ""
-    for line in lines:
+    stacks, go_function = [Stack("", 0)], ""
+    for number, line in enumerate(lines):
         if found := _SANITIZER_FRAME.search(line) or _VALGRIND_FRAME.search(line):
             stacks[-1].frames.append(frame_of(found["rest"]))
         elif go_function and (found := _GO_FILE.search(line)):
@@ -63,7 +65,8 @@ def stacks_in(lines: list[str]) -> list[Stack]:
         elif found := _GO_FUNCTION.search(line):
             go_function = found[1]
         else:
-            stacks.append(Stack(line))
+            stacks.append(Stack(line, number))
+        stacks[-1].end = number
     return [stack for stack in stacks if stack.frames]
 
 
