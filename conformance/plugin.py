@@ -9,6 +9,7 @@ import pytest
 
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
+from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.reports.escaping import printable, say
 from conformance.runner import options
@@ -19,6 +20,7 @@ from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, make_plan, settings_from
 from conformance.runner.settings import Settings
 from conformance.testing import world as own_world
+from conformance.testing.checkers import CheckerWatch
 
 pytest_plugins = ["pytest_tcpreduce", "conformance.runner.collection"]
 
@@ -32,7 +34,7 @@ _OPTIONS = {
 }
 # The world behind a test that is a user's own case.
 _OWN = pytest.StashKey[World]()
-_CHECKERS = pytest.StashKey[own_world.CheckerWatch]()
+_CHECKERS = pytest.StashKey[CheckerWatch]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -64,11 +66,17 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.World]:
         shared = request.config.stash[SHARED]
         settings = shared.built_settings(request.session)
         started = World(settings.implementations[0], "world", settings.timeout)
-    checkers = own_world.CheckerWatch(started, request.node.nodeid, shared.on_bad_end)
+    rerun = shlex.join(["pytest", *request.config.invocation_params.args])
+
+    def to_session(ending: ProcessEnding) -> None:
+        shared.on_bad_end(replace(ending, origin=request.node.nodeid, rerun=rerun))
+
+    checkers = CheckerWatch(started, to_session)
     request.node.stash[_OWN], request.node.stash[_CHECKERS] = started, checkers
     yield own_world.World(started)
     with own_world.PATCHES.lifted():
         started.close()
+        checkers.end_test()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -78,7 +86,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         yield
     if own := item.stash.get(_OWN, None):
         own_world.finish(own)
-        item.stash[_CHECKERS].expect_no_report()
+        with own_world.PATCHES.lifted():
+            failure = item.stash[_CHECKERS].failure()
+        if failure:
+            pytest.fail(failure, pytrace=False)
 
 
 @pytest.hookimpl(wrapper=True)

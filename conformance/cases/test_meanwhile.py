@@ -28,7 +28,7 @@ FACTORS = {
     "side": ("lower", "higher"),
 }
 _ONE_PEER = labelled("send", "recv")
-_LOOKING_ROUND_SECONDS = 0.12
+_POLLING_SECONDS = 0.12
 # A call that waits, and the step that lets it finish and checks it.
 Waiting = tuple[Call, Callable[[], None]]
 
@@ -75,7 +75,7 @@ def test_a_wrong_count_lies_unread(world: World) -> None:
 def test_a_torn_frame_lies_unread(world: World) -> None:
     def tear(peer: ScriptedPeer, due: Bits) -> None:
         peer.write(frame(due)[:10], "the start of a frame")
-        world.loop.await_idle(_LOOKING_ROUND_SECONDS)
+        world.loop.await_idle(_POLLING_SECONDS)
         peer.reset()
 
     _round_with_a_late_worker(world, tear).call.expect_error()
@@ -91,11 +91,11 @@ def test_a_last_frame_lies_unread(world: World) -> None:
 
 
 def _round_with_a_late_worker(world: World, act: Callable[[ScriptedPeer, Bits], None]) -> Reduction:
-    """Rank 2 acts, and rank 1 is so late that a port which looks round now and then will see it."""
+    """Rank 2 acts, and rank 1 is so late that a port which polls its other peers will see it."""
     scripted = ScriptedWorld.join(world, 3)
     reduction = scripted.start_allreduce(scripted.inputs(5))
     act(scripted.peers[1], reduction.due[1])
-    world.loop.await_idle(_LOOKING_ROUND_SECONDS, until=reduction.call.has_replied)
+    world.loop.await_idle(_POLLING_SECONDS, until=reduction.call.has_replied)
     reduction.deliver_except(1)
     return reduction
 

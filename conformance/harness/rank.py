@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from signal import SIGABRT, SIGBUS, SIGSEGV
 from typing import NoReturn
 
 from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
@@ -26,8 +25,6 @@ PROTOCOL_VERSION = 1
 # A runtime may take this many timeouts to start.
 START_FACTOR = 6
 _CHUNK = 2**18
-# How a process dies of what a checker has found. None stands for an exit status.
-_CHECKERS_SIGNALS = (None, SIGABRT, SIGBUS, SIGSEGV)
 
 
 class Rank:
@@ -179,9 +176,8 @@ class Rank:
         self.recorder.add(exited)
         expected = f"a reply to `{awaited.verb}`" if awaited else "the adapter to go on serving"
         self.drain()
-        report = self.process.log.report_since_mark()
-        # Any other signal is not the checker's doing, whatever it had reported just before.
-        is_cause = report and self.process.is_fault(report) and exited.signal in _CHECKERS_SIGNALS
+        report = self.process.log.last_words()
+        is_cause = report and self.process.is_fault(report) and report.explains_exit(exited.status)
         seen, call = f"{self.name} {exited}", self._last_request
         raise ViolationError(
             Violation(

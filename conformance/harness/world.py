@@ -7,10 +7,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Self
+from weakref import WeakSet
 
 from conformance.harness.rank import START_FACTOR, Call, Rank
 from conformance.harness.winding_down import wind_down
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.model.events import Connected, Recorder, Reused
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Check, Violation, ViolationError, fail
@@ -47,7 +48,7 @@ class World:
         self.on_log: Callable[[str, str], None] | None = None
         self.on_greeted: Callable[[str, str], None] | None = None
         # Hears of each process that ends badly, which may be after this world has closed.
-        self.on_bad_end: Callable[[Ending], None] = lambda ending: None
+        self.on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None
         # The host that adapters are told, and the addresses that it may stand for.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
         self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
@@ -55,6 +56,8 @@ class World:
         self.loop.own_delay = self._own_delay
         self.dialler = Dialler(self.loop)
         self._ranks: dict[AdapterProcess, Rank] = {}
+        # Every process that it has started, for as long as that has not been disposed of.
+        self.started: WeakSet[AdapterProcess] = WeakSet()
         # The processes that this scene has let go, and that may still be exiting.
         self._retired: list[AdapterProcess] = []
         self._patience = patience_for(timeout)
@@ -124,6 +127,7 @@ class World:
         known = implementation.exit_patience
         process.patience = self._patience if known is None else known
         process.on_bad_end = self.on_bad_end
+        self.started.add(process)
         return process
 
     def dismiss(self, rank: Rank) -> None:
@@ -315,7 +319,7 @@ class World:
                 self._retired.append(rank.process)
                 self.pool.retire(rank.process)
         if not self.loop.has_deadlines:
-            # The next adapter may need this one's port for its debugger.
+            # Each adapter may listen for its debugger on the same TCP port.
             await_exits(self._retired)
 
     def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ScriptedPeer:

@@ -30,11 +30,18 @@ class CheckerReport:
     text: str
     # True if it only tells of a death that a refused allocation can cause without a checker too.
     is_abort: bool = False
+    # True if the process never goes on after it.
+    is_fatal: bool = False
 
     @property
     def finding(self) -> str:
         """What reports of the same bug have in common."""
         return f"{self.kind} {self.place}".rstrip()
+
+    def explains_exit(self, status: int | None) -> bool:
+        """A checker that usually goes on can be told to halt, and exits with its own status."""
+        halting_status = 1 if self.checker == "UndefinedBehaviorSanitizer" else 66
+        return self.is_fatal or status == halting_status
 
     @property
     def case(self) -> Case:
@@ -44,7 +51,7 @@ class CheckerReport:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ProcessEnding:
     implementation: str
     # Such as "rank 0".
     lane: str
@@ -59,6 +66,8 @@ class Ending:
     was_spinning: bool = False
     # What it served last: the id of a case or a test, or a soak's episode.
     origin: str = ""
+    # The command that repeats its origin, if that is no case.
+    rerun: str = ""
 
     @property
     def is_unclean(self) -> bool:

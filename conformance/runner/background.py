@@ -14,7 +14,7 @@ from typing import Any
 
 from conformance.cases.registry import is_hold
 from conformance.model.case import Case
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
 from conformance.runner.channels import packed, tell, unpacked
@@ -106,7 +106,7 @@ class BackgroundProcess:
         settings: Settings,
         workers: int,
         trials: BackgroundTrials,
-        on_bad_end: Callable[[Ending], None],
+        on_bad_end: Callable[[ProcessEnding], None],
     ) -> None:
         self._on_bad_end, self._has_lost_cases = on_bad_end, False
         case_ids = [case.id for case in cases]
@@ -149,7 +149,7 @@ class BackgroundProcess:
                     case Trial() as trial:
                         unfinished.remove(trial.result.case)
                         trials.add(trial)
-                    case Ending() as ending:
+                    case ProcessEnding() as ending:
                         self._on_bad_end(ending)
         self._has_lost_cases = bool(unfinished)
         message = f"the background process ended with status {self._process.wait()}"

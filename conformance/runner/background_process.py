@@ -11,7 +11,7 @@ from itertools import filterfalse
 
 from conformance.cases.registry import all_cases, is_hold
 from conformance.model.case import Case
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.runner.channels import packed
 from conformance.runner.judge import Judge
 from conformance.runner.overlap import Overlap, Turn
@@ -76,7 +76,7 @@ class _Background:
                 trial = Trial(self._judge.explain(trial))
         self._tell(trial)
 
-    def _tell(self, news: Trial | Ending) -> None:
+    def _tell(self, news: Trial | ProcessEnding) -> None:
         with (
             self._printing,
             suppress(BrokenPipeError),

@@ -16,7 +16,7 @@ from conformance.cases.order import running_order
 from conformance.cases.registry import cases_of_test, is_hold
 from conformance.implementations.builtin import prepare
 from conformance.model.case import Case
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable, say
 from conformance.runner.background import BackgroundTrials, for_the_background
@@ -43,7 +43,7 @@ class Shared:
 
     settings: Settings
     hang_budget: HangBudget
-    on_bad_end: Callable[[Ending], None]
+    on_bad_end: Callable[[ProcessEnding], None]
     background_trials: BackgroundTrials = field(default_factory=BackgroundTrials)
     spares: Spares = field(default_factory=Spares)
 

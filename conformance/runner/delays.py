@@ -6,11 +6,13 @@ from silence.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from conformance.harness.rank import Call
 from conformance.harness.world import World
 from conformance.model.case import BOTH
+from conformance.model.ending import ProcessEnding
 from conformance.model.implementation import Implementation
 from conformance.model.violation import ViolationError
 from conformance.system.activity import Idleness
@@ -29,13 +31,20 @@ _PLAIN_SLEEP = 0.01
 _COMPUTING_SECONDS = 0.025
 
 
-def measure_delays(implementation: Implementation, timeout: float) -> tuple[Delays, Delays]:
+def measure_delays(
+    implementation: Implementation, timeout: float, on_bad_end: Callable[[ProcessEnding], None]
+) -> tuple[Delays, Delays]:
     """Of sleeping, and of computing. Failures are ignored here, and left for the cases to find."""
     sleeps: Delays = {}
     computes: Delays = {}
+
+    def tell(role: str, ending: ProcessEnding) -> None:
+        on_bad_end(replace(ending, origin=role))
+
     for role in BOTH:
         with World(implementation, role, timeout) as world:
             world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
+            world.on_bad_end = partial(tell, role)
             measure = partial(_make_plain_calls, world, sleeps, computes)
             # A busy suite may miss the sleep in the one join, so a port that sleeps joins again.
             if not world.attempt(measure) and max(sleeps.values()) > _PLAIN_SLEEP:
@@ -74,6 +83,7 @@ def _make_plain_calls(world: World, sleeps: Delays, computes: Delays) -> None:
     for peer in peers:
         peer.close()
     time_call(rank.close())
+    world.pool.release(rank.process)
 
 
 def _delay_of(call: Call, deliver: Callable[[], object]) -> tuple[float, float]:

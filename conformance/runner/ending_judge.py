@@ -13,14 +13,14 @@ from conformance.model.ending import (
     CLEAN_EXIT,
     RACE,
     CheckerReport,
-    Ending,
+    ProcessEnding,
 )
 from conformance.model.events import Exited
 from conformance.model.results import CaseResult
 from conformance.runner.settings import Settings
 
 # From some endings and the case that they fail, the command that meets them again.
-Rerun = Callable[[Sequence[Ending], Case], str]
+Rerun = Callable[[Sequence[ProcessEnding], Case], str]
 # The lower an origin's number, the better an example it makes.
 Order = Callable[[str], int]
 
@@ -34,11 +34,11 @@ class _Sightings:
     """Of one finding, or of unclean exits."""
 
     report: CheckerReport | None
-    examples: list[Ending] = field(default_factory=list)
+    examples: list[ProcessEnding] = field(default_factory=list)
     count: int = 0
     implementations: set[str] = field(default_factory=set)
 
-    def add(self, ending: Ending, order: Order) -> None:
+    def add(self, ending: ProcessEnding, order: Order) -> None:
         self.count += 1
         self.implementations.add(ending.implementation)
         if all(ending.origin != example.origin for example in self.examples):
@@ -64,7 +64,7 @@ class EndingJudge:
         self._sightings: dict[Case, _Sightings] = {}
         self._lock = threading.Lock()
 
-    def add(self, ending: Ending) -> None:
+    def add(self, ending: ProcessEnding) -> None:
         met: dict[Case, CheckerReport | None] = {report.case: report for report in ending.reports}
         if ending.is_unclean:
             met[CLEAN_EXIT] = None
@@ -97,7 +97,7 @@ class EndingJudge:
             outcome="known-failure" if self._settings.lists(case) else "fail",
             message=f"expected {result.expected}, but {result.seen}",
             at_fault=sorted(sightings.implementations) if is_mixed else [],
-            rerun=self._rerun(sightings.examples, case),
+            rerun=first.rerun or self._rerun(sightings.examples, case),
             met_in=tuple(example.origin for example in sightings.examples),
             needs_reuse=first.was_reused,
         )
@@ -115,7 +115,7 @@ def _of_report(report: CheckerReport, sightings: _Sightings) -> CaseResult:
     )
 
 
-def _of_exit(first: Ending, sightings: _Sightings) -> CaseResult:
+def _of_exit(first: ProcessEnding, sightings: _Sightings) -> CaseResult:
     exited, lingered = Exited(first.lane, first.status), first.status is None
     return CaseResult(
         CLEAN_EXIT,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from conformance.model.case import Case
-from conformance.model.ending import CLEAN_EXIT, NO_CHECKER_REPORT
+from conformance.model.ending import CLEAN_EXIT, FINDING_ROLE, NO_CHECKER_REPORT
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.runner.judge import Judge
@@ -46,7 +46,7 @@ def execute(
     selected = [case for case in cases_of(plan.settings) if plan.settings.selects(case)]
     judge = Judge(plan.settings)
     judge.on_result = record
-    last = None
+    is_settled = False
     try:
         run_session(plan, judge, scheduling.pytest_flags(len(selected)))
         if scheduling.stop_at_first and (cases := _cases_of_blamed_rule(run, selected)):
@@ -55,20 +55,24 @@ def execute(
             run_session(_narrowed(plan, cases), judge, scheduling.pytest_flags(len(cases)))
             if any(run.gates(it) and it.case in cases and it.is_of_own_rule for it in run.results):
                 run.results = [result for result in run.results if result not in blocked]
-        last = judge.whole_run_results()
+        is_settled = True
     finally:
-        for result in last if last is not None else judge.endings.failures():
+        # After an interrupt some processes have yet to end, so no pass can be given for them.
+        for result in judge.whole_run_results() if is_settled else judge.endings.failures():
             record(result)
         run.results = in_order_of_blame(run.results, selected)
-        # Findings stand in for their rule's own case, and are reported under any selection.
-        ran, expected = {result.case for result in run.results}, set(selected)
-        is_replaced = NO_CHECKER_REPORT in expected - ran and any(
-            it.rule == NO_CHECKER_REPORT.rule for it in ran
-        )
-        surplus = len(ran - expected) - is_replaced
-        run.total, run.selected = run.total + surplus, len(selected) + surplus
+        extra = _extra_results(run, selected)
+        run.total, run.selected = run.total + extra, len(selected) + extra
     if len(run.results) < run.selected and run.exit_status == 0:
         raise NoVerdictError(f"only {len(run.results)} of {run.selected} cases were run")
+
+
+def _extra_results(run: Run, selected: list[Case]) -> int:
+    """Findings and an unclean exit come under any selection. Findings replace their rule's case."""
+    unselected = {result.case for result in run.results}.difference(selected)
+    has_finding = any(case.role == FINDING_ROLE for case in unselected)
+    has_own_result = any(result.case == NO_CHECKER_REPORT for result in run.results)
+    return len(unselected) - (has_finding and NO_CHECKER_REPORT in selected and not has_own_result)
 
 
 def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[CaseResult]:

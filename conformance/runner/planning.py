@@ -3,20 +3,22 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 from conformance.cases.registry import all_cases
 from conformance.implementations.builtin import prepare
 from conformance.implementations.cache import Announce
-from conformance.model.case import Case
+from conformance.model.case import BOTH, Case
+from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.runner.delays import measure_delays
+from conformance.runner.delays import Delays, measure_delays
 from conformance.runner.interop.pairings import interop_cases
 from conformance.runner.known_failures import read_globs, require_match
 from conformance.runner.options import DEFAULT_TIMEOUT
 from conformance.runner.preflight import preflight, require_start
 from conformance.runner.settings import Settings
+from conformance.system.exits import BRIEF_PATIENCE, await_exits
 from conformance.system.limits import require_descriptors, task_shortage
 
 # Most cases have a world of at most this size.
@@ -83,21 +85,30 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     if limit := task_shortage():
         raise NoVerdictError(limit, "raise it: a run needs a few hundred")
     built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
-    greet = require_start if wanted.debug else preflight
-    lives = {it.name: greet(it, wanted.timeout) for it in built}
-    learnt: dict[str, dict[str, Any]] = {
-        name: {"exit_patience": life.exit_patience} for name, life in lives.items()
-    }
-
-    def informed(members: list[Implementation]) -> Settings:
-        members = [replace(member, **learnt[member.name]) for member in members]
-        listing = known_failures or ""
-        return replace(
-            wanted, implementations=members, known_failures=globs, known_failures_file=listing
-        )
-
+    endings: list[ProcessEnding] = []
+    greet = require_start if wanted.debug else partial(preflight, on_bad_end=endings.append)
+    greetings = {it.name: greet(it, wanted.timeout) for it in built}
+    sleeps: Delays = {}
+    computes: Delays = {}
     if len(built) == 1 and not (wanted.interop or wanted.debug):
-        sleeps, computes = measure_delays(informed(built).implementations[0], wanted.timeout)
-        learnt[built[0].name] |= {"sleeps": sleeps, "computes": computes}
-    greetings = {name: life.name for name, life in lives.items()}
-    return Plan(informed(built), informed(wanted.implementations), greetings)
+        sleeps, computes = measure_delays(built[0], wanted.timeout, endings.append)
+    await_exits()
+
+    def informed(member: Implementation) -> Implementation:
+        patience = exit_patience([it for it in endings if it.implementation == member.name])
+        return replace(member, sleeps=sleeps, computes=computes, exit_patience=patience)
+
+    listed = replace(wanted, known_failures=globs, known_failures_file=known_failures or "")
+    return Plan(
+        replace(listed, implementations=list(map(informed, built))),
+        replace(listed, implementations=list(map(informed, wanted.implementations))),
+        greetings,
+    )
+
+
+def exit_patience(first_endings: Sequence[ProcessEnding]) -> float | None:
+    """If an adapter lingers whatever it has done, a run need not wait long for its exits."""
+    lingered = {it.origin: it for it in first_endings if it.is_unclean and it.status is None}
+    if "hello" not in lingered and not lingered.keys() >= set(BOTH):
+        return None
+    return 0 if all(it.was_spinning for it in lingered.values()) else BRIEF_PATIENCE

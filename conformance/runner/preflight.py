@@ -3,16 +3,16 @@
 import errno
 import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 
 from conformance.diagnosis.causes.adapter import ADAPTER
 from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call, Rank
 from conformance.harness.world import World
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.model.violation import ViolationError
-from conformance.system.exits import BRIEF_PATIENCE, await_exits
 
 _GREETING = re.compile(r"(\d+)(?: (.*))?", re.DOTALL)
 _HELLO_HINT = f"the reply to `hello {PROTOCOL_VERSION}` is the line `@ok {PROTOCOL_VERSION} NAME`"
@@ -24,19 +24,14 @@ _START_HINTS: dict[int | None, str] = {
 _HEAD_START_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class FirstLife:
-    # The name that the adapter gives itself.
-    name: str
-    # None if it exited at the end of its input. Otherwise a run need not wait long for that.
-    exit_patience: float | None = None
-
-
-def preflight(implementation: Implementation, timeout: float) -> FirstLife:
-    """Raise NoVerdictError if the adapter cannot be used."""
-    endings: list[Ending] = []
+def preflight(
+    implementation: Implementation,
+    timeout: float,
+    on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None,
+) -> str:
+    """Return the name that the adapter gives itself, or raise NoVerdictError."""
     with World(implementation, "world", timeout) as world:
-        world.on_bad_end = endings.append
+        world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin="hello"))
         greeting = _launch(world).hello()
         try:
             name = _hear_out(world, greeting)
@@ -50,18 +45,14 @@ def preflight(implementation: Implementation, timeout: float) -> FirstLife:
         process.meet_family()
         if not greeting.rank.pending:
             world.pool.release(process)
-    await_exits([process])
-    for ending in endings:
-        if ending.is_unclean and ending.status is None:
-            return FirstLife(name, 0 if ending.was_spinning else BRIEF_PATIENCE)
-    return FirstLife(name)
+    return name
 
 
-def require_start(implementation: Implementation, timeout: float) -> FirstLife:
+def require_start(implementation: Implementation, timeout: float) -> str:
     """In place of `preflight`, for an adapter that may wait for a debugger before it replies."""
     with World(implementation, "world", timeout) as world:
         _launch(world)
-    return FirstLife("under --debug")
+    return "under --debug"
 
 
 def _launch(world: World) -> Rank:

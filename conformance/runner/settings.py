@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.case import Case
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.model.implementation import Implementation
 from conformance.runner.known_failures import SHIPPED, covers
 from conformance.runner.options import DEFAULT_TIMEOUT
@@ -56,7 +56,7 @@ class Settings:
         flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
         return self._repeating(flags + (self._list_flags() if with_list else []))
 
-    def rerun_for_endings(self, endings: Sequence[Ending], failed: Case) -> str:
+    def rerun_for_endings(self, endings: Sequence[ProcessEnding], failed: Case) -> str:
         """The cases that these processes served. A listed finding shows only without the list."""
         is_listed, is_strict = self.lists(failed), failed.rule.level == "should"
         if endings[0].was_reused:

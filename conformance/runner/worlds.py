@@ -9,7 +9,7 @@ from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.case import Case
-from conformance.model.ending import Ending
+from conformance.model.ending import ProcessEnding
 from conformance.reports.escaping import printable
 from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
@@ -27,7 +27,10 @@ _STDIN, _STDERR = 0, 2
 
 
 def world_for(
-    case: Case, settings: Settings, spares: Spares | None, on_bad_end: Callable[[Ending], None]
+    case: Case,
+    settings: Settings,
+    spares: Spares | None,
+    on_bad_end: Callable[[ProcessEnding], None],
 ) -> World:
     world = World(
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough

@@ -23,6 +23,8 @@ _STARVED_FACTOR = 4
 _LOOK_SECONDS, _NAP_SECONDS = 0.02, 0.002
 # Between looks that are further apart, it may have waited for us to empty its pipes.
 _LONGEST_SAMPLE = 0.3
+# Once one process of a port has spun, another that computes for this long is taken to spin too.
+_SPIN_SECONDS = 0.05
 _MOST_LEAVING, _FEW_LEAVING, _MOST_BUSY = 64, 8, 2
 
 _leaving: list["_Leaver"] = []
@@ -36,7 +38,7 @@ def patience_for(timeout: float) -> float:
 
 
 def retire(process: AdapterProcess, *, is_due: bool, within: float = math.inf) -> None:
-    """End its input. If `is_due`, it is idle and must exit. After `within` seconds it is killed."""
+    """End its input. `is_due` means that its exit is judged. Kill it after `within` seconds."""
     _wait_at_exit()
     if not process.patience:
         process.dispose(was_due_to_exit=is_due)
@@ -112,14 +114,16 @@ class _Leaver:
         self._computed = computed - self._computed_before
         self._slept += 0 if is_running else sample
         self.is_busy = is_running and now - self._start > BRIEF_PATIENCE
-        patience = process.patience
-        if process.implementation.name in _spinners:
-            patience = min(patience, BRIEF_PATIENCE)
+        may_spin = (
+            process.implementation.name in _spinners and not process.log.is_inside_fatal_report
+        )
+        if may_spin and self._computed >= _SPIN_SECONDS:
+            return True
         limit = min(self._within, _STARVED_FACTOR * process.patience)
-        return self._slept + self._computed >= patience or now - self._start > limit
+        return self._slept + self._computed >= process.patience or now - self._start > limit
 
     def end(self) -> None:
-        # A process that was hurried for its peers' sake may have been about to exit.
+        # One that was not due to exit may still have had work to do.
         is_spinning = self._is_due and self.is_busy and self._computed > self._slept
         if is_spinning:
             _spinners.add(self.process.implementation.name)

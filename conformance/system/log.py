@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 
-from conformance.model.ending import CheckerReport
+from conformance.model.ending import LEAK, CheckerReport
 from conformance.system.checkers.scanner import Scanner
 
 STDOUT, STDERR = 0, 1
@@ -77,14 +78,23 @@ class Log:
             live.flush()
 
     def reports(self) -> list[CheckerReport]:
-        return [report for scanner in self._scanners for report in scanner.reports()]
+        """One for each fault. Several checkers may report the one that ends the process."""
+        reports = [report for scanner in self._scanners for report in scanner.reports()]
+        if fatal := next((report for report in reports if report.is_fatal), None):
+            same = [it for it in reports if it.place == fatal.place and it.kind != LEAK]
+            # A report of the signal alone says less than the one before it.
+            best = same[0] if fatal.is_abort else fatal
+            return [replace(best, is_fatal=True), *(it for it in reports if it not in same)]
+        return reports
 
     @property
     def is_inside_fatal_report(self) -> bool:
         return any(scanner.is_inside_fatal_report for scanner in self._scanners)
 
-    def report_since_mark(self) -> CheckerReport | None:
-        return self._scanners[STDERR].latest() or self._scanners[STDOUT].latest()
+    def last_words(self) -> CheckerReport | None:
+        """The fatal report, or else the last one since `mark`."""
+        fatal = next((report for report in self.reports() if report.is_fatal), None)
+        return fatal or self._scanners[STDERR].latest() or self._scanners[STDOUT].latest()
 
     def excerpt(self) -> str:
         end = b"\n".join(self._end.rstrip().split(b"\n")[-_KEPT_LINES:])

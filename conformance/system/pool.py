@@ -77,7 +77,7 @@ class Pool:
         return Idleness([process.activity for process in self._running])
 
     def retire(self, process: AdapterProcess, within: float = math.inf) -> None:
-        """Let it exit by itself. Only an idle one is bound to."""
+        """Let it exit by itself. The exit is judged only if it is idle."""
         is_due = self.is_idle(process)
         self._forget(process)
         exits.retire(process, is_due=is_due, within=within)

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 import psutil
 
-from conformance.model.ending import LEAK, CheckerReport, Ending
+from conformance.model.ending import LEAK, CheckerReport, ProcessEnding
 from conformance.model.implementation import Implementation
 from conformance.system import measuring
 from conformance.system.activity import Activity
@@ -67,15 +67,17 @@ class AdapterProcess:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
         self.implementation = implementation
         self.log = Log()
-        # Its name in the world that it serves, who hears of a bad end, and its time to exit.
+        # The world that it serves sets these three. The first is such as "rank 0".
         self.lane = ""
-        self.on_bad_end: Callable[[Ending], None] = lambda ending: None
+        self.on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None
+        # The seconds that it gets to exit.
         self.patience = 0.0
         self.cases_passed = 0
         # Whether it is in a state that a later case must not inherit.
         self.is_spent = False
-        # True once a case has prepared to give it an absurd size, at which it may abort.
         self.has_memory_limit = False
+        # True once a case has prepared to give it an absurd size.
+        self.may_abort = False
         # True from its first join until it is asked to close.
         self.may_hold_transport = False
         self.was_killed = False
@@ -157,7 +159,7 @@ class AdapterProcess:
         if report.kind == LEAK:
             # A transport that is still open can look like a leak.
             return not self.may_hold_transport
-        return not (report.is_abort and self.has_memory_limit)
+        return not (report.is_abort and self.may_abort)
 
     def family(self) -> list[psutil.Process]:
         """The adapter and its descendants."""
@@ -197,9 +199,10 @@ class AdapterProcess:
 
     def limit_memory_growth(self, extra_bytes: int) -> bool:
         """Refuse allocations past this many more bytes; False where the system cannot."""
-        self.has_memory_limit = True
+        self.may_abort = True
         if sys.platform != "linux":
             return False
+        self.has_memory_limit = True
         # Relative to its use now: a sanitizer or a JVM reserves far more than this to start.
         for member in self.family():
             with suppress(psutil.Error):
@@ -236,7 +239,7 @@ class AdapterProcess:
         self.drain_into_log()
         self._close_pipes()
         self.log.flush()
-        ending = Ending(
+        ending = ProcessEnding(
             self.implementation.name,
             self.lane,
             None if self.was_killed else self.exit_status(),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -11,13 +10,11 @@ from numpy.typing import ArrayLike, NDArray
 from conformance.harness import rank, world
 from conformance.harness.expect import expect_end, expect_silence, take_frame
 from conformance.harness.scripted_world import ScriptedWorld
-from conformance.model.ending import CheckerReport, Ending
 from conformance.model.violation import ViolationError
 from conformance.network.peer import ScriptedPeer
 from conformance.reports.escaping import printable
 from conformance.reports.transcript import transcript_of
 from conformance.spec.arrays import Bits, bits, floats
-from conformance.system.exits import BRIEF_PATIENCE, await_exits
 from conformance.system.unpatched import Patches
 
 Arguments = ParamSpec("Arguments")
@@ -172,41 +169,6 @@ class World:
         if self._rank.pending:
             self._rank.pending.wait()
         return self._rank
-
-
-class CheckerWatch:
-    """A checker's report fails the test. One that comes too late for that fails the session."""
-
-    def __init__(self, inner: world.World, test_id: str, pass_on: Callable[[Ending], None]) -> None:
-        self._world, self._test_id, self._pass_on = inner, test_id, pass_on
-        self._reports: list[CheckerReport] = []
-        self._is_listening = False
-        inner.on_bad_end = self._hear
-
-    @_asserting
-    def expect_no_report(self) -> None:
-        """A leak shows only at the exit, so this waits a moment for that."""
-        __tracebackhide__ = True
-        processes, self._is_listening = self._world.processes(), True
-        try:
-            self._world.clear()
-            await_exits(processes, BRIEF_PATIENCE)
-        finally:
-            self._is_listening = False
-        self._reports = [report for process in processes for report in process.reports()]
-        if self._reports:
-            lines = [f"{it.checker} reported: {it.finding}" for it in self._reports]
-            lines += [f"| {line}" for line in self._reports[0].text.split("\n")]
-            raise AssertionError(printable("\n".join(lines)))
-
-    def _hear(self, ending: Ending) -> None:
-        told = {report.finding for report in self._reports}
-        untold = tuple(report for report in ending.reports if report.finding not in told)
-        if untold and not self._is_listening:
-            # How a process exits is for the suite's own cases to judge.
-            self._pass_on(
-                replace(ending, reports=untold, was_due_to_exit=False, origin=self._test_id)
-            )
 
 
 @_asserting

@@ -104,8 +104,13 @@ C_RACE = (
 )
 GO_RACE = "n, done := 0, make(chan int); go func() { n++; done <- 1 }(); n++; <-done"
 PLANTED = [
-    (ASAN, OVER_READ.replace("p[8]", "p[9]"), "heap-buffer-overflow"),
+    (ASAN, OVER_READ, "heap-buffer-overflow"),
     (ASAN, USE_AFTER_FREE, "heap-use-after-free"),
+    (
+        ASAN,
+        "{ char *p = calloc(1, 8); volatile char c = p[8 + count]; free(p); }",
+        "heap-buffer-overflow",
+    ),
     (ASAN, LEAK, "memory leak"),
     (ASAN, "{ volatile int bytes = 0x7fffffff; bytes += 4; }", "signed integer overflow"),
     (TSAN, C_RACE, "data race"),
@@ -137,6 +142,14 @@ def test_a_fault_that_changes_no_byte_is_named_in_every_report(tmp_path, title, 
         assert finding in html.unescape(path.read_text())
     again = shell(tmp_path, json.loads(reports["json"].read_text())["cases"][0]["rerun"])
     assert (again.returncode, f"FAIL  {finding}" in again.stdout) == (1, True), again.stdout
+
+
+def test_a_leak_in_rust_is_not_placed_in_its_standard_library(tmp_path):
+    start(tmp_path, "Rust: valgrind")
+    leak = "std::mem::forget(std::hint::black_box(vec![1u8; 24]));"
+    line = plant(tmp_path / "main.rs", "fn parse(word: &str) -> Vec<f32> {", leak)
+    finished = follow(tmp_path, "Rust: valgrind", only(["frame.empty/*/send"]))
+    assert f"FAIL  memory leak at main.rs:{line} " in finished.stdout
 
 
 def test_a_race_fails_a_soak(tmp_path):

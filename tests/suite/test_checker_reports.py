@@ -52,10 +52,10 @@ WRITE = """at 0x00c0 by goroutine 7:
 """
 VALGRIND = """\
 ==928== Syscall param write(buf) points to uninitialised byte(s)
-==928==    at 0x4953A70: write (write.c:26)
-==928==    by 0x4953A71: new_do_write (fileops.c:448)
+==928==    at 0x4953A70: write (./io/../sysdeps/linux/write.c:26)
+==928==    by 0x4953A71: new_do_write (libio/fileops.c:448)
 ==928==    by 0x4953A72: fflush (iofflush.c:40)
-==928==    by 0x109364: reply (adapter.c:14)
+==928==    by 0x109364: reply (/src/adapter.c:14)
 ==928==    by 0x109365: main (adapter.c:90)
 ==928==  Address 0x4a40040 is 0 bytes inside a block of size 4 alloc'd
 ==928==    at 0x48417B4: malloc (in /usr/libexec/valgrind/vgpreload_memcheck-amd64-linux.so)
@@ -73,6 +73,16 @@ FOUND = {
     ],
     "/usr/include/x.h:2:4: runtime error: division by zero\n    #0 0x1 in f /usr/include/x.h:2\n"
     "    #1 0x2 in mean /src/sum.c:8\n": ["division by zero at sum.c:8"],
+    "/src/transport.c:10:3: runtime error: load of address 0x6014 with insufficient space for an\n"
+    + OVER_READ: ["heap-buffer-overflow at transport.c:10"],
+    "==7== Invalid read of size 1\n==7==    at 0x10: Inlined (library/core/src/mod.rs:9)\n"
+    "==7==    by 0x10: core::_check(int) (/src/core.cc:5)\n==7== \n"
+    "==7== Process terminating with default action of signal 11 (SIGSEGV)\n"
+    "==7==    at 0x10: core::_check(int) (/src/core.cc:5)\n": ["invalid read at core.cc:5"],
+    "==5==WARNING: MemorySanitizer: use-of-uninitialized-value\n    #0 0x55 in std::vector<float> "
+    "(anonymous namespace)::decode<float>(int) (/src/n+0x12)\n": [
+        "use-of-uninitialized-value in decode"
+    ],
     "==5==ERROR: AddressSanitizer: SEGV on unknown address 0x0 (pc 0x1 bp 0x2 sp 0x3 T0)\n"
     "    #0 0x55  (/src/adapter+0x14c4)\n": ["SEGV at adapter+0x14c4"],
 }
@@ -148,10 +158,10 @@ def test_a_report_is_found_inside_a_flood_which_takes_no_memory():
 
 def test_only_a_report_of_the_last_request_can_have_ended_the_process():
     log = log_of(SHIFT)
-    assert log.report_since_mark().kind == "shift exponent is too large"
+    assert log.last_words().kind == "shift exponent is too large"
     log.mark()
     log.feed(b"more\n", STDERR)
-    assert log.report_since_mark() is None
+    assert log.last_words() is None
 
 
 @pytest.mark.parametrize("opening", ["panic: the cause", "thread 'main' panicked at the cause"])

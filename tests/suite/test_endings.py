@@ -11,10 +11,11 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
-from conformance.model.ending import CLEAN_EXIT, NO_CHECKER_REPORT, CheckerReport, Ending
+from conformance.model.ending import CLEAN_EXIT, NO_CHECKER_REPORT, CheckerReport, ProcessEnding
 from conformance.model.results import CaseResult
 from conformance.runner.judge import Judge
 from conformance.runner.known_failures import updated_text
+from conformance.runner.planning import exit_patience
 from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 from tests.command import A_MUST, A_SHOULD, pytest_session, run_command, script
@@ -109,6 +110,23 @@ def test_an_unclean_exit_is_one_warning(tmp_path, at_exit, diagnosis):
     assert "--strict" in warning["rerun"]
 
 
+@pytest.mark.parametrize(
+    ("lingered", "spun", "patience"),
+    [
+        ("", False, None),
+        ("worker", True, None),
+        ("hello", False, 0.25),
+        ("worker coordinator", True, 0),
+    ],
+)
+def test_only_an_adapter_that_lingers_in_any_role_is_hurried(lingered, spun, patience):
+    endings = [
+        ProcessEnding("port", "", None, True, (), "", was_spinning=spun, origin=it)
+        for it in lingered.split()
+    ]
+    assert exit_patience(endings) == patience
+
+
 @pytest.mark.parametrize("flags", [["-n1"], ["--reuse"]], ids=str)
 def test_a_report_at_the_exit_is_one_cause_that_its_rerun_shows(tmp_path, flags):
     status = "os._exit(23)"
@@ -147,6 +165,13 @@ def test_at_a_huge_count_only_an_abort_is_allowed(tmp_path, kind, status):
     assert run_command(tmp_path, "run", "--python=port:Port", "--case", case).status == status
 
 
+def test_a_listed_report_that_was_not_fatal_excuses_no_crash(tmp_path):
+    (tmp_path / "known.txt").write_text(f"{FINDING}signed-*")
+    flags = ["--case", A_MUST, "--known-failures=known.txt"]
+    finished = run_port(tmp_path, *flags, send=f"say({OVERFLOW!r}); os._exit(3)")
+    assert (finished.status, finished.outcomes[A_MUST]) == (1, "fail")
+
+
 def test_x_stops_at_a_finding_and_lf_meets_it_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TCPREDUCE_CACHE_DIR", str(tmp_path / "cache"))
     stopped = run_port(tmp_path, "-x", "--case=frame.*", **LEAKS_IN_SEND)
@@ -161,7 +186,7 @@ def settled(listed, *findings):
     for case in all_cases():
         judge.conclude(Trial(CaseResult(case, "pass")))
     reports = tuple(CheckerReport("a checker", kind, "", "") for kind in findings)
-    judge.endings.add(Ending("port", "rank 0", 0, True, reports, "", origin=A_MUST))
+    judge.endings.add(ProcessEnding("port", "rank 0", 0, True, reports, "", origin=A_MUST))
     return [it for it in judge.whole_run_results() if it.outcome != "pass"]
 
 
@@ -214,6 +239,11 @@ def test_reports(world):
     world.worker(1, 2).send([1])
     world.recv(0).result()
 
+def test_reports_in_an_unfinished_call(world):
+    world.worker(1, 2)
+    assert world.recv(0).is_waiting()
+    world.worker(1, 2)
+
 def test_reports_late(world):
     world.worker(1, 2)
     world.send(0, [1]).result()
@@ -226,13 +256,13 @@ def test_clean(world):
 def test_a_report_fails_its_own_test_or_else_the_session(tmp_path):
     # The exit ends only once the test has.
     late = "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('over'), True)]"
-    send = f"atexit.register(lambda: {late} and say({LEAK!r}))"
+    send = f"len(arguments[1]) == 1 and atexit.register(lambda: {late} and say({LEAK!r}))"
     write_port(tmp_path, recv=f"say({OVERFLOW!r})", send=send)
     (tmp_path / "test_own.py").write_text(OWN_TESTS + "    open('over', 'w').close()\n")
     flags = ["--tcpreduce-python=port:Port", "--tcpreduce-timeout=60", "--junitxml=out.xml"]
     finished = pytest_session(tmp_path, "-p", "conformance.plugin", *flags)
-    assert (finished.returncode, "2 failed, 2 passed" in finished.stdout) == (1, True)
-    assert "FAILED test_own.py::test_reports - AssertionError: Undefined" in finished.stdout
+    assert (finished.returncode, "3 failed, 2 passed" in finished.stdout) == (1, True)
+    assert "FAILED test_own.py::test_reports - Failed: Undefined" in finished.stdout
     assert "rank 1 of test_own.py::test_reports_late" in (tmp_path / "out.xml").read_text()
 
 

@@ -49,7 +49,7 @@ def test_a_file_that_cannot_be_started_says_why(tmp_path):
 
 def test_a_start_that_takes_longer_than_a_reply_may_is_no_failure(tmp_path):
     slow = script(tmp_path, f"sleep 2; exec {greeting_then(tmp_path, 'echo @ok')}", "slow.sh")
-    assert preflight(from_command([str(slow)]), timeout=1.5).name == "fake"
+    assert preflight(from_command([str(slow)]), timeout=1.5) == "fake"
 
 
 def test_the_command_gives_one_message_and_no_verdict(tmp_path):

@@ -10,7 +10,7 @@ from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.case import Case
-from conformance.model.ending import WHOLE_RUN_CASES, Ending
+from conformance.model.ending import WHOLE_RUN_CASES, ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run, failure_of
 from conformance.runner.ending_judge import EndingJudge
@@ -108,7 +108,7 @@ class Soak:
             world.on_log = lambda lane, line: show_log(f"episode {self._number} {lane}", line)
         return world
 
-    def _rerun_from_the_start(self, endings: Sequence[Ending], failed: Case) -> str:
+    def _rerun_from_the_start(self, endings: Sequence[ProcessEnding], failed: Case) -> str:
         """A process lives through many episodes, and any of them may have done the harm."""
         flags = [f"--seed={self._settings.seed}", *self._extent_flags]
         return self._settings.command_line(

@@ -39,7 +39,7 @@ _VALGRIND_ERRORS = (
 
 @dataclass(frozen=True)
 class Format:
-    # Empty if the heading names it.
+    # Empty for the sanitizers that name themselves in the heading, and then end the process.
     checker: str
     heading: re.Pattern[str]
     # A heading of this form needs no stack.
@@ -68,7 +68,7 @@ _FORMATS = (
 # The first that fits a heading gives its kind. Otherwise the heading's own words do.
 _KINDS = {
     r"(?i)data race|^Conflicting ": RACE,
-    r"^(?:Direct|Indirect) leak| lost in loss record": LEAK,
+    r"^(?:Direct|Indirect) leak|^detected memory leaks| lost in loss record": LEAK,
     r"^attempting double-free": "double-free",
     r"^attempting free": "bad-free",
     r"^requested allocation size|^(?:allocator is )?out of memory|has a fishy": "failed allocation",
@@ -77,6 +77,7 @@ _KINDS = {
     r"^left shift of (?!negative)": "left shift overflow",
     r"^negation of": "negation overflow",
     r"^division of": "division overflow",
+    r" with insufficient space": "access beyond an object",
     r"^load of value": "load of an invalid value",
     r" is outside the range of representable": "float cast overflow",
 }
@@ -111,7 +112,8 @@ def report_of(lines: list[str]) -> CheckerReport | None:
     if form is _UBSAN and not ((source := frame_of(heading["source"])).is_library and stacks):
         place = source.place
     is_abort = bool(_ABORTS.fullmatch(kind) or _NEAR_NULL.search(text))
-    return CheckerReport(form.checker or heading["checker"], kind, place, text, is_abort)
+    is_fatal = (not form.checker and kind != LEAK) or kind == "fatal signal"
+    return CheckerReport(form.checker or heading["checker"], kind, place, text, is_abort, is_fatal)
 
 
 def _kind_of(words: str) -> str:

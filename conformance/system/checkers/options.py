@@ -13,8 +13,10 @@ _SANITIZER_DEFAULTS = {
     "UBSAN_OPTIONS": "print_stacktrace=1",
     "GORACE": "",
 }
-# Otherwise valgrind gives a leak no place, and under -q does not mention it.
-_VALGRIND_DEFAULTS = "--memcheck:leak-check=full --memcheck:show-leak-kinds=definite"
+# Otherwise valgrind gives a leak no place, and shows no folder to tell a library's file by.
+_VALGRIND_DEFAULTS = (
+    "--memcheck:leak-check=full --memcheck:show-leak-kinds=definite --fullpath-after="
+)
 
 
 def with_checker_options(environment: Mapping[str, str]) -> dict[str, str]:
