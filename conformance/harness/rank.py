@@ -63,10 +63,12 @@ class Rank:
 
     @property
     def can_serve(self) -> bool:
-        """False if it has not been greeted, has died or been killed, or has lost its input."""
+        """False if it has not been greeted, has died, or has broken the adapter protocol."""
         process = self.process
         is_over = self._output_ended or process.was_killed or process.exit_status() is not None
-        return bool(process.activity.members) and process.input in process.pipes and not is_over
+        is_garbled = self.output.replies or len(self.output.unfinished) > LONGEST_REPLY
+        has_input = process.input in process.pipes
+        return bool(process.activity.members) and has_input and not (is_over or is_garbled)
 
     def request(self, verb: str, *arguments: int | str | Bits) -> "Call":
         assert self.pending is None, "one request at a time"

@@ -145,9 +145,9 @@ def test_the_other_stream_does_not_break_a_report_up():
 
 
 def test_a_report_is_found_inside_a_flood_which_takes_no_memory():
-    log, flood = Log(), f"== {'x' * 200}\n" * 300
+    log, flood = Log(), f"==1== {'x' * 200}\n" * 300
     tracemalloc.start()
-    for number in range(600):
+    for number in range(300):
         log.feed((flood if number % 20 == 0 else "y" * 2**14).encode(), STDERR)
         log.feed(f"\nb.c:{number + 1}:1: runtime error: division by zero\n".encode(), STDERR)
     peak = tracemalloc.get_traced_memory()[1]

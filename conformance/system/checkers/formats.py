@@ -11,7 +11,16 @@ from conformance.model.ending import LEAK, RACE, CheckerReport
 from conformance.system.checkers.stacks import Stack, frame_of, stacks_in
 
 # Each heading holds one of these. Looking for them is far quicker than trying the headings.
-CLUES = (b"Sanitizer: ", b" leak of ", b": runtime error: ", b"WARNING: DATA RACE", b"== ")
+_CLUES = [
+    re.compile(clue)
+    for clue in (
+        b"Sanitizer: ",
+        b" leak of ",
+        b": runtime error: ",
+        b"DATA RACE",
+        rb"== (?<=\d== )",
+    )
+]
 LAST_LINE = re.compile(r"SUMMARY: \w+Sanitizer|={18}$")
 
 _SHOWN_LINES = 40
@@ -91,6 +100,10 @@ _ABORTS = re.compile(
     r"|SEGV|ABRT|BUS|ILL|TRAP|.*null pointer.*"
 )
 _NEAR_NULL = re.compile(r"== +Address 0x[0-9a-f]{1,3} is not stack'd")
+
+
+def has_clue(text: bytes) -> bool:
+    return any(clue.search(text) for clue in _CLUES)
 
 
 def is_heading(line: str) -> bool:

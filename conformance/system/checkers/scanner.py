@@ -3,7 +3,7 @@
 import re
 
 from conformance.model.ending import LEAK, CheckerReport
-from conformance.system.checkers.formats import CLUES, LAST_LINE, is_heading, report_of
+from conformance.system.checkers.formats import LAST_LINE, has_clue, is_heading, report_of
 
 # Of a longer line, the two ends are kept. A heading may follow text that had no line break.
 _LINE_END = 500
@@ -27,12 +27,12 @@ class Scanner:
     def feed(self, chunk: bytes) -> None:
         text, line_break, unfinished = (self._unfinished + chunk).rpartition(b"\n")
         self._unfinished = _shortened(unfinished)
-        if line_break and (self._lines or any(clue in text for clue in CLUES)):
+        if line_break and (self._lines or has_clue(text)):
             for line in text.split(b"\n"):
-                has_clue = any(clue in line for clue in CLUES)
-                if has_clue or self._lines:
+                may_be_heading = has_clue(line)
+                if may_be_heading or self._lines:
                     plain = _COLOUR.sub(b"", _shortened(line)).decode(errors="backslashreplace")
-                    self._take(plain.rstrip(), has_clue)
+                    self._take(plain.rstrip(), may_be_heading)
 
     def reports(self) -> list[CheckerReport]:
         """One for each finding so far."""
@@ -53,8 +53,8 @@ class Scanner:
         """The last report that began after `mark`."""
         return (self._arriving() if self._began_after_mark else None) or self._latest
 
-    def _take(self, line: str, has_clue: bool) -> None:
-        if has_clue and is_heading(line):
+    def _take(self, line: str, may_be_heading: bool) -> None:
+        if may_be_heading and is_heading(line):
             self._close()
             # What only leaked memory points to is no second leak, unless there is no first.
             if not (self._has_leak and "Indirect leak of" in line):
