@@ -235,8 +235,9 @@ class World:
         return replace(violation, events=tuple(self.recorder.events), log=log)
 
     def log(self) -> str:
-        """An excerpt of each adapter's."""
-        logs = {process.lane: process.log.excerpt() for process in self.processes()}
+        """An excerpt of each adapter's. Those that have died come first."""
+        processes = sorted(self.processes(), key=lambda it: it.was_killed or not it.exit_status())
+        logs = {process.lane: process.log.excerpt() for process in processes}
         return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
 
     def processes(self) -> list[AdapterProcess]:

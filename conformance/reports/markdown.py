@@ -15,7 +15,9 @@ MOST_BYTES = 200_000
 
 _CUT_NOTICE = "_This summary is cut short. The HTML and JSON reports hold every case._"
 _LONGEST_LINE = 500
-_MOST_LINES = 60
+_MOST_ROUNDS = 60
+# Of a failure. The first reach past its transcript, to the start of a crash in its log.
+_FIRST_LINES, _LAST_LINES = 70, 25
 _OPEN_CAUSES = 3
 _MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
 
@@ -60,7 +62,7 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"### {capture.title(world).capitalize()}"
         yield _table(capture.MEMBER_COLUMNS, capture.member_rows(world))
         if world.rounds:
-            yield _table(capture.ROUND_COLUMNS, capture.round_rows(world, _MOST_LINES))
+            yield _table(capture.ROUND_COLUMNS, capture.round_rows(world, _MOST_ROUNDS))
         if words := capture.waiting_words(world):
             yield f"{words.capitalize()}."
     if reasons := summary.unjudged(run):
@@ -137,9 +139,8 @@ def _code(text: str) -> str:
 
 
 def _fenced(lines: list[str]) -> str:
-    if len(lines) > _MOST_LINES:
-        half = _MOST_LINES // 2
-        lines = [*lines[:half], f"({len(lines) - 2 * half} more lines)", *lines[-half:]]
+    if (left_out := len(lines) - _FIRST_LINES - _LAST_LINES) > 0:
+        lines = [*lines[:_FIRST_LINES], f"({left_out} more lines)", *lines[-_LAST_LINES:]]
     text = "\n".join(map(_clipped, lines))
     fence = "`" + max(["``", *re.findall("`+", text)], key=len)
     return f"{fence}text\n{text}\n{fence}"

@@ -172,6 +172,17 @@ def test_a_listed_report_that_was_not_fatal_excuses_no_crash(tmp_path):
     assert (finished.status, finished.outcomes[A_MUST]) == (1, "fail")
 
 
+def test_every_report_has_the_start_of_a_crash_and_its_end(tmp_path):
+    words = "chatter\n" * 500 + "panic: the cause\n" + "a frame\n" * 500 + "the last frame"
+    send = f"len(arguments[1]) > 67 and (say({words!r}), os._exit(2))"
+    reports = {name: tmp_path / name for name in ("json", "junit", "markdown", "html")}
+    flags = [word for name, path in reports.items() for word in (f"--{name}", path)]
+    finished = run_port(tmp_path, "--case=frame.any-length/worker/1-to-70", *flags, send=send)
+    for text in (finished.output, *(path.read_text() for path in reports.values())):
+        assert "panic: the cause" in text
+        assert "the last frame" in text
+
+
 def test_x_stops_at_a_finding_and_lf_meets_it_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TCPREDUCE_CACHE_DIR", str(tmp_path / "cache"))
     stopped = run_port(tmp_path, "-x", "--case=frame.*", **LEAKS_IN_SEND)

@@ -31,7 +31,7 @@ def _in_a_small_folder(tmp_path, monkeypatch):
 def test_a_right_program_passes_in_both_roles():
     run = probed(rounds("half-closes", "1"))
     assert (problems(run), run.exit_status, run.remarks) == ([], 0, [])
-    assert {result.case.role for result in run.results} == {"worker", "coordinator", "world"}
+    assert {result.case.role for result in run.results} == {"worker", "coordinator"}
     assert "sum.rank-order" not in run.unjudged
     assert len({result.case.id for result in run.results}) == len(run.results)
 

@@ -90,8 +90,9 @@ class Probe:
         results = self._run.results
         if findings := self._endings.failures():
             results[:0] = findings
-        elif results:
-            results.append(CaseResult(NO_CHECKER_REPORT, "pass"))
+            return
+        for role in dict.fromkeys(result.case.role for result in results):
+            results.append(CaseResult(replace(NO_CHECKER_REPORT, role=role), "pass"))
 
     def _judge_roles(self) -> None:
         role, length = self._wanted.role, self._wanted.length
