@@ -16,7 +16,8 @@ from conformance.model.ending import (
     ProcessEnding,
 )
 from conformance.model.events import Exited
-from conformance.model.results import CaseResult
+from conformance.model.results import CaseResult, failure_of
+from conformance.model.violation import Check, Kind, Violation
 from conformance.runner.settings import Settings
 
 # From some endings and the case that they fail, the command that meets them again.
@@ -95,7 +96,6 @@ class EndingJudge:
         return replace(
             result,
             outcome="known-failure" if self._settings.lists(case) else "fail",
-            message=f"expected {result.expected}, but {result.seen}",
             at_fault=sorted(sightings.implementations) if is_mixed else [],
             rerun=first.rerun or self._rerun(sightings.examples, case),
             met_in=tuple(example.origin for example in sightings.examples),
@@ -104,25 +104,16 @@ class EndingJudge:
 
 
 def _of_report(report: CheckerReport, sightings: _Sightings) -> CaseResult:
-    return CaseResult(
-        report.case,
-        "fail",
-        kind="wrong",
-        expected="no report from a checker",
-        seen=f"{report.checker} reported this {sightings.where}",
-        diagnosis=report.finding,
-        log=report.text,
-    )
+    expected, seen = "no report from a checker", f"{report.checker} reported this {sightings.where}"
+    violation = Violation(Check.ALIVE, "wrong", expected, seen, log=report.text)
+    return replace(failure_of(report.case, violation), diagnosis=report.finding)
 
 
 def _of_exit(first: ProcessEnding, sightings: _Sightings) -> CaseResult:
     exited, lingered = Exited(first.lane, first.status), first.status is None
-    return CaseResult(
-        CLEAN_EXIT,
-        "fail",
-        kind="hang" if lingered else "crash" if exited.signal else "wrong",
-        expected="an exit with status 0 after `close` and the end of the input",
-        seen=f"it {'had to be killed' if lingered else exited} {sightings.where}",
-        diagnosis=_LINGERS if lingered else f"the adapter {exited} at the end of its input",
-        log=first.log,
-    )
+    kind: Kind = "hang" if lingered else "crash" if exited.signal else "wrong"
+    expected = "an exit with status 0 after `close` and the end of the input"
+    seen = f"it {'had to be killed' if lingered else exited} {sightings.where}"
+    violation = Violation(Check.END, kind, expected, seen, log=first.log)
+    diagnosis = _LINGERS if lingered else f"the adapter {exited} at the end of its input"
+    return replace(failure_of(CLEAN_EXIT, violation), diagnosis=diagnosis)

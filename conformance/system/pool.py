@@ -21,13 +21,13 @@ class Pool:
         self.limits_memory = False
         # The most cases that one of its processes had passed before it came here.
         self.earlier_cases = 0
-        self._running: dict[AdapterProcess, Implementation] = {}
+        self._running: list[AdapterProcess] = []
         self._idle: list[AdapterProcess] = []
 
     def acquire(self, implementation: Implementation) -> AdapterProcess:
         """An idle process of this implementation, a spare one, or else a new one."""
         for process in self._idle:
-            if self._running[process] == implementation:
+            if process.implementation == implementation:
                 self._idle.remove(process)
                 return process
         spare = (
@@ -35,7 +35,7 @@ class Pool:
         )
         process = spare or AdapterProcess(implementation)
         self.earlier_cases = max(self.earlier_cases, process.cases_passed)
-        self._running[process] = implementation
+        self._running.append(process)
         return process
 
     def release(self, process: AdapterProcess) -> None:
@@ -43,16 +43,16 @@ class Pool:
         self._idle.append(process)
 
     def can_pass_on(self, process: AdapterProcess) -> bool:
-        is_wanted = self.spares is not None and self._running[process].reuse
+        is_wanted = self.spares is not None and process.implementation.reuse
         # A checker's report is told as its process ends, and must be put down to this case.
         return is_wanted and self.is_idle(process) and not (process.is_spent or process.reports())
 
     def pass_on(self, process: AdapterProcess) -> None:
         """Leave it for a later case."""
         assert self.spares is not None
-        self._idle.remove(process)
+        self._forget(process)
         process.cases_passed += 1
-        self.spares.keep(self._running.pop(process), process)
+        self.spares.keep(process)
 
     def is_idle(self, process: AdapterProcess) -> bool:
         return process in self._idle
@@ -92,5 +92,5 @@ class Pool:
                 process.kill()
 
     def _forget(self, process: AdapterProcess) -> None:
-        del self._running[process]
+        self._running.remove(process)
         self._idle = [idle for idle in self._idle if idle is not process]

@@ -15,7 +15,6 @@ _LONGEST_WAIT = 24
 
 @dataclass
 class _Spare:
-    implementation: Implementation
     process: AdapterProcess
     arrival: int
 
@@ -32,15 +31,16 @@ class Spares:
         """The one that has served most, since it is the warmest. A memory limit is permanent."""
         with self._lock:
             for it in reversed(self._waiting):
-                if (it.implementation, it.process.has_memory_limit) == (implementation, limited):
+                process = it.process
+                if (process.implementation, process.has_memory_limit) == (implementation, limited):
                     self._waiting.remove(it)
-                    return it.process
+                    return process
         return None
 
-    def keep(self, implementation: Implementation, process: AdapterProcess) -> None:
+    def keep(self, process: AdapterProcess) -> None:
         with self._lock:
             self._arrivals += 1
-            self._waiting.append(_Spare(implementation, process, self._arrivals))
+            self._waiting.append(_Spare(process, self._arrivals))
             self._waiting.sort(key=lambda it: it.process.cases_passed)
             surplus = []
             for it in list(self._waiting):

@@ -11,10 +11,14 @@ def test_the_warmest_are_kept_until_no_case_needs_them(monkeypatch):
         "conformance.system.spares.retire", lambda it, is_due: retired.append(it.cases_passed)
     )
     for cases_passed in range(10):
-        spares.keep("port", SimpleNamespace(cases_passed=cases_passed, has_memory_limit=False))
+        spares.keep(
+            SimpleNamespace(
+                implementation="port", cases_passed=cases_passed, has_memory_limit=False
+            )
+        )
     assert retired == [0, 1]
     for _ in range(30):
         warmest = spares.take("port", limited=False)
         assert warmest.cases_passed == 9
-        spares.keep("port", warmest)
+        spares.keep(warmest)
     assert retired == list(range(9))
