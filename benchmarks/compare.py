@@ -11,13 +11,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from conformance.cli.bench import add_measuring_options, check_timings_file, write_timings
+from conformance.config.file import from_command
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import require_tool, run_tool
 from conformance.model.errors import NoVerdictError
 from conformance.model.measurement import Measurement
 from conformance.reports import timings
-from conformance.runner.bench import Contender, Sample, joined, measure
-from conformance.runner.config import from_command
+from conformance.tools.bench import Contender, Sample, joined, measure
 
 HERE = Path(__file__).parent
 TIMEOUT = 120

@@ -7,18 +7,18 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.config import options
+from conformance.config.file import from_class, from_command, load_config
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.reports.escaping import printable, say
-from conformance.runner import options
 from conformance.runner.collection import SHARED, CaseItem
-from conformance.runner.config import from_class, from_command, load_config
 from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, make_plan, settings_from
-from conformance.runner.settings import Settings
 from conformance.testing import world as own_world
 from conformance.testing.checkers import CheckerWatch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from conformance.model.results import Run
-from conformance.runner.probe.session import Probe, Wanted
+from conformance.tools.probe.session import Probe, Wanted
 
 PROGRAMS = Path(__file__).parent / "programs"
 # Compiling it at each start would take as long as the rest of the start.

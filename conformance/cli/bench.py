@@ -8,17 +8,17 @@ from pathlib import Path
 from conformance.cli.choosing import add_choice_options, choose_many
 from conformance.cli.output_kinds import TIMINGS
 from conformance.cli.outputs import require_replaceable, require_writable, write_output
+from conformance.config.options import positive_seconds
 from conformance.implementations.builtin import prepare
 from conformance.model.measurement import Measurement
 from conformance.reports import timings
 from conformance.reports.escaping import say
 from conformance.reports.summary import source_lines
-from conformance.runner.bench import joined, measure
-from conformance.runner.options import positive_seconds
 from conformance.runner.planning import require_use_of, timeout_for
 from conformance.runner.preflight import preflight
 from conformance.spec.rules import MAX_WORLD_SIZE
 from conformance.system.versions import platform_words, suite_version
+from conformance.tools.bench import joined, measure
 
 _SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}

@@ -3,12 +3,12 @@
 import argparse
 
 from conformance.cli.ignored import warn_of_repeats
+from conformance.config.file import from_class, from_command, load_config
+from conformance.config.options import CHOOSING, declare
 from conformance.implementations.builtin import BUILT_IN, prepare
 from conformance.implementations.cache import Announce
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.runner.config import from_class, from_command, load_config
-from conformance.runner.options import CHOOSING, declare
 
 COMMAND_NAME = "command"
 DEFAULT_HELP = "default: the one that is configured, or else the reference"

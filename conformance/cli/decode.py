@@ -11,11 +11,11 @@ from importlib.resources import files
 from pathlib import Path
 
 from conformance.cli.reporting import add_report_options, check_outputs, reported
+from conformance.config.options import JUDGING, declare, whole_number
 from conformance.model.errors import NoVerdictError
 from conformance.network.capture.packets import require_within_limit
 from conformance.reports.terminal import Terminal
-from conformance.runner.decode.session import Decoding
-from conformance.runner.options import JUDGING, declare, whole_number
+from conformance.tools.decode.session import Decoding
 
 _SECONDS_BETWEEN_LINES = 5
 _STANDARD_INPUT = Path("-")

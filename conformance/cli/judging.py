@@ -10,15 +10,15 @@ from pathlib import Path
 from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_many, choose_one
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.cli.rewriting import ListRewriter
+from conformance.config.options import JUDGING, PYTHON, add_log_option, declare
+from conformance.config.settings import Settings
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.last_failed import LastFailed
-from conformance.runner.options import JUDGING, PYTHON, add_log_option, declare
 from conformance.runner.planning import cases_of, make_plan, settings_from
-from conformance.runner.settings import Settings
 from conformance.system.limits import require_descriptors_for_whole_run
 
 

@@ -7,9 +7,9 @@ from multiprocessing import get_context
 
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.errors import NoVerdictError, did_you_mean
-from conformance.runner.scoring import Score, score, shortfalls
 from conformance.system.cores import useful_workers
 from conformance.system.processes import exit_with_parent
+from conformance.tools.scoring import Score, score, shortfalls
 
 # One mutant in this many meets the whole suite by default. Its name decides which.
 _SAMPLED = 16

@@ -11,8 +11,8 @@ from itertools import combinations
 from pathlib import Path
 
 from conformance.cli.output_kinds import Kind
+from conformance.config.textfile import read_text
 from conformance.model.errors import NoVerdictError
-from conformance.runner.textfile import read_text
 
 # Several times the size of the largest report.
 _LARGEST_OUTPUT = 2**27

@@ -5,9 +5,7 @@ import shlex
 import sys
 
 from conformance.cli.reporting import add_report_options, check_outputs, reported
-from conformance.model.case import BOTH
-from conformance.reports.terminal import Terminal
-from conformance.runner.options import (
+from conformance.config.options import (
     CHOOSING,
     DEFAULT_TIMEOUT,
     JUDGING,
@@ -15,8 +13,10 @@ from conformance.runner.options import (
     declare,
     whole_number,
 )
-from conformance.runner.probe.script import LONGEST_ROUND
-from conformance.runner.probe.session import Probe, Wanted
+from conformance.model.case import BOTH
+from conformance.reports.terminal import Terminal
+from conformance.tools.probe.script import LONGEST_ROUND
+from conformance.tools.probe.session import Probe, Wanted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -41,8 +41,8 @@ def _require_no_name_taken_for_a_file(options: argparse.Namespace, paths: dict[s
     if options.names or options.adapter or getattr(options, "python", None) or not paths:
         return
     # Here, since `decode` needs neither.
+    from conformance.config.file import load_config
     from conformance.implementations.builtin import BUILT_IN
-    from conformance.runner.config import load_config
 
     configured: Collection[str] = ()
     # The run itself tells of a bad configuration, and one that is a pipe can be read only once.

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from conformance.cases.registry import all_cases
 from conformance.cli.outputs import is_stored, write_text
+from conformance.config import known_failures
+from conformance.config.file import load_config
+from conformance.config.settings import Settings
+from conformance.config.textfile import read_text
 from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.model.results import CaseResult
-from conformance.runner import known_failures
-from conformance.runner.config import load_config
 from conformance.runner.planning import cases_of
-from conformance.runner.settings import Settings
-from conformance.runner.textfile import read_text
 
 _INTEROP = "interop"
 _THOROUGH = " --thorough"

@@ -12,12 +12,12 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_named
 from conformance.cli.reporting import add_report_options, check_outputs, reported
+from conformance.config.options import JUDGING, add_log_option, declare
 from conformance.model.errors import NoVerdictError
 from conformance.reports.summary import gating_words
 from conformance.reports.terminal import Terminal
-from conformance.runner.options import JUDGING, add_log_option, declare
 from conformance.runner.planning import make_plan, settings_from
-from conformance.runner.soak.session import Soak
+from conformance.tools.soak.session import Soak
 
 _DEFAULT_SECONDS = 60
 _LINES_OF_PROGRESS = 6

@@ -1,1 +1,1 @@
-"""From a request to a finished run: configuration, planning and judging."""
+"""From a plan to a finished run: the cases as pytest items, the background and the judge."""

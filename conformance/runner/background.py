@@ -13,12 +13,12 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.cases.registry import is_hold
+from conformance.config.settings import Settings
 from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
 from conformance.runner.channels import packed, tell, unpacked
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 
 # The path is not passed in PYTHONPATH, which the adapters would inherit.

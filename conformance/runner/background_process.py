@@ -10,12 +10,12 @@ from functools import partial
 from itertools import filterfalse
 
 from conformance.cases.registry import all_cases, is_hold
+from conformance.config.settings import Settings
 from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
 from conformance.runner.channels import packed
 from conformance.runner.judge import Judge
 from conformance.runner.overlap import Overlap, Turn
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
 from conformance.spec.rules import MAX_WORLD_SIZE, RULES

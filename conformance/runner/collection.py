@@ -14,6 +14,7 @@ import pytest
 
 from conformance.cases.order import running_order
 from conformance.cases.registry import cases_of_test, is_hold
+from conformance.config.settings import Settings
 from conformance.implementations.builtin import prepare
 from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
@@ -22,9 +23,8 @@ from conformance.reports.escaping import printable, say
 from conformance.runner.background import BackgroundTrials, for_the_background
 from conformance.runner.channels import packed, tell
 from conformance.runner.hang_budget import HangBudget
-from conformance.runner.interop import scenarios
+from conformance.runner.interop import rounds
 from conformance.runner.interop.pairings import interop_cases
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
 from conformance.system.exits import await_exits
@@ -135,7 +135,7 @@ def pytest_pycollect_makeitem(
     collector: pytest.Module | pytest.Class, name: str, obj: object
 ) -> list[CaseItem] | None:
     settings = collector.config.stash[SHARED].settings
-    if settings.interop and obj is scenarios.play:
+    if settings.interop and obj is rounds.play:
         cases = interop_cases([it.name for it in settings.implementations])
     elif not (cases := cases_of_test(obj)):
         return None

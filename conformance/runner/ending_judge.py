@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from conformance.config.settings import Settings
 from conformance.model.case import Case
 from conformance.model.ending import (
     CLEAN_EXIT,
@@ -18,7 +19,6 @@ from conformance.model.ending import (
 from conformance.model.events import Exited
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import Check, Kind, Violation
-from conformance.runner.settings import Settings
 
 # From some endings and the case that they fail, the command that meets them again.
 Rerun = Callable[[Sequence[ProcessEnding], Case], str]

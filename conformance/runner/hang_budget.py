@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from conformance.config.settings import Settings
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.runner.channels import tell
-from conformance.runner.settings import Settings
 
 # In timeouts: first the cases like those that hung are left out, and then all of them.
 _SIMILAR_LEFT_OUT_AFTER = 4

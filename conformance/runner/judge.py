@@ -9,6 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from conformance.config.known_failures import vanished_findings
+from conformance.config.settings import Settings
 from conformance.diagnosis.diagnose import diagnose, diagnose_without_experiments
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments
@@ -25,9 +27,7 @@ from conformance.model.violation import Violation
 from conformance.runner.ending_judge import EndingJudge
 from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop.blame import Blame
-from conformance.runner.known_failures import vanished_findings
 from conformance.runner.planning import cases_of
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial, passed_though_listed
 from conformance.system.spares import Spares
 

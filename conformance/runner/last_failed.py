@@ -6,11 +6,11 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from conformance.config.settings import Settings
 from conformance.implementations.cache import Announce, cache_folder
 from conformance.model.results import CaseResult
 from conformance.reports.summary import count_of_cases
 from conformance.runner.planning import cases_of
-from conformance.runner.settings import Settings
 
 
 @dataclass(frozen=True)

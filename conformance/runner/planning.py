@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from conformance.cases.registry import all_cases
+from conformance.config.known_failures import read_globs, require_match
+from conformance.config.options import DEFAULT_TIMEOUT
+from conformance.config.settings import Settings
 from conformance.implementations.builtin import prepare
 from conformance.implementations.cache import Announce
 from conformance.model.case import BOTH, Case
@@ -14,10 +17,7 @@ from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 from conformance.runner.delays import Delays, measure_delays
 from conformance.runner.interop.pairings import interop_cases
-from conformance.runner.known_failures import read_globs, require_match
-from conformance.runner.options import DEFAULT_TIMEOUT
 from conformance.runner.preflight import preflight, require_start
-from conformance.runner.settings import Settings
 from conformance.system.exits import BRIEF_PATIENCE, await_exits
 from conformance.system.limits import require_descriptors, task_shortage
 

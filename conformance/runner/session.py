@@ -67,7 +67,7 @@ class _Listener:
 
 def run_session(plan: Plan, judge: Judge, flags: list[str]) -> None:
     listener, output = _Listener(plan, judge), io.StringIO()
-    cases = "conformance.runner.interop.scenarios" if plan.settings.interop else "conformance.cases"
+    cases = "conformance.runner.interop.rounds" if plan.settings.interop else "conformance.cases"
     measuring = coverage_variables()
     with (
         tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,

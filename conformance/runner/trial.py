@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from conformance.cases.registry import body_of
+from conformance.config.settings import Settings
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import Case
@@ -17,8 +18,7 @@ from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import CannotRunHere, Violation
 from conformance.reports.summary import count_of_cases
-from conformance.runner.interop.scenarios import play
-from conformance.runner.settings import Settings
+from conformance.runner.interop.rounds import play
 from conformance.system.limits import HostLimitError, limit_behind, task_shortage
 
 ONLY_WHEN_REUSED = "it fails only in a reused process, and passes in a fresh one"

@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
 from conformance.reports.escaping import printable
-from conformance.runner.settings import Settings
 from conformance.system.spares import Spares
 
 # A heap that other cases have grown would hide the faults that these look for.

@@ -5,13 +5,13 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from conformance.config.settings import Settings
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.results import Run
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
-from conformance.runner.scoring import score
-from conformance.runner.settings import Settings
 from conformance.spec.rules import RULES
+from conformance.tools.scoring import score
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -10,8 +10,8 @@ import pytest
 from conformance.implementations.rust_source import published_source
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
-from conformance.runner.probe import script
 from conformance.spec.rules import RULES
+from conformance.tools.probe import script
 from tests.command import ROOT, run_command
 from tests.probing import (
     BRIEF,

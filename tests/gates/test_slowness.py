@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.config.settings import Settings
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.results import Run
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
-from conformance.runner.settings import Settings
 
 DELAY = "0.06"
 # Faults that show only if the port has got to a certain point before the suite goes on.

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.settings import Settings
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.runner.background import BackgroundProcess, for_the_background
-from conformance.runner.settings import Settings
 from tests.command import A_MUST, A_SHOULD, COMMAND, run_command, script
 from tests.suite.test_cleanup import wait_for
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from conformance.model.measurement import Measurement
-from conformance.runner.bench import Sample, expected_checksum, measure
+from conformance.tools.bench import Sample, expected_checksum, measure
 from tests.command import greeting_then, run_command
 
 QUICK = ["--turns=2", "--turn-seconds=0.001", "--json=times.json"]

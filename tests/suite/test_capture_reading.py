@@ -17,7 +17,7 @@ from conformance.network.capture.layers import Layers
 from conformance.network.capture.reassembly import Reassembly
 from conformance.network.capture.segments import plain_segment
 from conformance.reports.formats import RENDERERS
-from conformance.runner.decode import connections
+from conformance.tools.decode import connections
 from tests.suite.fixtures import captures
 from tests.suite.fixtures.captures import (
     PORT,

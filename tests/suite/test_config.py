@@ -4,9 +4,9 @@ from argparse import Namespace
 import pytest
 
 from conformance.cli.choosing import choose_one
+from conformance.config.file import load_config
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
-from conformance.runner.config import load_config
 from tests.command import A_SHOULD, mutant_command, refusal_of, run_command
 
 SAMPLE = """\

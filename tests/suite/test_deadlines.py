@@ -7,12 +7,12 @@ import pytest
 
 from conformance.cases.deadlines import nudging
 from conformance.cases.registry import all_cases, body_of
+from conformance.config.file import from_command
+from conformance.config.settings import Settings
 from conformance.harness.rank import Call
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.implementations.mutants.registry import all_mutants
-from conformance.runner.config import from_command
-from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial, try_case
 
 CASES = {case.id: case for case in all_cases()}

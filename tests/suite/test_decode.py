@@ -13,9 +13,9 @@ from conformance.diagnosis.causes.mistakes import COUNTS, RANKS, VALUES
 from conformance.network.capture.packets import MAX_CAPTURE_BYTES
 from conformance.reports import capture as views
 from conformance.reports.summary import tally_words
-from conformance.runner.decode import world as worlds
 from conformance.spec.arrays import bits, noise
 from conformance.spec.oracle import frame, u32
+from conformance.tools.decode import world as worlds
 from tests.command import COMMAND, refusal_of, run_command
 from tests.suite.fixtures.captures import (
     ETHERNET,

@@ -8,6 +8,7 @@ import pytest
 
 from conformance.cases.registry import all_cases
 from conformance.cases.samples import STRAYS
+from conformance.config.settings import Settings
 from conformance.diagnosis.diagnose import diagnose
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments, OutOfTimeError
@@ -22,7 +23,6 @@ from conformance.reports.terminal import Terminal
 from conformance.runner import judge
 from conformance.runner.execution import Scheduling, execute, in_order_of_blame
 from conformance.runner.planning import make_plan
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 from conformance.spec.rules import RULES
 from tests.command import run_command

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.file import from_command
+from conformance.config.settings import Settings
 from conformance.harness.output import Output
 from conformance.implementations.cache import CACHE_VARIABLE
 from conformance.model.results import CaseResult
-from conformance.runner.config import from_command
 from conformance.runner.last_failed import LastFailed
-from conformance.runner.settings import Settings
 from conformance.system.log import Log
 from tests.command import A_MUST, A_SHOULD, COMMAND, mutant_command, run_command, script
 

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.known_failures import updated_text
+from conformance.config.settings import Settings
 from conformance.model.ending import CLEAN_EXIT, NO_CHECKER_REPORT, CheckerReport, ProcessEnding
 from conformance.model.results import CaseResult
 from conformance.runner.judge import Judge
-from conformance.runner.known_failures import updated_text
 from conformance.runner.planning import exit_patience
-from conformance.runner.settings import Settings
 from conformance.runner.trial import Trial
 from tests.command import A_MUST, A_SHOULD, pytest_session, run_command, script
 from tests.probing import rounds

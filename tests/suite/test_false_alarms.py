@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.file import from_command
+from conformance.config.settings import Settings
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.errors import NoVerdictError
-from conformance.runner.config import from_command
 from conformance.runner.planning import make_plan
-from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial
 from conformance.system import activity, leases, limits, reaper
 from tests.command import A_MUST, COMMAND, greeting_then, mutant_command, refusal_of, run_command

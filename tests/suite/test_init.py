@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 from conformance.cli import main
+from conformance.config.file import load_config
 from conformance.implementations.builtin import SOURCES, prepare
 from conformance.implementations.cache import run_tool
 from conformance.implementations.starters.python.adapter import spell
-from conformance.runner.config import load_config
 from tests.command import A_MUST, run_command
 from tests.support import require_program
 

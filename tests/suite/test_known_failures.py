@@ -3,13 +3,13 @@ import shlex
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.known_failures import read_globs, updated_text
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
-from conformance.runner.known_failures import read_globs, updated_text
-from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial
 from tests.command import A_MUST, A_SHOULD, run_command
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from conformance.cli.rewriting import ListRewriter
+from conformance.config.file import from_command, load_config
+from conformance.config.settings import Settings
 from conformance.model.implementation import Implementation
 from conformance.model.results import CaseResult
-from conformance.runner.config import from_command, load_config
 from conformance.runner.planning import cases_of
-from conformance.runner.settings import Settings
 from tests.command import refusal_of
 
 CONFIG = """

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
+from conformance.config.file import from_command
 from conformance.model.errors import NoVerdictError
-from conformance.runner.config import from_command
 from conformance.runner.preflight import preflight
 from tests.command import greeting_then, run_command, script
 

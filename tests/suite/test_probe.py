@@ -11,7 +11,7 @@ import pytest
 
 from conformance.model.errors import NoVerdictError
 from conformance.model.violation import Check, Violation
-from conformance.runner.probe.trials import Unsettled, settle
+from conformance.tools.probe.trials import Unsettled, settle
 from tests.command import run_command
 from tests.probing import (
     COORDINATOR,

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.config.file import from_class, load_config
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.python_bugs import find_bug
 from conformance.model.errors import NoVerdictError
 from conformance.model.violation import ViolationError
-from conformance.runner.config import from_class, load_config
 from conformance.runner.preflight import preflight
 from conformance.spec.arrays import bits
 from tests.command import A_MUST, run_command

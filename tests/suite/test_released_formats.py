@@ -13,10 +13,10 @@ import pytest
 
 from conformance.cases.registry import all_cases
 from conformance.cli.rewriting import ListRewriter
+from conformance.config.file import load_config
+from conformance.config.known_failures import read_globs
+from conformance.config.settings import Settings
 from conformance.model.results import CaseResult
-from conformance.runner.config import load_config
-from conformance.runner.known_failures import read_globs
-from conformance.runner.settings import Settings
 from tests.command import run_command
 
 FIXTURES = Path(__file__).parent / "fixtures"

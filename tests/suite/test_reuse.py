@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.settings import Settings
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.implementations.builtin import REFERENCE
-from conformance.runner.settings import Settings
 from conformance.runner.trial import ONLY_WHEN_REUSED, run_trial
 from conformance.runner.worlds import world_for
 from conformance.system.exits import await_exits

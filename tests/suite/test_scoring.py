@@ -8,8 +8,8 @@ from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.runner import judge
-from conformance.runner.scoring import Score, score, shortfalls
 from conformance.spec.rules import RULES
+from conformance.tools.scoring import Score, score, shortfalls
 from tests.command import run_command
 
 FAULTS = [mutant for mutant in all_mutants().values() if mutant.rule]

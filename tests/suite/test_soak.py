@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.results import Run
-from conformance.runner.settings import Settings
-from conformance.runner.soak import session
-from conformance.runner.soak.findings import examine
-from conformance.runner.soak.history import Failure, History
-from conformance.runner.soak.schedule import FATAL, FAULTS, Episode, Fault, Step, generate
-from conformance.runner.soak.shrink import shrink
+from conformance.tools.soak import session
+from conformance.tools.soak.findings import examine
+from conformance.tools.soak.history import Failure, History
+from conformance.tools.soak.schedule import FATAL, FAULTS, Episode, Fault, Step, generate
+from conformance.tools.soak.shrink import shrink
 from tests.suite import soak_ports
 
 UP, DOWN = (1, True), (1, False)

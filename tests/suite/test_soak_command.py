@@ -20,7 +20,7 @@ SCHEMA = json.loads((ROOT / "conformance/reports/report.schema.json").read_text(
 # The command, but a busy machine cannot cut its search for a shorter history short.
 UNHURRIED = """
 from conformance.cli import main
-from conformance.runner.soak import session
+from conformance.tools.soak import session
 
 session._SHRINK_SECONDS = 120
 raise SystemExit(main())

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from conformance.config.textfile import MOST_BYTES, parse_toml, read_text
 from conformance.model.errors import NoVerdictError
-from conformance.runner.textfile import MOST_BYTES, parse_toml, read_text
 from tests.command import ROOT
 
 EXCESSES = {

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from conformance.cases.registry import all_cases
+from conformance.config.file import from_command
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.model.results import CaseResult, Run
-from conformance.runner.config import from_command
-from conformance.runner.settings import Settings
 from conformance.runner.trial import run_trial, try_case
 from conformance.runner.worlds import world_for
 from tests.command import A_MUST, A_SHOULD, greeting_then, refusal_of, run_command

@@ -13,9 +13,9 @@ import pytest
 from conformance.cli.outputs import write_text
 from conformance.cli.reporting import reported
 from conformance.cli.rewriting import ListRewriter
+from conformance.config.settings import Settings
 from conformance.model.errors import NoVerdictError
 from conformance.reports.terminal import Terminal
-from conformance.runner.settings import Settings
 from tests.suite.fixtures.report_runs import result, run_of
 
 

@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.case import Case
-from conformance.runner.interop.scenarios import SCENARIOS, members_of
-from conformance.runner.settings import Settings
+from conformance.runner.interop.rounds import SCENARIOS, members_of
 
 
 class Blame:

@@ -1,0 +1,1 @@
+"""Scenarios: the notation, the protocol's model, the interpreter, the shrinker and generators."""

@@ -1,0 +1,1 @@
+"""The commands beside `run` and `interop`: soak, probe, decode, bench and mutants."""

@@ -1,0 +1,75 @@
+"""Something that went wrong in a capture, and the events that show it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from conformance.diagnosis.causes.bursts import Burst
+from conformance.model.case import Case
+from conformance.model.events import Event, WrongByte, Wrote
+from conformance.model.results import CaseResult, failure_of
+from conformance.model.violation import Check, Violation
+from conformance.spec.arrays import show
+from conformance.spec.decoder import HEADER_BYTES
+from conformance.spec.rules import RULES, Rule
+from conformance.tools.decode.streams import Sent
+
+_SHOWN_BYTES = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: Rule
+    time: float
+    # Those that it points to.
+    ranks: list[int]
+    expected: str
+    seen: str
+    events: Iterable[Event]
+    diagnosis: str | None = None
+    # False if it is a fault only on an assumption, such as that the frames were a round.
+    is_certain: bool = True
+    # Whether it rests on the order of events on different connections.
+    needs_clock: bool = False
+
+    @property
+    def title(self) -> str:
+        return self.diagnosis or self.seen
+
+    def as_result(self, port: int) -> CaseResult:
+        seen = f"{self.seen}, at {self.time:.3f} s on port {port}"
+        events = sorted(self.events, key=lambda event: event.time)
+        violation = Violation(Check.FRAME, "wrong", self.expected, seen, events=tuple(events))
+        return replace(
+            failure_of(case_of(self.rule.id), violation),
+            diagnosis=self.diagnosis,
+            at_fault=[lane(rank) for rank in self.ranks],
+            is_uncertain=not self.is_certain,
+        )
+
+
+def case_of(rule_id: str) -> Case:
+    return Case(RULES[rule_id], "capture", "traffic")
+
+
+def lane(rank: int) -> str:
+    return f"rank {rank}"
+
+
+def frame_event(sender: int, receiver: int, frame: Sent) -> Event:
+    meaning = f"to rank {receiver}: count {frame.length}, {show(frame.first_values, frame.length)}"
+    size = HEADER_BYTES + 4 * frame.length
+    return Wrote(lane(sender), frame.start, size, meaning, time=frame.began)
+
+
+def burst_events(
+    sender: int, receiver: int, burst: Burst, time: float, due: bytes = b"", meaning: str = ""
+) -> list[Event]:
+    """With the first byte that differs from `due` marked, if one does."""
+    what = f"{burst.size:,} bytes to rank {receiver}"
+    events: list[Event] = [Wrote(lane(sender), burst.start, burst.size, what, time=time)]
+    pairs = enumerate(zip(due, burst.start, strict=False))
+    if (at := next((at for at, (a, b) in pairs if a != b), None)) is not None:
+        remark = f"byte {at} should be {due[at]:02x} ({meaning})"
+        window = burst.start[:_SHOWN_BYTES]
+        events.append(WrongByte(lane(receiver), window, 0, at, remark, time=time))
+    return events

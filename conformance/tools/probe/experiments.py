@@ -1,0 +1,122 @@
+"""Further runs that explain a failure, such as runs with a wrong encoding on purpose."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from conformance.diagnosis.cause import Diagnosis
+from conformance.diagnosis.causes.bursts import SWAPPED_VALUES
+from conformance.diagnosis.causes.encodings import TRIED
+from conformance.diagnosis.causes.mistakes import (
+    COUNTS,
+    RANKS,
+    VALUES,
+    of_count,
+    of_rank,
+    of_values,
+)
+from conformance.harness.program_world import ProgramWorld
+from conformance.model.violation import Check, fail
+from conformance.spec.arrays import Bits, noise
+from conformance.spec.decoder import HEADER_BYTES
+from conformance.spec.oracle import frame, u32
+from conformance.tools.probe import sums
+from conformance.tools.probe.as_coordinator import Coordinator
+from conformance.tools.probe.as_worker import start_worker
+from conformance.tools.probe.script import Script
+from conformance.tools.probe.trials import makes_the_difference, survives
+
+# Most guesses are wrong, and a wrong one may be a hang.
+_WAIT_SCALE = 0.1
+
+FrameEncoding = Callable[[Bits], bytes]
+
+
+def misread_by_worker(world: ProgramWorld, script: Script) -> Diagnosis | None:
+    """For a worker that stopped at its first result with elements."""
+
+    def goes_on(encode: FrameEncoding) -> None:
+        worker = start_worker(world)
+        length = len(worker.reach(script, script.first))
+        world.loop.wait_scale = _WAIT_SCALE
+        worker.peer.write(encode(noise(length, 0)))
+        worker.go_on("a result")
+
+    right = partial(goes_on, frame)
+    if len(script) != script.first + 1 or survives(world, right):
+        return None
+    for cause, encode in _frames():
+        if makes_the_difference(world, partial(goes_on, encode), right):
+            return cause
+    return None
+
+
+def misread_by_coordinator(world: ProgramWorld, length: int) -> Diagnosis | None:
+    """For a coordinator that did not answer its first frame."""
+
+    def answers(announcement: bytes, encode: FrameEncoding) -> None:
+        it = Coordinator(world)
+        world.loop.wait_scale = _WAIT_SCALE
+        it.peer.write(announcement + encode(noise(length, 0)))
+        least = HEADER_BYTES + 2 * length
+        world.loop.wait(lambda: len(it.peer.inbox) >= least or it.peer.ended)
+        if len(it.peer.inbox) < least:
+            fail(Check.SUCCESS, "error", "a result", "none came")
+
+    guesses = [(it, u32(1), encode) for it, encode in _frames()]
+    for mistake in filter(TRIED.__contains__, RANKS):
+        cause = of_rank(mistake)
+        guesses.append((cause, RANKS[mistake](1), frame))
+        if mistake in COUNTS:
+            guesses.append((cause, RANKS[mistake](1), partial(_with_count, mistake)))
+    right = partial(answers, u32(1), frame)
+    if survives(world, right):
+        return None
+    for cause, announcement, encode in guesses:
+        if makes_the_difference(world, partial(answers, announcement, encode), right):
+            return cause
+    return None
+
+
+def swaps_values(world: ProgramWorld, script: Script) -> Diagnosis | None:
+    """Whether the coordinator reads or writes its values big-endian."""
+    # With its bytes reversed, each of these is next to nothing.
+    large = sums.huge(len(script.frame(script.longest)), 1) & np.uint32(0xFFFFFF00) | np.uint32(5)
+
+    def shows(sent: Bits, *signs: Bits) -> None:
+        result = sums.result_of(world, script, sent[None])
+        if not any(np.array_equal(result, it) for it in signs):
+            fail(Check.VALUES, "wrong", "a sign of it", "there is none")
+
+    swapped = large.byteswap()
+    is_swapped = survives(world, partial(shows, large, swapped)) or makes_the_difference(
+        world, partial(shows, swapped, large, swapped), partial(shows, large, large)
+    )
+    return SWAPPED_VALUES if is_swapped else None
+
+
+def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
+    """Whether large results in the rounds before `end` make a worker stop or grow."""
+
+    def stays_calm() -> None:
+        worker = start_worker(world)
+        values = worker.reach(script, 0)
+        for index in range(end):
+            worker.peer.send_frame(sums.huge(len(values), index))
+            values = worker.expect_frame("a large result")
+            if not sums.is_swamped(values).all() or len(values) != len(script.frame(index + 1)):
+                fail(Check.VALUES, "wrong", "its usual values", "they are others")
+
+    return not survives(world, stays_calm)
+
+
+def _frames() -> Iterator[tuple[Diagnosis, FrameEncoding]]:
+    for mistake in filter(TRIED.__contains__, COUNTS):
+        yield of_count(mistake), partial(_with_count, mistake)
+    wide = "are written as float64"
+    yield of_values(wide), lambda values: u32(len(values)) + VALUES[wide](values)
+
+
+def _with_count(mistake: str, values: Bits) -> bytes:
+    return COUNTS[mistake](len(values)) + frame(values)[HEADER_BYTES:]

@@ -1,0 +1,210 @@
+"""Testing a sum whose first term, rank 0's, is unknown.
+
+The workers' values are near 1e30, so the first addition loses rank 0's entirely, and the right
+result is known to the bit. Where small values matter, the first two workers' cancel each other.
+"""
+
+import functools
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conformance.harness.program_world import ProgramWorld
+from conformance.model.events import Event
+from conformance.model.violation import Arrays, Check, Violation, fail
+from conformance.spec import arrays
+from conformance.spec.arrays import SIGN, Bits, bits, floats, noise, patterns
+from conformance.spec.oracle import frame, rank_order_sum
+from conformance.tools.probe import watching
+from conformance.tools.probe.as_coordinator import Coordinator
+from conformance.tools.probe.script import Script
+
+# A row for each worker, and a column for each element.
+Table = Bits
+
+# Less than half the spacing of float32 at the workers' smallest value, 2^97.
+LARGEST_SWAMPED = 1e20
+WILD_HINT = "probe can judge sums only while the program's values are finite and small"
+# By the world's size: the order of connecting, and that of the frames. Neither is rank order.
+ORDERS = {2: ((1,), (1,)), 4: ((2, 3, 1), (3, 1, 2)), 5: ((2, 4, 1, 3), (3, 1, 4, 2))}
+_EXPONENT_SHIFT = np.uint32(96 << 23)
+_POOL = 256
+# A short round holds few columns, so it takes several starts. A failure is worth more of them.
+_EVIDENCE_COLUMNS, _MOST_STARTS = 64, 16
+
+
+@dataclass(frozen=True)
+class Columns:
+    table: Table
+    # How many of the first must be tried.
+    needed: int
+
+
+def huge(length: int, seed: int) -> Bits:
+    return noise(length, seed) + _EXPONENT_SHIFT
+
+
+def is_swamped(values: Bits) -> NDArray[np.bool_]:
+    """Return which elements are finite, and small enough to be lost beside the workers' values."""
+    with np.errstate(all="ignore"):
+        return np.abs(floats(values)) < LARGEST_SWAMPED
+
+
+def single(length: int) -> Columns:
+    return Columns(huge(max(length, _EVIDENCE_COLUMNS), 1)[None], 1)
+
+
+def telling(size: int, length: int) -> Columns:
+    """Its first columns tell rank order from every other order, and float32 from float64."""
+    pool = _telling_pool(size)
+    more = np.array([huge(length, size + rank) for rank in range(1, size)])
+    return Columns(np.hstack([pool.table, more]), pool.needed)
+
+
+@functools.cache
+def _telling_pool(size: int) -> Columns:
+    table = np.array([huge(_POOL, rank) for rank in range(1, size)])
+    rivals = [rank_order_sum(order) for order in permutations(table)]
+    rivals.append(bits(floats(table).astype(np.float64).sum(axis=0)))
+    rivals.append(rank_order_sum([table[0], rank_order_sum(list(table[1:]))]))
+    differs = np.array(rivals) != rank_order_sum(list(table))
+    chosen = []
+    while differs.any():
+        chosen.append(int(differs.sum(axis=0).argmax()))
+        differs = differs[~differs[:, chosen[-1]]]
+    return Columns(np.hstack([table[:, chosen], table]), len(chosen))
+
+
+def after_cancelling(size: int, *columns: tuple[int, ...]) -> Columns:
+    """The values of ranks 3 and up are given, and -0 where they are not."""
+    big = int(huge(1, 0)[0])
+    rows = [[big, big ^ SIGN, *column, SIGN, SIGN][: size - 1] for column in columns]
+    return Columns(patterns(rows).T, len(columns))
+
+
+def non_finite(size: int) -> Columns:
+    largest, infinity = arrays.LARGEST, arrays.INFINITY
+    columns = [
+        (largest, largest, largest | SIGN),
+        (infinity | SIGN, largest),
+        (largest, infinity | arrays.QUIET),
+        (infinity, largest, infinity | SIGN),
+    ]
+    return Columns(patterns([[*it, SIGN, SIGN][: size - 1] for it in columns]).T, len(columns))
+
+
+def check_sum(
+    world: ProgramWorld,
+    script: Script,
+    columns: Columns,
+    *,
+    in_pieces: bool = False,
+    at_length: bool = False,
+) -> None:
+    """`at_length` goes on after a wrong sum, until there are enough values to name its cause."""
+    length = len(script.results[script.longest])
+    tried: list[Table] = []
+    seen: list[Bits] = []
+    evidence: list[Event] = []
+    while (done := length * len(tried)) < (_EVIDENCE_COLUMNS if evidence else columns.needed):
+        if evidence and (len(tried) >= _MOST_STARTS or not at_length):
+            break
+        world.clear()
+        table = columns.table[:, np.arange(done, done + length) % columns.table.shape[1]]
+        result = result_of(world, script, table, in_pieces=in_pieces)
+        if not (evidence or arrays.same(_sum_of(table), result)):
+            evidence = list(world.recorder.events)
+        tried.append(table)
+        seen.append(result)
+        if evidence and done + length >= columns.table.shape[1]:
+            break
+    if evidence:
+        world.recorder.clear()
+        world.recorder.events.extend(evidence)
+        _fail(_addends(np.hstack(tried)), np.concatenate(seen), length)
+
+
+def check_scale(world: ProgramWorld, script: Script) -> None:
+    """The control of a sum: with the workers' usual values, rank 0's show, and are small."""
+    table = np.array(script.rounds[script.longest])
+    if not is_swamped(result_of(world, script, table, in_rank_order=True)).all():
+        seen = "they are huge or not finite in some runs"
+        fail(Check.VALUES, "wrong", "rank 0's values to be small", seen)
+
+
+def first_surprise(world: ProgramWorld, script: Script) -> tuple[int, Violation] | None:
+    """Send large values in every round. Return the first round that goes wrong, and how.
+
+    That need not be a fault: rank 0's values may grow with the sums before, or it may stop.
+    """
+    size, reached = script.world_size, 0
+
+    def body() -> None:
+        nonlocal reached
+        coordinator = Coordinator(world, size, ORDERS[size][0])
+        coordinator.reach(script, 0)
+        for reached in range(len(script)):
+            length = len(script.results[reached])
+            table = huge(length * (size - 1), reached).reshape(size - 1, length)
+            coordinator.send(list(table))
+            if not arrays.same(_sum_of(table), coordinator.results(length)):
+                fail(
+                    Check.VALUES, "wrong", f"the right sum in round {reached + 1}", "it is another"
+                )
+
+    violation = world.attempt(body)
+    return (reached, violation) if violation else None
+
+
+def result_of(
+    world: ProgramWorld,
+    script: Script,
+    table: Table,
+    *,
+    in_pieces: bool = False,
+    in_rank_order: bool = False,
+) -> Bits:
+    """What the workers get, when they send these rows in the longest round."""
+    size = len(table) + 1
+    order, arrival = (tuple(range(1, size)),) * 2 if in_rank_order else ORDERS[size]
+    coordinator = Coordinator(world, size, order)
+    coordinator.reach(script, script.longest)
+    patience = script.patience(script.longest)
+    for rank in arrival:
+        coordinator.expect_no_result(
+            f"all frames but that of rank {rank}", coordinator.program.peers
+        )
+        data, peer = frame(table[rank - 1]), coordinator.peers[rank]
+        if in_pieces:
+            list(watching.write_in_pieces(peer, data, patience))
+        else:
+            peer.write(data, None)
+        if rank != arrival[-1]:
+            peer.await_effect()
+    return coordinator.results(table.shape[1])
+
+
+def _sum_of(table: Table) -> Bits:
+    return rank_order_sum(_addends(table))
+
+
+def _addends(table: Table) -> tuple[Bits, ...]:
+    """With 1 for rank 0's values. Any other small number would give the same sum."""
+    return bits(np.ones(table.shape[1])), *table
+
+
+def _fail(addends: tuple[Bits, ...], seen: Bits, length: int) -> None:
+    expected = rank_order_sum(addends)
+    wrong = arrays.differences(expected, seen, any_nan=True)
+    at = int(wrong[0])
+    terms = " + ".join(str(floats(values)[at]) for values in addends[1:])
+    fail(
+        Check.VALUES,
+        "wrong",
+        f"{arrays.show_element(expected, at)} as element {at % length},"
+        f" from rank 0's small value + {terms}",
+        f"it is {arrays.show_element(seen, at)}; {wrong.size} of {len(seen)} differ",
+        arrays=Arrays(expected, seen, addends),
+    )
