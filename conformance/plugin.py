@@ -18,7 +18,7 @@ from conformance.reports.escaping import printable, say
 from conformance.runner.collection import SHARED, CaseItem
 from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan, make_plan, settings_from
+from conformance.runner.planning import Plan, make_plan, settings_from, with_scenarios
 from conformance.testing import world as own_world
 from conformance.testing.checkers import CheckerWatch
 
@@ -133,7 +133,7 @@ def _plan_from_options(config: pytest.Config) -> Plan:
         implementation = known.find(*names) if names else known.default()
         names = [implementation.name]
     wanted = settings_from(given, [implementation], names, command)
-    wanted = replace(wanted, shows_log=config.option.capture == "no")
+    wanted = replace(with_scenarios(wanted, []), shows_log=config.option.capture == "no")
     if implementation is REFERENCE and not (given.case or given.known_failures):
         # There is nothing to check, and the session may have none of our tests.
         return Plan(wanted, wanted, {})

@@ -1,17 +1,25 @@
-"""One call amid several circumstances at once. The covering table and the machine both play it."""
+"""One call amid several circumstances at once, as the steps of a scenario."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from conformance.cases.pasts import lost_a_peer_inside_a_frame, met_a_mismatch
-from conformance.harness.expect import expect_frame, setup
-from conformance.harness.rank import Call
-from conformance.harness.scripted_world import ScriptedWorld
-from conformance.harness.world import World
-from conformance.model.violation import Arrays
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
-from conformance.spec.arrays import Bits
-from conformance.spec.oracle import frame, rank_order_sum
+from conformance.scenario.steps import (
+    End,
+    NewWorld,
+    Read,
+    Scenario,
+    Step,
+    Values,
+    Wait,
+    allreduce,
+    bad_call,
+    frame_bytes,
+    only,
+    recv,
+    send,
+    writes,
+)
 
 SIZES = {"empty": 0, "tiny": 3, "medium": 1_501, "large": 17_001, "huge": 270_001}
 PEERS = ("first", "middle", "last")
@@ -45,7 +53,6 @@ _WORDS = {
     "first": "{} first",
     "error": "after an error ({})",
 }
-_FAILURES = {"old-mismatch": met_a_mismatch, "old-cut-stream": lost_a_peer_inside_a_frame}
 _NEIGHBOURS = {"small": 2, "large": 17_003, "part": 5}
 # How many bytes of the next frame come along.
 _PARTS = {"part-of-count-after": 2, "part-of-values-after": 7}
@@ -63,12 +70,13 @@ class Coincidence:
     error: str
 
     @property
-    def follows_a_failure(self) -> bool:
-        return self.error in _FAILURES
+    def length(self) -> int:
+        is_blocking = (self.size, self.reader) == ("huge", "slow")
+        return BEYOND_SMALL_BUFFERS if is_blocking else SIZES[self.size]
 
     def __str__(self) -> str:
         words = [_WORDS[name].format(value) for name, value in self._circumstances().items()]
-        return ", ".join([f"`{self.call}` of {_length(self):,} elements", *words])
+        return ", ".join([f"`{self.call}` of {self.length:,} elements", *words])
 
     def simplifications(self) -> list["Coincidence"]:
         smaller = FACTORS["size"][: FACTORS["size"].index(self.size)]
@@ -83,166 +91,135 @@ class Coincidence:
         }
 
 
-def _length(it: Coincidence) -> int:
-    return BEYOND_SMALL_BUFFERS if (it.size, it.reader) == ("huge", "slow") else SIZES[it.size]
+@dataclass(frozen=True)
+class Cast:
+    """The ranks of a world: the port's, and its peers'."""
+
+    size: int
+    port: int
+    peers: range
+
+    @classmethod
+    def of(cls, role: str, size: int) -> "Cast":
+        return (
+            cls(size, 0, range(1, size)) if role == "coordinator" else cls(size, size - 1, only(0))
+        )
+
+    def peer(self, which: str) -> int:
+        return self.peers[(len(self.peers) - 1) * PEERS.index(which) // 2]
+
+    def world(self, *, has_small_buffers: bool = False) -> NewWorld:
+        return NewWorld(self.size, self.port, has_small_buffers)
+
+    def round(self, values: Values, *, without: int | None = None) -> list[Step]:
+        frames = [writes(peer, values) for peer in self.peers if peer != without]
+        return [allreduce(self.port, values), *frames]
 
 
-def index_of_peer(scripted: ScriptedWorld, which: str) -> int:
-    return (len(scripted.peers) - 1) * PEERS.index(which) // 2
+def scenario_of(role: str, row: Coincidence) -> Scenario:
+    cast = Cast.of(role, 4)
+    world = cast.world(has_small_buffers=row.reader == "slow")
+    return (*_failed_world(role, row), world, *steps_of(cast, row))
 
 
-def join_after(world: World, it: Coincidence, size: int) -> ScriptedWorld:
-    """A new transport in the same process, after one that has failed if that is called for."""
-    if it.follows_a_failure:
-        with setup():
-            _FAILURES[it.error](world.again(), min(SIZES[it.size], SIZES["large"]))
-    world.keep_buffers_small(it.reader == "slow")
-    return ScriptedWorld.join(world.again(), size)
+def _failed_world(role: str, row: Coincidence) -> Iterator[Step]:
+    if not row.error.startswith("old-"):
+        return
+    cast, length = Cast.of(role, 3), min(SIZES[row.size], SIZES["large"])
+    culprit = cast.peers[-1]
+    yield cast.world()
+    yield from cast.round(Values(length), without=culprit)
+    if row.error == "old-mismatch":
+        yield writes(culprit, Values(length + 1))
+        return
+    if length:
+        yield writes(culprit, Values(length), up_to=2 * length)
+    yield End(only(culprit), "closes")
 
 
-class Play:
-    """The call, with the calls that take the neighbouring frames, and then a send and a round.
+def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
+    """The call, the calls that take the neighbouring frames, and then a send and a round."""
+    port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
+    is_slow = row.reader == "slow"
+    if is_slow:
+        yield Read(only(peer), "reads slowly")
+    if is_slow and row.call == "recv":
+        yield send(port, peer, values)
+    if row.call == "allreduce" and port:
+        yield from _worker_round(cast, row)
+    else:
+        yield from _call_amid_frames(cast, row)
+    if row.coalesced.endswith("after"):
+        yield recv(port, peer)
+    if row.coalesced in _PARTS:
+        yield writes(peer)
+    # A slow reader keeps what the port has written in the port's hands until now.
+    yield send(port, peer, values if is_slow else Values(2))
+    if is_slow:
+        yield Read(only(peer), "reads again")
+    yield from cast.round(Values(2, "exact"))
 
-    What the port writes is checked last, so that a slow reader keeps it in the port's hands.
-    """
 
-    def __init__(self, scripted: ScriptedWorld, it: Coincidence) -> None:
-        self.scripted, self.rank, self.it = scripted, scripted.rank, it
-        self.index = index_of_peer(scripted, it.peer)
-        self.peer = scripted.peers[self.index]
-        self.length = _length(it)
-        self._owed: list[list[Bits]] = [[] for _ in scripted.peers]
-
-    def run(self) -> None:
-        it, scripted = self.it, self.scripted
-        if it.reader == "slow":
-            self.peer.stop_reading()
-            if it.call == "recv":
-                self._send(self.length)
-        inputs = scripted.inputs(self.length)
-        kind, side = it.coalesced.partition("-")[0], it.coalesced.rpartition("-")[2]
-        neighbour = scripted.fresh(_NEIGHBOURS.get(kind, 0))
-        before, after = ([neighbour] * (side == which) for which in ("before", "after"))
-        if it.call == "allreduce" and not scripted.is_coordinator:
-            withheld = self._work(inputs, before, after)
+def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
+    """Every peer writes a frame, the last peer first. What the call leaves is read after it."""
+    port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
+    calls = {"send": send(port, peer, values), "recv": recv(port, peer)}
+    call, before = calls.get(row.call) or allreduce(port, values), _neighbours(row, "before")
+    starts: list[Step] = []
+    rests: list[Step] = []
+    for other in reversed(cast.peers):
+        if other == peer:
+            start, *rest = _pieces(row, peer, values, before, _neighbours(row, "after"))
         else:
-            withheld = self._call_amid_frames(inputs, before, after)
-        for values in after:
-            receiving = self.rank.recv(self.index)
-            self.peer.write(withheld, "the rest of the next frame")
-            self._finish(receiving).expect_values(values)
-        self._send(self.length if it.reader == "slow" else 2)
-        self.peer.resume_reading()
-        self._collect()
-        scripted.check_allreduce(scripted.inputs(2, exact=True))
+            share = values if row.call == "allreduce" else Values(min(row.length, 5))
+            start, *rest = _pieces(row, other, share, [], [])
+        starts.append(start)
+        rests += rest
+    if row.first == "bytes":
+        yield from [*starts, Wait()]
+    yield from _bad_calls(cast, row)
+    yield recv(port, peer) if before else call
+    if row.first == "call":
+        yield from starts
+    if before:
+        yield call
+    yield from rests
+    for other in cast.peers if row.call != "allreduce" else ():
+        if (row.call, other) != ("recv", peer):
+            yield recv(port, other)
 
-    def _call_amid_frames(self, inputs: list[Bits], before: list[Bits], after: list[Bits]) -> bytes:
-        """Every peer writes a frame. Those that the call does not take are read after it."""
-        it, scripted = self.it, self.scripted
-        due = [
-            values if it.call == "allreduce" or index == self.index else values[:5]
-            for index, values in enumerate(inputs[1:])
-        ]
-        starts, rests, withheld = self._pieces(due, before, after)
-        if it.first == "bytes":
-            self._write_in_turns(starts)
-        self._make_bad_call()
-        call = self.rank.recv(self.index) if before else self._start(inputs[0])
-        if it.first == "call":
-            scripted.world.loop.await_idle(until=call.has_replied)
-            self._write_in_turns(starts)
-        if before:
-            self._finish(call).expect_values(before[0])
-            call = self._start(inputs[0])
-        if any(rests):
-            scripted.world.loop.await_idle(until=call.has_replied)
-            self._write_in_turns(rests)
-        self._finish(call)
-        if it.call == "allreduce":
-            self._expect_sum(call, inputs)
-            return withheld
-        if it.call == "recv":
-            call.expect_values(due[self.index])
-        for index, values in enumerate(due):
-            if (it.call, index) != ("recv", self.index):
-                self._finish(self.rank.recv(index)).expect_values(values)
-        return withheld
 
-    def _work(self, inputs: list[Bits], before: list[Bits], after: list[Bits]) -> bytes:
-        """A worker's round. No coordinator can send the result before it has read the frame."""
-        for values in before:
-            self.peer.send_frame(values)
-            self._finish(self.rank.recv(0)).expect_values(values)
-        self._make_bad_call()
-        call = self._start(inputs[0])
-        if self.it.reader == "slow":
-            self.scripted.world.loop.await_idle(until=call.has_replied)
-            self.peer.resume_reading()
-        expect_frame(self.peer, inputs[0], during=call)
-        starts, rests, withheld = self._pieces([rank_order_sum(inputs)], [], after)
-        self._write_in_turns(starts)
-        self._write_in_turns(rests)
-        if self.it.reader == "slow":
-            self.peer.stop_reading()
-        self._expect_sum(call, inputs)
-        return withheld
+def _worker_round(cast: Cast, row: Coincidence) -> Iterator[Step]:
+    """No coordinator can send the result before it has read the frame."""
+    for earlier in _neighbours(row, "before"):
+        yield from [writes(0, earlier), recv(cast.port, 0)]
+    yield from _bad_calls(cast, row)
+    yield allreduce(cast.port, Values(row.length))
+    if row.reader == "slow":
+        yield Read(only(0), "reads again")
+    yield from _pieces(row, 0, Values(row.length), [], _neighbours(row, "after"))
+    if row.reader == "slow":
+        yield Read(only(0), "reads slowly")
 
-    def _pieces(
-        self, due: Sequence[Bits], before: list[Bits], after: list[Bits]
-    ) -> tuple[list[bytes], list[bytes], bytes]:
-        """Each peer's first write and its second, and what our peer keeps for a later call."""
-        starts, rests = [], []
-        for values in due:
-            data = frame(values)
-            cuts = {"in-count": 2, "after-count": 4, "in-values": len(data) // 8 * 4 + 1}
-            cut = len(data) - 1 if self.it.split == "before-last-byte" else cuts.get(self.it.split)
-            starts.append(data[:cut])
-            rests.append(data[cut:] if cut else b"")
-        starts[self.index] = b"".join(map(frame, before)) + starts[self.index]
-        following = b"".join(map(frame, after))
-        kept = _PARTS.get(self.it.coalesced, len(following))
-        (rests if rests[self.index] else starts)[self.index] += following[:kept]
-        return starts, rests, following[kept:]
 
-    def _write_in_turns(self, pieces: list[bytes]) -> None:
-        """The last peer goes first, and the port may read each piece before the next comes."""
-        for peer, piece in reversed(list(zip(self.scripted.peers, pieces, strict=True))):
-            if piece:
-                peer.write(piece, f"{len(piece):,} bytes")
-                peer.settle(0)
+def _neighbours(row: Coincidence, side: str) -> list[Values]:
+    kind = row.coalesced.partition("-")[0]
+    return [Values(_NEIGHBOURS[kind])] if row.coalesced.endswith(side) else []
 
-    def _make_bad_call(self) -> None:
-        beyond = len(self.scripted.peers)
-        if self.it.error == "bad-send":
-            self.rank.send(beyond, self.scripted.fresh(self.length)).expect_error()
-        elif self.it.error == "bad-recv":
-            self.rank.recv(beyond).expect_error()
 
-    def _start(self, own: Bits) -> Call:
-        if self.it.call == "recv":
-            return self.rank.recv(self.index)
-        if self.it.call == "allreduce":
-            return self.rank.allreduce(own)
-        self._owed[self.index].append(own)
-        return self.rank.send(self.index, own)
+def _pieces(
+    row: Coincidence, peer: int, values: Values, before: list[Values], after: list[Values]
+) -> list[Step]:
+    """A frame in one write or two, with its neighbours."""
+    size, part = frame_bytes(values.length), _PARTS.get(row.coalesced) if after else None
+    cuts = {"in-count": 2, "after-count": 4, "in-values": size // 8 * 4 + 1}
+    cut = size - 1 if row.split == "before-last-byte" else cuts.get(row.split, size)
+    if cut >= size:
+        return [writes(peer, *before, values, *after, up_to=part)]
+    return [writes(peer, *before, values, up_to=cut), writes(peer, *after, up_to=part)]
 
-    def _send(self, length: int) -> None:
-        self._owed[self.index].append(self.scripted.fresh(length))
-        self._finish(self.rank.send(self.index, self._owed[self.index][-1]))
 
-    def _finish(self, call: Call) -> Call:
-        self.peer.sip_until(call.has_replied)
-        call.expect_ok()
-        return call
-
-    def _expect_sum(self, call: Call, inputs: list[Bits]) -> None:
-        total = rank_order_sum(inputs)
-        addends = tuple(inputs) if self.scripted.is_coordinator else ()
-        call.compare(Arrays(total, call.values(), addends), any_nan=True)
-        for owed in self._owed if self.scripted.is_coordinator else []:
-            owed.append(total)
-
-    def _collect(self) -> None:
-        for peer, frames in zip(self.scripted.peers, self._owed, strict=True):
-            for values in frames:
-                expect_frame(peer, values)
+def _bad_calls(cast: Cast, row: Coincidence) -> Iterator[Step]:
+    if row.error.startswith("bad-"):
+        values = Values(row.length) if row.error == "bad-send" else None
+        yield bad_call(cast.port, len(cast.peers), values)

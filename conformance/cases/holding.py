@@ -7,7 +7,7 @@ from conformance.model.violation import Check
 
 _SECONDS, _THOROUGH_SECONDS = 12, 65
 # So that a timer of exactly the hold's length has fired, and does not race the end of the hold.
-_MARGIN_SECONDS = 0.25
+MARGIN_SECONDS = 0.25
 
 
 def hold_seconds(world: World) -> float:
@@ -18,7 +18,7 @@ def hold(world: World, rank: Rank, place: Place) -> None:
     """From the moment that the port has nothing left to do."""
     world.loop.await_idle()
     world.recorder.add(Held(rank.name, hold_seconds(world), place))
-    world.loop.pause(hold_seconds(world) + _MARGIN_SECONDS)
+    world.loop.pause(hold_seconds(world) + MARGIN_SECONDS)
     world.loop.await_idle()
 
 

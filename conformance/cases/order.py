@@ -79,8 +79,9 @@ _STAGES = (
 # These follow the other cases of their level, in this order. Most rely on nearly all of those.
 _LATE = (
     *("*/*/*runs*", "*/*/near-repeats*", "*/*/related-inputs", "*/*/chunks-of-*"),
-    *("stream.coalesced/*/read-ahead-*", "stream.combined"),
-    *("*/*/read-ahead-*", "*/*/writes-during-*", "*/*/generated"),
+    *("stream.coalesced/*/read-ahead-*", "stream.combined/[cw]*/[!g]*"),
+    *("*/*/read-ahead-*", "*/*/writes-during-*", "*/*/burst-then-*"),
+    *("*/*/after-a-failed-recv", "*/*/generated*", "*/scenario/*"),
     # The two longest cases are kept apart, so that one worker does not get both.
     *("history.long-life/coordinator/*", "history.backlog", "history.long-life"),
     # Short ones, to even out the workers at the end.

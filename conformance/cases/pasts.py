@@ -13,16 +13,16 @@ def failed_a_join(world: World) -> None:
     joining.expect_error()
 
 
-def met_a_mismatch(world: World, length: int = 5) -> None:
+def met_a_mismatch(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    reducing, _ = start_reading(scripted, "allreduce", length)
-    scripted.peers[-1].send_frame(scripted.fresh(length + 1))
+    reducing, _ = start_reading(scripted, "allreduce", 5)
+    scripted.peers[-1].send_frame(scripted.fresh(6))
     reducing.expect_error()
 
 
-def lost_a_peer_inside_a_frame(world: World, length: int = 5) -> None:
+def lost_a_peer_inside_a_frame(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    reducing, due = start_reading(scripted, "allreduce", length)
-    scripted.peers[-1].write(frame(due)[: 2 * length], "the start of a frame")
+    reducing, due = start_reading(scripted, "allreduce", 5)
+    scripted.peers[-1].write(frame(due)[:10], "the start of a frame")
     scripted.peers[-1].close()
     reducing.expect_error()

@@ -1,22 +1,32 @@
 """Bytes that arrive with an earlier frame, and so may be in the port's hands before their call."""
 
-from conformance.harness.expect import setup
-from conformance.harness.scripted_world import ScriptedWorld
-from conformance.spec.oracle import frame
+from conformance.cases.coincidence import Cast
+from conformance.scenario.steps import Step, Values, frame_bytes, recv, writes
 
 # How many bytes come along.
 AHEAD = {"nothing": 0, "half the count": 2, "the count": 4, "one value and a byte": 9, "all": 2**32}
+_EARLIER = Values(2, "exact")
 
 
-def hand_over_early(scripted: ScriptedWorld, index: int, data: bytes, verb: str = "recv") -> None:
-    """Make one call, whose frame from this peer has `data` behind it in the same write."""
-    peer, inputs = scripted.peers[index], scripted.inputs(2, exact=True)
-    due = scripted.due(inputs)[index]
-    with setup():
-        reduction = scripted.start_allreduce(inputs) if verb == "allreduce" else None
-        peer.write(frame(due) + data, f"a frame, and {len(data):,} more bytes" if data else None)
-        if reduction:
-            reduction.deliver_except(index)
-            reduction.expect_sum()
-        else:
-            scripted.rank.recv(index).expect_values(due)
+def in_two_parts(
+    cast: Cast, peer: int, values: Values, ahead: str, earlier: str = "recv", missing: int = 0
+) -> tuple[list[Step], list[Step]]:
+    """An earlier call, whose frame has the start of these values behind it; and then the rest.
+
+    The last `missing` bytes of the frame are never written.
+    """
+    end = frame_bytes(values.length) - missing
+    up_to = end if missing else None
+    if not AHEAD[ahead]:
+        first, rest = writes(peer, _EARLIER), [writes(peer, values, up_to=up_to)]
+    elif AHEAD[ahead] < end:
+        first, rest = (
+            writes(peer, _EARLIER, values, up_to=AHEAD[ahead]),
+            [writes(peer, up_to=up_to)],
+        )
+    else:
+        first, rest = writes(peer, _EARLIER, values, up_to=up_to), []
+    if earlier == "recv":
+        return [first, recv(cast.port, peer)], [*rest]
+    call, *others = cast.round(_EARLIER, without=peer)
+    return [call, first, *others], [*rest]

@@ -104,14 +104,6 @@ def test_a_repeated_input_is_reduced_again(world: World) -> None:
         scripted.check_allreduce(inputs)
 
 
-@rule("allreduce.any-sequence", BOTH, "generated")
-def test_any_conversation(search: Search) -> None:
-    # Here, since the machine loads Hypothesis.
-    from conformance.cases.machine import converse
-
-    search.run(lambda: converse(search), examples=8)
-
-
 @rule("allreduce.real-processes", WORLD, "size")
 @variants(size=WORLD_SIZES)
 def test_whole_worlds(world: World, size: int) -> None:

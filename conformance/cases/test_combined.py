@@ -2,8 +2,9 @@
 
 import functools
 
-from conformance.cases.coincidence import FACTORS, SIZES, Coincidence, Play, join_after
+from conformance.cases.coincidence import FACTORS, SIZES, Coincidence, scenario_of
 from conformance.cases.covering import covering_table, pairs_with
+from conformance.cases.playing import play_table
 from conformance.cases.registry import labelled, rule, variants
 from conformance.harness.search import Search
 from conformance.harness.world import World
@@ -39,6 +40,6 @@ def table(thorough: bool) -> list[Coincidence]:
 @variants(call=labelled(*FACTORS["call"]), size=labelled(*SIZES))
 def test_the_rows_of_one_call_and_size(world: World, search: Search, call: str, size: str) -> None:
     rows = [row for row in table(world.thorough) if (row.call, row.size) == (call, size)]
-    search.run_table(
-        rows, lambda row: Play(join_after(world, row, 4), row).run(), Coincidence.simplifications
+    play_table(
+        search, rows, functools.partial(scenario_of, world.role), Coincidence.simplifications
     )

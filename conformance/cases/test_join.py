@@ -12,10 +12,11 @@ from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import bits, same, show
 from conformance.spec.oracle import u32
 
-# Most are a valid rank once cut to 8, 16, 24 or 31 bits, or read in the other byte order.
+# In a world of 2, the first is the nearest that counts as far.
+# Most others are a valid rank once cut to 8, 16, 24 or 31 bits, or read in the other byte order.
 FAR_RANKS = {
     f"{rank:08x}": rank
-    for rank in (9, 0x101, 0x10001, 0x1000000, 0x1000001, 0x7FFFFFFF, 0x80000001, 2**32 - 1)
+    for rank in (4, 9, 0x101, 0x10001, 0x1000000, 0x1000001, 0x7FFFFFFF, 0x80000001, 2**32 - 1)
 }
 
 
@@ -301,6 +302,19 @@ def test_a_failed_join_hangs_up(world: World) -> None:
     with setup():
         joining.expect_error()
     expect_end(innocent)
+
+
+@rule("join.failure-releases-workers", COORDINATOR, "unannounced")
+def test_a_failed_join_hangs_up_on_those_yet_to_announce(world: World) -> None:
+    joining, offender = world.start_coordinator(4), world.connect("scripted 0")
+    silent, halfway = world.connect("scripted 1"), world.connect("scripted 2")
+    halfway.write(u32(2)[:2], "the start of rank 2")
+    halfway.await_effect(0.002)
+    offender.announce(0)
+    with setup():
+        joining.expect_error()
+    expect_end(silent)
+    expect_end(halfway)
 
 
 @rule("join.failure-releases-workers", COORDINATOR)

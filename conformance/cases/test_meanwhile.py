@@ -3,19 +3,31 @@
 import functools
 from collections.abc import Callable
 
-from conformance.cases.coincidence import SIZES
+from conformance.cases.coincidence import SIZES, Cast
 from conformance.cases.covering import Row, covering_table, pairs_with, simpler_rows
-from conformance.cases.read_ahead import AHEAD, hand_over_early
+from conformance.cases.playing import play_table
+from conformance.cases.read_ahead import AHEAD, in_two_parts
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import ENDINGS, Ending
-from conformance.harness.expect import expect_frame
-from conformance.harness.rank import Call
 from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.network.peer import ScriptedPeer
+from conformance.scenario.steps import (
+    End,
+    Ending,
+    Read,
+    Scenario,
+    Step,
+    Values,
+    Wait,
+    allreduce,
+    only,
+    recv,
+    send,
+    writes,
+)
 from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame
 
@@ -29,8 +41,8 @@ FACTORS = {
 }
 _ONE_PEER = labelled("send", "recv")
 _POLLING_SECONDS = 0.12
-# A call that waits, and the step that lets it finish and checks it.
-Waiting = tuple[Call, Callable[[], None]]
+# For a port that looks at its other peers often.
+_POLL_SECONDS = 0.002
 
 
 @rule("peer.independent", COORDINATOR, "writes-during")
@@ -51,16 +63,16 @@ def test_the_reader_of_a_blocked_send_writes(world: World, search: Search) -> No
 
 @rule("stream.half-close", COORDINATOR, "during-allreduce")
 def test_a_worker_writes_on_and_half_closes(world: World, search: Search) -> None:
-    _run_table(world, search, "allreduce", ScriptedPeer.half_close)
+    _run_table(world, search, "allreduce", "half-closes")
 
 
 @rule("stream.half-close", BOTH, "during-send")
 def test_the_reader_of_a_blocked_send_half_closes(world: World, search: Search) -> None:
-    _run_table(world, search, "send", ScriptedPeer.half_close, is_awaited=True)
+    _run_table(world, search, "send", "half-closes", is_awaited=True)
 
 
 @rule("peer.outlives-others", COORDINATOR)
-@variants(verb=_ONE_PEER, end=ENDINGS)
+@variants(verb=_ONE_PEER, end={"close": "closes", "reset": "resets"})
 def test_another_peer_leaves(world: World, search: Search, verb: str, end: Ending) -> None:
     _run_table(world, search, verb, end)
 
@@ -114,10 +126,10 @@ def _run_table(
     if verb == "send" and not world.thorough:
         factors |= {"ahead": ("half the count", "all"), "then": factors["then"][1:]}
         groups = [(name,) for name in factors]
-    world.keep_buffers_small(verb == "send")
-    search.run_table(
+    play_table(
+        search,
         covering_table(factors, groups),
-        lambda row: _play(ScriptedWorld.join(world, 4), row, verb, end),
+        functools.partial(_scenario, Cast.of(world.role, 4), verb, end),
         functools.partial(simpler_rows, factors),
         functools.partial(_describe, verb),
     )
@@ -132,60 +144,27 @@ def _describe(verb: str, row: Row) -> str:
     )
 
 
-def _play(scripted: ScriptedWorld, row: Row, verb: str, end: Ending | None) -> None:
-    awaited = len(scripted.peers) // 2
-    index = awaited + {"lower": -1, "higher": 1, None: 0}[row.get("side")]
-    actor, inputs = scripted.peers[index], scripted.inputs(5)
-    frames = [inputs[index + 1]]
-    early = frame(frames[0])[: AHEAD[row["ahead"]]]
-    hand_over_early(scripted, index, early)
-    if verb == "allreduce":
-        reduction = scripted.start_allreduce(inputs)
-        other = 2 * awaited - index
-        scripted.peers[other].send_frame(reduction.due[other])
-        call = reduction.call
-    else:
-        call, finish = (_block_a_send if verb == "send" else _leave_a_recv)(scripted, awaited)
-    actor.write(frame(frames[0])[len(early) :], "the rest of its frame")
-    actor.await_effect(0)
+def _scenario(cast: Cast, verb: str, end: Ending | None, row: Row) -> Scenario:
+    port, awaited, share = cast.port, cast.peer("middle"), Values(5)
+    actor = awaited + {"lower": -1, "higher": 1, None: 0}[row.get("side")]
+    earlier, meanwhile = in_two_parts(cast, actor, share, row["ahead"])
     if row["then"] != "no":
-        frames.append(scripted.fresh(SIZES[row["then"]]))
-        actor.send_frame(frames[-1])
+        meanwhile += [Wait(), writes(actor, Values(SIZES[row["then"]]))]
     if end:
-        end(actor)
-    scripted.world.loop.await_idle(0.002, until=call.has_replied)
+        meanwhile.append(End(only(actor), end))
+    # The steps that leave the call waiting, and the step that lets it end.
+    waiting: list[Step] = [recv(port, awaited)]
+    release: Step = writes(awaited, share)
     if verb == "allreduce":
-        scripted.peers[awaited].send_frame(reduction.due[awaited])
-        reduction.expect_sum()
-        del frames[0]
-    else:
-        finish()
-    scripted.check_send(scripted.fresh(2), awaited)
-    # A reset may take the unread frames with it.
-    for values in frames if end is not ScriptedPeer.reset else []:
-        scripted.rank.recv(index).expect_values(values)
-
-
-def _block_a_send(scripted: ScriptedWorld, index: int) -> Waiting:
-    reader, values = scripted.peers[index], scripted.fresh(BEYOND_SMALL_BUFFERS)
-    reader.stop_reading()
-    sending = scripted.rank.send(index, values)
-    reader.stall(sending.has_replied, 0)
-
-    def finish() -> None:
-        reader.resume_reading()
-        expect_frame(reader, values, during=sending)
-        sending.expect_ok()
-
-    return sending, finish
-
-
-def _leave_a_recv(scripted: ScriptedWorld, index: int) -> Waiting:
-    receiving, values = scripted.rank.recv(index), scripted.fresh(3)
-    receiving.expect_waiting("for a frame", seconds=0)
-
-    def finish() -> None:
-        scripted.peers[index].send_frame(values)
-        receiving.expect_values(values)
-
-    return receiving, finish
+        waiting = [allreduce(port, share), writes(2 * awaited - actor, share)]
+    elif verb == "send":
+        blocked = send(port, awaited, Values(BEYOND_SMALL_BUFFERS))
+        waiting = [Read(only(awaited), "stops reading"), blocked]
+        release = Read(only(awaited), "reads again")
+    unread = (verb != "allreduce") + (row["then"] != "no")
+    return (
+        cast.world(has_small_buffers=verb == "send"),
+        *(*earlier, *waiting, *meanwhile, Wait(_POLL_SECONDS), release),
+        send(port, awaited, Values(2)),
+        *[recv(port, actor)] * unread,
+    )

@@ -19,7 +19,6 @@ from conformance.system.limits import SPARE_DESCRIPTORS, descriptor_limit
 # A port may wait in another way once it has a deadline.
 DEADLINES = {"": False, "with-deadline": True}
 _OPEN_DESCRIPTORS = 1_100
-_LONG = 140_001
 
 
 @rule("process.stop-and-continue", BOTH)
@@ -84,7 +83,7 @@ def test_sockets_beyond_the_reach_of_select(world: World, has_deadline: bool) ->
     scripted.peers[-1].send_frame(values)
     receiving.expect_values(values)
     scripted.check_usable()
-    scripted.check_round(_LONG)
+    scripted.check_round(BEYOND_SMALL_BUFFERS)
 
 
 @rule("process.no-checker-report", WORLD, "every-process")

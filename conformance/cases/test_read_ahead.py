@@ -5,16 +5,15 @@ A port that reads ahead has several paths to a frame, and each needs the same ch
 
 import functools
 
-from conformance.cases.coincidence import PEERS, SIZES, index_of_peer
+from conformance.cases.coincidence import PEERS, SIZES, Cast
 from conformance.cases.covering import Row, covering_table, pairs_with, simpler_rows
-from conformance.cases.read_ahead import AHEAD, hand_over_early
+from conformance.cases.playing import play_table
+from conformance.cases.read_ahead import AHEAD, in_two_parts
 from conformance.cases.registry import labelled, rule, variants
-from conformance.harness.expect import expect_no_whole_frame
-from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH
-from conformance.spec.oracle import frame
+from conformance.scenario.steps import End, Scenario, Values, Wait, only, recv
 
 FACTORS = {
     "size": ("tiny", "medium", "large"),
@@ -55,41 +54,21 @@ def table(thorough: bool) -> list[Row]:
 
 
 def _run_table(world: World, search: Search, verb: str, flaw: str) -> None:
-    search.run_table(
+    play_table(
+        search,
         table(world.thorough),
-        lambda row: _play(ScriptedWorld.join(world, 4), row, verb, flaw),
+        functools.partial(_scenario, Cast.of(world.role, 4), verb, flaw),
         functools.partial(simpler_rows, FACTORS),
         _WORDS.format_map,
     )
 
 
-def _play(scripted: ScriptedWorld, row: Row, verb: str, flaw: str) -> None:
-    index = index_of_peer(scripted, row["peer"])
-    peer, inputs = scripted.peers[index], scripted.inputs(SIZES[row["size"]])
-    due = scripted.due(inputs)
-    values = scripted.fresh(len(inputs[0]) + _SURPLUS[flaw]) if flaw in _SURPLUS else due[index]
-    data, ahead = frame(values)[: -1 if flaw == "cut" else None], AHEAD[row["ahead"]]
-    hand_over_early(scripted, index, data[:ahead], row["earlier"])
-    if row["first"] != "call":
-        peer.write(data[ahead:], "the rest")
-        peer.await_effect(0)
-    call = scripted.rank.recv(index) if verb == "recv" else scripted.rank.allreduce(inputs[0])
-    for other, its_values in zip(scripted.peers, due, strict=True):
-        if verb == "allreduce" and other is not peer:
-            other.send_frame(its_values)
-    if row["first"] == "call":
-        scripted.world.loop.await_idle(until=call.has_replied)
-        peer.write(data[ahead:], "the rest")
-    if flaw == "none":
-        if verb == "recv":
-            call.expect_values(values)
-        else:
-            scripted.follow(call, inputs).expect_sum()
-        return
+def _scenario(cast: Cast, verb: str, flaw: str, row: Row) -> Scenario:
+    peer, length = cast.peer(row["peer"]), SIZES[row["size"]]
+    values, missing = Values(length + _SURPLUS.get(flaw, 0)), int(flaw == "cut")
+    earlier, rest = in_two_parts(cast, peer, values, row["ahead"], row["earlier"], missing)
+    call = [recv(cast.port, peer)] if verb == "recv" else cast.round(Values(length), without=peer)
+    steps = [*call, *rest] if row["first"] == "call" else [*rest, Wait(), *call]
     if flaw == "cut":
-        peer.half_close()
-    call.expect_error()
-    if verb == "allreduce":
-        scripted.rank.expect_buffer_unchanged(inputs[0])
-    for worker in scripted.peers if scripted.is_coordinator else []:
-        expect_no_whole_frame(worker)
+        steps.append(End(only(peer), "half-closes"))
+    return cast.world(), *earlier, *steps

@@ -3,7 +3,6 @@
 import time
 from itertools import product
 
-from conformance.cases.read_ahead import hand_over_early
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
 from conformance.harness.expect import (
@@ -67,7 +66,10 @@ def test_a_read_that_fills_its_buffer_near_a_count(world: World) -> None:
         ahead = offset % 4
         frames = [scripted.fresh((2**power + ahead - offset) // 4 - 1), scripted.fresh(3)]
         stream = b"".join(map(frame, frames))
-        hand_over_early(scripted, 0, stream[:ahead])
+        earlier = scripted.fresh(2)
+        peer.write(frame(earlier) + stream[:ahead], f"a frame, and {ahead} more bytes")
+        with setup():
+            scripted.rank.recv(0).expect_values(earlier)
         peer.write(stream[ahead:], "the rest of a frame, and one more")
         for values in frames:
             scripted.rank.recv(0).expect_values(values)

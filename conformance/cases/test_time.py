@@ -3,14 +3,16 @@
 import time
 from dataclasses import replace
 
-from conformance.cases.coincidence import FACTORS, Coincidence, Play
-from conformance.cases.holding import hold, hold_seconds
+from conformance.cases.coincidence import FACTORS, Cast, Coincidence, steps_of
+from conformance.cases.holding import MARGIN_SECONDS, hold, hold_seconds
 from conformance.cases.registry import holds, rule
 from conformance.harness.expect import setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.events import Held, Place
+from conformance.scenario.player import play
+from conformance.scenario.steps import Join, Step, Values, Wait, only, recv, send, writes
 from conformance.spec.oracle import frame
 
 _LONG = 20_001
@@ -48,19 +50,16 @@ def test_a_transport_with_buffers_to_give_back(world: World) -> None:
 @holds
 def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
     """A timer that is set for a split, a stalled reader or an error must be cleared again."""
-    world.keep_buffers_small()
-    with setup():
-        scripted = (
-            ScriptedWorld.join_in_pieces(world, [[1], [2]])
-            if world.role == "coordinator"
-            else ScriptedWorld.join(world)
-        )
-        for troubles in _TROUBLES:
-            Play(scripted, troubles).run()
-    hold(world, scripted.rank, Place.IDLE)
-    scripted.check_usable()
-    for troubles in _TROUBLES[:-1]:
-        Play(scripted, troubles).run()
+    cast = Cast.of(world.role, 3)
+    steps: list[Step] = [cast.world(has_small_buffers=True)]
+    for worker in cast.peers if world.role == "coordinator" else ():
+        steps += [Join(only(worker), up_to=worker), writes(worker)]
+    steps += [step for troubles in _TROUBLES for step in steps_of(cast, troubles)]
+    steps.append(Wait(hold_seconds(world) + MARGIN_SECONDS))
+    for peer in cast.peers:
+        steps += [send(cast.port, peer, Values(3)), recv(cast.port, peer), writes(peer, Values(2))]
+    steps += [step for troubles in _TROUBLES[:-1] for step in steps_of(cast, troubles)]
+    play(world, tuple(steps))
 
 
 @rule("time.idle", BOTH, "unread-frames")

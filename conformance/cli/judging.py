@@ -10,6 +10,7 @@ from pathlib import Path
 from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_many, choose_one
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.cli.rewriting import ListRewriter
+from conformance.cli.saving import add_saving_option, require_folder, save_failures
 from conformance.config.options import JUDGING, PYTHON, add_log_option, declare
 from conformance.config.settings import Settings
 from conformance.implementations.builtin import REFERENCE
@@ -18,7 +19,7 @@ from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.last_failed import LastFailed
-from conformance.runner.planning import cases_of, make_plan, settings_from
+from conformance.runner.planning import cases_of, make_plan, settings_from, with_scenarios
 from conformance.system.limits import require_descriptors_for_whole_run
 
 
@@ -26,6 +27,15 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
     add_choice_options(parser, DEFAULT_HELP)
     declare(parser.add_argument, PYTHON)
     _add_judging_options(parser)
+    add = parser.add_argument_group("scenarios").add_argument
+    add(
+        "--scenario",
+        metavar="PATH",
+        action="append",
+        default=[],
+        help="run this file or folder instead of the built-in cases",
+    )
+    add_saving_option(add)
     _add_editing_options(parser).add_argument(
         "--debug", action="store_true", help="run one case with no deadlines; wait for a debugger"
     )
@@ -36,7 +46,9 @@ def configure_interop(parser: argparse.ArgumentParser) -> None:
     add_choice_options(parser, "default: all that can run here")
     _add_judging_options(parser)
     _add_editing_options(parser)
-    parser.set_defaults(execute=_execute, interop=True, python=None, debug=False)
+    parser.set_defaults(
+        execute=_execute, interop=True, python=None, debug=False, save_failures=None
+    )
 
 
 def worker_count(text: str) -> str:
@@ -72,6 +84,8 @@ def _check_combinations(options: argparse.Namespace) -> None:
     if options.write_known_failures and is_partial:
         hint = "leave out --case, -x, --lf and --debug"
         raise NoVerdictError("--write-known-failures needs a complete run", hint)
+    if options.debug and options.save_failures:
+        raise NoVerdictError("--save-failures replays a failure, which --debug would hold up")
     if options.workers and options.tx:
         raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
     if options.debug and (options.tx or options.workers not in (None, "0")):
@@ -81,6 +95,7 @@ def _check_combinations(options: argparse.Namespace) -> None:
 def _execute(options: argparse.Namespace) -> int:
     _check_combinations(options)
     check_outputs(options)
+    require_folder(options)
     terminal = Terminal(sys.stdout)
     with reported(
         options, terminal, verbose=options.verbose, stopped_early=options.exitfirst
@@ -106,12 +121,14 @@ def _settings(options: argparse.Namespace, run: Run, terminal: Terminal) -> Sett
     typed = ["--python", options.python] if options.python else options.names
     if not (typed or options.adapter or options.interop):
         typed = [run.implementation]
-    return replace(
+    settings = replace(
         settings_from(options, implementations, typed, options.adapter or []),
         interop=options.interop,
         every_hang=options.every_hang or bool(options.write_known_failures),
         shows_log=options.shows_log,
+        saves_failures=bool(options.save_failures),
     )
+    return settings if options.interop else with_scenarios(settings, options.scenario)
 
 
 def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Terminal) -> None:
@@ -144,6 +161,8 @@ def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Te
             execute(plan, scheduling, run, partial(terminal.case_ended, run))
     finally:
         last_failed.update(wanted, run.results)
+    if options.save_failures:
+        save_failures(run, plan.settings, Path(options.save_failures), terminal.say)
 
 
 def _for_debugging(wanted: Settings) -> Settings:

@@ -41,7 +41,13 @@ class ListRewriter:
         # The user may have edited the list during the run.
         old = self._old_text()
         is_own = bool(known_failures.owner_of(old)) or self._is_configured()
-        new = known_failures.updated_text(old, results, self._owner + self._depth, is_own=is_own)
+        new = known_failures.updated_text(
+            old,
+            results,
+            self._owner + self._depth,
+            is_own=is_own,
+            is_complete=not self._settings.typed_scenarios,
+        )
         write_text(self._path, new)
 
     def _old_text(self) -> str:

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_named
 from conformance.cli.reporting import add_report_options, check_outputs, reported
+from conformance.cli.saving import add_saving_option, require_folder, save_failures
 from conformance.config.options import JUDGING, add_log_option, declare
 from conformance.model.errors import NoVerdictError
 from conformance.reports.summary import gating_words
@@ -28,10 +30,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_choice_options(parser, DEFAULT_HELP)
     add = parser.add_argument_group("soaking").add_argument
     add("--seconds", metavar="N", help=f"how long to play (default: {_DEFAULT_SECONDS})")
-    add("--seed", metavar="N", default="0", help="picks the schedules (default: 0)")
+    add("--seed", metavar="N", default="0", help="picks the scenarios (default: 0)")
     add("--episode", metavar="N", help="play only this one: once, or for --seconds if given")
     declare(add, {"strict": JUDGING["strict"]})
     add_log_option(add)
+    add_saving_option(add)
     add_report_options(parser)
     parser.set_defaults(execute=_execute, case=[], thorough=False)
 
@@ -43,6 +46,7 @@ def _execute(options: argparse.Namespace) -> int:
     if options.seconds is not None:
         seconds = _seconds(options.seconds)
     check_outputs(options)
+    require_folder(options)
     terminal = Terminal(sys.stdout)
     with reported(options, terminal, verbose=True) as run:
         implementations = choose_named(options)
@@ -61,6 +65,8 @@ def _execute(options: argparse.Namespace) -> int:
                 soak.play(seconds, only, on_progress)
         finally:
             terminal.say(f"{soak.counts} ({soak.faults_by_kind})")
+        if options.save_failures:
+            save_failures(run, plan.settings, Path(options.save_failures), terminal.say)
     return run.exit_status
 
 

@@ -20,7 +20,16 @@ from conformance.system.measuring import variables_to_measure_children
 
 # An implementation has exactly one of these.
 _KINDS = ("command", "python", "rust-source")
-_KEYS = (*_KINDS, "build", "folder", "environment", "known-failures", "timeout", "reuse")
+_KEYS = (
+    *_KINDS,
+    "build",
+    "folder",
+    "environment",
+    "known-failures",
+    "scenarios",
+    "timeout",
+    "reuse",
+)
 _PYTHON_ADAPTER = "conformance.implementations.python_class"
 _CLASS_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 # A name becomes part of interop case ids, which are safe in a shell and a glob.
@@ -144,6 +153,7 @@ class _Reader:
             folder=folder,
             environment=self._environment(table, name),
             known_failures=self._path_at(table, name, "known-failures"),
+            scenarios=self._path_at(table, name, "scenarios"),
             timeout=self._timeout(table, name),
             reuse=self._reuse(table, name),
             rust_source=self._path_at(table, name, "rust-source"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from conformance.config.textfile import read_text
 from conformance.implementations.builtin import SOURCES
-from conformance.model.case import Case
+from conformance.model.case import FILE_ROLE, Case
 from conformance.model.ending import (
     FINDING_PREFIX,
     FINDING_ROLE,
@@ -66,8 +66,8 @@ def vanished_findings(globs: Iterable[str], results: Sequence[CaseResult]) -> li
 
 
 def require_listable(glob: str, cases: Sequence[Case], place: str) -> None:
-    """Findings are not known before a run, and interop judges its processes too."""
-    if not glob.startswith(FINDING_PREFIX):
+    """Findings and scenario files differ from run to run, and interop judges its processes too."""
+    if not (glob.startswith(FINDING_PREFIX) or f"/{FILE_ROLE}/" in glob):
         require_match(glob, [*cases, *WHOLE_RUN_CASES], place)
 
 
@@ -109,7 +109,12 @@ def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
 
 
 def updated_text(
-    old_text: str, results: Sequence[CaseResult], owner: str, *, is_own: bool = True
+    old_text: str,
+    results: Sequence[CaseResult],
+    owner: str,
+    *,
+    is_own: bool = True,
+    is_complete: bool = True,
 ) -> str:
     """The list with these failures added, and without the lines that a pass has made stale.
 
@@ -123,7 +128,8 @@ def updated_text(
     old_lines = old_text.removesuffix("\n").split("\n") if old_text else []
     old_globs = set(map(_glob_of, old_lines)) - {""}
     stale = {glob for glob in old_globs if any(result.case.matches(glob) for result in passes)}
-    stale.update(vanished_findings(old_globs, results))
+    if is_complete:
+        stale.update(vanished_findings(old_globs, results))
     # A rule's text is our own comment, and one that many lines share is kept once.
     needless = {"", *(_one_line(rule.text) for rule in RULES.values())}
     lines = []

@@ -3,14 +3,17 @@
 import json
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 from conformance.config.known_failures import SHIPPED, covers
 from conformance.config.options import DEFAULT_TIMEOUT
 from conformance.implementations.builtin import REFERENCE
-from conformance.model.case import Case
+from conformance.model.case import FILE_ROLE, Case
 from conformance.model.ending import ProcessEnding
 from conformance.model.implementation import Implementation
+from conformance.model.results import CaseResult
+from conformance.spec.rules import RULES, Rule
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class Settings:
     # The globs of the known failures, and the list that they came from.
     known_failures: list[str] = field(default_factory=list)
     known_failures_file: str = ""
+    # The path and the text of each scenario file, by its name.
+    scenarios: dict[str, list[str]] = field(default_factory=dict)
+    # The paths of --scenario. With any, no other case runs.
+    typed_scenarios: list[str] = field(default_factory=list)
+    saves_failures: bool = False
     timeout: float = DEFAULT_TIMEOUT
     seed: int = 0
     thorough: bool = False
@@ -42,7 +50,13 @@ class Settings:
     typed_choice: list[str] = field(default_factory=list)
     typed_command: list[str] = field(default_factory=list)
 
+    @property
+    def file_cases(self) -> list[Case]:
+        return [Case(RULES["stream.combined"], FILE_ROLE, name) for name in self.scenarios]
+
     def selects(self, case: Case) -> bool:
+        if self.typed_scenarios and case.role != FILE_ROLE:
+            return False
         if self.case_ids and case.id not in self.case_ids:
             return False
         return not self.case_globs or any(map(case.matches, self.case_globs))
@@ -51,10 +65,20 @@ class Settings:
         """Whether the case is a known failure."""
         return any(covers(glob, case) for glob in self.known_failures)
 
-    def rerun_command(self, case: Case, *, with_list: bool) -> str:
+    def rerun_command(self, case: Case, *, with_list: bool, rule: Rule) -> str:
         """Without the list, a known failure shows its evidence."""
-        flags = ["--case", case.id] + ["--strict"] * (case.rule.level == "should")
+        flags = ["--case", case.id] + ["--strict"] * (rule.level == "should")
         return self._repeating(flags + (self._list_flags() if with_list else []))
+
+    def rerun_file(self, port: Implementation, path: Path, result: CaseResult) -> str:
+        """For a saved scenario. Of a soak's implementations, only the one at fault plays it."""
+        flags = ["--scenario", str(path)]
+        flags += ["--strict"] * ((result.other_rule or result.rule).level == "should")
+        others = {member.name for member in self.implementations} - {port.name}
+        alone = replace(self, typed_choice=[it for it in self.typed_choice if it not in others])
+        if port.name in self.typed_choice:
+            alone = replace(alone, typed_command=[])
+        return alone.command_line("run", flags)
 
     def rerun_for_endings(self, endings: Sequence[ProcessEnding], failed: Case) -> str:
         """The cases that these processes served. A listed finding shows only without the list."""
@@ -90,6 +114,7 @@ class Settings:
         return ["--known-failures", self.known_failures_file]
 
     def _repeating(self, flags: list[str]) -> str:
+        flags += [word for path in self.typed_scenarios for word in ("--scenario", path)]
         flags += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
         return self.command_line("interop" if self.interop else "run", flags)
 

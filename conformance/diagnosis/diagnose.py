@@ -16,14 +16,26 @@ from conformance.diagnosis.causes.stream import STREAM
 from conformance.diagnosis.causes.timers import TIMERS
 from conformance.diagnosis.comparison import Comparison
 from conformance.diagnosis.evidence import Evidence
-from conformance.diagnosis.scenario import TELLING_SIZE
 from conformance.diagnosis.simpler import simpler_failure
-from conformance.harness.scripted_world import ScriptedWorld
-from conformance.harness.world import World
+from conformance.diagnosis.sketch import TELLING_SIZE
 from conformance.model.violation import Check
 
 _BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
 _OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
+# Enough ranks and elements, and orders different enough, to tell ways of summing apart.
+TELLING_ROUNDS = """
+    world 5, port is rank 0
+    2 joins
+    4 joins
+    0 allreduce 200
+    3 writes frame 200
+    wait
+    1 writes frame 200
+    wait
+    4 writes frame 200
+    wait
+    2 writes frame 200
+"""
 
 
 def diagnose(e: Evidence) -> Diagnosis | None:
@@ -80,13 +92,6 @@ def is_misrounded(e: Evidence) -> bool:
     return sums.is_misrounded(c) and not _special(c)
 
 
-def telling_rounds(world: World) -> None:
-    """Enough ranks and elements, and orders different enough, to tell ways of summing apart."""
-    scripted = ScriptedWorld.join(world, TELLING_SIZE, order=(2, 4, 1, 3))
-    for arrival in ((3, 1, 4, 2), (1, 2, 3, 4)):
-        scripted.check_allreduce(scripted.inputs(200), arrival)
-
-
 def _special(c: Comparison) -> Diagnosis | None:
     is_sum = bool(c.arrays.addends)
     if is_sum and (diagnosis := sums.SPECIAL_SUMS.first(c)):
@@ -97,7 +102,7 @@ def _special(c: Comparison) -> Diagnosis | None:
 
 def _diagnose_here(e: Evidence) -> Diagnosis | None:
     if is_misrounded(e):
-        telling = e.experiments.run("coordinator", telling_rounds)
+        telling = e.experiments.play_text("coordinator", TELLING_ROUNDS)
         return diagnose_content(e.of(telling) if telling else e)
     return (
         wrong_encoding(e)
@@ -110,11 +115,11 @@ def _diagnose_here(e: Evidence) -> Diagnosis | None:
 
 def _diagnose_with_fresh_values(e: Evidence) -> Diagnosis | None:
     """In a small world, on special values or at a round length, several mistakes look alike."""
-    scenario = replace(e.scenario.control(), exact_sums=True)
+    sketch = replace(e.sketch.control(), exact_sums=True)
     if e.violation.arrays:
-        failure = e.experiments.play(replace(scenario, size=max(scenario.size, TELLING_SIZE)))
+        failure = e.experiments.play(replace(sketch, size=max(sketch.size, TELLING_SIZE)))
     elif e.check is Check.FRAME and e.history and not e.is_cut_short:
-        failure = e.experiments.play(scenario.alone(length=e.length | 0x101))
+        failure = e.experiments.play(sketch.alone(length=e.length | 0x101))
     else:
         return None
     return diagnose_content(e.of(failure)) if failure else None

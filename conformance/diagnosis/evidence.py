@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from conformance.diagnosis.experiments import Experiments
-from conformance.diagnosis.scenario import Scenario, Step
+from conformance.diagnosis.sketch import PlainCall, Sketch
 from conformance.diagnosis.traffic import Sent, Traffic
 from conformance.model.case import BOTH
 from conformance.model.events import Connected, Elided, Event, Excerpt, Held, Reply, Request
@@ -64,7 +64,7 @@ class Evidence:
     def needs_time_or_history(self) -> bool:
         """Whether the failure came after a hold or a long life, and its calls pass without."""
         has_long_past = self.hold or self.all(Elided)
-        return bool(has_long_past and self.calls) and self.passes(self.scenario)
+        return bool(has_long_past and self.calls) and self.passes(self.sketch)
 
     @cached_property
     def replies(self) -> list[Reply]:
@@ -143,7 +143,7 @@ class Evidence:
         return array_of(self.calls[-1]) if self.calls else None
 
     @cached_property
-    def history(self) -> list[tuple[Step, dict[int, Sent | None]]]:
+    def history(self) -> list[tuple[PlainCall, dict[int, Sent | None]]]:
         """Each call on a real peer, with the frame that each peer owes it, if that is written."""
         unread = {index: iter(peer.frames) for index, peer in self.peers.items()}
         history = []
@@ -155,7 +155,7 @@ class Evidence:
             due = {it: next(unread[it], None) for it in readers}
             counts = [it.header for it in due.values() if it and it.header is not None]
             length = array.length if array else next((n for n in counts if n <= MAX_ELEMENTS), 3)
-            history.append((Step(call.verb, length, index or 0), due))
+            history.append((PlainCall(call.verb, length, index or 0), due))
         return history
 
     @property
@@ -173,15 +173,15 @@ class Evidence:
         return any(it and (it.header or 0) > MAX_ELEMENTS for it in self.due.values())
 
     @cached_property
-    def scenario(self) -> Scenario:
-        """The failure as nearly as a scenario can give it, within the range that must work."""
+    def sketch(self) -> Sketch:
+        """The failure as nearly as a sketch can give it, within the range that must work."""
         if self.last_verb == "pair" and (array := array_of(self._requests[-1])):
-            return Scenario("coordinator", (Step("allreduce", array.length),))
+            return Sketch("coordinator", (PlainCall("allreduce", array.length),))
         steps = [step for step, _ in self.history]
         deadlines = [int(str(it.arguments[0])) for it in self._requests if it.verb == "timeout"]
         announcements = [it.messages[0] for it in self.peers.values() if it.rank]
         order = [index + 1 for index in self.peers]
-        scenario = Scenario(
+        sketch = Sketch(
             self.role,
             tuple(steps),
             min(max(self.size, 1), MAX_WORLD_SIZE),
@@ -192,16 +192,16 @@ class Evidence:
             rank_cuts=next((it.cuts for it in announcements if it.cuts), ()),
         )
         if self.has_huge_count:
-            return scenario
+            return sketch
         for index, sent in self.due.items():
-            at_peer = replace(scenario, steps=(*steps[:-1], replace(steps[-1], peer=index)))
+            at_peer = replace(sketch, steps=(*steps[:-1], replace(steps[-1], peer=index)))
             if sent and sent.header not in (None, self.length):
                 return replace(at_peer, surplus=(sent.header or 0) - self.length)
             if self.peers[index].hung_up and not (sent and sent.is_complete):
                 return replace(at_peer, ends_at=sent.size if sent else 0)
             if sent and sent.cuts:
                 return replace(at_peer, cuts=sent.cuts)
-        return scenario
+        return sketch
 
     @property
     def is_cut_short(self) -> bool:
@@ -221,10 +221,13 @@ class Evidence:
     @property
     def control_passes(self) -> bool:
         """Whether the same calls work with simple peers, so that the difference is to blame."""
-        return self.passes(self.scenario.control())
+        return self.passes(self.sketch.control())
 
-    def passes(self, scenario: Scenario) -> bool:
-        return self.experiments.play(scenario) is None
+    def passes(self, sketch: Sketch) -> bool:
+        return self.experiments.play(sketch) is None
+
+    def failure_in(self, steps: str) -> Violation | None:
+        return self.experiments.play_text(self.role, steps)
 
     def survives(self, experiment: Callable[..., None], *arguments: Any) -> bool:
         return self.experiments.run(self.role, experiment, *arguments) is None

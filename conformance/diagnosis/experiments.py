@@ -7,10 +7,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from conformance.diagnosis.scenario import Scenario, play
+from conformance.diagnosis.sketch import Sketch
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Violation, ViolationError
+from conformance.scenario.parsing import parse
+from conformance.scenario.player import play
 from conformance.system.spares import Spares
 
 # A wrong guess usually hangs, so an adapter that does nothing at all gets only a short wait.
@@ -55,13 +57,20 @@ class Experiments:
         finally:
             self._limit.deadline = math.inf
 
-    def play(self, scenario: Scenario, repeat: int = 0) -> Violation | None:
-        """A scenario is played afresh for each value of `repeat`."""
-        return self.run(scenario.role, play, scenario, repeat=repeat)
+    def play(self, sketch: Sketch, repeat: int = 0) -> Violation | None:
+        """A sketch is played afresh for each value of `repeat`."""
+        return self.run(sketch.role, play, sketch.written_out(), repeat=repeat)
+
+    def play_text(self, role: str, text: str) -> Violation | None:
+        """Steps in which {port} and {peer} stand for ranks. A world of 2 goes without saying."""
+        port, peer = (1, 0) if role == "worker" else (0, 1)
+        world = "" if text.lstrip().startswith("world") else "world 2, port is rank {port}\n"
+        return self.run(role, play, parse((world + text).format(port=port, peer=peer)))
 
     def run(
         self, role: str, experiment: Callable[..., None], *arguments: Any, repeat: int = 0
     ) -> Violation | None:
+        """Called directly for the experiments that no scenario can be: they break the protocol."""
         key = (role, experiment, arguments, repeat)
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._outcomes:

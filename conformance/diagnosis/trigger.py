@@ -1,6 +1,6 @@
 """The search for the number that a failure depends on.
 
-The failure's scenario is made simpler in one respect after another. Where the simplest value still
+The failure's sketch is made simpler in one respect after another. Where the simplest value still
 fails, it is kept. Where it passes, the boundary between the two is found by bisection.
 """
 
@@ -10,10 +10,10 @@ from functools import partial
 
 from conformance.diagnosis.cause import Diagnosis
 from conformance.diagnosis.causes.circumstances import LEAKS
-from conformance.diagnosis.diagnose import is_misrounded, telling_rounds
+from conformance.diagnosis.diagnose import TELLING_ROUNDS, is_misrounded
 from conformance.diagnosis.evidence import READS, ROUNDS, Evidence
-from conformance.diagnosis.scenario import Scenario, Step
 from conformance.diagnosis.simpler import simpler_failure
+from conformance.diagnosis.sketch import PlainCall, Sketch
 from conformance.model.events import Elided
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE, RULES, Rule
 
@@ -57,8 +57,8 @@ def find_trigger(e: Evidence, diagnosis: Diagnosis | None, seconds: float) -> Tr
 
 
 class _Search:
-    # The simplest scenario so far that fails.
-    scenario: Scenario
+    # The simplest sketch so far that fails.
+    sketch: Sketch
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
@@ -80,112 +80,107 @@ class _Search:
         if not simpler and has_example and e.control_passes:
             self._note(f"only in {e.violation.example}")
             return
-        if self._short == _ALIGNED and e.experiments.run("coordinator", telling_rounds):
+        if self._short == _ALIGNED and e.experiments.play_text("coordinator", TELLING_ROUNDS):
             return
         if simpler and e.is_among_processes:
             e = simpler
-        self.scenario = e.scenario
-        # Many failures of one fault share their simplest scenario, and so its outcome.
-        simplest = Scenario(e.role, (Step(e.verb, self._short),) * bool(e.history))
+        self.sketch = e.sketch
+        # Many failures of one fault share their simplest sketch, and so its outcome.
+        simplest = Sketch(e.role, (PlainCall(e.verb, self._short),) * bool(e.history))
         if e.resembles(e.experiments.play(simplest)):
-            self.scenario = simplest
+            self.sketch = simplest
         is_about_pieces = (broken.id if broken else e.rule_id) == "stream.split"
-        if (
-            broken
-            and is_about_pieces
-            and e.verb in READS
-            and self.scenario == self.scenario.control()
-        ):
+        if broken and is_about_pieces and e.verb in READS and self.sketch == self.sketch.control():
             # A long frame is cut by chance, so its length says little.
-            self._adopt(replace(self.scenario.alone(length=_SHORT), cuts=tuple(_CUTS)))
-        failure = e.experiments.play(self.scenario)
-        if failure and (self.scenario != e.scenario or e.resembles(failure)):
+            self._adopt(replace(self.sketch.alone(length=_SHORT), cuts=tuple(_CUTS)))
+        failure = e.experiments.play(self.sketch)
+        if failure and (self.sketch != e.sketch or e.resembles(failure)):
             self._simplify()
         elif is_about_pieces and (pause := e.longest_pause) >= _NOTABLE_PAUSE_SECONDS:
             self._note(f"only after a pause of {pause:.1f} s")
 
     def _simplify(self) -> None:
-        self._adopt(self.scenario.control())
-        if self.scenario.order and not self._adopt(replace(self.scenario, order=())):
+        self._adopt(self.sketch.control())
+        if self.sketch.order and not self._adopt(replace(self.sketch, order=())):
             self._note("only when the workers connect out of rank order")
-        if self.scenario.rank_cuts:
+        if self.sketch.rank_cuts:
             self._note("only when the rank is cut in two", "stream.split")
-        if self.scenario.steps and not self._adopt(replace(self.scenario, steps=())):
+        if self.sketch.steps and not self._adopt(replace(self.sketch, steps=())):
             self._history()
             self._peer()
         self._world()
-        if len(self.scenario.steps) == 1:
+        if len(self.sketch.steps) == 1:
             self._length()
         self._cuts()
         self._surplus()
         self._end()
 
     def _history(self) -> None:
-        scenario = self.scenario
-        *earlier, last = scenario.steps
-        if self._adopt(scenario.alone()):
+        sketch = self.sketch
+        *earlier, last = sketch.steps
+        if self._adopt(sketch.alone()):
             return
         is_round = last.verb in ROUNDS
         rule = "allreduce.any-sequence" if is_round else "frame.any-length"
-        rule = rule if scenario == scenario.control() else ""
+        rule = rule if sketch == sketch.control() else ""
 
-        def repeated(times: int) -> Scenario:
-            return replace(scenario, steps=(last,) * times)
+        def repeated(times: int) -> Sketch:
+            return replace(sketch, steps=(last,) * times)
 
-        if self._fails(repeated(len(scenario.steps))):
+        if self._fails(repeated(len(sketch.steps))):
             unit = "round" if is_round else f"`{last.verb}` number"
-            self._bisect(repeated, 1, len(scenario.steps), lambda _, n: f"from {unit} {n:,}", rule)
+            self._bisect(repeated, 1, len(sketch.steps), lambda _, n: f"from {unit} {n:,}", rule)
             return
         for before in dict.fromkeys(
             [earlier[-1], max(earlier, key=lambda it: it.length), earlier[0]]
         ):
-            if self._adopt(replace(scenario, steps=(before, last))):
+            if self._adopt(replace(sketch, steps=(before, last))):
                 self._note(f"only when {_call(last)} follows {_call(before)}", rule)
                 return
-        self._note(f"only as call {len(scenario.steps):,} of this case, and not alone", rule)
+        self._note(f"only as call {len(sketch.steps):,} of this case, and not alone", rule)
 
     def _peer(self) -> None:
-        scenario = self.scenario
+        sketch = self.sketch
 
-        def at(peer: int) -> Scenario:
-            return replace(scenario, steps=tuple(replace(it, peer=peer) for it in scenario.steps))
+        def at(peer: int) -> Sketch:
+            return replace(sketch, steps=tuple(replace(it, peer=peer) for it in sketch.steps))
 
-        if len({step.peer for step in scenario.steps}) == 1 and not self._adopt(at(0)):
+        if len({step.peer for step in sketch.steps}) == 1 and not self._adopt(at(0)):
             words = "passes with the peer of rank {:,} and fails with rank {:,}".format
-            self._bisect(at, 0, scenario.steps[0].peer, lambda good, bad: words(good + 1, bad + 1))
+            self._bisect(at, 0, sketch.steps[0].peer, lambda good, bad: words(good + 1, bad + 1))
 
     def _world(self) -> None:
-        scenario = self.scenario
-        if scenario.role == "worker":
-            self._adopt(replace(scenario, size=2))
-            scenario = self.scenario
-            if not self._adopt(replace(scenario, number=1)):
+        sketch = self.sketch
+        if sketch.role == "worker":
+            self._adopt(replace(sketch, size=2))
+            sketch = self.sketch
+            if not self._adopt(replace(sketch, number=1)):
                 words = "passes as rank {:,} and fails as rank {:,}".format
-                self._bisect(lambda n: replace(scenario, number=n), 1, scenario.number, words)
+                self._bisect(lambda n: replace(sketch, number=n), 1, sketch.number, words)
             return
 
-        def sized(workers: int) -> Scenario:
-            return replace(scenario, size=workers + 1)
+        def sized(workers: int) -> Sketch:
+            return replace(sketch, size=workers + 1)
 
-        fewest = 1 + max((step.peer for step in scenario.steps), default=0)
-        if scenario.size == 1 or scenario.order or self._adopt(sized(fewest)):
+        fewest = 1 + max((step.peer for step in sketch.steps), default=0)
+        if sketch.size == 1 or sketch.order or self._adopt(sized(fewest)):
             return
-        is_large = scenario.size > _SMALL_WORLD + 1
+        is_large = sketch.size > _SMALL_WORLD + 1
         rule = "range.world-size" if is_large and self._short != _ALIGNED else ""
         words = partial(_boundary, "worker")
-        self._bisect(sized, fewest, scenario.size - 1, words, rule, MAX_WORLD_SIZE - 1)
+        self._bisect(sized, fewest, sketch.size - 1, words, rule, MAX_WORLD_SIZE - 1)
 
     def _length(self) -> None:
-        scenario = self.scenario
-        step = scenario.steps[0]
-        is_plain = scenario == scenario.control()
+        sketch = self.sketch
+        step = sketch.steps[0]
+        is_plain = sketch == sketch.control()
 
-        def of_length(length: int) -> Scenario:
-            ends_at = scenario.ends_at and min(scenario.ends_at, 4 * length + 3)
-            return replace(scenario.alone(length=length), ends_at=ends_at)
+        def of_length(length: int) -> Sketch:
+            ends_at = sketch.ends_at and min(sketch.ends_at, 4 * length + 3)
+            return replace(sketch.alone(length=length), ends_at=ends_at)
 
         # A peer's frame cannot have fewer elements than none.
-        shortest = max(self._short, -scenario.surplus)
+        shortest = max(self._short, -sketch.surplus)
         if not self._adopt(of_length(shortest)):
             passing, failing = shortest, step.length
         elif is_plain and not self._fails(of_length(_ALIGNED)):
@@ -200,16 +195,14 @@ class _Search:
         self._bisect(of_length, passing, failing, words, rule, MAX_ELEMENTS)
 
     def _cuts(self) -> None:
-        scenario = self.scenario
-        if not scenario.cuts:
+        sketch = self.sketch
+        if not sketch.cuts:
             return
-        places = [
-            text for cut, text in _CUTS.items() if self._fails(replace(scenario, cuts=(cut,)))
-        ]
+        places = [text for cut, text in _CUTS.items() if self._fails(replace(sketch, cuts=(cut,)))]
         if len(places) == len(_CUTS):
             places = ["the frame is cut in two, wherever that is"]
         elif not places:
-            single = (cut for cut in scenario.cuts if self._fails(replace(scenario, cuts=(cut,))))
+            single = (cut for cut in sketch.cuts if self._fails(replace(sketch, cuts=(cut,))))
             cut = next(single, None)
             places = [
                 f"the frame is cut at byte {cut:,}" if cut else "the frame is cut more than once"
@@ -217,30 +210,30 @@ class _Search:
         self._note(f"only when {' or '.join(places)}", "stream.split")
 
     def _surplus(self) -> None:
-        scenario = self.scenario
-        if not scenario.surplus or not scenario.steps[-1].length:
+        sketch = self.sketch
+        if not sketch.surplus or not sketch.steps[-1].length:
             return
         sides = {1: "longer", -1: "shorter"}
-        failing = [word for by, word in sides.items() if self._fails(replace(scenario, surplus=by))]
+        failing = [word for by, word in sides.items() if self._fails(replace(sketch, surplus=by))]
         if len(failing) == 1:
             self._note(f"only when the peer's frame is {failing[0]} than the buffer")
         elif not failing:
-            length = scenario.steps[-1].length
-            theirs = length + scenario.surplus
+            length = sketch.steps[-1].length
+            theirs = length + sketch.surplus
             self._note(f"when a buffer of {length:,} gets {theirs:,}, and not one more or less")
 
     def _end(self) -> None:
-        scenario = self.scenario
-        if scenario.ends_at is None or scenario.steps[-1].length < _SHORT:
+        sketch = self.sketch
+        if sketch.ends_at is None or sketch.steps[-1].length < _SHORT:
             return
-        places = [text for at, text in _ENDS.items() if self._fails(replace(scenario, ends_at=at))]
+        places = [text for at, text in _ENDS.items() if self._fails(replace(sketch, ends_at=at))]
         if len(places) < len(_ENDS):
-            where = " or ".join(places) or f"at byte {scenario.ends_at:,}"
+            where = " or ".join(places) or f"at byte {sketch.ends_at:,}"
             self._note(f"only when the stream ends {where}")
 
     def _bisect(
         self,
-        vary: Callable[[int], Scenario],
+        vary: Callable[[int], Sketch],
         passing: int,
         failing: int,
         words: Callable[[int, int], str],
@@ -267,16 +260,16 @@ class _Search:
             is_isolated = passing < failing < largest and not self._fails(vary(failing + 1))
         finally:
             if is_steady:
-                self.scenario = vary(failing)
+                self.sketch = vary(failing)
                 again = f", and passes again with {failing + 1:,}" * is_isolated
                 self._note(words(passing, failing) + again, rule)
 
-    def _fails(self, scenario: Scenario, repeat: int = 0) -> bool:
-        return self.evidence.experiments.play(scenario, repeat) is not None
+    def _fails(self, sketch: Sketch, repeat: int = 0) -> bool:
+        return self.evidence.experiments.play(sketch, repeat) is not None
 
-    def _adopt(self, simpler: Scenario) -> bool:
+    def _adopt(self, simpler: Sketch) -> bool:
         if is_failing := self._fails(simpler):
-            self.scenario = simpler
+            self.sketch = simpler
         return is_failing
 
     def _note(self, text: str, rule: str = "") -> None:
@@ -298,5 +291,5 @@ def _boundary(unit: str, passing: int, failing: int) -> str:
     return f"passes with {_count(passing, unit)} and fails with {failing:,}"
 
 
-def _call(step: Step) -> str:
+def _call(step: PlainCall) -> str:
     return f"`{step.verb}` of {_count(step.length, 'element')}"

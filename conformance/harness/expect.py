@@ -8,6 +8,7 @@ from conformance.harness.rank import Call
 from conformance.model.events import KEPT_BYTES, Read, WrongByte
 from conformance.model.violation import Arrays, Check, Kind, ViolationError, fail
 from conformance.network.peer import ScriptedPeer
+from conformance.network.receiver import Receiver
 from conformance.spec.arrays import Bits, differences, show_element
 from conformance.spec.decoder import HEADER_BYTES, Frame, Message
 from conformance.spec.oracle import frame, u32
@@ -36,20 +37,25 @@ def example(text: str) -> Iterator[None]:
 
 
 def expect_announcement(peer: ScriptedPeer, rank: int) -> None:
-    _take(peer, _expect_message(peer, rank, None, None), f"rank {rank}")
+    expect_rank(peer, rank)
     expect_silence(peer)
 
 
+def expect_rank(peer: Receiver, rank: int) -> None:
+    _take(peer, _expect_message(peer, rank, None, None), f"rank {rank}")
+
+
 def expect_frame(
-    peer: ScriptedPeer,
+    peer: Receiver,
     values: Bits,
     *,
     during: Call | None = None,
     any_nan: bool = False,
     addends: Sequence[Bits] = (),
+    has_waited: bool = False,
 ) -> None:
     """Expect this frame next. If the call `during` ends first, it must have succeeded."""
-    message = _expect_message(peer, len(values), values, during)
+    message = _expect_message(peer, len(values), values, during, has_waited)
     seen = Frame(message.raw).values
     if (wrong := differences(values, seen, any_nan=any_nan)).size:
         index = int(wrong[0])
@@ -77,7 +83,7 @@ def take_frame(peer: ScriptedPeer) -> Bits:
     return Frame(message.raw).values
 
 
-def expect_silence(peer: ScriptedPeer) -> None:
+def expect_silence(peer: Receiver) -> None:
     """Nothing unaccounted for has arrived so far."""
     peer.receive()
     if extra := bytes(peer.inbox[:_WINDOW_BYTES]):
@@ -86,7 +92,7 @@ def expect_silence(peer: ScriptedPeer) -> None:
         fail(Check.SILENCE, "wrong", f"no more bytes for {peer.name}", seen, stream=peer.stream())
 
 
-def expect_at_most(peer: ScriptedPeer, due: bytes) -> None:
+def expect_at_most(peer: Receiver, due: bytes) -> None:
     """After a failure: whatever has arrived is the start of these bytes."""
     peer.receive()
     if not due.startswith(peer.inbox):
@@ -95,7 +101,7 @@ def expect_at_most(peer: ScriptedPeer, due: bytes) -> None:
         expect_silence(peer)
 
 
-def expect_no_whole_frame(peer: ScriptedPeer) -> None:
+def expect_no_whole_frame(peer: Receiver) -> None:
     """A coordinator that pipelines may have begun its frame before the round failed."""
     peer.receive()
     if message := peer.decoder.peek():
@@ -127,7 +133,7 @@ def expect_release(writer: ScriptedPeer) -> None:
 
 
 def _expect_message(
-    peer: ScriptedPeer, header: int, values: Bits | None, during: Call | None
+    peer: Receiver, header: int, values: Bits | None, during: Call | None, has_waited: bool = False
 ) -> Message:
     """Wait for a frame with this count or, with no values, an announcement of this rank."""
     start = u32(header)
@@ -140,7 +146,7 @@ def _expect_message(
         refused = during is not None and during.reply and during.reply.status != "ok"
         return bool(len(peer.inbox) >= size or not starts_right() or peer.ended or refused)
 
-    in_time = peer.loop.wait(decided)
+    in_time = decided() if has_waited else peer.loop.wait(decided)
     if starts_right() and (message := peer.decoder.peek()):
         return message
     check, due = (Check.ANNOUNCEMENT, start) if values is None else (Check.FRAME, frame(values))
@@ -160,12 +166,12 @@ def _expect_message(
     fail(check, kind, expected, f"{seen}, then {then}", stream=peer.stream(due))
 
 
-def _take(peer: ScriptedPeer, message: Message, meaning: str | None) -> None:
+def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
     peer.recorder.add(Read(peer.name, message.raw[:KEPT_BYTES], len(message.raw), meaning))
     peer.decoder.advance(message)
 
 
-def _mark(peer: ScriptedPeer, expected: bytes, word: int, meaning: str) -> None:
+def _mark(peer: Receiver, expected: bytes, word: int, meaning: str) -> None:
     """Record the first wrong byte of the word at this offset, with the bytes around it."""
     peer.loop.pause(_EVIDENCE_SECONDS, until=lambda: peer.ended)
     offset = next(i for i in range(word, word + 4) if peer.inbox[i] != expected[i])

@@ -3,10 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from conformance.harness.world import World
 from conformance.model.errors import NotRepeatableError
@@ -14,8 +14,6 @@ from conformance.model.violation import Violation, ViolationError
 
 if TYPE_CHECKING:
     from conformance.harness.generation import Draw
-
-Row = TypeVar("Row")
 
 _THOROUGH_FACTOR = 25
 _SHRINK_TIMEOUT_FRACTION = 0.02
@@ -34,9 +32,9 @@ class Search:
 
     def __init__(self, world: World, seed: int, shrink_seconds: float) -> None:
         self.world = world
-        self._seed = seed
-        self._factor = _THOROUGH_FACTOR if world.thorough else 1
-        self._shrink_seconds = shrink_seconds
+        self.seed = seed
+        self.factor = _THOROUGH_FACTOR if world.thorough else 1
+        self.shrink_seconds = shrink_seconds
         self._notes: list[str] = []
         self._smallest: Violation | None = None
         self._shrink_until = float("inf")
@@ -60,34 +58,9 @@ class Search:
         # Through the loop, so that this counts as a wait and not as a suspended suite.
         self.world.loop.pause(math.inf, until=lambda: _generating.acquire(blocking=False))
         try:
-            self._drive(lambda: for_each_example(example, examples * self._factor, self._seed))
+            self._drive(lambda: for_each_example(example, examples * self.factor, self.seed))
         finally:
             _generating.release()
-
-    def run_table(
-        self,
-        rows: Iterable[Row],
-        check: Callable[[Row], None],
-        simplifications: Callable[[Row], Iterable[Row]],
-        describe: Callable[[Row], str] = str,
-    ) -> None:
-        """For examples that are given. The first that fails is simplified while it still does."""
-
-        def fails(row: Row) -> bool:
-            self._begin_example()
-            self.note(describe(row))
-            with suppress(ViolationError), self._step():
-                check(row)
-                self.world.finish()
-                return False
-            return True
-
-        def search() -> None:
-            candidates = rows
-            while (failing := next(filter(fails, candidates), None)) is not None:
-                candidates = simplifications(failing)
-
-        self._drive(search)
 
     def _begin_example(self) -> None:
         if time.monotonic() > self._shrink_until:
@@ -105,14 +78,14 @@ class Search:
             violation, example = self.world.violation_of(error), "; ".join(self._notes)
             self.world.clear()
             if self._smallest is None:
-                self._shrink_until = time.monotonic() + self._shrink_seconds
+                self._shrink_until = time.monotonic() + self.shrink_seconds
                 if violation.kind == "hang":
                     # The case has failed. Short waits can now only make the example less exact.
                     self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
                 example += " (shrunk from a hang of a whole timeout)"
             self._smallest = replace(violation, example=example)
-            if not self._shrink_seconds or self.world.ports.was_stolen:
+            if not self.shrink_seconds or self.world.ports.was_stolen:
                 raise _OutOfTime from None
             raise
 

@@ -44,6 +44,8 @@ class World:
         self.thorough = thorough
         # Something that the case tolerated, for the report.
         self.note: str | None = None
+        # The pairs of a peer's state and a call that its scenarios have met.
+        self.pairs: set[tuple[str, str]] = set()
         # Each is given a rank's name: with a line of its log, and with its processes.
         self.on_log: Callable[[str, str], None] | None = None
         self.on_greeted: Callable[[str, str], None] | None = None
@@ -218,13 +220,17 @@ class World:
                 raise
             finally:
                 self.clear()
-            # While the suite was suspended, a deadline of the port's may have passed.
-            was_late = self.loop.clock.was_suspended and violation.kind in ("error", "hang")
-            if not (self.ports.was_stolen or self.ports.may_have_clashed or was_late):
+            if not self.is_in_doubt(violation):
                 return violation
         if violation and not self.ports.was_stolen:
             return violation
         raise OSError(f"another program took the port {_ATTEMPTS} times in a row")
+
+    def is_in_doubt(self, violation: Violation) -> bool:
+        """Whether the host may be to blame. Ask once the world has been cleared."""
+        # While the suite was suspended, a deadline of the port's may have passed.
+        was_late = self.loop.clock.was_suspended and violation.kind in ("error", "hang")
+        return self.ports.was_stolen or self.ports.may_have_clashed or was_late
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
         """The violation with the events and logs so far, unless it has its own already."""

@@ -18,6 +18,8 @@ class Implementation:
     environment: dict[str, str] = field(default_factory=dict)
     build: list[str] = field(default_factory=list)
     known_failures: str | None = None
+    # The file or folder of its own scenarios.
+    scenarios: str | None = None
     timeout: float | None = None
     # Whether a process may serve one case after another.
     reuse: bool = False

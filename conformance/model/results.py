@@ -41,6 +41,13 @@ class CaseResult:
     other_rule: Rule | None = None
     # The smallest failing input of a generated case.
     example: str | None = None
+    # The rule that its scenario has broken, for a case that may break any.
+    broken_rule: Rule | None = None
+    # The text of a scenario that has shown the failure in new processes, and of some that may.
+    scenario: str | None = None
+    drafts: tuple[str, ...] = ()
+    # The pairs of a peer's state and a call that its scenarios met.
+    pairs: frozenset[tuple[str, str]] = frozenset()
     # In an interop case, such as ["go as worker"]; empty if no side fails alone.
     at_fault: list[str] = field(default_factory=list)
     # The last events, and how many came before them.
@@ -63,8 +70,12 @@ class CaseResult:
         if self.outcome == "error":
             return 2
         if self.outcome in ("fail", "unsupported"):
-            return int(strict or (self.case.rule.level == "must" and not self.is_uncertain))
+            return int(strict or (self.rule.level == "must" and not self.is_uncertain))
         return int(self.outcome == "unexpected-pass")
+
+    @property
+    def rule(self) -> Rule:
+        return self.broken_rule or self.case.rule
 
     @property
     def is_problem(self) -> bool:
@@ -96,7 +107,7 @@ class CaseResult:
         """What it shares with other results of the same cause."""
         if self.outcome == "unexpected-pass":
             return "the list of known failures is out of date"
-        subject = "set-up" if self.in_setup else self.case.rule.id
+        subject = "set-up" if self.in_setup else self.rule.id
         subject = self.other_rule.id if self.other_rule else subject
         return self.diagnosis or f"{subject}: {self.kind or self.outcome}"
 
@@ -228,7 +239,9 @@ def failure_of(case: Case, violation: Violation) -> CaseResult:
         diagnosis=violation.report.finding if violation.report else None,
         in_setup=violation.in_setup,
         other_rule=NO_CHECKER_REPORT.rule if violation.report else None,
-        example=violation.example,
+        example=violation.example or violation.place,
+        broken_rule=violation.rule if case.may_break_any_rule else None,
+        scenario=violation.scenario,
         events=violation.events[-_SHOWN_EVENTS:],
         earlier_events=len(violation.events[:-_SHOWN_EVENTS]),
         log=violation.log,

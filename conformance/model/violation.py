@@ -7,6 +7,7 @@ from typing import Literal, NoReturn
 from conformance.model.ending import CheckerReport
 from conformance.model.events import Event, Request
 from conformance.spec.arrays import Bits
+from conformance.spec.rules import Rule
 
 Kind = Literal["wrong", "error", "crash", "hang", "unsupported", "malformed"]
 
@@ -106,6 +107,14 @@ class Violation:
     log: str = ""
     # If a checker ended the process, its report.
     report: CheckerReport | None = None
+    # In a scenario: the rule that the model holds it against, and the line of the step.
+    rule: Rule | None = None
+    line: int = 0
+    # In a user's file: its path, with that line.
+    place: str | None = None
+    # The text of the scenario that was played, and of one that has shown it in new processes.
+    draft: str | None = None
+    scenario: str | None = None
 
     def __str__(self) -> str:
         return f"expected {self.expected}, but {self.seen}"

@@ -5,16 +5,17 @@ import struct
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from conformance.model.events import KEPT_BYTES, Ended, Recorder, Settled, Stalled, Wrote
-from conformance.model.violation import Check, Stream, fail
+from conformance.model.violation import Check, fail
+from conformance.network.receiver import Receiver
 from conformance.spec.arrays import Bits
 from conformance.spec.decoder import HEADER_BYTES, Decoder
 from conformance.spec.oracle import frame, u32
 from conformance.system import sock_diag
-from conformance.system.loop import Condition, Loop
+from conformance.system.loop import Condition, Handler, Loop
 from conformance.system.processes import close_now
 
 _INBOX_LIMIT = 2**26
@@ -27,23 +28,18 @@ _STALL_SECONDS = 0.03
 _READS_IN_A_SIP = 3
 
 
-class ScriptedPeer:
+class ScriptedPeer(Receiver):
     """Writes are queued and reads are eager, so that no peer ever blocks another."""
 
     def __init__(
         self, name: str, connection: socket.socket, decoder: Decoder, loop: Loop, recorder: Recorder
     ) -> None:
-        self.name = name
-        self.decoder = decoder
-        self.inbox = decoder.pending
-        self.loop = loop
-        self.recorder = recorder
-        self.ended = False
+        super().__init__(name, decoder, loop, recorder)
         self._socket = connection
         self._outbox: deque[memoryview] = deque()
         self._reading = True
         self._was_ignored = False
-        self._first_arrival = 0.0
+        self._when_written: Handler | None = None
         self._written = 0
         connection.setblocking(False)
         # macOS refuses this on a connection that is already reset.
@@ -83,6 +79,15 @@ class ScriptedPeer:
             seen = f"nothing was read for {self.loop.last_wait}"
             expected = f"the bytes of {self.name} to be read"
             fail(Check.READING, "hang", expected, seen, stream=self.stream())
+
+    def when_written(self, action: Handler) -> None:
+        """Act once the kernel has all that was written, without waiting for that here."""
+        self._when_written = action
+        if not self._outbox:
+            action()
+
+    def drop_unwritten(self) -> None:
+        self._outbox.clear()
 
     def settle(self, seconds: float = _SETTLE_SECONDS) -> None:
         """Wait until the other side has read what was written, or shows that it is not going to."""
@@ -131,14 +136,8 @@ class ScriptedPeer:
         return looks[0]
 
     def sip_until(self, done: Condition) -> None:
-        """If it has stopped reading, read only as much as it takes for the condition to hold."""
-        while not (self._reading or self.loop.await_idle(until=done)):
-            has_read = sum(self.receive() for _ in range(_READS_IN_A_SIP))
-            if not (
-                has_read or self.loop.await_idle(_SETTLE_SECONDS, lambda: done() or self.receive())
-            ):
-                # The port waits for something else, which may be a reader that keeps up.
-                self.resume_reading()
+        if not self._reading:
+            sip_until([self], done)
 
     def shrink_send_buffer(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_SIZE)
@@ -165,12 +164,7 @@ class ScriptedPeer:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._end()
 
-    def stream(self, expected: bytes = b"") -> Stream:
-        """What has arrived and has not been taken, as evidence."""
-        return Stream(self.name, expected, bytes(self.inbox), self._first_arrival)
-
     def receive(self) -> int:
-        """Take in what has arrived, without waiting, and return its size."""
         if self.ended:
             return 0
         try:
@@ -185,9 +179,7 @@ class ScriptedPeer:
             self._end()
             return 0
         self.loop.note_progress(len(chunk))
-        if not self.inbox:
-            self._first_arrival = time.monotonic()
-        self.decoder.feed(chunk)
+        self.feed(chunk)
         # With Nagle's algorithm on, the values are held back until the count is acknowledged.
         if len(chunk) == HEADER_BYTES and sys.platform == "linux":
             with suppress(OSError):
@@ -218,6 +210,8 @@ class ScriptedPeer:
             if rest := self._outbox.popleft()[sent:]:
                 self._outbox.appendleft(rest)
         self._update_watch()
+        if self._when_written and not self._outbox:
+            self._when_written()
 
     def _update_watch(self) -> None:
         if not self.ended:
@@ -234,3 +228,18 @@ class ScriptedPeer:
             self._outbox.clear()
             self.loop.watch(self._socket.fileno())
             close_now(self._socket)
+
+
+def sip_until(readers: Sequence[ScriptedPeer], done: Condition) -> None:
+    """Peers that have stopped reading read only as much as it takes for the condition to hold."""
+    loop = readers[0].loop
+
+    def sip() -> int:
+        return sum(reader.receive() for reader in readers for _ in range(_READS_IN_A_SIP))
+
+    while not loop.await_idle(until=done):
+        if not (sip() or loop.await_idle(_SETTLE_SECONDS, lambda: done() or sip())):
+            # The port waits for something else, which may be a reader that keeps up.
+            for reader in readers:
+                reader.resume_reading()
+            return

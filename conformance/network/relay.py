@@ -84,8 +84,8 @@ class Flow:
     sink: socket.socket
 
     def __init__(self, relay: Relay) -> None:
-        # Shown each piece as it is read, and its offset in the stream.
-        self.inspect: Callable[[int, bytes], None] = lambda offset, piece: None
+        # Shown each piece as it is read.
+        self.inspect: Callable[[bytes], None] = lambda piece: None
         self.delivered = 0
         self.has_ended = self.is_finished = False
         self._relay = relay
@@ -145,7 +145,7 @@ class Flow:
         except OSError:
             piece, self._was_reset = b"", True
         self.has_ended = not piece
-        self.inspect(self.delivered + len(self._buffer), piece)
+        self.inspect(piece)
         self._buffer += piece
 
     def _pass_on(self) -> None:

@@ -53,8 +53,8 @@ def render(run: Run) -> str:
 def _case(run: Run, result: CaseResult) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "id": result.case.id,
-        "rule": result.case.rule.id,
-        "level": result.case.rule.level,
+        "rule": result.rule.id,
+        "level": result.rule.level,
         "outcome": result.outcome,
         "gates": run.gates(result),
         "seconds": round(result.seconds, 3),
@@ -65,6 +65,7 @@ def _case(run: Run, result: CaseResult) -> dict[str, Any]:
         details = ("diagnosis", "trigger", "kind", "expected", "seen", "example", "at_fault")
         entry["message"] = result.full_message or None
         entry |= {key: getattr(result, key) for key in details}
+        entry["scenario"] = result.scenario
         entry |= {"transcript": transcript(result), "log": result.log, "rerun": result.rerun}
     return entry
 

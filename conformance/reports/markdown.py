@@ -75,7 +75,7 @@ def _blocks(run: Run) -> Iterator[str]:
 def _groups(run: Run) -> str:
     rows = []
     for group, results in summary.by_group(run).items():
-        levels = [[r for r in results if r.case.rule.level == it] for it in ("must", "should")]
+        levels = [[r for r in results if r.rule.level == it] for it in ("must", "should")]
         others = Counter(summary.outcome_word(run, it) for it in results if it.outcome != "pass")
         scores = [f"{_mark(run, it)} {summary.score(it)}" if it else "-" for it in levels]
         rows.append([group, *scores, ", ".join(f"{n} {it}" for it, n in others.items())])

@@ -73,7 +73,7 @@ def count_of_cases(count: int) -> str:
 
 def extent(cause: ProblemGroup) -> str:
     """Such as "24 cases of sum.rank-order, sum.float32"."""
-    rules = list(dict.fromkeys(result.case.rule.id for result in cause.results))
+    rules = list(dict.fromkeys(result.rule.id for result in cause.results))
     named = ", ".join(rules[:_NAMED_RULES])
     more = f" and {len(rules) - _NAMED_RULES} more" if len(rules) > _NAMED_RULES else ""
     count = count_of_cases(len(cause.results))
@@ -86,7 +86,7 @@ def notes(run: Run) -> list[str]:
     hidden = len(run.capture.worlds) - SHOWN_WORLDS if run.capture else 0
     return [
         *["processes were reused, which can hide a fault of their first use"] * run.reused,
-        *run.remarks[:SHOWN_WORLDS],
+        *run.remarks[: SHOWN_WORLDS if run.capture else None],
         *[f"{hidden} more worlds were judged, and only the JSON report lists them"] * (hidden > 0),
         *(
             f"{note} ({extent(ProblemGroup(note, results, gates=False))})"

@@ -86,9 +86,7 @@ class Terminal:
         # One that another rule has caused leaves the news to that rule's own case.
         if result.is_problem and not result.other_rule and result.title not in self._told:
             self._told.add(result.title)
-            line = (
-                f"{summary.outcome_word(run, result)} ({result.case.rule.level}) {result.case.id}"
-            )
+            line = f"{summary.outcome_word(run, result)} ({result.rule.level}) {result.case.id}"
             parts = [line, result.setup_note, result.diagnosis or result.trigger]
             self.say(": ".join(filter(None, parts)), "red" if run.gates(result) else "yellow")
         if self._progress:
@@ -166,7 +164,7 @@ def _worth_detail(causes: list[ProblemGroup]) -> list[ProblemGroup]:
     """Many failed `must` cases are mostly one fault. Failed `should` rules are each their own."""
     stale = [cause for cause in causes if cause.results[0].outcome == "unexpected-pass"]
     gating = [cause for cause in causes if cause.gates and cause not in stale]
-    musts = [cause for cause in gating if cause.results[0].case.rule.level == "must"]
+    musts = [cause for cause in gating if cause.results[0].rule.level == "must"]
     return (musts[:_DETAILED_MUST_CAUSES] or gating[:_DETAILED_SHOULD_CAUSES]) + stale
 
 
@@ -182,7 +180,7 @@ def _groups(run: Run) -> Table:
     for group, results in summary.by_group(run).items():
         outcomes = [summary.outcome_word(run, it) for it in results if it.outcome != "pass"]
         others = ", ".join(f"{outcomes.count(it)} {it}" for it in dict.fromkeys(outcomes))
-        levels = [[r for r in results if r.case.rule.level == it] for it in ("must", "should")]
+        levels = [[r for r in results if r.rule.level == it] for it in ("must", "should")]
         table.add_row(group, *(_score(run, level) for level in levels), others)
     return table
 

@@ -7,7 +7,7 @@ from conformance.reports.transcript import transcript
 
 def rule_words(result: CaseResult) -> str:
     """The rule that a result is evidence against, which is not its own if a set-up step failed."""
-    rule = result.other_rule or result.case.rule
+    rule = result.other_rule or result.rule
     if result.is_of_own_rule:
         return f"({rule.level}) {rule.text}"
     untested = f"{result.setup_note}, so {result.case.rule.id} was not tested"
@@ -24,6 +24,7 @@ def describe(result: CaseResult) -> list[str]:
         "at fault": ", ".join(result.at_fault),
         "outcome": None if result.expected else result.message,
         "example": result.example,
+        "scenario": result.scenario and result.scenario.rstrip(),
         "expected": result.expected,
         "seen": result.seen and f"{result.seen} ({result.kind})",
         "transcript": "\n".join(transcript(result)),

@@ -3,10 +3,6 @@
 The session's own item for such a case only collects its trial.
 """
 
-import json
-import os
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,13 +15,8 @@ from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult
 from conformance.runner.channels import packed, tell, unpacked
+from conformance.runner.helper import Helper
 from conformance.runner.trial import Trial
-
-# The path is not passed in PYTHONPATH, which the adapters would inherit.
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import conformance.system.lean_numpy;"
-    "from conformance.runner.background_process import main; main()"
-)
 
 
 def for_the_background(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
@@ -108,50 +99,29 @@ class BackgroundProcess:
         trials: BackgroundTrials,
         on_bad_end: Callable[[ProcessEnding], None],
     ) -> None:
-        self._on_bad_end, self._has_lost_cases = on_bad_end, False
+        self._on_bad_end, self._trials, self._unfinished = on_bad_end, trials, set(cases)
         case_ids = [case.id for case in cases]
         trials.expect(set(case_ids))
-        # Not its standard output, to which anything that Python loads as it starts may print.
-        lines, its_end = os.pipe()
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, json.dumps(sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[its_end],
-                encoding="ascii",
-                start_new_session=True,
-            )
-        finally:
-            os.close(its_end)
-        self._reader = threading.Thread(
-            target=self._collect, args=[lines, set(cases), trials], daemon=True
-        )
-        self._reader.start()
-        orders = [replace(settings, case_ids=case_ids).to_json(), workers, its_end]
-        print(json.dumps(orders), file=self._process.stdin, flush=True)
+        orders = [replace(settings, case_ids=case_ids).to_json(), workers]
+        module = "conformance.runner.background_process"
+        self._helper = Helper(module, orders, self._hear, self._fail_unfinished)
 
     def stop(self) -> None:
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        self._reader.join()
+        self._helper.stop()
 
     def finish(self) -> None:
         """Wait until it has told how each of its adapters ended."""
-        self.stop()
-        if (status := self._process.wait()) and not self._has_lost_cases:
+        if (status := self._helper.stop()) and not self._unfinished:
             raise NoVerdictError(f"the background process ended with status {status}")
 
-    def _collect(self, descriptor: int, unfinished: set[Case], trials: BackgroundTrials) -> None:
-        with open(descriptor, encoding="ascii") as lines:
-            for line in lines:
-                match unpacked(line) if line.endswith("\n") else None:
-                    case Trial() as trial:
-                        unfinished.remove(trial.result.case)
-                        trials.add(trial)
-                    case ProcessEnding() as ending:
-                        self._on_bad_end(ending)
-        self._has_lost_cases = bool(unfinished)
-        message = f"the background process ended with status {self._process.wait()}"
-        for case in unfinished:
-            trials.add(Trial(CaseResult(case, "error", message=message)))
+    def _hear(self, news: Trial | ProcessEnding) -> None:
+        if isinstance(news, Trial):
+            self._unfinished.remove(news.result.case)
+            self._trials.add(news)
+        else:
+            self._on_bad_end(news)
+
+    def _fail_unfinished(self, status: int) -> None:
+        message = f"the background process ended with status {status}"
+        for case in self._unfinished:
+            self._trials.add(Trial(CaseResult(case, "error", message=message)))

@@ -1,21 +1,17 @@
 """The process that runs the background's cases, each in a thread with a world of its own."""
 
 import gc
-import json
-import os
-import sys
 import threading
-from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
 
-from conformance.cases.registry import all_cases, is_hold
+from conformance.cases.registry import is_hold
 from conformance.config.settings import Settings
 from conformance.model.case import Case
-from conformance.model.ending import ProcessEnding
-from conformance.runner.channels import packed
+from conformance.runner.helper import Starter
 from conformance.runner.judge import Judge
 from conformance.runner.overlap import Overlap, Turn
+from conformance.runner.planning import cases_of
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
 from conformance.spec.rules import MAX_WORLD_SIZE, RULES
@@ -28,13 +24,14 @@ from conformance.system.spares import Spares
 def main() -> None:
     """Read the orders, and write a line with each case's trial and each bad ending."""
     share_freed_memory()
-    settings, workers, output = json.loads(sys.stdin.readline())
-    _Background(Settings.from_json(settings), max(workers, 1), output).run()
+    starter = Starter()
+    settings, workers = starter.orders
+    _Background(Settings.from_json(settings), max(workers, 1), starter).run()
 
 
 class _Background:
-    def __init__(self, settings: Settings, workers: int, output: int) -> None:
-        self._output = output
+    def __init__(self, settings: Settings, workers: int, starter: Starter) -> None:
+        self._starter = starter
         self._settings = settings
         self._workers = workers
         self._spares, self._judges_spares = Spares(), Spares()
@@ -42,11 +39,11 @@ class _Background:
         self._judge = Judge(settings, self._judges_spares, self._overlap.raise_if_cancelled)
         # The failures of one rule mostly share their experiments, and their time for a trigger.
         self._judging_of = {rule: threading.Lock() for rule in RULES.values()}
-        self._judging, self._printing = threading.Semaphore(workers), threading.Lock()
+        self._judging = threading.Semaphore(workers)
 
     def run(self) -> None:
-        threading.Thread(target=self._cancel_at_end_of_input, daemon=True).start()
-        cases = [case for case in all_cases() if self._settings.selects(case)]
+        self._starter.on_stop(self._overlap.cancel)
+        cases = [case for case in cases_of(self._settings) if self._settings.selects(case)]
         gc.freeze()
         # The holds take longest, and their worlds are small.
         for case in filter(is_hold, cases):
@@ -58,15 +55,10 @@ class _Background:
         self._judges_spares.close()
         await_exits()
 
-    def _cancel_at_end_of_input(self) -> None:
-        # Not through `sys.stdin`, whose lock would be held as the interpreter exits.
-        os.read(sys.stdin.fileno(), 1)
-        self._overlap.cancel()
-
     def _run(self, case: Case, turn: Turn) -> None:
         # A hold is about time, so its process must be of a known age.
         spares = None if is_hold(case) else self._spares
-        with world_for(case, self._settings, spares, self._tell) as world:
+        with world_for(case, self._settings, spares, self._starter.tell) as world:
             turn.watch(world)
             trial = try_case(case, world, self._settings)
         turn.step_aside()
@@ -74,12 +66,4 @@ class _Background:
         if trial.violation and case.rule.level == "should" and not trial.violation.in_setup:
             with self._judging_of[case.rule], self._judging:
                 trial = Trial(self._judge.explain(trial))
-        self._tell(trial)
-
-    def _tell(self, news: Trial | ProcessEnding) -> None:
-        with (
-            self._printing,
-            suppress(BrokenPipeError),
-            open(self._output, "w", closefd=False) as output,
-        ):
-            print(packed(news), file=output)
+        self._starter.tell(trial)

@@ -14,6 +14,7 @@ import pytest
 
 from conformance.cases.order import running_order
 from conformance.cases.registry import cases_of_test, is_hold
+from conformance.cases.test_files import play_file
 from conformance.config.settings import Settings
 from conformance.implementations.builtin import prepare
 from conformance.model.case import Case
@@ -137,6 +138,8 @@ def pytest_pycollect_makeitem(
     settings = collector.config.stash[SHARED].settings
     if settings.interop and obj is rounds.play:
         cases = interop_cases([it.name for it in settings.implementations])
+    elif obj is play_file:
+        cases = settings.file_cases
     elif not (cases := cases_of_test(obj)):
         return None
     backstop = _BACKSTOP_TIMEOUTS * max(settings.timeout, 5) * (10 if settings.thorough else 1)

@@ -6,7 +6,6 @@ from typing import Any
 
 import pytest
 
-from conformance.cases.registry import all_cases
 from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable
@@ -15,7 +14,7 @@ from conformance.runner.background import BackgroundProcess, for_the_background
 from conformance.runner.channels import unpacked
 from conformance.runner.collection import SHARED, TRIAL_ATTRIBUTE, CaseItem, Shared
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan
+from conformance.runner.planning import Plan, cases_of
 from conformance.system.cores import useful_workers
 
 _STOPPING = "stopping after a process that ended badly"
@@ -68,7 +67,9 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         parameters = {node_id.rpartition("[")[2].partition("]")[0] for node_id in ids}
-        self.start_background(case for case in all_cases() if case.id in parameters)
+        self.start_background(
+            case for case in cases_of(self._plan.settings) if case.id in parameters
+        )
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.start_background(it.case for it in session.items if isinstance(it, CaseItem))

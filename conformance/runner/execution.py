@@ -11,6 +11,7 @@ from conformance.model.results import CaseResult, Run
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, cases_of
 from conformance.runner.session import run_session
+from conformance.scenario.verdicts import reach_words
 from conformance.system.cores import useful_workers
 
 _CASES_WORTH_A_WORKER = 60
@@ -61,6 +62,9 @@ def execute(
         for result in judge.whole_run_results() if is_settled else judge.endings.failures():
             record(result)
         run.results = in_order_of_blame(run.results, selected)
+        generated = (it.pairs for it in run.results if it.case.variant.startswith("generated"))
+        if pairs := frozenset().union(*generated):
+            run.remarks.append(reach_words(pairs))
         extra = _extra_results(run, selected)
         run.total, run.selected = run.total + extra, len(selected) + extra
     if len(run.results) < run.selected and run.exit_status == 0:

@@ -14,6 +14,8 @@ from conformance.config.settings import Settings
 from conformance.diagnosis.diagnose import diagnose, diagnose_without_experiments
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments
+from conformance.diagnosis.simpler import simpler_failure
+from conformance.diagnosis.transcribing import drafts_of
 from conformance.diagnosis.trigger import find_trigger
 from conformance.model.case import Case
 from conformance.model.ending import (
@@ -29,6 +31,7 @@ from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop.blame import Blame
 from conformance.runner.planning import cases_of
 from conformance.runner.trial import Trial, passed_though_listed
+from conformance.scenario.printing import text_of
 from conformance.system.spares import Spares
 
 
@@ -112,7 +115,7 @@ class Judge:
             result = replace(result, at_fault=[f"{name} as {role}" for name, role in sides])
             suspects = list(dict.fromkeys(name for name, _ in sides))
         experiments = self._experiments[(suspects or list(self._experiments))[0]]
-        evidence = Evidence(violation, experiments, case.rule.id)
+        evidence = Evidence(violation, experiments, result.rule.id)
         # Under a debugger, another process might wait for ever, or want the debugger's port.
         can_experiment = len(suspects) == 1 and not self._settings.debug
         diagnosis = (diagnose if can_experiment else diagnose_without_experiments)(evidence)
@@ -124,6 +127,11 @@ class Judge:
             if trigger := find_trigger(evidence, diagnosis, seconds):
                 result, broken = replace(result, trigger=trigger.text), broken or trigger.rule
             self._seconds_searched[cause] += time.monotonic() - start
+        if self._settings.saves_failures and can_experiment and result.outcome == "fail":
+            result = replace(result, drafts=_drafts(evidence))
+        if result.broken_rule:
+            is_same_level = broken and broken.level == result.rule.level
+            return replace(result, broken_rule=broken) if is_same_level else result
         # A `must` case relies on no `should` rule, and interop has cases of only a few rules.
         is_weaker = broken and (broken.level, case.rule.level) == ("should", "must")
         if broken is None or is_weaker or self._settings.interop:
@@ -131,3 +139,12 @@ class Judge:
         if broken == case.rule:
             return replace(result, in_setup=False)
         return replace(result, other_rule=broken)
+
+
+def _drafts(evidence: Evidence) -> tuple[str, ...]:
+    """A failure that a simpler experiment accounts for is saved as that experiment."""
+    violation = evidence.violation
+    if played := violation.scenario or violation.draft:
+        return (played,)
+    sources = filter(None, [simpler_failure(evidence), evidence])
+    return tuple(text_of(draft) for source in sources for draft in drafts_of(source))

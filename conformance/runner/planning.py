@@ -8,6 +8,7 @@ from functools import partial
 from conformance.cases.registry import all_cases
 from conformance.config.known_failures import read_globs, require_match
 from conformance.config.options import DEFAULT_TIMEOUT
+from conformance.config.scenario_files import read_scenarios
 from conformance.config.settings import Settings
 from conformance.implementations.builtin import prepare
 from conformance.implementations.cache import Announce
@@ -43,7 +44,7 @@ def timeout_for(implementations: Sequence[Implementation]) -> float:
 
 def cases_of(settings: Settings) -> list[Case]:
     names = [it.name for it in settings.implementations]
-    return interop_cases(names) if settings.interop else all_cases()
+    return interop_cases(names) if settings.interop else all_cases() + settings.file_cases
 
 
 def require_use_of(rust_source: str | None, implementations: Sequence[Implementation]) -> None:
@@ -71,6 +72,13 @@ def settings_from(
         typed_choice=[*names, "--config", str(options.config)] if options.config else names,
         typed_command=command,
     )
+
+
+def with_scenarios(settings: Settings, paths: list[str]) -> Settings:
+    """The files at these paths in place of the built-in cases, or else the configured ones too."""
+    configured = settings.implementations[0].scenarios
+    found = read_scenarios(paths or [*filter(None, [configured])], may_be_empty=not paths)
+    return replace(settings, scenarios=found, typed_scenarios=paths)
 
 
 def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) -> Plan:

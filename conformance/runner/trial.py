@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from conformance.cases.registry import body_of
+from conformance.cases.test_files import play_file
 from conformance.config.settings import Settings
 from conformance.harness.search import Search
 from conformance.harness.world import World
-from conformance.model.case import Case
+from conformance.model.case import FILE_ROLE, Case
 from conformance.model.ending import WHOLE_RUN_CASES
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import CannotRunHere, Violation
@@ -35,6 +36,10 @@ class Trial:
 def try_case(case: Case, world: World, settings: Settings) -> Trial:
     if settings.interop:
         return run_trial(case, world, partial(play, world, case, settings), settings)
+    if case.role == FILE_ROLE:
+        return run_trial(
+            case, world, partial(play_file, world, *settings.scenarios[case.variant]), settings
+        )
     seed = settings.seed << 32 | zlib.crc32(os.fsencode(case.id))
     search = Search(world, seed, 0 if settings.lists(case) else settings.shrink_seconds)
     body, offered = body_of(case), {"world": world, "search": search}
@@ -66,7 +71,7 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         result = CaseResult(case, "skipped", message=str(reason))
     except Exception as error:
         violation, result = None, _no_verdict(case, error)
-    result = replace(result, seconds=time.monotonic() - start)
+    result = replace(result, seconds=time.monotonic() - start, pairs=frozenset(world.pairs))
     report = violation.report if violation else None
     if result.outcome == "pass" and settings.lists(case) and case not in WHOLE_RUN_CASES:
         result = passed_though_listed(result, settings)
@@ -80,7 +85,9 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         # With no violation the judge explains nothing: its experiments are on fresh processes.
         return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
-        rerun = settings.rerun_command(case, with_list=result.outcome != "known-failure")
+        rerun = settings.rerun_command(
+            case, with_list=result.outcome != "known-failure", rule=result.rule
+        )
         result = replace(result, rerun=rerun)
     # A checker has said more than the judge's experiments could.
     return Trial(result, None if report else violation)

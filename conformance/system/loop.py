@@ -49,7 +49,7 @@ class Loop:
         self._handlers: dict[int, tuple[Handler | None, Handler | None]] = {}
         self._elements = 0
         self._last_progress = 0.0
-        self._moved_bytes = 0
+        self.moved_bytes = 0
 
     @property
     def is_quiet(self) -> bool:
@@ -77,7 +77,7 @@ class Loop:
         self._elements = max(self._elements, elements)
 
     def note_progress(self, moved_bytes: int) -> None:
-        self._moved_bytes += moved_bytes
+        self.moved_bytes += moved_bytes
         self._last_progress = self.clock.now()
 
     def wait(self, done: Condition, factor: float = 1) -> bool:
@@ -91,7 +91,7 @@ class Loop:
         if not self.has_deadlines:
             return self.pause(math.inf, until=done)
         start = self._last_progress = self.clock.now()
-        self._moved_bytes = 0
+        moved_before = self.moved_bytes
         patience = self.timeout * factor * (1 + self._elements / 2**21)
         if factor <= 1:
             patience *= self.wait_scale
@@ -102,7 +102,8 @@ class Loop:
             now = self.clock.now()
             self.waited = now - start
             quiet = now - self._last_progress
-            if self.waited > (_PROGRESS_FACTOR + self._moved_bytes / _BYTES_PER_TIMEOUT) * patience:
+            earned = (self.moved_bytes - moved_before) / _BYTES_PER_TIMEOUT
+            if self.waited > (_PROGRESS_FACTOR + earned) * patience:
                 return False
             if quiet < patience:
                 step = patience - quiet

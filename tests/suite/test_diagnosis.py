@@ -12,7 +12,7 @@ from conformance.config.settings import Settings
 from conformance.diagnosis.diagnose import diagnose
 from conformance.diagnosis.evidence import Evidence
 from conformance.diagnosis.experiments import Experiments, OutOfTimeError
-from conformance.diagnosis.scenario import Scenario, Step
+from conformance.diagnosis.sketch import PlainCall, Sketch
 from conformance.diagnosis.trigger import find_trigger
 from conformance.harness.world import World
 from conformance.implementations.mutants.registry import all_mutants
@@ -183,7 +183,7 @@ def test_one_fault_gets_one_diagnosis_whatever_the_case(mutant, rule):
 
 def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(forked_port):
     experiments = Experiments(forked_port(DIES_ON_A_FULL_BUFFER), 30)
-    violation = experiments.play(Scenario("worker", (Step("send", 540_001),), stalls=True))
+    violation = experiments.play(Sketch("worker", (PlainCall("send", 540_001),), stalls=True))
     # The case of this rule sends a long frame too, and the same calls pass with large buffers.
     evidence = Evidence(violation, experiments, "process.many-descriptors")
     assert diagnose(evidence).text == OF_A_FULL_BUFFER
@@ -199,26 +199,26 @@ def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
 
 def test_a_search_that_runs_out_of_time_gives_the_nearest_pair_so_far():
     class Hurried(Experiments):
-        def play(self, scenario, repeat=0):
-            if scenario.steps and 100 < scenario.steps[0].length < 99_999:
+        def play(self, sketch, repeat=0):
+            if sketch.steps and 100 < sketch.steps[0].length < 99_999:
                 raise OutOfTimeError
-            return super().play(scenario, repeat)
+            return super().play(sketch, repeat)
 
     experiments = Hurried(implementation("short-count"), timeout=30)
-    violation = experiments.play(Scenario("worker", (Step("send", 100_000),)))
+    violation = experiments.play(Sketch("worker", (PlainCall("send", 100_000),)))
     trigger = find_trigger(Evidence(violation, experiments), None, seconds=1000)
     assert trigger.text == "passes with 3 elements and fails with 99,999"
 
 
 def test_no_experiment_starts_after_the_deadline():
     experiments = Experiments(implementation("short-count"), timeout=30)
-    violation = experiments.play(Scenario("worker", (Step("send", 100_000),)))
+    violation = experiments.play(Sketch("worker", (PlainCall("send", 100_000),)))
     assert find_trigger(Evidence(violation, experiments), None, seconds=-1) is None
 
 
 def test_a_fault_in_the_diagnosis_changes_no_outcome(monkeypatch):
     members = [implementation("averages")]
-    violation = Experiments(members[0], 30).play(Scenario.plain("coordinator", "allreduce"))
+    violation = Experiments(members[0], 30).play(Sketch.plain("coordinator", "allreduce"))
     failure = CaseResult(all_cases()[0], "fail")
     monkeypatch.setattr(judge, "diagnose", lambda evidence: 1 / 0)
     result = judge.Judge(Settings(members)).conclude(Trial(failure, violation))
@@ -241,12 +241,11 @@ def test_a_generated_failure_shrinks_and_repeats():
 
 
 def test_a_generated_hang_ends_in_a_failure_with_an_example(tmp_path):
-    case = "--case=allreduce.any-sequence/worker/generated"
+    case = "--case=stream.split/worker/generated"
     flags = [case, "--thorough", "--timeout=1"]
-    finished = run_command(tmp_path, "run", "mutant:skips-empty-send", *flags)
-    failure = finished.problems[0]
+    failure = run_command(tmp_path, "run", "mutant:drops-partial-float", *flags).problems[0]
     assert failure["kind"] == "hang"
-    assert any(words in failure["example"] for words in ("send 0 []", " of 0 elements"))
+    assert " elements, cut at " in failure["example"]
     assert ("shrunk from a hang" in failure["example"]) == ("a shortened wait" in failure["seen"])
 
 

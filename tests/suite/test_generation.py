@@ -41,29 +41,3 @@ def test_values_cover_signs_and_exponents(words):
 def test_values_do_not_depend_on_the_modules_that_are_loaded(tmp_path, words):
     (tmp_path / "literals.py").write_text(f"SIZES = {list(range(1000, 1100))}\n")
     assert draw(tmp_path, "import literals").tolist() == words.tolist()
-
-
-CONVERSE = """
-import hypothesis
-from conformance.cases.machine import MOVES
-
-@hypothesis.seed(0)
-@hypothesis.settings(max_examples=30, database=None, deadline=None, derandomize=False)
-@hypothesis.given(MOVES)
-def show(moves):
-    print(moves)
-
-show()
-"""
-
-
-def test_the_machines_moves_do_not_depend_on_them_either(tmp_path):
-    (tmp_path / "literals.py").write_text(f"SIZES = {list(range(-300, 1100))}\n")
-    alone, beside = (
-        subprocess.check_output(
-            [sys.executable, "-c", preamble + CONVERSE], cwd=tmp_path, text=True
-        )
-        for preamble in ("", "import literals")
-    )
-    assert alone == beside
-    assert all(f"'{move}'" in alone for move in ("send", "recv", "allreduce", "coincide"))

@@ -13,16 +13,23 @@ import psutil
 import pytest
 
 from conformance.cli import main
+from conformance.config.settings import Settings
 from conformance.implementations.mutants.registry import all_mutants
+from conformance.model.results import Run
+from conformance.runner import keeping
+from conformance.scenario.parsing import parse
+from conformance.tools.soak import session
+from conformance.tools.soak.episodes import Episode
 from tests.command import COMMAND, ROOT, run_command
+from tests.suite import odd_ports
 
 SCHEMA = json.loads((ROOT / "conformance/reports/report.schema.json").read_text())
-# The command, but a busy machine cannot cut its search for a shorter history short.
+# The command, but a busy machine cannot cut its search for a shorter scenario short.
 UNHURRIED = """
 from conformance.cli import main
-from conformance.tools.soak import session
+from conformance.runner import keeping
 
-session._SHRINK_SECONDS = 120
+keeping.SEARCH_SECONDS = 120
 raise SystemExit(main())
 """
 
@@ -34,17 +41,51 @@ def soak(folder, *arguments):
     return finished
 
 
-def test_a_failure_has_its_history_in_every_report_and_a_command_that_replays_it(tmp_path):
+def test_a_failure_has_its_cause_and_scenario_in_every_report_and_can_be_replayed(tmp_path):
     reports = ["--junit=r.xml", "--markdown=r.md", "--html=r.html"]
     finished = soak(tmp_path, "mutant:worker-adds-result", "--seed=3", *reports)
     [case] = finished.report["cases"]
-    assert (finished.status, case["rule"]) == (1, "allreduce.real-processes")
-    assert case["example"].splitlines()[1:] == ["step 0: join", "step 1: allreduce of length 1"]
+    mutant = all_mutants()["worker-adds-result"]
+    assert (finished.status, case["rule"], case["diagnosis"]) == (1, mutant.rule, mutant.cause)
+    assert case["scenario"] == "world 2, port is every rank\n0..1 allreduce 1\n"
     for name in ("r.xml", "r.md", "r.html"):
-        assert "step 1: allreduce of length 1" in (tmp_path / name).read_text()
+        assert "0..1 allreduce 1" in (tmp_path / name).read_text()
     assert "--episode=" in case["rerun"]
     again = soak(tmp_path, *shlex.split(case["rerun"])[2:])
-    assert (again.status, again.problems[0]["example"]) == (1, case["example"])
+    assert (again.status, again.problems[0]["scenario"]) == (1, case["scenario"])
+
+
+def test_in_a_mixed_world_the_saved_file_is_for_the_port_at_fault(tmp_path):
+    names = ["reference", "mutant:worker-adds-result"]
+    [case] = soak(tmp_path, *names, "--save-failures=kept").problems
+    assert case["at_fault"] == names[1:]
+    _, *rerun = shlex.split(case["rerun"])
+    assert rerun[:3] == ["run", names[1], "--scenario"]
+    assert run_command(tmp_path, *rerun).status == 1
+
+
+@pytest.mark.parametrize(
+    ("port", "strict", "status", "level"),
+    [
+        (odd_ports.implementation(odd_ports.FailsAfterAStop), False, 0, "should"),
+        (odd_ports.implementation(odd_ports.FailsAfterAStop), True, 1, "should"),
+        # It fails without the stop too.
+        (all_mutants()["remembers-first-length"].implementation, False, 1, "must"),
+    ],
+)
+def test_an_error_that_needs_a_stop_gates_only_if_strict(monkeypatch, port, strict, status, level):
+    text = """
+        world 2, port is every rank
+        0 to 1 at byte 0: stop 1 for 0.01 s
+        0..1 allreduce 40
+        0..1 allreduce 2
+    """
+    monkeypatch.setattr(session, "generate", lambda *_: Episode("it", parse(text), (port,), 0))
+    monkeypatch.setattr(keeping, "SEARCH_SECONDS", 0)
+    run, settings = Run(port.name, strict=strict), Settings([port], timeout=30, trigger_seconds=0)
+    session.Soak(settings, run, lambda text: None).play(0, 0, lambda: None)
+    [problem] = [it for it in run.results if it.is_problem]
+    assert (run.exit_status, problem.rule.level) == (status, level)
 
 
 def test_an_implementation_that_had_no_turn_gets_no_verdict(tmp_path):

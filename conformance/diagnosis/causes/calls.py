@@ -6,7 +6,7 @@ import numpy as np
 
 from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import CALLS, ROUNDS, Evidence, array_of
-from conformance.diagnosis.scenario import Scenario
+from conformance.diagnosis.sketch import Sketch
 from conformance.harness.expect import expect_frame
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -53,7 +53,7 @@ def _fails_on_these_values(e: Evidence) -> bool:
     if e.verb not in CALLS or e.violation.arrays or e.check is Check.ERROR or not e.length:
         return False
     is_simple = not (e.has_failed_before or any(it.hung_up for it in e.connections))
-    return is_simple and e.passes(e.scenario)
+    return is_simple and e.passes(e.sketch)
 
 
 @CALLING.add("a peer index out of range is not refused", "peer.index-in-range")
@@ -71,14 +71,14 @@ def bad_index_breaks(e: Evidence) -> object:
 def index_is_rank(e: Evidence) -> object:
     if e.role != "coordinator" or e.index is None:
         return False
-    return not e.passes(Scenario.plain(e.role, "send")) and e.survives(_send_by_rank)
+    return not e.passes(Sketch.plain(e.role, "send")) and e.survives(_send_by_rank)
 
 
 @CALLING.add("recv takes a frame from another peer that has one ready", "peer.independent")
 def recv_from_anyone(e: Evidence) -> object:
     others_wait = any(peer.frames for index, peer in e.peers.items() if index != e.index)
     took_one = (e.returned_early and others_wait) or _other_peer_reached(e) is not None
-    return e.verb == "recv" and took_one and e.passes(e.scenario)
+    return e.verb == "recv" and took_one and e.passes(e.sketch)
 
 
 @CALLING.add("peers are indexed in the order of connecting", "peer.index-follows-rank")
@@ -106,7 +106,7 @@ def peers_interfere(e: Evidence) -> object:
 def _fails_only_if_empty(e: Evidence) -> bool:
     if e.verb not in CALLS or e.length or e.check is Check.ERROR or not e.history:
         return False
-    control = e.scenario.control()
+    control = e.sketch.control()
     return not e.passes(control.alone()) and e.passes(control.alone(length=3))
 
 
@@ -139,7 +139,7 @@ def frame_written_twice(e: Evidence) -> object:
 def bytes_after_frame(e: Evidence) -> object:
     # After an empty frame, they may as well be the rest of a count that is too wide.
     is_extra = e.check is Check.SILENCE and e.status == "ok" and e.last_verb in CALLS
-    return is_extra and (e.length or e.passes(Scenario.plain(e.role, e.verb)))
+    return is_extra and (e.length or e.passes(Sketch.plain(e.role, e.verb)))
 
 
 @CALLING.add("an array of zeros is not sent or read like any other", "frame.any-length")
@@ -169,7 +169,7 @@ LATE = Causes[Evidence]()
 
 @LATE.add("a frame that meets a full send buffer is not written correctly", "stream.slow-reader")
 def full_buffer(e: Evidence) -> object:
-    stalled = replace(e.scenario.control(), stalls=True)
+    stalled = replace(e.sketch.control(), stalls=True)
     return e.all(Stalled) and not e.rule_id and e.control_passes and not e.passes(stalled)
 
 
@@ -181,16 +181,16 @@ def end_not_written(e: Evidence) -> object:
 
 @LATE.add("a call depends on the length of an earlier one")
 def length_is_remembered(e: Evidence) -> object:
-    steps = e.scenario.steps
+    steps = e.sketch.steps
     if len({step.length for step in steps}) < 2 or e.control_passes:
         return False
-    control = e.scenario.control()
+    control = e.sketch.control()
     return e.passes(replace(control, steps=(steps[-1],) * len(steps)))
 
 
 @LATE.add("likely: a counter or a buffer overflows as calls add up")
 def calls_add_up(e: Evidence) -> object:
-    steps = e.scenario.steps
+    steps = e.sketch.steps
     if len(steps) <= 10 or e.control_passes:
         return False
-    return e.passes(replace(e.scenario.control(), steps=steps[-5:]))
+    return e.passes(replace(e.sketch.control(), steps=steps[-5:]))

@@ -17,7 +17,7 @@ from conformance.diagnosis.causes.mistakes import (
     of_values,
 )
 from conformance.diagnosis.evidence import READS, Evidence
-from conformance.diagnosis.scenario import Scenario
+from conformance.diagnosis.sketch import Sketch
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.violation import Check, Stream
@@ -74,7 +74,7 @@ def _read(world: World, verb: str, count: bytes, payload: bytes) -> None:
 
 
 def _accepts_rank(encode: Encoding, e: Evidence) -> bool:
-    if e.role != "coordinator" or e.passes(Scenario.plain(e.role, "recv")):
+    if e.role != "coordinator" or e.passes(Sketch.plain(e.role, "recv")):
         return False
     # A rank that is read too short joins, and leaves the rest of its bytes to spoil a frame.
     is_short = len(encode(1)) < HEADER_BYTES
@@ -82,7 +82,7 @@ def _accepts_rank(encode: Encoding, e: Evidence) -> bool:
 
 
 def _accepts_frame(count: bytes, payload: bytes, e: Evidence) -> bool:
-    if e.verb not in READS or e.passes(Scenario.plain(e.role, e.verb)):
+    if e.verb not in READS or e.passes(Sketch.plain(e.role, e.verb)):
         return False
     right = u32(len(_VALUES)), _VALUES.astype("<u4").tobytes()
     return not e.survives(_read, e.verb, *right) and e.survives(_read, e.verb, count, payload)
@@ -116,8 +116,8 @@ def signed_count_byte(e: Evidence) -> object:
     if e.verb not in READS or not e.length & 0x80 or e.control_passes:
         return False
     lengths = {0x7F: True, 0x80: False, 0xC5: False, 0x100: True, 0x17F: True, 0x180: False}
-    scenario = e.scenario.control()
-    return all(e.passes(scenario.alone(length=n)) == passes for n, passes in lengths.items())
+    sketch = e.sketch.control()
+    return all(e.passes(sketch.alone(length=n)) == passes for n, passes in lengths.items())
 
 
 @WRITTEN.add("other bytes are written in front of a frame", "frame.no-extra-bytes")

@@ -15,18 +15,8 @@ from conformance.spec.rules import MAX_ELEMENTS
 DEATHS = Causes[Evidence]()
 FAILURES = Causes[Evidence]()
 
-
-def _close(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
-    scripted.shut_down()
-    scripted.expect_silence()
-
-
-def _close_after_reset(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
-    scripted.peers[0].reset()
-    scripted.rank.request("info").wait()
-    scripted.rank.close().wait()
+_CLOSE = "{port} close"
+_CLOSE_AFTER_RESET = "{peer} resets\nwait\n{port} close"
 
 
 def _has_dead_peer(e: Evidence) -> bool:
@@ -46,7 +36,7 @@ def sigpipe(e: Evidence) -> object:
 
 @DEATHS.add("a peer's reset makes the process exit, even between calls", "failure.dead-peer")
 def reset_kills(e: Evidence) -> object:
-    return e.kind == "crash" and e.survives(_close) and not e.survives(_close_after_reset)
+    return e.kind == "crash" and not e.failure_in(_CLOSE) and e.failure_in(_CLOSE_AFTER_RESET)
 
 
 @FAILURES.add("a failed all-reduce changes the caller's buffer", "failure.buffer-unchanged")
@@ -58,7 +48,7 @@ def buffer_changed(e: Evidence) -> object:
 @FAILURES.add("bytes are written at close", "frame.no-extra-bytes")
 def goodbye(e: Evidence) -> object:
     is_extra = e.check in (Check.SILENCE, Check.NO_FRAME) and e.last_verb == "close"
-    return is_extra and (e.status == "ok" or not e.survives(_close)) and not _is_before_close(e)
+    return is_extra and (e.status == "ok" or e.failure_in(_CLOSE)) and not _is_before_close(e)
 
 
 @FAILURES.add("the coordinator sends a result although the round failed", "mismatch.no-result")
@@ -87,7 +77,7 @@ def count_wraps(e: Evidence) -> object:
     if not (e.has_huge_count and e.check is Check.ERROR and e.kind == "wrong"):
         return False
     # A port that takes any count, or any end of a stream, succeeds here too.
-    step = e.scenario.control().alone(length=3)
+    step = e.sketch.control().alone(length=3)
     others = [replace(step, ends_at=4), replace(step, ends_at=8)]
     others += [replace(step, surplus=1), replace(step, surplus=-1)] * (e.verb in ROUNDS)
     return all(map(e.passes, [step, *others]))
@@ -95,7 +85,7 @@ def count_wraps(e: Evidence) -> object:
 
 @FAILURES.add("a frame of another length than the buffer's is not refused", "mismatch.is-an-error")
 def length_not_checked(e: Evidence) -> object:
-    return e.scenario.surplus and e.is_not_refused and e.control_passes
+    return e.sketch.surplus and e.is_not_refused and e.control_passes
 
 
 @FAILURES.add(
@@ -103,8 +93,8 @@ def length_not_checked(e: Evidence) -> object:
 )
 def reads_in_turn(e: Evidence) -> object:
     has_silent_peer = any(not sent and not e.peers[it].hung_up for it, sent in e.due.items())
-    is_stuck = e.kind == "hang" and e.scenario.ends_at is not None
-    return is_stuck and has_silent_peer and e.passes(e.scenario)
+    is_stuck = e.kind == "hang" and e.sketch.ends_at is not None
+    return is_stuck and has_silent_peer and e.passes(e.sketch)
 
 
 @FAILURES.add("the end of the stream {effect}", "failure.end-of-stream")
@@ -114,7 +104,7 @@ def end_of_stream(e: Evidence) -> object:
         "hang": "is missed",
         "crash": "makes the process exit",
     }
-    is_truncated = e.scenario.ends_at is not None and e.is_not_refused
+    is_truncated = e.sketch.ends_at is not None and e.is_not_refused
     return is_truncated and e.control_passes and {"effect": effects[e.kind]}
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import Evidence
-from conformance.diagnosis.scenario import Scenario
+from conformance.diagnosis.sketch import Sketch
 from conformance.harness.world import World
 from conformance.model.events import Reused
 from conformance.model.violation import Check
@@ -42,7 +42,7 @@ def wrong_world_size(e: Evidence) -> object:
 def state_is_kept(e: Evidence) -> object:
     if not (any(it.lane == e.lane for it in e.all(Reused)) and e.control_passes):
         return False
-    return e.rule_id == "join.starts-afresh" or not e.passes(replace(e.scenario.control(), lives=2))
+    return e.rule_id == "join.starts-afresh" or not e.passes(replace(e.sketch.control(), lives=2))
 
 
 @JOINING.add("a world size of 0 is not refused", "join.world-size-positive")
@@ -105,7 +105,7 @@ def answer_is_awaited(e: Evidence) -> object:
 
 @JOINING.add("the coordinator waits for one worker too many", "join.waits-for-all")
 def spare_worker_is_awaited(e: Evidence) -> object:
-    is_stuck = e.verb == "coordinator" and e.kind == "hang" and not e.passes(Scenario(e.role))
+    is_stuck = e.verb == "coordinator" and e.kind == "hang" and not e.passes(Sketch(e.role))
     return is_stuck and e.survives(_join_with_spare_worker)
 
 
@@ -145,9 +145,9 @@ def join_returns_early(e: Evidence) -> object:
 
 @JOINING.add("the join fails unless workers connect in rank order", "peer.index-follows-rank")
 def needs_rank_order(e: Evidence) -> object:
-    if not (e.verb == "coordinator" and e.scenario.order and e.control_passes):
+    if not (e.verb == "coordinator" and e.sketch.order and e.control_passes):
         return False
-    return not e.passes(replace(e.scenario.control(), order=e.scenario.order))
+    return not e.passes(replace(e.sketch.control(), order=e.sketch.order))
 
 
 @JOINING.add("a stray connection {effect} the join")
@@ -168,14 +168,14 @@ def failed_join_leaks(e: Evidence) -> object:
 def world_of_one(e: Evidence) -> object:
     if e.role != "coordinator" or e.size != 1 or e.control_passes:
         return False
-    return e.passes(replace(e.scenario, size=2))
+    return e.passes(replace(e.sketch, size=2))
 
 
 @JOINING.add("the coordinator cannot join a world this large", "range.world-size")
 def world_too_large(e: Evidence) -> object:
     if not (e.verb == "coordinator" and e.size <= MAX_WORLD_SIZE and not e.has_joined):
         return False
-    return not e.control_passes and e.passes(Scenario.plain(e.role, None)) and e.size > 5
+    return not e.control_passes and e.passes(Sketch.plain(e.role, None)) and e.size > 5
 
 
 @JOINING.add("IPv6 addresses are not understood", "address.ipv6")

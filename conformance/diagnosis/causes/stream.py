@@ -1,18 +1,16 @@
 """Mistakes in reading and writing a stream: pieces, full buffers, pauses and closes."""
 
 from dataclasses import replace
-from itertools import pairwise, product
 
 from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.causes.circumstances import MANY_FRAMES
 from conformance.diagnosis.evidence import READS, Evidence
-from conformance.diagnosis.scenario import Scenario, Step
-from conformance.harness.expect import expect_frame
+from conformance.diagnosis.sketch import PlainCall, Sketch
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.events import Stalled, WrongByte
 from conformance.model.violation import Check, Violation
-from conformance.spec.oracle import frame, u32
+from conformance.spec.oracle import frame
 
 STREAM = Causes[Evidence]()
 
@@ -24,6 +22,32 @@ _BEYOND_BUFFERS = 2**21 + 1
 _SHORTEST_TIMEOUT_SECONDS = 0.05
 _AT_ONCE_SECONDS = 0.2
 
+_READ_INTO_NEXT = """
+    {peer} writes 2 x frame 3 up to byte 2
+    {port} recv from {peer}
+    {peer} writes frame 3 up to byte 6
+    {port} recv from {peer}
+    {peer} writes the rest
+    {port} recv from {peer}
+"""
+_READ_IN_TURNS = """
+    world 3, port is rank 0
+    1..2 writes 2 x frame 3
+    0 recv from 1..2
+    0 recv from 1..2
+"""
+_FLOOD = f"""
+    {{peer}} stops reading
+    repeat {_FLOOD_FRAMES}
+      {{port}} send {FILLING_LENGTH} to {{peer}}
+    end
+"""
+_RECV_AFTER_CLOSE = """
+    {peer} writes frame 3
+    {peer} closes
+    {port} recv from {peer}
+"""
+
 
 def _leave_out(world: World, verb: str, cut: int) -> None:
     """Passes if a call succeeds without the rest of its count, or of its values."""
@@ -34,90 +58,24 @@ def _leave_out(world: World, verb: str, cut: int) -> None:
     call.expect_ok()
 
 
-def read_ahead(world: World, verb: str, with_rank: bool) -> None:
+def read_ahead(verb: str, with_rank: bool) -> str:
     """A frame that is written together with the rank, or else with the frame before it."""
+    call = "{port} recv from {peer}" if verb == "recv" else "{port} allreduce 3 exact"
     if with_rank:
-        joining = world.start_coordinator(2)
-        scripted = ScriptedWorld(world, joining.rank, [world.connect("scripted 1")])
-    else:
-        scripted = ScriptedWorld.join(world)
-    rounds = [scripted.inputs(3, exact=True) for _ in range(1 if with_rank else 2)]
-    frames = b"".join(frame(scripted.due(inputs)[0]) for inputs in rounds)
-    scripted.peers[0].write(u32(1) * with_rank + frames)
-    if with_rank:
-        joining.expect_ok()
-    for inputs in rounds:
-        if verb == "recv":
-            scripted.rank.recv(0).expect_values(scripted.due(inputs)[0])
-        else:
-            scripted.start_allreduce(inputs).expect_sum()
+        return "\n".join(["1 joins up to byte 0", "1 writes frame 3 exact", call])
+    return "\n".join(["{peer} writes 2 x frame 3 exact", call, call])
 
 
-def _read_into_next(world: World) -> None:
-    """Each write ends inside the next frame: in its count, and then in its values."""
-    scripted = ScriptedWorld.join(world)
-    frames = [scripted.fresh(3) for _ in range(3)]
-    data = b"".join(map(frame, frames))
-    for values, (start, end) in zip(frames, pairwise([0, 18, 38, 48]), strict=True):
-        scripted.peers[0].write(data[start:end])
-        scripted.rank.recv(0).expect_values(values)
-
-
-def _read_in_turns(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
-    queues = [[scripted.fresh(3), scripted.fresh(3)] for _ in scripted.peers]
-    for peer, frames in zip(scripted.peers, queues, strict=True):
-        peer.write(b"".join(map(frame, frames)))
-    for turn, index in product(range(2), repeat=2):
-        scripted.rank.recv(index).expect_values(queues[index][turn])
-
-
-def _flood(world: World) -> None:
-    """Send short frames to a peer that does not read, until a send blocks."""
-    scripted = ScriptedWorld.join(world)
-    scripted.peers[0].stop_reading()
-    for _ in range(_FLOOD_FRAMES):
-        sending = scripted.rank.send(0, scripted.fresh(FILLING_LENGTH))
-        if not world.loop.wait(sending.has_replied):
-            return
-        sending.expect_ok()
-
-
-def _send_behind(world: World, unread_frames: int) -> None:
+def _send_behind(unread_frames: int) -> str:
     """Send more than the buffers hold, to a peer that has left these frames unread."""
-    scripted = ScriptedWorld.join(world)
-    reader, lengths = scripted.peers[0], [FILLING_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
-    frames = [scripted.fresh(length) for length in lengths]
-    reader.stop_reading()
-    for values in frames:
-        sending = scripted.rank.send(0, values)
-        if not world.loop.wait(sending.has_replied):
-            reader.resume_reading()
-        sending.expect_ok()
-    reader.resume_reading()
-    for values in frames:
-        expect_frame(reader, values)
-
-
-def _recv_after_close(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
-    values = scripted.fresh(3)
-    scripted.peers[0].send_frame(values)
-    scripted.peers[0].close()
-    scripted.rank.recv(0).expect_values(values)
-
-
-def _send_and_close(world: World, length: int) -> None:
-    scripted = ScriptedWorld.join(world)
-    values = scripted.fresh(length)
-    scripted.rank.send(0, values).expect_ok()
-    scripted.rank.close()
-    expect_frame(scripted.peers[0], values)
+    lengths = [FILLING_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
+    sends = [f"{{port}} send {length} to {{peer}}" for length in lengths]
+    return "\n".join(["{peer} stops reading", *sends])
 
 
 def _writes_much(e: Evidence) -> bool:
     is_long = e.own is not None and e.length >= FILLING_LENGTH and e.last_verb != "close"
-    return is_long and e.passes(Scenario(e.role, (Step("send", FILLING_LENGTH),)))
+    return is_long and e.passes(Sketch(e.role, (PlainCall("send", FILLING_LENGTH),)))
 
 
 def _ends_uniform(violation: Violation) -> bool:
@@ -134,8 +92,8 @@ def _first_wrong_byte(violation: Violation) -> int:
 def split_rank(e: Evidence) -> object:
     if not any(it.messages and (it.messages[0].cuts or not it.rank) for it in e.connections):
         return False
-    whole = Scenario(e.role, (Step("recv", 3),))
-    is_split = e.scenario.rank_cuts or e.rule_id.startswith("stream.")
+    whole = Sketch(e.role, (PlainCall("recv", 3),))
+    is_split = e.sketch.rank_cuts or e.rule_id.startswith("stream.")
     return is_split and e.passes(whole) and not e.passes(replace(whole, rank_cuts=(1, 2, 3)))
 
 
@@ -144,10 +102,12 @@ def _fails_in_pieces(e: Evidence) -> object:
     is_split = any(it.cuts or not it.is_complete for it in sent)
     if not (e.verb in READS and (is_split or e.length >= LONG)) or e.check is Check.ERROR:
         return False
-    wholes = [Scenario(e.role, (Step(verb, 3),)) for verb in {step.verb for step, _ in e.history}]
+    wholes = [
+        Sketch(e.role, (PlainCall(verb, 3),)) for verb in {step.verb for step, _ in e.history}
+    ]
     if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
         return True
-    return e.scenario.cuts and e.control_passes and e.resembles(e.experiments.play(e.scenario))
+    return e.sketch.cuts and e.control_passes and e.resembles(e.experiments.play(e.sketch))
 
 
 @STREAM.add("a short read is taken as complete", "stream.split")
@@ -168,10 +128,10 @@ def _queued(e: Evidence) -> list[int]:
 def read_ahead_is_lost(e: Evidence) -> object:
     queued = _queued(e)
     verbs = {step.verb for step, _ in e.history} & {"recv", "allreduce"} if queued else set()
-    for verb in sorted(it for it in verbs if e.passes(Scenario.plain(e.role, it))):
-        if 0 in queued and not e.survives(read_ahead, verb, True):
+    for verb in sorted(it for it in verbs if e.passes(Sketch.plain(e.role, it))):
+        if 0 in queued and e.failure_in(read_ahead(verb, with_rank=True)):
             return {"what": "rank"}
-        if any(queued) and not e.survives(read_ahead, verb, False):
+        if any(queued) and e.failure_in(read_ahead(verb, with_rank=False)):
             return {"what": "frame"}
     return False
 
@@ -179,14 +139,14 @@ def read_ahead_is_lost(e: Evidence) -> object:
 @STREAM.add("the start of a frame is lost if it comes with the frame before it", "stream.coalesced")
 def partial_read_ahead_is_lost(e: Evidence) -> object:
     is_split = any(it.is_queued and it.cuts for peer in e.peers.values() for it in peer.frames)
-    return is_split and _queued(e) and e.control_passes and not e.survives(_read_into_next)
+    return is_split and _queued(e) and e.control_passes and e.failure_in(_READ_INTO_NEXT)
 
 
 @STREAM.add("a call on one peer spoils what was read ahead from another", "peer.independent")
 def read_ahead_is_shared(e: Evidence) -> object:
     if not (any(_queued(e)) and len(e.peers) > 1 and e.control_passes):
         return False
-    failure = e.experiments.run(e.role, _read_in_turns)
+    failure = e.failure_in(_READ_IN_TURNS)
     # To take a ready frame from any peer goes wrong at once, with no reading ahead.
     return failure and not e.returned_early and len(e.of(failure).history) > 2
 
@@ -195,7 +155,7 @@ def read_ahead_is_shared(e: Evidence) -> object:
 def full_buffer_is_error(e: Evidence) -> object:
     if e.kind != "error" or e.has_deadline or not _writes_much(e):
         return False
-    failure = e.experiments.run(e.role, _flood)
+    failure = e.failure_in(_FLOOD)
     return failure and failure.kind == "error" and e.of(failure).longest_pause < _AT_ONCE_SECONDS
 
 
@@ -206,7 +166,7 @@ def partial_write(e: Evidence) -> object:
         return False
     places = set()
     for unread_frames in (0, 6):
-        failure = e.experiments.run(e.role, _send_behind, unread_frames)
+        failure = e.failure_in(_send_behind(unread_frames))
         if failure is None or failure.check is not Check.FRAME or _ends_uniform(failure):
             return False
         places.add(_first_wrong_byte(failure))
@@ -231,7 +191,8 @@ def close_discards(e: Evidence) -> object:
 @STREAM.add("written bytes stay in a buffer that is not flushed")
 def not_flushed(e: Evidence) -> object:
     is_missing = e.is_cut_short and e.kind == "hang" and e.verb == "send"
-    return is_missing and not e.control_passes and e.survives(_send_and_close, e.length)
+    with_close = f"{{port}} send {e.length} to {{peer}}\n{{port}} close"
+    return is_missing and not e.control_passes and not e.failure_in(with_close)
 
 
 @STREAM.add(
@@ -250,7 +211,7 @@ def peer_close_discards(e: Evidence) -> object:
     is_open = e.check in (Check.SUCCESS, Check.WAITING) and e.kind in ("error", "hang")
     if not (endings and is_open):
         return False
-    return e.control_passes and ("close" in endings or not e.survives(_recv_after_close))
+    return e.control_passes and ("close" in endings or e.failure_in(_RECV_AFTER_CLOSE))
 
 
 @STREAM.add("a half-close is taken for the end of both directions", "stream.half-close")
@@ -274,10 +235,10 @@ def writer_not_released(e: Evidence) -> object:
 def short_timeout(e: Evidence) -> object:
     if e.kind != "error" or e.has_deadline or any(it.hung_up for it in e.connections):
         return False
-    # The scenario leaves out what a stray has said, so its pass would not point to the pause.
+    # The sketch leaves out what a stray has said, so its pass would not point to the pause.
     if e.verb == "coordinator" and any(it.rank is not None for it in e.strays):
         return False
-    return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.scenario)
+    return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.sketch)
 
 
 @STREAM.add("frames are lost or spoilt when many wait to be written")
@@ -292,4 +253,4 @@ def send_keeps_buffer(e: Evidence) -> object:
     sends = [it.time for it in e.replies if it.verb == "send"]
     returned_early = resumed and sends and sends[0] < resumed[0]
     # One such send alone arrives whole, so the next one has spoilt it.
-    return returned_early and e.violation.arrays and e.survives(_send_behind, 0)
+    return returned_early and e.violation.arrays and not e.failure_in(_send_behind(0))

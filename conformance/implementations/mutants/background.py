@@ -59,6 +59,8 @@ class QueuesWrites(Plain):
         self.waiting: dict[Socket, list[Future[None]]] = {it: [] for it in self.peers}
 
     def write_frame(self, connection: Socket, values: Floats) -> None:
+        if connection.fileno() < 0:
+            raise PortError("an earlier call has failed")
         waiting = self.waiting[connection]
         while waiting and waiting[0].done():
             waiting.pop(0).result()

@@ -1,89 +1,79 @@
-"""What an episode has shown to be wrong, and the rule that this breaks."""
+"""From an episode's failure to a result: whose it is, its shortest scenario, and its cause."""
 
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from conformance.config.settings import Settings
 from conformance.harness.world import World
-from conformance.model.events import WrongElement
-from conformance.model.implementation import Implementation
-from conformance.model.violation import Check, Violation, ViolationError
-from conformance.spec.rules import RULES, Rule
-from conformance.tools.soak.player import Player
-from conformance.tools.soak.schedule import FATAL, Episode
-
-_RULES_OF_CHECKS = {
-    Check.ANNOUNCEMENT: "join.rank-little-endian",
-    Check.FRAME: "frame.any-length",
-    Check.SILENCE: "frame.no-extra-bytes",
-    Check.UNCHANGED_BUFFER: "failure.buffer-unchanged",
-    Check.ERROR: "mismatch.is-an-error",
-}
-_PORT_ATTEMPTS = 4
+from conformance.model.case import Case
+from conformance.model.results import CaseResult, failure_of
+from conformance.model.violation import Violation
+from conformance.runner import keeping
+from conformance.runner.judge import Judge
+from conformance.runner.trial import Trial
+from conformance.scenario.editing import rewritten
+from conformance.scenario.printing import text_of
+from conformance.scenario.replay import Replayer
+from conformance.scenario.steps import Fault, NewWorld, Step
+from conformance.spec.rules import RULES
+from conformance.tools.soak.episodes import Episode
 
 
-@dataclass(frozen=True)
-class Finding:
-    episode: Episode
-    violation: Violation
-    rule: Rule
-
-    def is_like(self, other: "Finding") -> bool:
-        if "should" in (self.rule.level, other.rule.level):
-            return self.rule == other.rule
-        return self.violation.check == other.violation.check
-
-
-def examine(
-    world: World,
-    episode: Episode,
-    implementations: Mapping[str, Implementation],
-    tally: Counter[str],
-) -> Finding | None:
-    """Play an episode. If all is well, its processes stay for the next, so that they grow old."""
-    for _ in range(_PORT_ATTEMPTS):
-        world.ports.was_stolen = False
-        try:
-            found = Player(world, episode, implementations, tally).play().unexplained()
-            if found is None:
-                world.finish()
-                return None
-            failure, rule = found
-            violation = world.violation_of(ViolationError(failure.violation))
-            events = tuple(it for it in violation.events if it.time <= failure.end)
-            violation = replace(violation, events=events)
-        except ViolationError as error:
-            violation, rule = _with_remark_in_place(world.violation_of(error)), None
-        world.clear()
-        if not world.ports.was_stolen:
-            return Finding(episode, violation, RULES[rule or _broken_rule(violation, episode)])
-    raise OSError(f"another program took the port {_PORT_ATTEMPTS} times in a row")
+def first_result(episode: Episode, violation: Violation, settings: Settings) -> CaseResult:
+    # Only the last `close` of an episode can fail outside the scenario.
+    rule = violation.rule or RULES["stream.combined"]
+    flags = [f"--seed={settings.seed}", *["--strict"] * (rule.level == "should")]
+    if episode.number is not None:
+        flags.append(f"--episode={episode.number}")
+    return replace(
+        failure_of(Case(rule, "soak", "history"), violation),
+        example=f"{episode.title}, not shortened",
+        rerun=settings.command_line("soak", flags),
+    )
 
 
-def _with_remark_in_place(violation: Violation) -> Violation:
-    """A transcript shows a remark under the line before it, which must be its own rank's."""
-    events = list(violation.events)
-    if events and isinstance(remark := events[-1], WrongElement):
-        while events[-2].lane != remark.lane:
-            del events[-2]
-    return replace(violation, events=tuple(events))
+def investigate(episode: Episode, violation: Violation, settings: Settings) -> CaseResult:
+    """Each implementation first plays the episode alone, which shows whose fault it is."""
+    world = episode.scenario[0]
+    size = world.size if isinstance(world, NewWorld) and world.port is None else 1
+    members = list({member.name: member for member in episode.members[:size]}.values())
+    casts = [[member] for member in members] + [list(episode.members[:size])] * (len(members) > 1)
+    for cast in casts:
+        with World(cast[0], "world", settings.timeout) as world_of_cast:
+            replayer = Replayer(world_of_cast, members=cast)
+            if found := _shortest(replayer, episode, violation):
+                return _explained(episode, found, replace(settings, implementations=cast), settings)
+    return _explained(episode, violation, replace(settings, implementations=members), settings)
 
 
-def _broken_rule(violation: Violation, episode: Episode) -> str:
-    """Where the check does not tell, the faults do: after shrinking, each of them is needed."""
-    check, verb = violation.check, violation.call.verb if violation.call else "allreduce"
-    kinds = {fault.kind for step in episode.steps for fault in step.faults}
-    plain = "frame.any-length" if verb in ("send", "recv") else "allreduce.real-processes"
-    if check in _RULES_OF_CHECKS:
-        return _RULES_OF_CHECKS[check]
-    if check == Check.VALUES:
-        return plain
-    if (check, verb) == (Check.WAITING, "coordinator"):
-        return "join.waits-for-all"
-    if check != Check.SUCCESS and kinds.intersection(FATAL):
-        return "failure.dead-peer" if violation.kind == "crash" else "failure.end-of-stream"
-    if check != Check.SUCCESS and episode.steps[-1].verb == "mismatch":
-        return "mismatch.is-an-error"
-    if kinds:
-        return "stream.split" if kinds == {"chop"} else "stream.combined"
-    return plain
+def _shortest(replayer: Replayer, episode: Episode, violation: Violation) -> Violation | None:
+    scenario, first = episode.scenario, None
+    if violation.rule and violation.rule.level == "should":
+        # If a `must` rule fails without the stops and long pauses, report that instead.
+        calm = rewritten(scenario, _unless_an_excuse)
+        found = replayer.replay(calm) if calm != scenario else None
+        if found and found.rule and found.rule.level == "must":
+            scenario, first = calm, found
+    first = first or replayer.reproduce(scenario, violation)
+    return first and (replayer.shorten(scenario, first, keeping.SEARCH_SECONDS) or first)
+
+
+def _unless_an_excuse(step: Step) -> Step | None:
+    return None if isinstance(step, Fault) and (step.kind == "stop" or step.seconds > 1) else step
+
+
+def _explained(
+    episode: Episode, violation: Violation, suspects: Settings, settings: Settings
+) -> CaseResult:
+    result = first_result(episode, violation, settings)
+    names = [member.name for member in suspects.implementations]
+    if len(names) > 1:
+        # A scenario file is played by one implementation, so this one is only shown.
+        shown = violation.scenario or text_of(episode.scenario)
+        example = f"{episode.title}, whose ranks are {', '.join(names)}\n{shown}".strip()
+        result = replace(result, example=example, scenario=None)
+    elif violation.scenario:
+        at_fault = names if len(settings.implementations) > 1 else []
+        result = replace(result, example=episode.title, at_fault=at_fault)
+    explained = Judge(suspects).explain(Trial(result, violation))
+    drafts = (result.scenario,) if result.scenario else ()
+    return replace(explained, case=replace(result.case, rule=explained.rule), drafts=drafts)

@@ -1,28 +1,32 @@
 """A whole soak: episode after episode, with results that do not grow in number."""
 
 import gc
-import itertools
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from typing import get_args
 
 from conformance.config.settings import Settings
-from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.ending import WHOLE_RUN_CASES, ProcessEnding
 from conformance.model.errors import NoVerdictError
-from conformance.model.results import CaseResult, Run, failure_of
+from conformance.model.results import CaseResult, Run
+from conformance.model.violation import Violation
 from conformance.runner.ending_judge import EndingJudge
-from conformance.runner.worlds import show_log
+from conformance.runner.helper import Helper
+from conformance.scenario.history import STOP_RULE
+from conformance.scenario.long_lives import LONG_LIVES, LongLife
+from conformance.scenario.steps import FaultKind
+from conformance.scenario.verdicts import reach_words
 from conformance.spec.rules import RULES, Rule
 from conformance.system.exits import await_exits
-from conformance.tools.soak.findings import Finding, examine
-from conformance.tools.soak.history import STOP_RULE
-from conformance.tools.soak.schedule import FAULTS, Episode, generate
-from conformance.tools.soak.shrink import shrink
+from conformance.tools.soak import long_lives_process
+from conformance.tools.soak.episodes import Episode, Theatre, generate
+from conformance.tools.soak.findings import first_result, investigate
 
+FAULTS = (*get_args(FaultKind), "late")
 # What is checked: the rule, the case's variant, and what must have been counted for a pass.
 _PROPERTIES = [
     ("allreduce.real-processes", "exact-sums", "sums"),
@@ -33,26 +37,32 @@ _PROPERTIES = [
     (STOP_RULE, "carries-on", "stop"),
     *((case.rule.id, case.variant, "worlds") for case in WHOLE_RUN_CASES),
 ]
-_SHRINK_SECONDS = 10
-# Of a timeout, for a hang during the search.
-_SHORTENED_WAIT = 0.04
+# In a shorter soak, the process of the long lives would hardly have started.
+_SECONDS_FOR_LONG_LIVES = 2
 
 
 class Soak:
     def __init__(self, settings: Settings, run: Run, say: Callable[[str], None]) -> None:
         self._settings, self._run, self._say = settings, run, say
-        self._implementations = {it.name: it for it in settings.implementations}
-        self._tally: Counter[str] = Counter()
         self._problems: dict[Rule, CaseResult] = {}
+        # The `should` rules that have not been reported yet.
+        self._shoulds = set(RULES)
         self._endings = EndingJudge(settings, self._rerun_from_the_start)
-        self._number, self._extent_flags = 0, list[str]()
+        self._theatre = Theatre(settings, self._endings.add)
+        self._tally, self._extent_flags = self._theatre.tally, list[str]()
+        # By title, how many calls each long life has made.
+        self._distances: dict[str, int] = {}
+        self._failed_lives: deque[long_lives_process.Failed] = deque()
 
     @property
     def counts(self) -> str:
         tally = self._tally
         faults = sum(tally[kind] for kind in FAULTS)
         calls = f"calls {tally['calls']:,}, errors {tally['errors']:,}"
-        return f"worlds {tally['worlds']:,}, {calls}, faults {faults:,}"
+        counts = f"worlds {tally['worlds']:,}, {calls}, faults {faults:,}"
+        if lived := sum(self._distances.copy().values()):
+            return f"{counts}, calls in long lives {lived:,}"
+        return counts
 
     @property
     def faults_by_kind(self) -> str:
@@ -60,53 +70,95 @@ class Soak:
 
     def play(self, seconds: float, only: int | None, on_progress: Callable[[], None]) -> None:
         """At least one episode, and more until the time is up or a failure gates."""
-        names, deadline = list(self._implementations), time.monotonic() + seconds
         self._extent_flags = [f"--seconds={seconds:g}"] * bool(seconds)
         self._extent_flags += [f"--episode={only}"] * (only is not None)
+        has_long_lives = only is None and seconds >= _SECONDS_FOR_LONG_LIVES
         # This spares each collection the objects that exist now.
         gc.freeze()
         try:
-            with self._watched_world() as world:
-                for number in itertools.count() if only is None else itertools.repeat(only):
-                    self._play_episode(world, number)
-                    # An episode's arrays are in cycles, which would pile up between collections.
-                    gc.collect()
-                    on_progress()
-                    if self._has_failed() or time.monotonic() >= deadline:
-                        break
+            with self._theatre.world, self._long_lives(has_long_lives):
+                self._play_episodes(seconds, only, on_progress)
+            self._report_failed_lives()
             await_exits()
         finally:
             gc.unfreeze()
-            self._conclude()
+            self._conclude(has_long_lives)
+        names = [member.name for member in self._settings.implementations]
         untried = [name for name in names if not self._tally[f"sums of {name}"]]
         if untried and only is None and not self._has_failed():
             cause = f"{', '.join(untried)} finished no all-reduce with another rank"
             raise NoVerdictError(cause, "give the soak more --seconds")
 
-    def _play_episode(self, world: World, number: int) -> None:
-        self._number = number
-        episode = generate(self._settings.seed, number, list(self._implementations))
-        found = examine(world, episode, self._implementations, self._tally)
-        self._tally["worlds"] += 1
+    def _play_episodes(
+        self, seconds: float, only: int | None, on_progress: Callable[[], None]
+    ) -> None:
+        # Of the even episodes and of the odd ones, which get half of the time each.
+        spent, upcoming = [0.0, 0.0], [0, 1]
+        while True:
+            kind, start = spent.index(min(spent)), time.monotonic()
+            number = upcoming[kind] if only is None else only
+            episode = generate(self._settings.seed, number, self._settings.implementations)
+            violation = self._examine(episode)
+            # An episode's arrays are in cycles, which would pile up between collections.
+            gc.collect()
+            spent[kind] += time.monotonic() - start
+            upcoming[kind] += 2
+            if violation:
+                self._report(episode, violation)
+            self._report_failed_lives()
+            on_progress()
+            if self._has_failed() or sum(spent) >= seconds:
+                return
+
+    def _examine(self, episode: Episode) -> Violation | None:
+        violation, world = self._theatre.examine(episode, self._shoulds), self._theatre.world
         if any(process.reports() for process in world.processes()):
             # Its ending tells of the report.
             world.clear()
             await_exits()
-        if found and found.violation.report:
-            return
-        if found and found.rule.level == "should":
-            found = self._without_excuses(found)
-        if found and found.rule not in self._problems:
-            self._report(found, number)
+        return violation
 
-    def _watched_world(self) -> World:
-        world = self._new_world()
-        world.on_bad_end = lambda ending: self._endings.add(
-            replace(ending, origin=f"episode {self._number}")
-        )
-        if self._settings.shows_log:
-            world.on_log = lambda lane, line: show_log(f"episode {self._number} {lane}", line)
-        return world
+    @contextmanager
+    def _long_lives(self, is_wanted: bool) -> Iterator[None]:
+        if not is_wanted:
+            yield
+            return
+        helper = Helper(long_lives_process.__name__, self._settings.to_json(), self._hear)
+        try:
+            yield
+        finally:
+            status = helper.stop()
+        if status:
+            raise NoVerdictError(f"the process of the long lives ended with status {status}")
+
+    def _hear(self, news: object) -> None:
+        match news:
+            case long_lives_process.Distance():
+                self._distances[news.title] = news.calls
+            case long_lives_process.Failed():
+                self._failed_lives.append(news)
+            case ProcessEnding():
+                self._endings.add(news)
+
+    def _report_failed_lives(self) -> None:
+        while self._failed_lives:
+            failed = self._failed_lives.popleft()
+            self._report(failed.episode, failed.violation)
+
+    def _report(self, episode: Episode, violation: Violation) -> None:
+        if violation.report:
+            return
+        # Stored at once, so that an interrupt of the search does not lose it.
+        first = first_result(episode, violation, self._settings)
+        rule = first.case.rule
+        self._problems[rule] = first
+        self._shoulds.discard(rule.id)
+        self._say(f"{episode.title}: {violation}; searching for a shorter scenario")
+        self._problems[rule] = result = investigate(episode, violation, self._settings)
+        if episode.number is None:
+            self._problems[rule] = replace(
+                result, rerun=self._rerun_from_the_start([], result.case)
+            )
 
     def _rerun_from_the_start(self, endings: Sequence[ProcessEnding], failed: Case) -> str:
         """A process lives through many episodes, and any of them may have done the harm."""
@@ -115,46 +167,12 @@ class Soak:
             "soak", flags + ["--strict"] * (failed.rule.level == "should")
         )
 
-    def _new_world(self) -> World:
-        return World(self._settings.implementations[0], "world", self._settings.timeout)
-
     def _has_failed(self) -> bool:
         return self._endings.has_failed or any(map(self._run.gates, self._problems.values()))
 
-    def _without_excuses(self, found: Finding) -> Finding:
-        """An error that comes without any stop or long pause too is no `should` matter."""
-        calm = self._replay(found.episode.without(lambda it: it.kind == "stop" or it.seconds > 1))
-        return calm if calm and calm.rule.level == "must" else found
-
-    def _report(self, found: Finding, number: int) -> None:
-        # Stored at once, so that an interrupt of the search does not lose it.
-        self._problems[found.rule] = self._result(found, number, "not shortened")
-        self._say(f"episode {number}: {found.violation}; searching for a shorter history")
-        shortest = shrink(found, partial(self._replay, wait_scale=_SHORTENED_WAIT), _SHRINK_SECONDS)
-        if shortest is found:
-            return
-        # Only a whole timeout shows a hang.
-        sure = self._replay(shortest.episode) if shortest.violation.kind == "hang" else shortest
-        if sure and sure.is_like(found):
-            self._problems[found.rule] = self._result(sure, number, "shortened")
-
-    def _replay(self, episode: Episode, wait_scale: float = 1) -> Finding | None:
-        """In new processes, so that the history alone is enough to show the failure."""
-        with self._new_world() as world:
-            world.loop.wait_scale = wait_scale
-            return examine(world, episode, self._implementations, Counter())
-
-    def _result(self, found: Finding, number: int, state: str) -> CaseResult:
-        flags = [f"--seed={self._settings.seed}", f"--episode={number}"]
-        flags += ["--strict"] * (found.rule.level == "should")
-        return replace(
-            failure_of(Case(found.rule, "soak", "history"), found.violation),
-            example=f"episode {number}, {state}; {found.episode}",
-            rerun=self._settings.command_line("soak", flags),
-        )
-
-    def _conclude(self) -> None:
-        problems = [*self._endings.failures(), *self._problems.values()]
+    def _conclude(self, has_long_lives: bool) -> None:
+        by_case = {problem.case: problem for problem in self._problems.values()}
+        problems = [*self._endings.failures(), *by_case.values()]
         results = sorted(problems, key=lambda it: not self._run.gates(it))
         # A soak that has stopped at a failure vouches for nothing else.
         for rule, variant, evidence in [] if self._has_failed() else _PROPERTIES:
@@ -165,3 +183,16 @@ class Soak:
                 results.append(result)
         self._run.results = results
         self._run.total = self._run.selected = len(results)
+        if pairs := self._theatre.world.pairs:
+            self._run.remarks.append(reach_words(pairs))
+        if has_long_lives and (self._distances or not self._has_failed()):
+            self._run.remarks.append(self._distance_words())
+
+    def _distance_words(self) -> str:
+        parts = [
+            f"{title} {calls:,} times ({LongLife.bytes_after(calls) // 2**20} MiB)"
+            for title, calls in self._distances.items()
+        ]
+        if unplayed := len(LONG_LIVES) * len(self._settings.implementations) - len(parts):
+            parts.append(f"{unplayed} more not begun")
+        return f"long lives, of one call alone: {', '.join(parts)}"

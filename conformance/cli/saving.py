@@ -1,0 +1,91 @@
+"""`--save-failures`: one scenario file for each cause of failure."""
+
+import argparse
+import itertools
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from conformance.cli.outputs import write_text
+from conformance.config.settings import Settings
+from conformance.config.textfile import read_text
+from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult, ProblemGroup, Run
+from conformance.reports.escaping import printable
+from conformance.runner.keeping import keep
+from conformance.scenario.parsing import ScenarioError, parse
+
+# If these failures of one cause cannot be replayed, its others are unlikely to be.
+_MOST_TRIED = 4
+_LONGEST_NAME = 70
+
+
+def add_saving_option(add: Callable[..., object]) -> None:
+    add("--save-failures", metavar="DIR", help="keep each cause of failure as a scenario file")
+
+
+def require_folder(options: argparse.Namespace) -> None:
+    """Refuse now what would fail after the run. The folder is made only when it is needed."""
+    if options.save_failures is None:
+        return
+    if not options.save_failures:
+        raise NoVerdictError("--save-failures needs a folder")
+    path = Path(options.save_failures).absolute()
+    nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        cause = f"{nearest} is not a folder that can be written to"
+        raise NoVerdictError(f"cannot save failures in {options.save_failures}: {cause}")
+
+
+def save_failures(run: Run, settings: Settings, folder: Path, say: Callable[[str], None]) -> None:
+    """Each saved scenario also goes into its result, for the reports."""
+    for cause in run.causes():
+        first = cause.results[0]
+        if first.outcome not in ("fail", "unsupported"):
+            continue
+        ports = settings.implementations
+        port = next((port for port in ports if port.name in first.at_fault), ports[0])
+        tried = [result for result in cause.results if result.drafts][:_MOST_TRIED]
+        if tried:
+            say(f"searching for the shortest scenario of: {cause.title}")
+        kept = keep(tried, port, settings.timeout)
+        if kept is None:
+            run.remarks.append(f"not saved, as no scenario reproduces it: {cause.title}")
+            continue
+        text = _heading(cause) + kept
+        path = _store(folder, _name_of(first), text)
+        run.remarks.append(f"saved {path}")
+        saved = replace(first, scenario=text, rerun=settings.rerun_file(port, path, first))
+        run.results = [saved if result is first else result for result in run.results]
+
+
+def _heading(cause: ProblemGroup) -> str:
+    first = cause.results[0]
+    rule = first.other_rule or first.rule
+    lines = [f"{rule.id} ({rule.level}): {rule.text}", first.diagnosis or first.trigger or ""]
+    return "".join(f"# {printable(' '.join(line.split()))}\n" for line in lines if line)
+
+
+def _name_of(result: CaseResult) -> str:
+    words = result.diagnosis or f"{(result.other_rule or result.rule).id} {result.kind}"
+    return "-".join(re.findall("[a-z0-9]+", words.lower()))[:_LONGEST_NAME].strip("-")
+
+
+def _store(folder: Path, name: str, text: str) -> Path:
+    """A file that is there is never replaced. One with the same steps already keeps the failure."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise NoVerdictError(f"cannot make {folder}: {error.strerror}") from None
+    for number in itertools.count(1):
+        path = folder / (f"{name}.scenario" if number == 1 else f"{name}-{number}.scenario")
+        if not os.path.lexists(path):
+            write_text(path, text)
+            break
+        with suppress(NoVerdictError, ScenarioError):
+            if path.is_file() and parse(read_text(path)) == parse(text):
+                break
+    return path

@@ -1,0 +1,112 @@
+"""A failure reduced to a few numbers, so that it can be played again with one of them changed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from conformance.scenario.steps import (
+    Call,
+    End,
+    Join,
+    NewWorld,
+    Read,
+    Scenario,
+    Step,
+    Values,
+    frame_bytes,
+    only,
+    recv,
+    send,
+    writes,
+)
+
+# Long enough for a vector loop to have a body and a tail, and for mistakes to look different.
+TELLING_LENGTH = 67
+TELLING_SIZE = 5
+
+
+@dataclass(frozen=True)
+class PlainCall:
+    verb: str
+    length: int
+    # For an all-reduce, the peer whose frame the sketch cuts or spoils.
+    peer: int = 0
+
+
+@dataclass(frozen=True)
+class Sketch:
+    role: str
+    steps: tuple[PlainCall, ...] = ()
+    size: int = 2
+    # The rank of a worker.
+    number: int = 1
+    # The workers that connect first; the others follow in rank order.
+    order: tuple[int, ...] = ()
+    exact_sums: bool = True
+    # How many transports the process makes, one after the other.
+    lives: int = 1
+    # In milliseconds, if the port was given one that is too distant to pass.
+    deadline: int = 0
+    # Whether the buffers are small, and the peers read only when the port can go no further.
+    stalls: bool = False
+    rank_cuts: tuple[int, ...] = ()
+    # What the peer does to the last step's frame: cuts it, lengthens it, or ends it early.
+    cuts: tuple[int, ...] = ()
+    surplus: int = 0
+    ends_at: int | None = None
+
+    @classmethod
+    def plain(cls, role: str, verb: str | None) -> "Sketch":
+        """The join and, twice, one kind of call, with nothing unusual about them."""
+        steps = (PlainCall(verb, TELLING_LENGTH),) * 2 if verb else ()
+        return cls(role, steps, TELLING_SIZE, number=2)
+
+    def control(self) -> "Sketch":
+        """The same calls, with peers that behave in the simplest way."""
+        return replace(self, order=(), stalls=False, rank_cuts=(), cuts=(), surplus=0, ends_at=None)
+
+    def alone(self, length: int | None = None) -> "Sketch":
+        """The last step with no step before it, and with this length if one is given."""
+        last = self.steps[-1]
+        return replace(self, steps=(last if length is None else replace(last, length=length),))
+
+    def written_out(self) -> Scenario:
+        return tuple(self._steps_of_one_life()) * self.lives
+
+    def _steps_of_one_life(self) -> Iterator[Step]:
+        port = self.number if self.role == "worker" else 0
+        size = max(self.size, port + 1)
+        peers = only(0) if port else range(1, size)
+        yield NewWorld(size, port, self.stalls, self.deadline // 1000)
+        for worker in peers if self.rank_cuts and not port else ():
+            yield Join(only(worker), up_to=self.rank_cuts[0])
+            yield from (writes(worker, up_to=cut) for cut in (*self.rank_cuts[1:], None))
+        if not (port or self.rank_cuts):
+            yield from (Join(only(worker)) for worker in self.order if worker < size)
+        if self.stalls and peers:
+            yield Read(peers, "reads slowly")
+        simple = self.control()
+        for place, call in enumerate(self.steps, 1):
+            yield from (self if place == len(self.steps) else simple)._call(call, port, peers)
+            # Only sends pile up. A round's frames are read before the next call.
+            if self.stalls and peers and call.verb not in ("send", "recv"):
+                yield from (Read(peers, "reads again"), Read(peers, "reads slowly"))
+
+    def _call(self, call: PlainCall, port: int, peers: range) -> Iterator[Step]:
+        is_exact = self.exact_sums and call.verb not in ("send", "recv")
+        values = Values(call.length, "exact" if is_exact else "")
+        peer = peers[min(call.peer, len(peers) - 1)] if peers else None
+        if call.verb in ("allreduce", "aggregate"):
+            yield Call(only(port), "allreduce" if call.verb == "allreduce" else "aggregate", values)
+            yield from (writes(other, values) for other in peers if other != peer)
+        elif peer is not None:
+            yield send(port, peer, values) if call.verb == "send" else recv(port, peer)
+        if peer is None or call.verb == "send":
+            return
+        frames = [replace(values, length=max(call.length + self.surplus, 0))]
+        size = frame_bytes(frames[0].length)
+        end = size if self.ends_at is None else min(self.ends_at, size - 1)
+        for cut in sorted({cut for cut in (*self.cuts, end) if 0 < cut <= end}):
+            yield writes(peer, *frames, up_to=cut if cut < size else None)
+            frames = []
+        if self.ends_at is not None:
+            yield End(only(peer), "half-closes")

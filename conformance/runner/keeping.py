@@ -1,0 +1,33 @@
+"""For a cause of failure, the shortest scenario that shows it in new processes."""
+
+from conformance.harness.world import World
+from conformance.model.implementation import Implementation
+from conformance.model.results import CaseResult
+from conformance.model.violation import Violation
+from conformance.scenario.parsing import ScenarioError, parse
+from conformance.scenario.replay import Replayer
+
+SEARCH_SECONDS = 10
+
+
+def keep(results: list[CaseResult], port: Implementation, timeout: float) -> str | None:
+    """The text of a scenario, from the first of these failures that a draft reproduces."""
+    with World(port, "world", timeout) as world:
+        replayer = Replayer(world)
+        for result in results:
+            for draft in result.drafts:
+                try:
+                    scenario = parse(draft)
+                except ScenarioError:
+                    # The case is beyond the notation's limits.
+                    continue
+                found = replayer.replay(scenario)
+                if found and _is_same_kind(found, result):
+                    return (replayer.shorten(scenario, found, SEARCH_SECONDS) or found).scenario
+    return None
+
+
+def _is_same_kind(found: Violation, result: CaseResult) -> bool:
+    assert found.rule is not None
+    rule = result.other_rule or result.rule
+    return found.rule == rule or found.rule.level == rule.level == "must"

@@ -1,0 +1,55 @@
+"""Scenarios that make one kind of call, alone, for longer than counters and budgets last."""
+
+from dataclasses import dataclass
+
+from conformance.scenario.editing import compact
+from conformance.scenario.steps import (
+    NewWorld,
+    Repeat,
+    Scenario,
+    Step,
+    Values,
+    allreduce,
+    frame_bytes,
+    recv,
+    send,
+    writes,
+)
+
+# Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes.
+CALLS = 66_000
+TURN = (*[5] * 58, 1_501, 29_001)
+
+
+@dataclass(frozen=True)
+class LongLife:
+    verb: str
+    role: str
+
+    def __str__(self) -> str:
+        return f"`{self.verb}` as {self.role}"
+
+    def scenario(self, calls: int = CALLS, lengths: tuple[int, ...] = TURN) -> Scenario:
+        port, peer = (0, 1) if self.role == "coordinator" else (1, 0)
+        arrays = [Values(length) for length in lengths]
+        turn: list[Step] = [] if self.verb == "send" else [writes(peer, *arrays)]
+        for values in arrays:
+            kinds = {"send": send(port, peer, values), "recv": recv(port, peer)}
+            turn.append(kinds.get(self.verb) or allreduce(port, values))
+        return NewWorld(2, port), Repeat(-(-calls // len(lengths)), compact(tuple(turn)))
+
+    @staticmethod
+    def bytes_after(calls: int) -> int:
+        """Each way that its calls move any."""
+        return calls // len(TURN) * sum(map(frame_bytes, TURN))
+
+
+# The roles mostly share their `send` and `recv`, so the last two can be spared if time is short.
+LONG_LIVES = (
+    LongLife("recv", "coordinator"),
+    LongLife("send", "worker"),
+    LongLife("allreduce", "coordinator"),
+    LongLife("allreduce", "worker"),
+    LongLife("send", "coordinator"),
+    LongLife("recv", "worker"),
+)

@@ -1,0 +1,81 @@
+"""What a soak plays, and playing one such episode in processes that have served earlier ones."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+
+from conformance.config.settings import Settings
+from conformance.harness.world import World
+from conformance.model.ending import ProcessEnding
+from conformance.model.implementation import Implementation
+from conformance.model.violation import Violation, ViolationError
+from conformance.runner.worlds import show_log
+from conformance.scenario.model import MOST_REAL_RANKS
+from conformance.scenario.player import play
+from conformance.scenario.real_generator import real_scenario
+from conformance.scenario.scripted_generator import scripted_scenario
+from conformance.scenario.steps import Scenario
+
+_EFFORTS = (30, 30, 100, 100, 100, 300, 300, 1_000, 3_000)
+_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Episode:
+    title: str
+    scenario: Scenario
+    # The implementations of its real ranks, in order.
+    members: tuple[Implementation, ...]
+    # With --episode, this number plays it alone.
+    number: int | None = None
+
+
+def generate(seed: int, number: int, implementations: Sequence[Implementation]) -> Episode:
+    """An even number has only real ranks, and an odd one scripted peers."""
+    random, turn = Random(f"{seed}/{number}"), number // 2
+    # Each implementation coordinates, or meets the scripted peers, in turn.
+    members = [implementations[turn % len(implementations)]]
+    if number % 2:
+        role = random.choice(["coordinator", "coordinator", "coordinator", "worker"])
+        scenario = scripted_scenario(random, role, random.choice(_EFFORTS))
+    else:
+        scenario = real_scenario(random, turn)
+        members += random.choices(implementations, k=MOST_REAL_RANKS)
+    return Episode(f"episode {number}", scenario, tuple(members), number)
+
+
+class Theatre:
+    """A world that lives through many episodes, so that its processes grow old."""
+
+    def __init__(self, settings: Settings, on_bad_end: Callable[[ProcessEnding], None]) -> None:
+        self.tally: Counter[str] = Counter()
+        self._title = ""
+        self.world = World(settings.implementations[0], "world", settings.timeout)
+        self.world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=self._title))
+        if settings.shows_log:
+            self.world.on_log = lambda lane, line: show_log(f"{self._title} {lane}", line)
+
+    def examine(
+        self, episode: Episode, shoulds: Collection[str], on_turn: Callable[[], None] = lambda: None
+    ) -> Violation | None:
+        world, self._title = self.world, episode.title
+        for _ in range(_ATTEMPTS):
+            world.ports.was_stolen = False
+            try:
+                play(
+                    world,
+                    episode.scenario,
+                    shoulds=shoulds,
+                    members=episode.members,
+                    tally=self.tally,
+                    on_turn=on_turn,
+                )
+                world.finish()
+                return None
+            except ViolationError as error:
+                violation = world.violation_of(error)
+            world.clear()
+            if not world.ports.was_stolen:
+                return violation
+        raise OSError(f"another program took the port {_ATTEMPTS} times in a row")

@@ -1,0 +1,114 @@
+"""Ports for the tests of scenarios, whose verdicts depend on stops, time and earlier errors."""
+
+import signal
+import threading
+from contextlib import suppress
+
+from conformance.implementations.mutants.adapter import MutantLibrary
+from conformance.implementations.mutants.background import QueuesWrites, ReadsAhead
+from conformance.implementations.mutants.legal import DrainsAndStaysUsable
+from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.serving import Server
+from conformance.model.implementation import Implementation
+
+
+class HasADeadline(Plain):
+    def __init__(self, timeout):
+        super().__init__(1.3)
+
+
+class DeadlocksUntilItsDeadline(HasADeadline):
+    def contribute(self, data):
+        return self.read_share(self.peers[0], len(data))
+
+    def time_left(self):
+        return 3
+
+
+class FailsAfterAStop(Plain):
+    was_stopped = False
+
+    def __init__(self, timeout):
+        super().__init__(timeout)
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "was_stopped", True))
+
+    def store(self, data, total):
+        if self.was_stopped:
+            raise PortError("Interrupted system call")
+        super().store(data, total)
+
+
+class FailsEveryRecv(Plain):
+    def recv(self, index):
+        raise PortError("no")
+
+
+class FailsAfterAStopAndEveryRecv(FailsAfterAStop, FailsEveryRecv):
+    pass
+
+
+class SendsIntoTheVoid(Plain):
+    def send(self, index, values):
+        with suppress(PortError):
+            super().send(index, values)
+
+
+class SendsIntoTheVoidAndSaysSoAtClose(SendsIntoTheVoid):
+    def after_failure(self):
+        Plain.close(self)
+
+    def close(self):
+        raise PortError("frames were lost")
+
+
+class HoldsAPermitInsideAFrame(ReadsAhead):
+    def joined(self):
+        self.permits = threading.Semaphore(8)
+        super().joined()
+
+    def read_values(self, connection, count):
+        with self.permits:
+            return super().read_values(connection, count)
+
+
+class LeavesATornFrameToTheNextRecv(DrainsAndStaysUsable):
+    left_over = b""
+
+    def read(self, connection, size):
+        while len(self.left_over) < size:
+            if not (piece := self.read_some(connection, size - len(self.left_over))):
+                raise PortError("closed")
+            self.left_over += piece
+        data, self.left_over = self.left_over, b""
+        return data
+
+
+class ClosesBeforeALongQueueIsEmpty(QueuesWrites):
+    def flush(self, patience=None):
+        if all(len(waiting) < 16 for waiting in self.waiting.values()):
+            super().flush()
+
+
+class RefundsCreditOnlyInRounds(Plain):
+    credit = 2**27
+
+    def recv(self, index):
+        values = super().recv(index)
+        self.credit -= values.nbytes
+        if self.credit < 0:
+            raise PortError("no credit")
+        return values
+
+    def allreduce_sum(self, data):
+        self.credit = 2**27
+        super().allreduce_sum(data)
+
+
+def implementation(port):
+    return Implementation(port.__name__, [port.__name__], module=__name__)
+
+
+def main(arguments):
+    library = MutantLibrary("plain")
+    library._port = globals()[arguments[0]]
+    Server(library).serve()
