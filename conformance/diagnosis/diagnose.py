@@ -53,6 +53,10 @@ def diagnose(e: Evidence) -> Diagnosis | None:
     if e.rule_id == "stream.combined" and e.control_passes:
         # So much is going on that any one cause would be a guess. The trigger has the combination.
         return None
+    is_bad_frame = e.sketch.surplus or e.sketch.ends_at is not None
+    if e.violation.rule and is_bad_frame and e.kind != "wrong" and e.passes(e.sketch):
+        # The port refuses such a frame, so something earlier in the scenario has upset it.
+        return None
     if e.needs_time_or_history:
         return TIMERS.first(e)
     if e.is_among_processes and e.check is not Check.UNCHANGED_BUFFER:

@@ -56,6 +56,13 @@ def _without(scenario: Scenario, unwanted: Step) -> Scenario:
     return rewritten(scenario, lambda step: None if step is unwanted else step)
 
 
+def unrolled(scenario: Scenario) -> Scenario:
+    steps: list[Step] = []
+    for step in scenario:
+        steps += unrolled(step.steps) * step.times if isinstance(step, Repeat) else [step]
+    return tuple(steps)
+
+
 def compact(scenario: Scenario) -> Scenario:
     """The same steps in fewer lines, with ranges and repeats."""
     merged: list[Step] = []

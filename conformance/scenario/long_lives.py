@@ -18,7 +18,7 @@ from conformance.scenario.steps import (
 
 # Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes.
 CALLS = 66_000
-TURN = (*[5] * 58, 1_501, 29_001)
+TURN = (*[0] * 8, *[5] * 50, 1_501, 29_001)
 
 
 @dataclass(frozen=True)

@@ -376,7 +376,7 @@ class Model:
             raise IllegalStepError(step, f"rank {peer} may still have frames to read", hint)
         stream.reading = step.how
         if step.how == "reads again":
-            stream.backlog = 0
+            stream.drain()
         else:
             self.circumstances.add("stream.slow-reader")
 
@@ -494,7 +494,7 @@ class Model:
         if not message.written:
             stream.write(message, message.size)
         if self.is_scripted and stream.reading == "reads again":
-            stream.take(message)
+            stream.drain()
         return self._can_pass(message)
 
     def _can_pass(self, message: Message) -> bool:

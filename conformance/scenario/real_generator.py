@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from random import Random
 
+from conformance.scenario.lengths import random_length
 from conformance.scenario.links import PIECES
-from conformance.scenario.scripted_generator import random_length
 from conformance.scenario.steps import (
     FATAL_FAULTS,
     Call,

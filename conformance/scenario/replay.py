@@ -15,7 +15,7 @@ from conformance.scenario.steps import Scenario
 from conformance.spec.rules import RULES
 
 # How long a search waits for a port that does nothing at all.
-_TIMEOUT_FRACTION, _SHORTEST_WAIT_SECONDS = 0.02, 0.1
+_TIMEOUT_FRACTION, _SHORTEST_WAIT_SECONDS = 0.015, 0.07
 
 
 class _OutOfTimeError(Exception):

@@ -8,7 +8,7 @@ from itertools import islice, pairwise
 from typing import TypeVar
 
 from conformance.model.violation import Check, Violation
-from conformance.scenario.editing import compact, repaired, rewritten
+from conformance.scenario.editing import compact, repaired, rewritten, unrolled
 from conformance.scenario.printing import text_of
 from conformance.scenario.steps import (
     Call,
@@ -29,6 +29,8 @@ from conformance.scenario.steps import (
 )
 
 Example = TypeVar("Example")
+
+_SHORT = 200
 
 
 def descend(
@@ -64,7 +66,7 @@ def shrink(scenario: Scenario, fails: Callable[[Scenario], bool], deadline: floa
         if candidate in tried:
             return None
         legal = repaired(candidate)
-        short = legal and compact(legal)
+        short = legal and _tidied(legal)
         is_new = short not in tried
         tried.update([candidate, short or ()])
         return (
@@ -81,6 +83,12 @@ def is_alike(one: Violation, other: Violation) -> bool:
     if Check.UNCHANGED_BUFFER in (one.check, other.check):
         return one.check == other.check
     return one.kind == other.kind
+
+
+def _tidied(scenario: Scenario) -> Scenario:
+    """Steps beside a short repeat may belong in it."""
+    forms = [scenario, unrolled(scenario)] if count_steps(scenario) < _SHORT else [scenario]
+    return min(map(compact, forms), key=_weight)
 
 
 def _weight(scenario: Scenario) -> tuple[int, ...]:
@@ -128,6 +136,10 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
     for length in lengths:
         for shorter in _smaller(length):
             yield rewritten(scenario, partial(_with_lengths, {length: shorter}))
+    if count_steps(scenario) < _SHORT:
+        # With all writes first, the calls that are alike stand together.
+        world, *others = unrolled(scenario)
+        yield world, *sorted(others, key=lambda step: not isinstance(step, Write))
     for old in _all_steps(scenario):
         for new in _simpler_steps(old):
             yield rewritten(scenario, partial(_replacing, old, new))

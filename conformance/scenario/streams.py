@@ -157,6 +157,11 @@ class Stream:
             self.backlog -= message.written
             message.is_taken = True
 
+    def drain(self) -> None:
+        """A scripted receiver takes all that has been written."""
+        while self.unclaimed and self.unclaimed[0].written:
+            self.take(self.unclaimed.popleft())
+
 
 @dataclass(eq=False, slots=True)
 class PendingCall:

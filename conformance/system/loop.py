@@ -107,7 +107,7 @@ class Loop:
                 return False
             if quiet < patience:
                 step = patience - quiet
-            elif quiet < busy_patience and self._adapters.is_busy():
+            elif quiet < busy_patience and self._adapters.is_busy(patience / 2):
                 step = min(patience, busy_patience - quiet)
             else:
                 return self.pause(0, until=done)

@@ -57,12 +57,12 @@ class Pool:
     def is_idle(self, process: AdapterProcess) -> bool:
         return process in self._idle
 
-    def is_busy(self) -> bool:
+    def is_busy(self, most_seconds: float = _BUSY_SAMPLE) -> bool:
         """Whether one of the adapters is computing, or waiting only for a core."""
         activity = Activity(member for process in self._running for member in process.family())
         before = activity.processor_seconds()
-        time.sleep(_BUSY_SAMPLE)
-        has_computed = activity.processor_seconds() - before > _BUSY_SAMPLE / 8
+        time.sleep(seconds := min(most_seconds, _BUSY_SAMPLE))
+        has_computed = activity.processor_seconds() - before > seconds / 8
         return has_computed or activity.is_running()
 
     def is_starting(self) -> bool:

@@ -180,6 +180,14 @@ def test_a_bad_scenario_is_refused_with_its_line_and_cause(text, line, words):
     assert words in f"{error.cause} {error.hint}"
 
 
+def test_a_send_is_not_due_whenever_its_reader_has_stopped():
+    blocked = "1 stops reading\n0 send 9999 to 1\n"
+    model, was_due = Model(), []
+    for move in model.moves(parse(f"{WORLD}{blocked}1 reads again\n{blocked}")):
+        was_due += [call.is_due for call in model.apply(*move)[0] if call.verb == "send"]
+    assert was_due == [False, False]
+
+
 def test_generated_scenarios_are_legal_and_can_be_saved(generated):
     for scenario in generated:
         check(scenario)

@@ -17,7 +17,7 @@ from conformance.scenario.real_generator import real_scenario
 from conformance.scenario.scripted_generator import scripted_scenario
 from conformance.scenario.steps import Scenario
 
-_EFFORTS = (30, 30, 100, 100, 100, 300, 300, 1_000, 3_000)
+_EFFORTS = (30, 30, 30, 30, 100, 100, 100, 100, 300, 300, 300, 1_100, 1_100, 4_200)
 _ATTEMPTS = 4
 
 

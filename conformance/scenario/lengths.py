@@ -1,0 +1,50 @@
+"""Random lengths and offsets, which favour the places where buffers and chunks end."""
+
+from random import Random
+
+from conformance.scenario.steps import frame_bytes
+
+# People size their chunks and buffers in these, in bytes or in elements.
+_ROUND_SIZES = (1000, 1024, 1460, 4096, 10_000, 2**14, 2**15, 2**16, 100_000, 2**17, 2**18, 10**6)
+_BUFFER_SIZES = (2**10, 2**12, 2**12, 2**13, 2**13, 2**14, 2**14, 2**15, 2**16, 2**16, 2**17)
+_MOST_FILLERS = 24
+
+
+def random_length(random: Random, most: int) -> int:
+    kind = random.random()
+    if kind < 0.3:
+        length = random.choice([0, 0, 1, 2, 3, 4, 5, 8])
+    elif kind < 0.6:
+        length = random.randrange(2 ** random.randint(4, max(most.bit_length(), 4)))
+    else:
+        sizes = [size for size in _ROUND_SIZES if size <= 4 * most] or [64]
+        whole = random.choice(sizes) * random.choice([1, 1, 2, 3, 4]) // random.choice([1, 4, 4])
+        # With its count or without, the frame ends at such a size or beside it.
+        length = whole + random.choice([-2, -1, -1, 0, 0, 0, 1])
+    return length if length <= most else random_length(random, most)
+
+
+def other_length(random: Random, length: int) -> int:
+    """Often in the same size class of a pool."""
+    others = (0, length + 1, length - 1, length - length // 4, length // 2, length + length // 8)
+    return random.choice([other for other in others if other != length and other >= 0])
+
+
+def random_cut(random: Random, length: int) -> int:
+    """An offset inside a frame."""
+    size = frame_bytes(length)
+    chunks = [chunk + header for chunk in _BUFFER_SIZES for header in (0, 4) if chunk < size]
+    in_values = [4, 5, 6, 8, size // 2, size - 4, size - 1, random.randrange(size)]
+    cuts = random.choice([[1, 2, 3], in_values, in_values, chunks or in_values])
+    return random.choice([cut for cut in cuts if 0 < cut < size] or [2])
+
+
+def lengths_up_to_a_buffer(random: Random, already: int) -> list[int]:
+    """With `already` bytes in front of them, the next count lies across the end of a buffer."""
+    size = random.choice(_BUFFER_SIZES)
+    words = (size - 1 - already % size) // 4
+    count = min(random.choice([1, _MOST_FILLERS]), words)
+    if not count:
+        return []
+    each, extra = divmod(words, count)
+    return [each - 1 + extra, *[each - 1] * (count - 1)]
