@@ -1,24 +1,52 @@
 """Random scenarios, for the faults that lie between the other cases."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
 from typing import TypeVar
 
-from conformance.cases.holding import MARGIN_SECONDS, hold_seconds
+from conformance.cases.holding import hold_seconds
 from conformance.cases.playing import play_all
 from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.harness.search import Search
 from conformance.model.case import BOTH, COORDINATOR
 from conformance.scenario.lengths import random_length
-from conformance.scenario.scripted_generator import CROWDS, VERBS, conversation, crowd, streak
+from conformance.scenario.scripted_generator import (
+    CROWDS,
+    VERBS,
+    conversation,
+    crowd,
+    dribble,
+    odd_one,
+    pair,
+    slow_motion,
+    streak,
+)
 from conformance.scenario.steps import End, Scenario, leaves
 
 Plan = TypeVar("Plan")
 
 # Only the larger ones can afford to fill a buffer.
 _EFFORTS = (*[30] * 8, *[80] * 4, 200, 400)
-# Just past 2^10 calls, and past the few after which a port may take a fast path.
-_LONG_STREAK, _SHORT_STREAKS = 1_030, (3, 5, 9, 9, 17, 17, 33)
+# The call, the length, the turns, the lead-in and the ending. None stands for a random length.
+Streak = tuple[str, int | None, int, str, int]
+_STREAKS: list[Streak] = [
+    *(("allreduce", None, turns, "nothing", end) for turns in (9, 70) for end in (2, 3)),
+    *((verb, None, 17, "nothing", 0) for verb in VERBS),
+    ("allreduce", 4_099, 9, "stall", 0),
+]
+# Other cases have long runs of frames with values. An empty one may take a path of its own.
+_LONG_STREAKS: dict[str, list[Streak]] = {
+    "coordinator": [("allreduce", 0, 1_030, "backlog", 1)],
+    "worker": [("send", 0, 1_030, "nothing", 1), ("recv", 0, 1_030, "backlog", 1)],
+}
+# The seconds of each pause, and whether a call waits through it. The first is short of any deadline.
+_RHYTHMS = {
+    "1s-in-calls": (1.02, True),
+    "4s-in-calls": (4.08, True),
+    "3s-between-calls": (3.06, False),
+    "6s-between-calls": (6.12, False),
+}
 
 
 @rule("allreduce.any-sequence", BOTH, "generated")
@@ -40,25 +68,43 @@ def test_crowds(search: Search) -> None:
     play_all(search, scenarios, shoulds=())
 
 
+@rule("stream.combined", COORDINATOR, "generated-odd-ones")
+def test_one_or_two_odd_peers(search: Search) -> None:
+    play_all(search, _each(search, range(6), lambda random, it: odd_one(random, it, 18)), ())
+    # One of the two leaves, which is change 5, since that is what upsets a call on the other.
+    pairs = [(5, 3), (5, 4), (3, 5), (5, 5), (5, 0), (5, 1)]
+    play_all(search, _each(search, pairs, lambda random, it: pair(random, *it)), ())
+
+
 @rule("stream.combined", BOTH, "generated-streaks")
 def test_streaks(search: Search) -> None:
-    def build(random: Random, plan: tuple[str, int]) -> Scenario:
-        verb, turns = plan
-        length = 0 if turns == _LONG_STREAK else random_length(random, 2_000)
-        return streak(random, search.world.role, verb, length, turns)
+    role = search.world.role
 
-    plans = [("allreduce", turns) for turns in _SHORT_STREAKS] + [("send", 17), ("recv", 17)]
-    # Other cases have long runs of frames with values. An empty one may take a path of its own.
-    verbs = VERBS[:2] if search.world.role == "worker" else VERBS[2:]
-    play_all(search, _each(search, plans + [(it, _LONG_STREAK) for it in verbs], build), shoulds=())
+    def build(random: Random, plan: Streak) -> Scenario:
+        verb, length, turns, lead_in, ending = plan
+        length = random_length(random, 2_000) if length is None else length
+        return streak(random, role, verb, length, turns, lead_in, ending)
+
+    play_all(search, _each(search, _STREAKS + _LONG_STREAKS[role], build), shoulds=())
 
 
-@rule("time.idle", COORDINATOR, "generated")
-@variants(part=labelled(1, 2, 3, 4))
+@rule("stream.split", BOTH, "generated-dribbles")
+def test_dribbles(search: Search) -> None:
+    role = search.world.role
+    scenarios = _each(search, VERBS[1:], lambda random, verb: dribble(random, role, verb, 70_001))
+    play_all(search, scenarios, shoulds=())
+
+
+@rule("time.idle", BOTH, "generated")
+@variants(rhythm=_RHYTHMS)
 @holds
-def test_a_conversation_that_stands_still(search: Search, part: int) -> None:
-    pause = hold_seconds(search.world) + MARGIN_SECONDS
-    play_all(search, [conversation(Random(search.seed), "coordinator", 60, pause)], shoulds=())
+def test_slow_motion(search: Search, rhythm: tuple[float, bool]) -> None:
+    seconds, are_in_calls = rhythm
+    pauses = [seconds] * math.ceil(hold_seconds(search.world) / seconds)
+    scenario = slow_motion(
+        Random(search.seed), search.world.role, pauses, are_in_calls=are_in_calls
+    )
+    play_all(search, [scenario], shoulds=())
 
 
 @rule("peer.outlives-others", COORDINATOR, "generated")

@@ -128,7 +128,11 @@ def _settings(options: argparse.Namespace, run: Run, terminal: Terminal) -> Sett
         shows_log=options.shows_log,
         saves_failures=bool(options.save_failures),
     )
-    return settings if options.interop else with_scenarios(settings, options.scenario)
+    return (
+        settings
+        if options.interop
+        else with_scenarios(settings, options.scenario, options.save_failures)
+    )
 
 
 def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Terminal) -> None:

@@ -81,7 +81,9 @@ def _store(folder: Path, name: str, text: str) -> Path:
     except OSError as error:
         raise NoVerdictError(f"cannot make {folder}: {error.strerror}") from None
     for number in itertools.count(1):
-        path = folder / (f"{name}.scenario" if number == 1 else f"{name}-{number}.scenario")
+        file_name = f"{name}.scenario" if number == 1 else f"{name}-{number}.scenario"
+        # A file of that name in a folder below would be the same case.
+        path = next(folder.rglob(file_name), folder / file_name)
         if not os.path.lexists(path):
             write_text(path, text)
             break

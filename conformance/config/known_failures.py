@@ -48,7 +48,9 @@ def read_globs(name: str, cases: Sequence[Case]) -> list[str]:
 
 
 def covers(glob: str, case: Case) -> bool:
-    """A glob covers a checker's finding only if it names the rule, and so cannot by accident."""
+    """A glob covers a finding or a scenario file only if it says so, and never by accident."""
+    if case.role == FILE_ROLE:
+        return f"/{FILE_ROLE}/" in glob and case.matches(glob)
     if case.role != FINDING_ROLE:
         return case.matches(glob)
     return glob.startswith("process.") and (case.matches(glob) or NO_CHECKER_REPORT.matches(glob))
@@ -127,7 +129,7 @@ def updated_text(
     # Not splitlines, which also splits a comment at a form feed.
     old_lines = old_text.removesuffix("\n").split("\n") if old_text else []
     old_globs = set(map(_glob_of, old_lines)) - {""}
-    stale = {glob for glob in old_globs if any(result.case.matches(glob) for result in passes)}
+    stale = {glob for glob in old_globs if any(covers(glob, result.case) for result in passes)}
     if is_complete:
         stale.update(vanished_findings(old_globs, results))
     # A rule's text is our own comment, and one that many lines share is kept once.

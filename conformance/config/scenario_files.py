@@ -12,7 +12,7 @@ from conformance.scenario.parsing import ScenarioError, parse
 
 MOST_FILES = 5000
 # Some editors add the second ending unasked.
-_ENDING = re.compile(r"\.scenario(\.txt)?$", re.IGNORECASE)
+_ENDING = re.compile(r"\.scenarios?(\.txt)?$", re.IGNORECASE)
 
 
 def read_scenarios(paths: Sequence[str], *, may_be_empty: bool) -> dict[str, list[str]]:

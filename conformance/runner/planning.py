@@ -1,9 +1,11 @@
 """From what the user asked for to a run that can start: files read, adapters built and greeted."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from conformance.cases.registry import all_cases
 from conformance.config.known_failures import read_globs, require_match
@@ -74,9 +76,14 @@ def settings_from(
     )
 
 
-def with_scenarios(settings: Settings, paths: list[str]) -> Settings:
+def with_scenarios(settings: Settings, paths: list[str], saved_to: str | None = None) -> Settings:
     """The files at these paths in place of the built-in cases, or else the configured ones too."""
     configured = settings.implementations[0].scenarios
+    if configured and not (paths or os.path.lexists(configured)):
+        if saved_to and Path(saved_to).resolve() == Path(configured).resolve():
+            return settings
+        hint = "create it, with a file such as .gitkeep, since git keeps no empty folder"
+        raise NoVerdictError(f"the configured scenarios are missing: {configured}", hint)
     found = read_scenarios(paths or [*filter(None, [configured])], may_be_empty=not paths)
     return replace(settings, scenarios=found, typed_scenarios=paths)
 
@@ -85,7 +92,7 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     """Flags override the configuration. Cheap checks come before builds."""
     cases = cases_of(wanted)
     for glob in wanted.case_globs:
-        require_match(glob, cases, "--case")
+        require_match(glob, wanted.file_cases if wanted.typed_scenarios else cases, "--case")
     if known_failures is None and not wanted.interop:
         known_failures = wanted.implementations[0].known_failures
     globs = read_globs(known_failures, cases) if known_failures else []

@@ -14,7 +14,7 @@ from typing import TypeVar
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.scenario.editing import compact
 from conformance.scenario.lengths import (
-    lengths_up_to_a_buffer,
+    lengths_across_buffers,
     other_length,
     random_cut,
     random_length,
@@ -70,11 +70,13 @@ class Author:
         }
         self.every_change: list[Change] = [
             *(self._write_ahead, self._write_part, self._fill_a_buffer),
-            *(self._stall, self._read_slowly, self._leave),
+            *(self.stall, self._read_slowly, self.leave),
         ]
         self.calls = self._some([*self.every_call.values()], least=1)
-        self.calls += [self._bad_call] * self._maybe(0.2)
+        self.calls += [self.bad_call] * self._maybe(0.2)
         self.changes = self._some(self.every_change)
+        # While a call waits for a frame, the script pauses for this long.
+        self.lateness = 0.0
         self.splits, self.bursts, self.spoils, self._patterns = (
             self._maybe(chance) for chance in (0.5, 0.5, 0.3, 0.25)
         )
@@ -92,7 +94,7 @@ class Author:
         self.lengths = [random_length(random, most + 8) for _ in range(random.randint(1, 3))]
         if self._maybe(0.3):
             self.lengths.append(other_length(random, self.lengths[0]))
-        has_slow_readers = self._stall in self.changes or self._read_slowly in self.changes
+        has_slow_readers = self.stall in self.changes or self._read_slowly in self.changes
         self.add(NewWorld(size, self._port, has_slow_readers))
         if self._port or not (has_bad_rank or self._maybe(0.3)):
             return
@@ -137,14 +139,9 @@ class Author:
         self._send(streams[0].sender, Values(3), is_ahead=False)
         self._round(0, Values(3), is_ahead=True)
 
-    def pause(self, seconds: float) -> None:
-        """There is always some effort left for what comes after it."""
-        self.add(Wait(seconds))
-        self._left = max(self._left, 20 * _ELEMENTS_IN_A_STEP)
-
     def end(self) -> None:
         self._pay()
-        if self._maybe(0.4):
+        if self._maybe(0.75):
             self.add(close(self._port))
         for move in self._model.moves(()):
             self._model.apply(*move)
@@ -156,13 +153,13 @@ class Author:
         call, values = self._random.choice(self.calls), self._values()
         turns = self._burst(values) if self.bursts and self._maybe(0.6) else 1
         is_uniform, is_ahead = self._maybe(0.7), turns > 40 or self._maybe(0.4)
-        for _ in range(min(turns, 3) if call == self._bad_call and self._maybe(0.8) else turns):
+        for _ in range(min(turns, 3) if call == self.bad_call and self._maybe(0.8) else turns):
             for peer in group[:1] if call == self._round else group:
                 call(peer, values if is_uniform else self._values(), is_ahead)
             if self._left <= 0 or self._inward(group[0]).failed_call:
                 break
         if call == self._round and self.spoils and self._maybe(0.6):
-            self.mismatch(values)
+            self.mismatch(values, is_own=self._maybe(0.4))
         elif turns > 1 and self._maybe(0.4):
             call(group[0], Values(other_length(self._random, values.length)), is_ahead)
 
@@ -197,20 +194,18 @@ class Author:
             values,
         )
 
-    def mismatch(self, usual: Values) -> None:
-        """The port changes its length, or one peer does, or all but one."""
+    def mismatch(self, usual: Values, *, is_own: bool) -> None:
+        """Only the port changes its length, or only one peer does."""
         if self._model.has_failed_round:
             return
         odd = Values(other_length(self._random, usual.length))
-        lone = self._random.choice([self._port, self._port, *self._random.choices(self.peers, k=3)])
-        if lone != self._port and self._maybe(0.3):
-            usual, odd = odd, usual
+        lone = self._port if is_own else self._random.choice(self.peers)
         self.add(allreduce(self._port, odd if lone == self._port else usual))
         for peer in self.peers:
             if self._inward(peer).awaited:
                 self.add(writes(peer, odd if peer == lone else usual))
 
-    def _bad_call(self, peer: int, values: Values, is_ahead: bool) -> None:
+    def bad_call(self, peer: int, values: Values, is_ahead: bool) -> None:
         index = len(self.peers) + self._random.choice([0, 0, 1, 256, 2**16])
         self.add(bad_call(self._port, index, values if is_ahead else None))
 
@@ -219,7 +214,10 @@ class Author:
         random = self._random
         for peer in peers if self.splits and self._maybe(0.6) else ():
             if self._inward(peer).awaited and self._maybe(0.7):
-                self.add(writes(peer, values, up_to=random_cut(random, values.length)))
+                self._write_in_pieces(peer, values)
+        if self.lateness and self._model.debts():
+            self.add(Wait(self.lateness))
+            self.lateness = 0
         if self.changes and self._model.queues[self._port] and self._maybe(0.15):
             self.change(random.choice(self.changes), self._group())
         for stream in map(self._inward, peers):
@@ -232,6 +230,22 @@ class Author:
             elif self._write_ahead in self.changes and self._maybe(0.2):
                 frames.append(self._values())
             self.add(writes(stream.sender, *frames, up_to=up_to))
+
+    def call_only(self, verb: str, peer: int, values: Values) -> None:
+        """A call that reads, with none of its frames."""
+        self.add(recv(self._port, peer) if verb == "recv" else allreduce(self._port, values))
+
+    def resume_reading(self) -> None:
+        for peer in self.peers:
+            if self._model.streams[self._port, peer].reading != "reads again":
+                self.add(Read(only(peer), "reads again"))
+
+    def _write_in_pieces(self, peer: int, values: Values) -> None:
+        """All of a frame but its last piece. Sometimes a few bytes come one by one."""
+        cut = random_cut(self._random, values.length)
+        if self.add(writes(peer, values, up_to=cut)) and self._maybe(0.4):
+            for more in range(1, 6):
+                self.add(writes(peer, up_to=cut + more))
 
     def _pay(self) -> None:
         for step in self._model.debts():
@@ -254,10 +268,11 @@ class Author:
             return
         length, cut = random.randint(2, 9), random.choice([1, 2, 3, 5, 6, 7, 9, 10])
         if self.add(writes(peer, Values(length), up_to=cut)):
-            lengths = lengths_up_to_a_buffer(random, already=4 + 4 * length - cut)
-            self.add(writes(peer, *map(Values, [*lengths, 259, 2])))
+            largest = random.choice([2**14, 2**16, 2**16, 2**18])
+            lengths = lengths_across_buffers(4 + 4 * length - cut, largest)
+            self.add(writes(peer, *map(Values, lengths)))
 
-    def _stall(self, peer: int, random: Random) -> None:
+    def stall(self, peer: int, random: Random) -> None:
         self._toggle_reading(peer, "stops reading", random)
 
     def _read_slowly(self, peer: int, random: Random) -> None:
@@ -268,12 +283,12 @@ class Author:
             self.add(Read(only(peer), "reads again"))
             return
         # Only once the kernel's buffers are full do frames stay in the port's hands.
-        can_fill = self._left > BEYOND_SMALL_BUFFERS and random.random() < 0.7
-        if self.add(Read(only(peer), how)) and can_fill:
-            fill = self._round if self._round in self.calls and self._maybe(0.3) else self._send
+        if self.add(Read(only(peer), how)) and self._left > BEYOND_SMALL_BUFFERS:
+            is_by_round = self._round in self.calls and len(self.peers) < 4 and self._maybe(0.3)
+            fill = self._round if is_by_round else self._send
             fill(peer, Values(BEYOND_SMALL_BUFFERS), is_ahead=True)
 
-    def _leave(self, peer: int, random: Random) -> None:
+    def leave(self, peer: int, random: Random) -> None:
         last_words = random.choice([self._write_part, self._write_ahead, self._write_ahead, None])
         if last_words:
             last_words(peer, random)
@@ -305,7 +320,7 @@ class Author:
     def _values(self, random: Random | None = None) -> Values:
         random = random or self._random
         values = Values(random.choice(self.lengths))
-        if not self._patterns:
+        if not (self._patterns and values.length):
             return values
         pattern = random.choice(["", "", "zeros", "edges"])
         return replace(values, pattern=pattern, seed=random.choice([None, None, 1]))

@@ -36,6 +36,8 @@ class Stage:
     wires: dict[tuple[int, int], Wire] = field(default_factory=dict)
     # In all, how long nothing has moved although a call was due and nobody computed.
     stuck_seconds: float = 0.0
+    # The real ranks that have been asked to close.
+    closing: set[int] = field(default_factory=set)
 
 
 class Caller:
@@ -47,8 +49,6 @@ class Caller:
         self.pending: PendingCall | None = None
         self.has_failed = self._is_done = False
         self.address = stage.world.address
-        # Pauses of the script in which this rank would have waited, had it not queued its writes.
-        self.spared_seconds = 0.0
         self._stage, self._model, self._number = stage, stage.model, number
         # The streams on which a call failed that need not have. It may have taken a frame or not.
         self._out_of_step: set[Stream] = set()
@@ -91,6 +91,9 @@ class Caller:
             if pending.verb == "sleep":
                 stage.tally["late"] += 1
                 yield stage.links.timers.expiry(pending.seconds)
+            elif any(message.stream in self._out_of_step for message in pending.reads):
+                # Nobody knows its right result, so it is left out, and its frames stay unread.
+                self._out_of_step.update(message.stream for message in pending.reads)
             else:
                 yield from self._make(pending)
             if self.has_failed and (pending.is_join or not self._model.is_scripted):
@@ -134,6 +137,12 @@ class Caller:
                 call = world.start_coordinator(size, self.rank)
             case "worker":
                 call = self.rank.request("worker", self.address, self._number, size)
+            case "close":
+                self._stage.closing.add(self._number)
+                # A close over unread frames may destroy those that are on their way.
+                if self._out_of_step:
+                    self._release_frames()
+                call = self.rank.close()
             case _:
                 call = self.rank.request(pending.verb, *own)
         for message in pending.writes:
@@ -144,8 +153,6 @@ class Caller:
 
     def _judge_success(self, pending: PendingCall, call: Call) -> None:
         stage, is_scripted = self._stage, self._model.is_scripted
-        if any(message.stream in self._out_of_step for message in pending.reads):
-            return
         if pending.must_fail:
             call.fail(Check.ERROR, "wrong", f"`{call.verb}` to fail")
         for message in pending.reads:
@@ -186,9 +193,7 @@ class Caller:
             return
         if not pending.must_fail:
             self._out_of_step.update(message.stream for message in pending.reads)
-        for (sender, _), wire in stage.wires.items():
-            if sender == self._number:
-                wire.release()
+        self._release_frames()
         if not self.has_failed:
             assert call.reply is not None
             seen = f"replied {call.reply.as_event(self.rank.name, call.verb)}"
@@ -197,6 +202,11 @@ class Caller:
         found = stage.history.unexplained() if self._model.is_scripted else None
         if found and found.rule and found.rule.level == "must":
             raise ViolationError(found)
+
+    def _release_frames(self) -> None:
+        for (sender, _), wire in self._stage.wires.items():
+            if sender == self._number:
+                wire.release()
 
     def _note_failure(
         self, pending: PendingCall, call: Call, seen: str, stuck_before: float
@@ -213,7 +223,7 @@ class Caller:
                 rule=RULES[verdicts.rule_of(model, pending)],
                 line=pending.line,
             )
-        waited = end - start - (stage.stuck_seconds - stuck_before) + self.spared_seconds
-        excuse = verdicts.excuse_for_error(model, pending)
+        waited = end - start - (stage.stuck_seconds - stuck_before)
+        excuse = verdicts.excuse_for_error(model, pending, stage.closing)
         stage.history.failures.append(Failure(self._number, start, end, waited, violation, excuse))
         self.has_failed = True

@@ -1,13 +1,13 @@
 """Random lengths and offsets, which favour the places where buffers and chunks end."""
 
+from itertools import pairwise
 from random import Random
 
 from conformance.scenario.steps import frame_bytes
 
 # People size their chunks and buffers in these, in bytes or in elements.
 _ROUND_SIZES = (1000, 1024, 1460, 4096, 10_000, 2**14, 2**15, 2**16, 100_000, 2**17, 2**18, 10**6)
-_BUFFER_SIZES = (2**10, 2**12, 2**12, 2**13, 2**13, 2**14, 2**14, 2**15, 2**16, 2**16, 2**17)
-_MOST_FILLERS = 24
+_BUFFER_SIZES = tuple(2**power for power in range(10, 19))
 
 
 def random_length(random: Random, most: int) -> int:
@@ -39,12 +39,7 @@ def random_cut(random: Random, length: int) -> int:
     return random.choice([cut for cut in cuts if 0 < cut < size] or [2])
 
 
-def lengths_up_to_a_buffer(random: Random, already: int) -> list[int]:
-    """With `already` bytes in front of them, the next count lies across the end of a buffer."""
-    size = random.choice(_BUFFER_SIZES)
-    words = (size - 1 - already % size) // 4
-    count = min(random.choice([1, _MOST_FILLERS]), words)
-    if not count:
-        return []
-    each, extra = divmod(words, count)
-    return [each - 1 + extra, *[each - 1] * (count - 1)]
+def lengths_across_buffers(already: int, largest: int) -> list[int]:
+    """With `already` bytes in front of these frames, a count lies across the end of each buffer."""
+    ends = [0, *((size - 1 - already) // 4 for size in _BUFFER_SIZES if size <= largest)]
+    return [*(end - start - 1 for start, end in pairwise(ends)), 259]

@@ -114,6 +114,7 @@ class Model:
         self.circumstances = {"join.starts-afresh"} if self.worlds > 1 else set()
         self.calls = self._behind_unfinished_rank = 0
         self._waited_in_join = 0.0
+        self._aggregating: set[int] = set()
         self._unsettled_rounds: deque[PendingCall] = deque()
 
     def peers_of(self, rank: int) -> range:
@@ -149,6 +150,9 @@ class Model:
                 step, "no world has begun", "start with `world 3, port is rank 0`"
             )
         elif not (self.is_joined or self._belongs_to_join(step)):
+            if isinstance(step, End) and set(step.ranks) & set(self._inside_their_ranks()):
+                cause = "a coordinator that loses a worker inside its rank may wait for ever"
+                raise IllegalStepError(step, cause)
             yield from self._joining_moves()
         if not isinstance(step, RankStep):
             yield step, 0, 0
@@ -254,7 +258,8 @@ class Model:
 
     def _join(self, step: Join, worker: int) -> Effect:
         if worker not in self.unconnected:
-            raise IllegalStepError(step, f"rank {worker} is no worker that has yet to join")
+            hint = "the first call, or a peer's end or change of reading, joins all workers"
+            raise IllegalStepError(step, f"rank {worker} is no worker that has yet to join", hint)
         is_real, size = worker in self.real, self.world.size
         if is_real and (step.announces, step.up_to) != (None, None):
             raise IllegalStepError(step, "only a scripted worker can join in another way")
@@ -317,6 +322,8 @@ class Model:
         call = PendingCall(rank, step.verb, step.line, own=own)
         call.follows_failed_round = self.has_failed_round
         self.calls += 1
+        if step.verb == "aggregate":
+            self._aggregating.add(rank)
         if self.calls > _MANY:
             self.circumstances.add("history.long-life")
         if step.bad_index is not None:
@@ -350,6 +357,8 @@ class Model:
         if step.bad_index is not None and step.bad_index < len(peers):
             cause = f"index {step.bad_index} is in range"
             raise IllegalStepError(step, cause, f"write its rank, {peers[step.bad_index]}")
+        if rank in self._aggregating and step.verb not in ("aggregate", "close"):
+            raise IllegalStepError(step, "the aggregator may have taken the transport for itself")
         if step.verb == "close" and not self.is_scripted:
             raise IllegalStepError(
                 step, "where every rank is real, each closes after its last call"
@@ -440,7 +449,7 @@ class Model:
                     stream.faults[0], "no frame follows for this fault to strike"
                 )
             # Its receiver would close over unread bytes, and could lose what it has sent.
-            if stream.unclaimed and not (self.is_scripted or self.has_failed_round):
+            if stream.unclaimed and not self.is_scripted:
                 cause = f"rank {stream.receiver} never reads a frame of rank {stream.sender}"
                 raise ScenarioError(f"in this world, {cause}", line=self.world.line)
         self._is_open = False

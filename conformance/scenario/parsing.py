@@ -1,5 +1,6 @@
 """From text to a scenario. Whether its steps make sense together is for the model to say."""
 
+import math
 import re
 import struct
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class ScenarioError(Exception):
 
 _N = r"[0-9]{1,10}"
 _RANKS = rf"{_N}(?:\.\.{_N})?"
-_SECONDS = rf"(?P<seconds>{_N}(?:\.[0-9]{{1,3}})?) ?s"
+_SECONDS = rf"(?P<seconds>{_N}(?:\.[0-9]{{1,9}})?) ?s"
 _VALUES = rf"\[[^\]]*\]|{_N}(?: (?:{'|'.join(PATTERNS)}))?(?: seed {_N})?"
 _WHO = rf"(?P<ranks>{_RANKS})"
 _PEER = rf"(?:(?P<peers>{_RANKS})|index (?P<bad_index>{_N}))"
@@ -108,7 +109,7 @@ def parse(text: str) -> Scenario:
     # The steps so far of the scenario and of each open repeat.
     blocks: list[list[Step]] = [[]]
     repeats: list[Repeat] = []
-    counted = 0
+    counted, size = 0, 1
     for number, raw in enumerate(text.split("\n"), 1):
         # Files that were joined have a byte-order mark in the middle.
         line = " ".join(raw.partition("#")[0].replace("\ufeff", "").lower().split())
@@ -127,8 +128,9 @@ def parse(text: str) -> Scenario:
                 cause = f"this is version {found[1]}, and this release reads version {VERSION}"
                 _require(int(found[1]) == VERSION, cause)
             elif line:
-                blocks[-1].append(_step(line, number))
-                counted += _count_in(repeats, blocks[-1][-1])
+                blocks[-1].append(step := _step(line, number))
+                size = step.size if isinstance(step, NewWorld) and not step.port else size
+                counted += _count_in(repeats, step, size)
                 _require(counted <= MOST_STEPS, f"this makes more than {MOST_STEPS:,} steps")
         except ScenarioError as error:
             raise ScenarioError(error.cause, error.hint, number) from None
@@ -139,10 +141,11 @@ def parse(text: str) -> Scenario:
     return tuple(blocks[0])
 
 
-def _count_in(repeats: list[Repeat], step: Step) -> int:
-    for repeat in repeats:
-        step = Repeat(repeat.times, (step,))
-    return count_steps((step,))
+def _count_in(repeats: list[Repeat], step: Step, size: int) -> int:
+    """A coordinator's round counts once for each worker."""
+    is_round = isinstance(step, Call) and step.verb in ("allreduce", "aggregate")
+    more = max(size - 2, 0) if isinstance(step, Call) and is_round and 0 in step.ranks else 0
+    return math.prod(repeat.times for repeat in repeats) * (count_steps((step,)) + more)
 
 
 def _require(condition: object, cause: str) -> None:
@@ -183,6 +186,7 @@ def _size(text: str) -> int:
 
 def _seconds(text: str) -> float:
     _require(float(text) <= LONGEST_WAIT, f"the longest time is {LONGEST_WAIT} s")
+    _require(float(text) == round(float(text), 3), "a time is a whole number of milliseconds")
     return float(text)
 
 

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 
 from conformance.harness.expect import expect_announcement
 from conformance.harness.world import LOOPBACK, World
@@ -34,6 +35,7 @@ from conformance.scenario.steps import (
     Stop,
     Wait,
     Write,
+    leaves,
 )
 from conformance.scenario.streams import Message, PendingCall
 from conformance.scenario.wire import Wire
@@ -68,32 +70,46 @@ def play(
     The real ranks are the `members` in turn, or else the world's implementation. `on_turn` is
     called after each turn of a repeat, and may raise to end the scenario.
     """
-    player = _Player(
-        world, members or [world.implementation], Counter() if tally is None else tally
-    )
-    try:
-        player.play(scenario, on_turn)
-    except ViolationError as error:
-        violation = player.with_rule(error.violation)
-        assert violation.rule is not None
-        if violation.rule.level == "must":
-            raise ViolationError(violation) from None
-        player.warnings.append(violation)
+    warnings: list[Violation] = []
+    while scenario:
+        player = _Player(world, members or [world.implementation], tally, warnings)
+        try:
+            player.play(scenario, on_turn)
+            break
+        except ViolationError as error:
+            violation = player.with_rule(error.violation)
+        if violation.rule and violation.rule.level == "must":
+            raise ViolationError(violation)
+        # This world cannot go on, but the next may still break a `must` rule.
+        warnings.append(violation)
         world.clear()
-    for violation in player.warnings:
+        later = scenario[player.place + 1 :]
+        scenario = tuple(dropwhile(lambda step: not _begins_a_world(step), later))
+    for violation in warnings:
         if violation.rule and violation.rule.id in shoulds:
             raise ViolationError(violation)
+
+
+def _begins_a_world(step: Step) -> bool:
+    return isinstance(next(leaves((step,))), NewWorld)
 
 
 class _Player:
     _stage: Stage
 
     def __init__(
-        self, world: World, members: Sequence[Implementation], tally: Counter[str]
+        self,
+        world: World,
+        members: Sequence[Implementation],
+        tally: Counter[str] | None,
+        warnings: list[Violation],
     ) -> None:
-        # Violations of `should` rules. The scenario goes on after them where it can.
-        self.warnings: list[Violation] = []
-        self._world, self._loop, self._members, self._tally = world, world.loop, members, tally
+        # Of the last step of the scenario that has had an effect.
+        self.place = 0
+        # Violations of `should` rules, after which the scenario has gone on.
+        self._warnings = warnings
+        self._world, self._loop, self._members = world, world.loop, members
+        self._tally = Counter[str]() if tally is None else tally
         self._model = Model()
         self._callers: dict[int, Caller] = {}
         self._peers: dict[int, ScriptedPeer] = {}
@@ -106,12 +122,18 @@ class _Player:
     def play(self, scenario: Scenario, on_turn: Callable[[], None]) -> None:
         self._loop.alarms.append(self._run_timers)
         try:
-            for step, rank, peer in self._model.moves(scenario):
-                self._prepare(step, rank)
-                self._perform(step, rank, self._model.apply(step, rank, peer))
-                self._last = step
-                if isinstance(step, EndOfTurn):
-                    on_turn()
+            for place, whole in enumerate(scenario):
+                # A `world` line first ends the world before it.
+                if not _begins_a_world(whole):
+                    self.place = place
+                for step, rank, peer in self._model.moves_of(whole):
+                    if isinstance(step, NewWorld):
+                        self.place = place
+                    self._move(step, rank, peer)
+                    if isinstance(step, EndOfTurn):
+                        on_turn()
+            for move in self._model.moves(()):
+                self._move(*move)
         finally:
             self._loop.alarms.remove(self._run_timers)
             if self._links:
@@ -134,6 +156,11 @@ class _Player:
         return replace(violation, rule=RULES[rule], line=pending.line if pending else 0)
 
     # Steps
+
+    def _move(self, step: Step, rank: int, peer: int) -> None:
+        self._prepare(step, rank)
+        self._perform(step, rank, self._model.apply(step, rank, peer))
+        self._last = step
 
     def _prepare(self, step: Step, rank: int) -> None:
         """Let the port get as far as it can, before the model changes."""
@@ -285,9 +312,6 @@ class _Player:
         if self._model.is_scripted and seconds >= SHORTEST_DEADLINE:
             lane = self._callers[self._model.real[0]].rank.name
             self._world.recorder.add(Held(lane, seconds, self._place()))
-        for number, caller in self._callers.items():
-            if self._model.queues[number] and not caller.queue:
-                caller.spared_seconds += seconds
         end = time.monotonic() + seconds
         # An error must be seen when it comes, since its time decides which rule it breaks.
         while self._loop.pause(end - time.monotonic(), self._can_go_on):
@@ -334,7 +358,7 @@ class _Player:
         if (found := self._stage.history.unexplained()) and found.rule:
             if found.rule.level == "must":
                 raise ViolationError(found)
-            self.warnings.append(found)
+            self._warnings.append(found)
 
     # Waiting
 

@@ -1,37 +1,51 @@
-"""Random scenarios for one port among scripted peers, in three shapes.
+"""Random scenarios for one port among scripted peers.
 
 A *conversation* uses a random subset of the vocabulary. A mixture of everything would hide the
 faults that need one thing to pile up, or to be absent. Chance seldom makes the extremes of that, so
-they are shapes of their own. In a *crowd* nearly all peers are in one state, and in a *streak* one
-call is made alone.
+they are shapes of their own: a *crowd* of peers in one state, one peer that is the *odd one* out, a
+*pair* of peers in two states, a *streak* of one call, a *dribble* of bytes, and *slow motion*.
 """
 
 from random import Random
 
 from conformance.scenario.author import Author
 from conformance.scenario.lengths import other_length, random_length
-from conformance.scenario.steps import Scenario, Values, Wait
+from conformance.scenario.steps import Scenario, Values, Wait, frame_bytes, writes
 
 VERBS = ("send", "recv", "allreduce")
 # Each has one worker more than a likely size of a table, a batch or a pool.
 CROWDS = (10, 18, 34, 66)
+# What comes before a streak's calls: nothing, all of their frames, or a reader that stalls.
+LEAD_INS = ("nothing", "backlog", "stall")
+# Enough to fill one peer's buffers, and to go on.
+_EFFORT_OF_A_STALL = 200
 
 
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
-    """Of any shape. `effort` is about its number of steps, with a long array counting as many."""
-    shape = random.random()
-    if shape < 0.2 and role == "coordinator":
-        size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
-        return crowd(random, random.randrange(100), size, effort)
-    if shape < 0.4:
-        length = random.choice([0, 1, random_length(random, 300), random_length(random, 20_000)])
-        turns = max(effort * 2_000 // (2_000 + length), 2)
-        return streak(random, role, random.choice(VERBS), length, turns)
+    """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
+    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble"]
+    shapes += ["crowd", "crowd", "odd one", "pair", "pair", "pair"] if role == "coordinator" else []
+    size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
+    match random.choice(shapes):
+        case "crowd":
+            return crowd(random, random.randrange(60), size, effort)
+        case "odd one":
+            return odd_one(random, random.randrange(60), size)
+        case "pair":
+            return pair(random, random.randrange(60), random.randrange(60))
+        case "dribble":
+            return dribble(random, role, random.choice(VERBS[1:]), random_length(random, 300_000))
+        case "streak":
+            length = random.choice(
+                [0, 1, random_length(random, 300), random_length(random, 20_000)]
+            )
+            turns = max(effort * 2_000 // (2_000 + length), 2)
+            verb, lead_in = random.choice(VERBS), random.choice(LEAD_INS)
+            return streak(random, role, verb, length, turns, lead_in, random.randrange(4))
     return conversation(random, role, effort)
 
 
-def conversation(random: Random, role: str, effort: int, pause: float = 0) -> Scenario:
-    """With a `pause`, its last world stands still for that long near its end."""
+def conversation(random: Random, role: str, effort: int) -> Scenario:
     author = Author(random, effort)
     for _ in range(random.choice([0, 0, 0, 0, 0, 0, 1, 2])):
         earlier_role = random.choice([role, role, "coordinator", "worker"])
@@ -44,44 +58,130 @@ def conversation(random: Random, role: str, effort: int, pause: float = 0) -> Sc
     author.begin(role, random.choice(sizes))
     for _ in range(random.randint(2, 8)):
         author.act()
-    if pause:
-        author.pause(pause)
-        author.act()
-    if pause or random.random() < 0.7:
-        author.check_everything()
-    author.end()
-    return author.scenario
+    return _finished(author, random, role)
 
 
-def crowd(random: Random, number: int, size: int, effort: int) -> Scenario:
-    """All workers but one make the same change, which `number` picks. Then calls meet that one."""
-    author = Author(random, effort)
-    change = author.every_change[number % len(author.every_change)]
-    author.changes, author.spoils = [change], False
+def crowd(random: Random, change: int, size: int, effort: int) -> Scenario:
+    """All workers but one make the same change of state. Then calls meet that one."""
+    author = _author_of(random, effort, change)
     author.begin("coordinator", size)
     spared = random.choice([1, size - 1])
-    author.change(change, [peer for peer in author.peers if peer != spared])
+    author.change(author.changes[0], [peer for peer in author.peers if peer != spared])
     author.add(Wait())
     for verb in random.sample(["send", "recv", "recv"], 3):
         author.every_call[verb](spared, Values(random.choice([3, *author.lengths])), False)
-    author.check_everything()
+    return _finished(author, random, "coordinator")
+
+
+def odd_one(random: Random, change: int, size: int) -> Scenario:
+    """One worker changes its state. Then calls meet all the others."""
+    author = _author_of(random, _EFFORT_OF_A_STALL, change)
+    author.begin("coordinator", size)
+    odd = random.choice([1, size - 1])
+    author.change(author.changes[0], [odd])
+    author.changes = []
+    for verb in ("send", "recv"):
+        author.add(Wait())
+        for peer in set(author.peers) - {odd}:
+            author.every_call[verb](peer, Values(3), True)
+    return _finished(author, random, "coordinator")
+
+
+def pair(random: Random, first: int, second: int) -> Scenario:
+    """Two workers each change their state, and little else happens before the end."""
+    author = _author_of(random, 2 * _EFFORT_OF_A_STALL, first, second)
+    author.bursts = False
+    author.begin("coordinator", random.choice([3, 4]))
+    for change, peer in zip(author.changes, random.sample(author.peers, 2), strict=True):
+        author.change(change, [peer])
+        author.add(Wait())
+    return _finished(author, random, "coordinator", checks=0.5)
+
+
+def streak(
+    random: Random, role: str, verb: str, length: int, turns: int, lead_in: str, ending: int
+) -> Scenario:
+    """The same call again and again, and then what a port in its stride does not expect.
+
+    The endings are: 0, another length; 1, nothing; 2 and 3, in a round, another length of only the
+    port or of only one peer.
+    """
+    author = _author_of(random, 2 * turns + _EFFORT_OF_A_STALL)
+    author.splits, author.changes = False, [author.stall] * (lead_in == "stall")
+    author.calls = [author.every_call["send"]]
+    author.begin(role, random.choice([2, 3]) if turns < 100 else 2)
+    call, peer, values = author.every_call[verb], random.choice(author.peers), Values(length)
+    if lead_in == "stall":
+        author.change(author.changes.pop(), [peer])
+    if lead_in == "backlog" and verb != "send":
+        author.add(writes(peer, *[values] * turns))
+        author.add(Wait())
+    is_ahead = turns > 40 or lead_in == "stall" or random.random() < 0.5
+    for _ in range(turns):
+        call(peer, values, is_ahead)
+    if verb == "allreduce" and ending > 1:
+        author.mismatch(values, is_own=ending == 2)
+    elif ending != 1:
+        call(peer, Values(other_length(random, length)), is_ahead)
+        author.check_everything()
     author.end()
     return author.scenario
 
 
-def streak(random: Random, role: str, verb: str, length: int, turns: int) -> Scenario:
-    """The same call again and again, and then one that a port in its stride does not expect."""
-    author = Author(random, 2 * turns)
-    author.changes, author.splits, author.spoils = [], False, False
-    author.begin(role, random.choice([2, 3]) if turns < 100 else 2)
-    call, peer = author.every_call[verb], random.choice(author.peers)
-    is_ahead = turns > 40 or random.random() < 0.5
-    for _ in range(turns):
-        call(peer, Values(length), is_ahead)
-    if verb == "allreduce" and random.random() < 0.7:
-        author.mismatch(Values(length))
-    elif random.random() < 0.8:
-        call(peer, Values(other_length(random, length)), is_ahead)
-        author.check_everything()
+def dribble(random: Random, role: str, verb: str, length: int) -> Scenario:
+    """At several places in one frame, some bytes come one by one."""
+    author = _author_of(random, 0)
+    author.begin(role, 2)
+    [peer], size = author.peers, frame_bytes(length)
+    author.call_only(verb, peer, Values(length))
+    starts = (1, random.randrange(size), 2**12, 2**14, 2**16, 2**18, size // 2, size - 6)
+    cuts = sorted({start + more for start in starts for more in range(7)})
+    frames = [Values(length)]
+    for cut in (cut for cut in cuts if 0 < cut < size):
+        author.add(writes(peer, *frames, up_to=cut))
+        frames = []
+    return _finished(author, random, role, checks=1)
+
+
+def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls: bool) -> Scenario:
+    """Each slow path is taken, and then every call is made between each two pauses.
+
+    A timer may be left over from a slow path, may add up, or may go wrong only the second time.
+    """
+    author = _author_of(random, _EFFORT_OF_A_STALL)
+    troubles = [change for change in author.every_change if change != author.leave]
+    author.splits, author.bursts, author.changes = True, False, troubles
+    author.begin(role, 3)
+    author.lengths, author.changes = [3, random_length(random, 20_000)], []
+    for change in random.sample(troubles, len(troubles)):
+        author.change(change, [random.choice(author.peers)])
+        author.resume_reading()
+    author.check_everything()
+    for number, seconds in enumerate([*pauses, 0]):
+        author.bad_call(0, Values(3), number % 2 == 0)
+        for verb in ("send", *random.sample(VERBS[1:], 2)):
+            author.lateness = seconds if are_in_calls and verb == VERBS[1 + number % 2] else 0
+            for peer in author.peers[:1] if verb == "allreduce" else author.peers:
+                author.every_call[verb](peer, Values(random.choice(author.lengths)), False)
+        if not are_in_calls:
+            author.add(Wait(seconds))
+    author.end()
+    return author.scenario
+
+
+def _author_of(random: Random, effort: int, *changes: int) -> Author:
+    """With only these changes of state, by their places, and no mismatch of its own."""
+    author = Author(random, effort)
+    every = author.every_change
+    author.changes, author.spoils = [every[place % len(every)] for place in changes], False
+    return author
+
+
+def _finished(author: Author, random: Random, role: str, checks: float = 0.65) -> Scenario:
+    """What a world leaves behind shows either in its own last calls, or in the next world."""
+    if random.random() >= checks:
+        author.end()
+        author.begin(role, 2)
+    author.check_everything()
     author.end()
     return author.scenario

@@ -30,7 +30,9 @@ from conformance.scenario.steps import (
 
 Example = TypeVar("Example")
 
-_SHORT = 200
+_SHORT = 400
+# Halves, quarters and eighths are left out before anything finer is tried.
+_COARSE_CUTS = 3
 
 
 def descend(
@@ -118,31 +120,45 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
         if start and isinstance(step, NewWorld):
             yield scenario[start:]
             yield scenario[:start]
-    count = max(len(steps) // 2, 1)
-    while count:
-        for end in range(len(steps), 1, -count):
-            doomed = {id(step) for step in steps[max(end - count, 1) : end]}
-            yield rewritten(scenario, partial(_unless_among, doomed))
-        count //= 2
-    # A call and the write that it reads can only go together.
-    for first, second in pairwise(steps[1:]):
-        yield rewritten(scenario, partial(_unless_among, {id(first), id(second)}))
+    yield rewritten(scenario, _with_plain_values)
+    counts = list(_halves(len(steps) // 2)) or [1]
+    yield from _without_runs(scenario, counts[:_COARSE_CUTS])
     size = max(step.size for step in steps if isinstance(step, NewWorld))
     for count in _halves(size - 2):
         for lowest in range(size - count, 0, -count):
             yield rewritten(scenario, partial(_without_ranks, range(lowest, lowest + count)))
     lengths = sorted({values.length for step in steps for values in _arrays(step)}, reverse=True)
-    yield rewritten(scenario, partial(_with_lengths, dict.fromkeys(filter(None, lengths), 3)))
-    for length in lengths:
-        for shorter in _smaller(length):
-            yield rewritten(scenario, partial(_with_lengths, {length: shorter}))
+    yield rewritten(scenario, partial(_with_lengths, dict.fromkeys(lengths, 3)))
     if count_steps(scenario) < _SHORT:
         # With all writes first, the calls that are alike stand together.
         world, *others = unrolled(scenario)
         yield world, *sorted(others, key=lambda step: not isinstance(step, Write))
+    yield from _without_runs(scenario, counts[_COARSE_CUTS:])
+    # A call and the write that it reads can only go together.
+    for first, second in pairwise(steps[1:]):
+        yield rewritten(scenario, partial(_unless_among, {id(first), id(second)}))
+    for length in lengths:
+        for shorter in _smaller(length):
+            yield rewritten(scenario, partial(_with_lengths, {length: shorter}))
     for old in _all_steps(scenario):
         for new in _simpler_steps(old):
             yield rewritten(scenario, partial(_replacing, old, new))
+
+
+def _without_runs(scenario: Scenario, counts: list[int]) -> Iterator[Scenario]:
+    steps = list(leaves(scenario))
+    for count in counts:
+        for end in range(len(steps), 1, -count):
+            doomed = {id(step) for step in steps[max(end - count, 1) : end]}
+            yield rewritten(scenario, partial(_unless_among, doomed))
+
+
+def _with_plain_values(step: Step) -> Step:
+    if isinstance(step, Call) and step.values:
+        return replace(step, values=Values(step.values.length))
+    if isinstance(step, Write):
+        return replace(step, frames=tuple(Values(values.length) for values in step.frames))
+    return step
 
 
 def _halves(number: int) -> Iterator[int]:
@@ -174,6 +190,7 @@ def _replacing(old: Step, new: Step, step: Step) -> Step:
 
 
 def _simpler_steps(step: Step) -> Iterator[Step]:
+    yield _with_plain_values(step)
     if isinstance(step, RankStep):
         yield from (replace(step, ranks=fewer) for fewer in _parts(step.ranks))
     match step:
@@ -185,11 +202,8 @@ def _simpler_steps(step: Step) -> Iterator[Step]:
             yield from (Wait(seconds) for seconds in (0, 0.1, 1.2) if seconds < step.seconds)
         case Call():
             yield from (replace(step, peers=fewer) for fewer in _parts(step.peers or range(0)))
-            if step.values:
-                yield replace(step, values=Values(step.values.length))
         case Write():
             yield replace(step, up_to=None)
-            yield replace(step, frames=tuple(Values(values.length) for values in step.frames))
             for count in _smaller(len(step.frames)):
                 yield replace(step, frames=step.frames[:count])
                 yield replace(step, frames=step.frames[-count:])

@@ -66,12 +66,17 @@ def may_fail(model: Model, call: PendingCall) -> bool:
     return any(message.stream.is_lossy for message in call.reads)
 
 
-def excuse_for_error(model: Model, call: PendingCall) -> str | None:
-    """The `should` rule that an error breaks, if it breaks no `must` rule."""
+def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] = ()) -> str | None:
+    """The `should` rule that an error breaks, if it breaks no `must` rule.
+
+    Among real ranks the model cannot know who has left so far, so `closing` tells it.
+    """
     if call.verb == "aggregate":
         return "allreduce.aggregator"
     if not model.is_scripted:
-        return None
+        is_on_one_worker = not call.rank and call.verb in ("send", "recv")
+        has_left = any(rank != call.index + 1 for rank in closing)
+        return "peer.outlives-others" if is_on_one_worker and has_left else None
     if any(model.streams[it.stream.receiver, call.rank].ending for it in call.writes):
         return "stream.half-close"
     own = {message.stream.sender for message in call.reads}

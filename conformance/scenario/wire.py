@@ -78,7 +78,8 @@ class Wire:
     def is_awaited(self) -> bool:
         """True if a frame must arrive with no further step of the script."""
         owed = self._first_required()
-        if not (owed and owed.message.written and owed.exists):
+        # A port that queues its writes may be ahead of the model. Its success is a promise too.
+        if not (owed and (owed.message.written or owed.call.reply) and owed.exists):
             return False
         return rule_of_delivery(self._model, owed.pending, owed.message) is not None
 

@@ -61,6 +61,18 @@ class SendsIntoTheVoidAndSaysSoAtClose(SendsIntoTheVoid):
         raise PortError("frames were lost")
 
 
+class SendsOnlyOnceAWorkerHasLeftAndFails(Plain):
+    def send(self, index, values):
+        self.peers[-1].recv(1)
+        raise PortError("a worker has left")
+
+
+class HasOneWriterForAllPeers(QueuesWrites):
+    def joined(self):
+        super().joined()
+        self.writers = dict.fromkeys(self.peers, self.writers[self.peers[0]])
+
+
 class HoldsAPermitInsideAFrame(ReadsAhead):
     def joined(self):
         self.permits = threading.Semaphore(8)

@@ -64,6 +64,8 @@ def test_a_failure_names_its_rule_its_cause_and_its_line():
     assert case["example"] == "death.scenario:3: 0 allreduce 67"
     assert run(*shlex.split(case["rerun"])[2:]).status == 1
     write("known.txt", "stream.combined/scenario/death\nstream.combined/scenario/elsewhere\n")
+    write("wide.txt", "stream.combined\n")
+    assert run("mutant:adds-in-place", "--scenario=.", "--known-failures=wide.txt").status == 1
     listed = run("mutant:adds-in-place", "--scenario=.", "--known-failures=known.txt")
     assert (listed.status, *listed.outcomes.values()) == (0, "known-failure")
 
@@ -84,7 +86,8 @@ def test_a_configured_folder_runs_beside_the_built_in_cases():
     finished = run("--case", A_MUST, "--case=*/scenario/*", "-n2")
     assert finished.outcomes == {A_MUST: "pass", "stream.combined/scenario/death": "fail"}
     shutil.rmtree("kept")
-    assert "kept: No such file" in refusal_of("run")
+    assert "scenarios are missing" in refusal_of("run")
+    assert run("--case", A_MUST, "--save-failures=kept").status == 0
 
 
 def test_a_saved_file_fails_the_faulty_port_passes_a_correct_one_and_replaces_nothing():
@@ -101,9 +104,11 @@ def test_a_saved_file_fails_the_faulty_port_passes_a_correct_one_and_replaces_no
     assert len(parse(case["scenario"])) <= 4
     assert run(*shlex.split(case["rerun"])[2:]).status == 1
     assert run("reference", "--scenario=a").status == 0
-    path.write_text(DEATH)
+    path.unlink()
+    write(f"a/b/old/{path.name}", DEATH)
     run(*arguments, "--save-failures=a/b")
-    assert {it.read_text() for it in Path("a/b").iterdir()} == {DEATH, case["scenario"]}
+    assert {it.read_text() for it in Path("a").rglob("*.scenario")} == {DEATH, case["scenario"]}
+    assert len(read_scenarios(["a"], may_be_empty=False)) == 2
 
 
 def test_a_failure_that_no_scenario_shows_is_not_saved_and_the_run_says_so():
@@ -130,6 +135,7 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, line_end):
         (["--scenario=a", "--scenario=b"], "would both be the case it"),
         (["--scenario=huge"], "limit of 1 MiB"),
         (["--save-failures=huge/kept"], "is not a folder"),
+        (["--scenario=a", "--case=frame.*"], "matches no case"),
         (["--save-failures="], "needs a folder"),
     ],
 )

@@ -142,6 +142,24 @@ def test_a_should_rule_counts_only_if_it_is_asked_for_and_hides_no_must_rule():
     assert failure(port, text + more).rule.level == "must"
 
 
+def test_a_world_that_a_should_rule_ends_hides_no_later_world():
+    rounds = [f"{SCRIPTED}0 {verb} 3\n1..2 writes frame 3\n" for verb in ("aggregate", "allreduce")]
+    assert failure(mutant("averages"), rounds[0]).rule.level == "should"
+    assert failure(mutant("averages"), "".join(rounds)).rule.level == "must"
+
+
+def test_a_real_worker_that_has_left_excuses_a_send_as_a_scripted_one_does():
+    text = f"{REAL}0 sleeps 0.05 s\n0 send 3 to 1\n1 recv from 0"
+    port = odd_ports.implementation(odd_ports.SendsOnlyOnceAWorkerHasLeftAndFails)
+    assert failure(port, text).rule.id == "peer.outlives-others"
+
+
+def test_a_queued_frame_must_not_wait_for_another_peer():
+    text = "world 3, port is rank 0, small buffers\n1 stops reading\n0 send 540001 to 1..2\nwait"
+    port = odd_ports.implementation(odd_ports.HasOneWriterForAllPeers)
+    assert failure(port, text, timeout=0.5).rule.id == "peer.independent"
+
+
 def test_after_a_failure_a_send_that_succeeds_must_arrive():
     text = f"{SCRIPTED}1 closes\n0 recv from 1\n0 send 3 to 2"
     port = odd_ports.implementation(odd_ports.SendsIntoTheVoid)

@@ -162,7 +162,12 @@ def test_spacing_case_and_comments_do_not_matter():
         (REAL + "0 send 9999 to 1\n1 send 9999 to 0\n0 recv from 1\n1 recv from 0", 2, "not read"),
         (REAL + "0 recv from 1\n1 recv from 0", 2, "wait for ever"),
         (REAL + "0 send 1 to 1", 1, "never reads"),
+        (REAL + "0 send 4 to 1\n0 send 3 to 1\n1 allreduce 5", 1, "never reads"),
+        (WORLD + "1 joins up to byte 1\n1 closes", 3, "inside its rank"),
+        (WORLD + "0 aggregate 0\n1..2 writes frame 0\n0 send 1 to 1", 4, "the aggregator"),
         # Limits.
+        ("world 300, port is rank 0\nrepeat 2000\n0 allreduce 0", 3, "300,000"),
+        (WORLD + "wait 0.0005 s", 2, "milliseconds"),
         ("world 301, port is rank 0", 1, "1 to 300"),
         ("world 33, port is every rank", 1, "at most 32"),
         (WORLD + "0 send 4194305 to 1", 2, "4,194,304"),

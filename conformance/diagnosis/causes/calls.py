@@ -125,7 +125,9 @@ def empty_round(e: Evidence) -> object:
 @CALLING.add("the sum is not sent to every worker", "allreduce.star")
 def sum_not_sent(e: Evidence) -> object:
     is_missing = e.check is Check.FRAME and e.stream and not e.stream.received
-    return is_missing and e.role == "coordinator" and e.verb in ROUNDS and e.status == "ok"
+    is_done = e.role == "coordinator" and e.verb in ROUNDS and e.status == "ok"
+    # Behind a stalled reader, it may only be held up.
+    return is_missing and is_done and not e.all(Stalled)
 
 
 @CALLING.add("a frame is written twice", "frame.no-extra-bytes")

@@ -29,6 +29,8 @@ class Episode:
     members: tuple[Implementation, ...]
     # With --episode, this number plays it alone.
     number: int | None = None
+    # What its processes have just been through, which may be part of a failure.
+    past: Scenario = ()
 
 
 def generate(seed: int, number: int, implementations: Sequence[Implementation]) -> Episode:

@@ -54,6 +54,9 @@ def _shortest(replayer: Replayer, episode: Episode, violation: Violation) -> Vio
         if found and found.rule and found.rule.level == "must":
             scenario, first = calm, found
     first = first or replayer.reproduce(scenario, violation)
+    if not first and episode.past:
+        scenario = episode.past + scenario
+        first = replayer.reproduce(scenario, violation)
     return first and (replayer.shorten(scenario, first, keeping.SEARCH_SECONDS) or first)
 
 

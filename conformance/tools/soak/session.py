@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from typing import get_args
 
 from conformance.config.settings import Settings
@@ -18,7 +19,7 @@ from conformance.runner.ending_judge import EndingJudge
 from conformance.runner.helper import Helper
 from conformance.scenario.history import STOP_RULE
 from conformance.scenario.long_lives import LONG_LIVES, LongLife
-from conformance.scenario.steps import FaultKind
+from conformance.scenario.steps import FaultKind, Scenario
 from conformance.scenario.verdicts import reach_words
 from conformance.spec.rules import RULES, Rule
 from conformance.system.exits import await_exits
@@ -39,6 +40,7 @@ _PROPERTIES = [
 ]
 # In a shorter soak, the process of the long lives would hardly have started.
 _SECONDS_FOR_LONG_LIVES = 2
+_RECENT_EPISODES = 8
 
 
 class Soak:
@@ -94,6 +96,7 @@ class Soak:
     ) -> None:
         # Of the even episodes and of the odd ones, which get half of the time each.
         spent, upcoming = [0.0, 0.0], [0, 1]
+        recent = deque[Scenario](maxlen=_RECENT_EPISODES)
         while True:
             kind, start = spent.index(min(spent)), time.monotonic()
             number = upcoming[kind] if only is None else only
@@ -104,7 +107,8 @@ class Soak:
             spent[kind] += time.monotonic() - start
             upcoming[kind] += 2
             if violation:
-                self._report(episode, violation)
+                self._report(replace(episode, past=tuple(chain(*recent))), violation)
+            recent.append(episode.scenario)
             self._report_failed_lives()
             on_progress()
             if self._has_failed() or sum(spent) >= seconds:
