@@ -35,6 +35,12 @@ def holds(test: Test) -> Test:
     return test
 
 
+def draws(test: Test) -> Test:
+    """For a test whose examples Hypothesis draws. It is slow to load, so these share a process."""
+    vars(test)["draws"] = True
+    return test
+
+
 def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
     """Make a test into cases of a rule. `name` and the labels make up the id's last part."""
 
@@ -76,6 +82,10 @@ def cases_of_test(test: object) -> list[Case]:
 
 def is_hold(case: Case) -> bool:
     return case in _bodies and "holds" in vars(_bodies[case].func)
+
+
+def is_drawn(case: Case) -> bool:
+    return case in _bodies and "draws" in vars(_bodies[case].func)
 
 
 def body_of(case: Case) -> Callable[..., None]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import permutations
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import draws, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, LENGTHS, spread, start_reading
 from conformance.harness.expect import (
     expect_frame,
@@ -123,6 +123,7 @@ def test_whole_worlds_in_any_order(world: World, order: tuple[int, ...]) -> None
 
 
 @rule("allreduce.real-processes", WORLD, "generated")
+@draws
 def test_any_whole_world(world: World, search: Search) -> None:
     def check() -> None:
         size = search.draw.integer(1, 4)

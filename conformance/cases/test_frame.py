@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import draws, labelled, rule, variants
 from conformance.cases.samples import (
     DIRECTIONS,
     LENGTHS,
@@ -70,6 +70,7 @@ def test_special_values(world: World, transfer: Transfer, words: list[int]) -> N
 
 
 @rule("frame.bits-preserved", BOTH, "generated")
+@draws
 def test_any_bit_patterns(world: World, search: Search) -> None:
     def check() -> None:
         direction = search.draw.choice(list(DIRECTIONS))

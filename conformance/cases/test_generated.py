@@ -40,7 +40,7 @@ _LONG_STREAKS: dict[str, list[Streak]] = {
     "coordinator": [("allreduce", 0, 1_030, "backlog", 1)],
     "worker": [("send", 0, 1_030, "nothing", 1), ("recv", 0, 1_030, "backlog", 1)],
 }
-# The seconds of each pause, and whether a call waits through it. The first is short of any deadline.
+# The seconds of each pause, and whether a call waits through it. No deadline is below the first.
 _RHYTHMS = {
     "1s-in-calls": (1.02, True),
     "4s-in-calls": (4.08, True),

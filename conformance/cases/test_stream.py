@@ -3,7 +3,7 @@
 import time
 from itertools import product
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import draws, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
 from conformance.harness.expect import (
     expect_frame,
@@ -106,6 +106,7 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
 
 
 @rule("stream.split", BOTH, "generated")
+@draws
 def test_any_cuts(world: World, search: Search) -> None:
     def check() -> None:
         verb = search.draw.choice(list(VERBS))

@@ -4,7 +4,7 @@ from itertools import permutations, product
 
 import numpy as np
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import draws, labelled, rule, variants
 from conformance.cases.samples import ODD_LENGTH, SPREADS, spread
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
@@ -55,6 +55,7 @@ def test_the_classic_cancellation(world: World) -> None:
 
 
 @rule("sum.rank-order", COORDINATOR, "generated")
+@draws
 def test_any_values_in_any_order(world: World, search: Search) -> None:
     def check() -> None:
         size = search.draw.integer(2, 5)

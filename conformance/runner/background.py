@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from conformance.cases.registry import is_hold
+from conformance.cases.registry import is_drawn, is_hold
 from conformance.config.settings import Settings
 from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
@@ -20,7 +20,7 @@ from conformance.runner.trial import Trial
 
 
 def for_the_background(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
-    """The holds, and the cases that an ordinary port may hang in while the run goes on."""
+    """The holds, the cases that an ordinary port may hang in, and those that load Hypothesis."""
 
     def may_wait(case: Case) -> bool:
         if is_hold(case):
@@ -28,6 +28,8 @@ def for_the_background(cases: list[Case], settings: Settings, stops_early: bool)
         # A log that is shown comes from one case at a time.
         if settings.shows_log:
             return False
+        if is_drawn(case) and not stops_early:
+            return True
         would_stop_the_run = settings.strict and stops_early
         return settings.lists(case) or (case.rule.level == "should" and not would_stop_the_run)
 

@@ -11,7 +11,7 @@ from conformance.harness.world import World
 from conformance.system.limits import has_room_for_another_world
 
 # Enough for all holds and some more. It bounds the memory that the adapters take.
-MOST_AT_ONCE = 64
+MOST_AT_ONCE = 72
 # A case steps aside once nothing has happened for this long while its adapters slept.
 _ASLEEP_SECONDS = 0.04
 # An adapter that polls never sleeps, so its case steps aside after this long.
