@@ -10,15 +10,18 @@ from conformance.cases.playing import play_all
 from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.harness.search import Search
 from conformance.model.case import BOTH, COORDINATOR
+from conformance.scenario.author import LEAVE, STALL
 from conformance.scenario.lengths import random_length
 from conformance.scenario.scripted_generator import (
     CROWDS,
     VERBS,
     conversation,
     crowd,
+    desertion,
     dribble,
     odd_one,
     pair,
+    rejoin,
     slow_motion,
     streak,
 )
@@ -34,10 +37,11 @@ _STREAKS: list[Streak] = [
     *(("allreduce", None, turns, "nothing", end) for turns in (9, 70) for end in (2, 3)),
     *((verb, None, 17, "nothing", 0) for verb in VERBS),
     ("allreduce", 4_099, 9, "stall", 0),
+    ("send", 3, 70, "nothing", 1),
 ]
 # Other cases have long runs of frames with values. An empty one may take a path of its own.
 _LONG_STREAKS: dict[str, list[Streak]] = {
-    "coordinator": [("allreduce", 0, 1_030, "backlog", 1)],
+    "coordinator": [("allreduce", 0, 1_030, "backlog", 1), ("recv", 1, 600, "tide", 1)],
     "worker": [("send", 0, 1_030, "nothing", 1), ("recv", 0, 1_030, "backlog", 1)],
 }
 # The seconds of each pause, and whether a call waits through it. No deadline is below the first.
@@ -55,7 +59,7 @@ def test_any_conversation(search: Search) -> None:
 
 
 @rule("stream.combined", COORDINATOR, "generated")
-@variants(part=labelled(*range(1, 6)))
+@variants(part=labelled(*range(1, 5)))
 def test_more_conversations(search: Search, part: int) -> None:
     """Each part has its own id, and so its own seed."""
     play_all(search, _conversations(search, _EFFORTS), shoulds=())
@@ -64,16 +68,29 @@ def test_more_conversations(search: Search, part: int) -> None:
 @rule("stream.combined", COORDINATOR, "generated-crowds")
 def test_crowds(search: Search) -> None:
     sizes = [CROWDS[0]] * 12 + [CROWDS[1]] * 6 + [CROWDS[2]] * 2
-    scenarios = _each(search, enumerate(sizes), lambda random, plan: crowd(random, *plan, 60))
-    play_all(search, scenarios, shoulds=())
+    plans = [(change, size, 60) for change, size in enumerate(sizes)]
+    # Only this one can afford to fill every stalled reader's buffers.
+    plans.append((STALL, CROWDS[0], 1_400))
+    play_all(search, _each(search, plans, lambda random, plan: crowd(random, *plan)), shoulds=())
 
 
 @rule("stream.combined", COORDINATOR, "generated-odd-ones")
 def test_one_or_two_odd_peers(search: Search) -> None:
     play_all(search, _each(search, range(6), lambda random, it: odd_one(random, it, 18)), ())
-    # One of the two leaves, which is change 5, since that is what upsets a call on the other.
-    pairs = [(5, 3), (5, 4), (3, 5), (5, 5), (5, 0), (5, 1)]
+    # One of the two leaves, since that is what upsets a call on the other.
+    pairs = [(LEAVE, other) for other in range(6)]
     play_all(search, _each(search, pairs, lambda random, it: pair(random, *it)), ())
+
+
+@rule("stream.combined", COORDINATOR, "generated-endings")
+def test_failed_joins_and_peers_that_leave(search: Search) -> None:
+    play_all(search, _each(search, range(3), lambda random, _: rejoin(random)), ())
+    play_all(search, _each(search, range(8), lambda random, _: odd_one(random, LEAVE, 3)), ())
+
+    def build(random: Random, place: int) -> Scenario:
+        return desertion(random, "coordinator", "allreduce", place, "resets")
+
+    play_all(search, _each(search, range(2), build), ())
 
 
 @rule("stream.combined", BOTH, "generated-streaks")

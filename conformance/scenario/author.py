@@ -49,6 +49,8 @@ Item = TypeVar("Item")
 MakeCall = Callable[[int, Values, bool], None]
 Change = Callable[[int, Random], None]
 
+# Places in `Author.every_change`.
+STALL, LEAVE = 3, 5
 # A step takes about as long as this many elements do.
 _ELEMENTS_IN_A_STEP = 4_000
 # Each is just past a likely size of a table, a batch or a pool.
@@ -289,9 +291,10 @@ class Author:
             fill(peer, Values(BEYOND_SMALL_BUFFERS), is_ahead=True)
 
     def leave(self, peer: int, random: Random) -> None:
-        last_words = random.choice([self._write_part, self._write_ahead, self._write_ahead, None])
-        if last_words:
-            last_words(peer, random)
+        if count := random.choice([0, 1, 2, 3]):
+            self.add(writes(peer, *[self._values(random)] * count))
+        if random.random() < 0.5:
+            self._write_part(peer, random)
         if random.random() < 0.5:
             self.add(Wait())
         endings: list[Ending] = ["closes", "closes", "half-closes", "resets", "resets"]

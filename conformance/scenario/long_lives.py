@@ -10,6 +10,7 @@ from conformance.scenario.steps import (
     Step,
     Values,
     allreduce,
+    bad_call,
     frame_bytes,
     recv,
     send,
@@ -36,7 +37,12 @@ class LongLife:
         for values in arrays:
             kinds = {"send": send(port, peer, values), "recv": recv(port, peer)}
             turn.append(kinds.get(self.verb) or allreduce(port, values))
-        return NewWorld(2, port), Repeat(-(-calls // len(lengths)), compact(tuple(turn)))
+        # What a refused call leaves behind may matter only once a counter has wrapped.
+        return (
+            NewWorld(2, port),
+            bad_call(port, 1, None),
+            Repeat(-(-calls // len(lengths)), compact(tuple(turn))),
+        )
 
     @staticmethod
     def bytes_after(calls: int) -> int:

@@ -2,29 +2,45 @@
 
 A *conversation* uses a random subset of the vocabulary. A mixture of everything would hide the
 faults that need one thing to pile up, or to be absent. Chance seldom makes the extremes of that, so
-they are shapes of their own: a *crowd* of peers in one state, one peer that is the *odd one* out, a
-*pair* of peers in two states, a *streak* of one call, a *dribble* of bytes, and *slow motion*.
+each of the other functions here is a shape of its own, whose details are random.
 """
 
 from random import Random
+from typing import get_args
 
+from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.scenario.author import Author
 from conformance.scenario.lengths import other_length, random_length
-from conformance.scenario.steps import Scenario, Values, Wait, frame_bytes, writes
+from conformance.scenario.steps import (
+    End,
+    Ending,
+    Join,
+    NewWorld,
+    Read,
+    Scenario,
+    Values,
+    Wait,
+    frame_bytes,
+    only,
+    writes,
+)
 
 VERBS = ("send", "recv", "allreduce")
 # Each has one worker more than a likely size of a table, a batch or a pool.
 CROWDS = (10, 18, 34, 66)
-# What comes before a streak's calls: nothing, all of their frames, or a reader that stalls.
-LEAD_INS = ("nothing", "backlog", "stall")
+# Before a streak's calls comes nothing, all of their frames, or a reader that stalls. In a tide the
+# backlog doubles again and again, while a few calls take from it.
+LEAD_INS = ("nothing", "backlog", "stall", "tide")
 # Enough to fill one peer's buffers, and to go on.
 _EFFORT_OF_A_STALL = 200
 
 
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
     """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
-    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble"]
-    shapes += ["crowd", "crowd", "odd one", "pair", "pair", "pair"] if role == "coordinator" else []
+    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble", "desertion"]
+    shapes += (
+        ["crowd", "crowd", "odd one", "pair", "pair", "rejoin"] if role == "coordinator" else []
+    )
     size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
     match random.choice(shapes):
         case "crowd":
@@ -33,6 +49,11 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
             return odd_one(random, random.randrange(60), size)
         case "pair":
             return pair(random, random.randrange(60), random.randrange(60))
+        case "rejoin":
+            return rejoin(random)
+        case "desertion":
+            verb, ending = random.choice(["send", "allreduce"]), random.choice(get_args(Ending))
+            return desertion(random, role, verb, random.randrange(3), ending)
         case "dribble":
             return dribble(random, role, random.choice(VERBS[1:]), random_length(random, 300_000))
         case "streak":
@@ -70,6 +91,7 @@ def crowd(random: Random, change: int, size: int, effort: int) -> Scenario:
     author.add(Wait())
     for verb in random.sample(["send", "recv", "recv"], 3):
         author.every_call[verb](spared, Values(random.choice([3, *author.lengths])), False)
+        author.add(Wait())
     return _finished(author, random, "coordinator")
 
 
@@ -98,6 +120,31 @@ def pair(random: Random, first: int, second: int) -> Scenario:
     return _finished(author, random, "coordinator", checks=0.5)
 
 
+def rejoin(random: Random) -> Scenario:
+    """A join fails after the other workers have said more than their ranks. Then another works."""
+    author, size = _author_of(random, 30), random.randint(3, 5)
+    author.add(NewWorld(size, 0))
+    *innocents, offender = random.sample(range(1, size), size - 1)
+    for worker in innocents:
+        author.add(Join(only(worker), up_to=random.choice([0, 0, 2])))
+        author.add(writes(worker, Values(3), up_to=random.choice([None, 2, 6])))
+    author.add(Wait())
+    author.add(Join(only(offender), announces=random.choice([0, size])))
+    return _finished(author, random, "coordinator", checks=0)
+
+
+def desertion(random: Random, role: str, verb: str, place: int, ending: Ending) -> Scenario:
+    """A peer leaves while a call is blocked in a write to it, and the others have read theirs."""
+    author = _author_of(random, 30)
+    author.splits, author.changes = False, [author.stall]
+    author.begin(role, 3)
+    peer, author.changes = author.peers[place % len(author.peers)], []
+    author.add(Read(only(peer), "stops reading"))
+    author.every_call[verb](peer, Values(BEYOND_SMALL_BUFFERS), True)
+    author.add(End(only(peer), ending))
+    return _finished(author, random, role)
+
+
 def streak(
     random: Random, role: str, verb: str, length: int, turns: int, lead_in: str, ending: int
 ) -> Scenario:
@@ -109,19 +156,29 @@ def streak(
     author = _author_of(random, 2 * turns + _EFFORT_OF_A_STALL)
     author.splits, author.changes = False, [author.stall] * (lead_in == "stall")
     author.calls = [author.every_call["send"]]
-    author.begin(role, random.choice([2, 3]) if turns < 100 else 2)
+    author.begin(role, 3 if turns < 100 else 2)
     call, peer, values = author.every_call[verb], random.choice(author.peers), Values(length)
+    peers = author.peers if lead_in == "nothing" and verb != "allreduce" else [peer]
     if lead_in == "stall":
         author.change(author.changes.pop(), [peer])
     if lead_in == "backlog" and verb != "send":
         author.add(writes(peer, *[values] * turns))
         author.add(Wait())
+    for power in range(3, turns.bit_length()) if lead_in == "tide" and verb != "send" else ():
+        author.add(writes(peer, *[values] * (2 ** (power - 1) + 4)))
+        author.add(Wait())
+        for _ in range(3):
+            call(peer, values, True)
     is_ahead = turns > 40 or lead_in == "stall" or random.random() < 0.5
-    for _ in range(turns):
-        call(peer, values, is_ahead)
+    for turn in range(turns):
+        call(peers[turn % len(peers)], values, is_ahead)
     if verb == "allreduce" and ending > 1:
         author.mismatch(values, is_own=ending == 2)
-    elif ending != 1:
+    elif ending == 1:
+        # With a stalled reader, a close is what finds the frames still in the port's hands.
+        if lead_in != "stall":
+            author.add(Wait())
+    else:
         call(peer, Values(other_length(random, length)), is_ahead)
         author.check_everything()
     author.end()
@@ -163,8 +220,13 @@ def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls:
             author.lateness = seconds if are_in_calls and verb == VERBS[1 + number % 2] else 0
             for peer in author.peers[:1] if verb == "allreduce" else author.peers:
                 author.every_call[verb](peer, Values(random.choice(author.lengths)), False)
-        if not are_in_calls:
+        if seconds and not are_in_calls:
+            # One peer pauses inside a count, and then inside the values, after a long frame.
+            peer, cut = random.choice(author.peers), (2, 7)[number % 2]
+            author.add(writes(peer, Values(70_001), Values(259), up_to=cut))
+            author.every_call["recv"](peer, Values(0), True)
             author.add(Wait(seconds))
+            author.every_call["recv"](peer, Values(0), True)
     author.end()
     return author.scenario
 

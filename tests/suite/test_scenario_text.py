@@ -239,8 +239,8 @@ def test_compacting_changes_no_move():
 def test_a_long_life_passes_both_powers_of_two_and_fits_in_a_short_file(life):
     scenario = life.scenario()
     calls = [step for step in leaves(scenario) if isinstance(step, steps.Call)]
-    assert {call.verb for call in calls} == {life.verb}
+    assert {call.verb for call in calls[1:]} == {life.verb}
     assert (CALLS > 2**16, LongLife.bytes_after(CALLS) > 2**27) == (True, True)
     assert CALLS <= count_steps(scenario) <= MOST_STEPS
-    assert text_of(scenario).count("\n") < 13
+    assert text_of(scenario).count("\n") < 15
     check(life.scenario(calls=1))

@@ -55,8 +55,8 @@ def main() -> None:
 def _survives(
     theatre: Theatre, episode: Episode, starter: Starter, stopped: threading.Event
 ) -> bool:
-    # The join is a call too.
-    before, told = theatre.tally["calls"] + 1, 0
+    # The join and the refused call at its start do not count.
+    before, told = theatre.tally["calls"] + 2, 0
 
     def tell_distance(least: int = _CALLS_BETWEEN_NEWS) -> None:
         nonlocal told
