@@ -14,6 +14,7 @@ from conformance.scenario.author import LEAVE, STALL
 from conformance.scenario.lengths import random_length
 from conformance.scenario.scripted_generator import (
     CROWDS,
+    ENDINGS,
     VERBS,
     conversation,
     crowd,
@@ -32,17 +33,20 @@ Plan = TypeVar("Plan")
 # Only the larger ones can afford to fill a buffer.
 _EFFORTS = (*[30] * 8, *[80] * 4, 200, 400)
 # The call, the length, the turns, the lead-in and the ending. None stands for a random length.
-Streak = tuple[str, int | None, int, str, int]
+Streak = tuple[str, int | None, int, str, str]
 _STREAKS: list[Streak] = [
-    *(("allreduce", None, turns, "nothing", end) for turns in (9, 70) for end in (2, 3)),
-    *((verb, None, 17, "nothing", 0) for verb in VERBS),
-    ("allreduce", 4_099, 9, "stall", 0),
-    ("send", 3, 70, "nothing", 1),
+    *(("allreduce", None, turns, "nothing", end) for turns in (9, 70) for end in ENDINGS[2:]),
+    *((verb, None, 17, "nothing", "another length") for verb in VERBS),
+    ("allreduce", 4_099, 9, "stall", "another length"),
+    ("send", 3, 70, "nothing", "nothing"),
 ]
 # Other cases have long runs of frames with values. An empty one may take a path of its own.
 _LONG_STREAKS: dict[str, list[Streak]] = {
-    "coordinator": [("allreduce", 0, 1_030, "backlog", 1), ("recv", 1, 600, "tide", 1)],
-    "worker": [("send", 0, 1_030, "nothing", 1), ("recv", 0, 1_030, "backlog", 1)],
+    "coordinator": [
+        ("allreduce", 0, 1_030, "backlog", "nothing"),
+        ("recv", 1, 600, "tide", "nothing"),
+    ],
+    "worker": [("send", 0, 1_030, "nothing", "nothing"), ("recv", 0, 1_030, "backlog", "nothing")],
 }
 # The seconds of each pause, and whether a call waits through it. No deadline is below the first.
 _RHYTHMS = {

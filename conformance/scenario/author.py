@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.scenario.editing import compact
@@ -297,8 +297,7 @@ class Author:
             self._write_part(peer, random)
         if random.random() < 0.5:
             self.add(Wait())
-        endings: list[Ending] = ["closes", "closes", "half-closes", "resets", "resets"]
-        self.add(End(only(peer), random.choice(endings)))
+        self.add(End(only(peer), random.choice(get_args(Ending))))
         # Each way of finding out leaves a port in another state.
         finding_out = random.choice([self._recv, self._send, None])
         for _ in range(random.randint(1, 3) if finding_out else 0):

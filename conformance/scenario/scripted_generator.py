@@ -31,6 +31,9 @@ CROWDS = (10, 18, 34, 66)
 # Before a streak's calls comes nothing, all of their frames, or a reader that stalls. In a tide the
 # backlog doubles again and again, while a few calls take from it.
 LEAD_INS = ("nothing", "backlog", "stall", "tide")
+# After them comes one call with another length, or no call. A round may instead meet a mismatch,
+# because only the port or only one peer changes its length.
+ENDINGS = ("another length", "nothing", "own mismatch", "peer's mismatch")
 # Enough to fill one peer's buffers, and to go on.
 _EFFORT_OF_A_STALL = 200
 
@@ -38,9 +41,8 @@ _EFFORT_OF_A_STALL = 200
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
     """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
     shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble", "desertion"]
-    shapes += (
-        ["crowd", "crowd", "odd one", "pair", "pair", "rejoin"] if role == "coordinator" else []
-    )
+    if role == "coordinator":
+        shapes += ["crowd", "crowd", "odd one", "pair", "pair", "rejoin"]
     size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
     match random.choice(shapes):
         case "crowd":
@@ -62,7 +64,7 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
             )
             turns = max(effort * 2_000 // (2_000 + length), 2)
             verb, lead_in = random.choice(VERBS), random.choice(LEAD_INS)
-            return streak(random, role, verb, length, turns, lead_in, random.randrange(4))
+            return streak(random, role, verb, length, turns, lead_in, random.choice(ENDINGS))
     return conversation(random, role, effort)
 
 
@@ -89,6 +91,8 @@ def crowd(random: Random, change: int, size: int, effort: int) -> Scenario:
     spared = random.choice([1, size - 1])
     author.change(author.changes[0], [peer for peer in author.peers if peer != spared])
     author.add(Wait())
+    if random.random() < 0.5:
+        author.bad_call(spared, Values(3), random.random() < 0.5)
     for verb in random.sample(["send", "recv", "recv"], 3):
         author.every_call[verb](spared, Values(random.choice([3, *author.lengths])), False)
         author.add(Wait())
@@ -102,6 +106,8 @@ def odd_one(random: Random, change: int, size: int) -> Scenario:
     odd = random.choice([1, size - 1])
     author.change(author.changes[0], [odd])
     author.changes = []
+    if random.random() < 0.5:
+        author.bad_call(odd, Values(3), random.random() < 0.5)
     for verb in ("send", "recv"):
         author.add(Wait())
         for peer in set(author.peers) - {odd}:
@@ -146,13 +152,9 @@ def desertion(random: Random, role: str, verb: str, place: int, ending: Ending) 
 
 
 def streak(
-    random: Random, role: str, verb: str, length: int, turns: int, lead_in: str, ending: int
+    random: Random, role: str, verb: str, length: int, turns: int, lead_in: str, ending: str
 ) -> Scenario:
-    """The same call again and again, and then what a port in its stride does not expect.
-
-    The endings are: 0, another length; 1, nothing; 2 and 3, in a round, another length of only the
-    port or of only one peer.
-    """
+    """The same call again and again, and then what a port in its stride does not expect."""
     author = _author_of(random, 2 * turns + _EFFORT_OF_A_STALL)
     author.splits, author.changes = False, [author.stall] * (lead_in == "stall")
     author.calls = [author.every_call["send"]]
@@ -172,9 +174,9 @@ def streak(
     is_ahead = turns > 40 or lead_in == "stall" or random.random() < 0.5
     for turn in range(turns):
         call(peers[turn % len(peers)], values, is_ahead)
-    if verb == "allreduce" and ending > 1:
-        author.mismatch(values, is_own=ending == 2)
-    elif ending == 1:
+    if verb == "allreduce" and ending.endswith("mismatch"):
+        author.mismatch(values, is_own=ending == "own mismatch")
+    elif ending == "nothing":
         # With a stalled reader, a close is what finds the frames still in the port's hands.
         if lead_in != "stall":
             author.add(Wait())
