@@ -11,7 +11,7 @@ from pathlib import Path
 
 from conformance.cli.outputs import write_text
 from conformance.config.settings import Settings
-from conformance.config.textfile import read_text
+from conformance.config.textfile import MOST_BYTES, read_text
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, ProblemGroup, Run
 from conformance.reports.escaping import printable
@@ -52,7 +52,8 @@ def save_failures(run: Run, settings: Settings, folder: Path, say: Callable[[str
         if tried:
             say(f"searching for the shortest scenario of: {cause.title}")
         kept = keep(tried, port, settings.timeout)
-        if kept is None:
+        # A file beyond the limit could not be replayed. The margin is for its heading.
+        if kept is None or len(kept) > MOST_BYTES // 2:
             run.remarks.append(f"not saved, as no scenario reproduces it: {cause.title}")
             continue
         text = _heading(cause) + kept

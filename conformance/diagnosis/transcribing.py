@@ -47,6 +47,7 @@ def _guesses(e: Evidence) -> Iterator[Scenario]:
     yield plain
     yield rewritten(plain, _sipping)
     yield tuple(_Transcriber(e, _faithful).steps())
+    yield tuple(_Transcriber(e, _spelt_out).steps())
     if any(event.lane == e.lane for event in e.all(events.Reused)):
         yield plain * 2
         yield (steps.Repeat(200, plain),)
@@ -62,12 +63,18 @@ def _sipping(step: Step) -> Step:
 
 def _faithful(start: Bits, length: int) -> Values:
     if length == len(start) <= _LONGEST_LITERAL:
-        return Values(length, literal=tuple(start.tolist()))
+        return _spelt_out(start, length)
     if not start.any():
         return Values(length, "zeros")
     sizes = np.abs(floats(start))
     is_ordinary = ((sizes > 1e-30) & (sizes < 1e30)).all()
     return Values(length, "" if is_ordinary else "edges", zlib.crc32(start.tobytes()) % 1000)
+
+
+def _spelt_out(start: Bits, length: int) -> Values:
+    """A long array is cut to the start that its event has kept."""
+    literal = np.resize(start, min(length, events.KEPT_ELEMENTS))
+    return Values(len(literal), literal=tuple(literal.tolist()))
 
 
 class _Transcriber:

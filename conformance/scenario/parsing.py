@@ -109,7 +109,7 @@ def parse(text: str) -> Scenario:
     # The steps so far of the scenario and of each open repeat.
     blocks: list[list[Step]] = [[]]
     repeats: list[Repeat] = []
-    counted, size = 0, 1
+    counted, spelt, size = 0, 0, 1
     for number, raw in enumerate(text.split("\n"), 1):
         # Files that were joined have a byte-order mark in the middle.
         line = " ".join(raw.partition("#")[0].replace("\ufeff", "").lower().split())
@@ -128,6 +128,8 @@ def parse(text: str) -> Scenario:
                 cause = f"this is version {found[1]}, and this release reads version {VERSION}"
                 _require(int(found[1]) == VERSION, cause)
             elif line:
+                spelt += _elements_in_runs(line)
+                _require(spelt <= MAX_ELEMENTS, f"over {MAX_ELEMENTS:,} elements are written out")
                 blocks[-1].append(step := _step(line, number))
                 size = step.size if isinstance(step, NewWorld) and not step.port else size
                 counted += _count_in(repeats, step, size)
@@ -139,6 +141,10 @@ def parse(text: str) -> Scenario:
     if not blocks[0]:
         raise ScenarioError("the file has no steps", f"start with `{_EXAMPLES['world']}`", 1)
     return tuple(blocks[0])
+
+
+def _elements_in_runs(line: str) -> int:
+    return sum(map(int, re.findall(rf"({_N}) x (?!frame)", line)))
 
 
 def _count_in(repeats: list[Repeat], step: Step, size: int) -> int:
@@ -218,7 +224,9 @@ def _frames(text: str) -> tuple[Values, ...]:
 
 def _values(text: str) -> Values:
     if text.startswith("["):
-        literal = tuple(map(_element, text[1:-1].replace(", ", " ").split()))
+        runs = re.findall(rf"(?:({_N}) x )?(\S+)", text[1:-1].replace(", ", " "))
+        literal = tuple(word for times, one in runs for word in [_element(one)] * int(times or 1))
+        _require(len(literal) <= MAX_ELEMENTS, f"an array has at most {MAX_ELEMENTS:,} elements")
         return Values(len(literal), literal=literal)
     described, _, seed = text.partition(" seed ")
     length, _, pattern = described.partition(" ")

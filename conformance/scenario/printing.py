@@ -116,7 +116,8 @@ def _frames(frames: tuple[Values, ...]) -> str:
 
 def _values(values: Values) -> str:
     if values.literal:
-        return f"[{' '.join(map(_element, values.literal))}]"
+        runs = [(_element(word), len(list(run))) for word, run in groupby(values.literal)]
+        return f"[{' '.join(text if n == 1 else f'{n} x {text}' for text, n in runs)}]"
     seed = "" if values.seed is None else f"seed {values.seed}"
     return " ".join(filter(None, [str(values.length), values.pattern, seed]))
 

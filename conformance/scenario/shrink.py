@@ -1,6 +1,7 @@
 """The search for the shortest scenario that still shows a failure."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -161,6 +162,12 @@ def _with_plain_values(step: Step) -> Step:
     return step
 
 
+def _with_values(old: Values, new: Values, step: Step) -> Step:
+    if isinstance(step, Write):
+        return replace(step, frames=tuple(new if it is old else it for it in step.frames))
+    return replace(step, values=new) if isinstance(step, Call) else step
+
+
 def _halves(number: int) -> Iterator[int]:
     while number > 0:
         yield number
@@ -191,6 +198,9 @@ def _replacing(old: Step, new: Step, step: Step) -> Step:
 
 def _simpler_steps(step: Step) -> Iterator[Step]:
     yield _with_plain_values(step)
+    for values in _arrays(step):
+        for word, _ in Counter(values.literal).most_common(2):
+            yield _with_values(values, replace(values, literal=(word,) * values.length), step)
     if isinstance(step, RankStep):
         yield from (replace(step, ranks=fewer) for fewer in _parts(step.ranks))
     match step:

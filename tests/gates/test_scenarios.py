@@ -53,10 +53,14 @@ def test_a_saved_file_is_short_fails_its_mutant_and_passes_the_reference(
         odd_ports.ClosesBeforeALongQueueIsEmpty,
     ],
 )
-def test_the_generated_cases_find_a_fault_between_the_others(port):
+def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):
     settings = Settings(
         [odd_ports.implementation(port)],
-        case_globs=["stream.combined/*/generated*", "allreduce.any-sequence/*/generated"],
+        case_globs=[
+            "stream.combined/*/generated*",
+            "allreduce.any-sequence/*/generated",
+            "*/*/burst-then-*",
+        ],
         timeout=2,
         trigger_seconds=0,
     )

@@ -230,7 +230,7 @@ def test_soak_and_interop_see_a_report_and_show_the_log(tmp_path, capfd):
     soak = run_command(tmp_path, "soak", "--episode=0", "-s", "--json=soak.json")
     (first, *_) = json.loads((tmp_path / "soak.json").read_text())["cases"]
     assert (soak.status, first["diagnosis"]) == (1, "memory leak at join.c:7")
-    assert "episode 0 rank 0 (mine) | Direct leak" in capfd.readouterr().err
+    assert "episode 0 rank 0 | Direct leak" in capfd.readouterr().err
     interop = run_command(tmp_path, "interop", "mine", "reference", "--case=frame.values*")
     assert (interop.status, [it["at_fault"] for it in interop.problems]) == (1, [["mine"]])
 

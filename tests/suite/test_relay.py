@@ -107,8 +107,8 @@ def test_a_hold_stops_one_direction_until_it_is_lifted(bench):
 
 def test_a_reader_that_waits_holds_up_the_writer_and_loses_nothing(bench):
     flow, block = bench.relay.up, bytes(range(256)) * 4096
-    written, held = bytearray(), []
-    flow.inspect = lambda offset, piece: held.append(offset + len(piece) - flow.delivered)
+    written, seen, held = bytearray(), bytearray(), []
+    flow.inspect = lambda piece: (seen.extend(piece), held.append(len(seen) - flow.delivered))
     for _ in range(200):
         with suppress(BlockingIOError):
             written += block[: bench.client.send(block)]

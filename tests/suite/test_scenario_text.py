@@ -167,6 +167,7 @@ def test_spacing_case_and_comments_do_not_matter():
         (WORLD + "0 aggregate 0\n1..2 writes frame 0\n0 send 1 to 1", 4, "the aggregator"),
         # Limits.
         ("world 300, port is rank 0\nrepeat 2000\n0 allreduce 0", 3, "300,000"),
+        (WORLD + "0 send [9999999999 x 1] to 1", 2, "4,194,304"),
         (WORLD + "wait 0.0005 s", 2, "milliseconds"),
         ("world 301, port is rank 0", 1, "1 to 300"),
         ("world 33, port is every rank", 1, "at most 32"),
