@@ -144,7 +144,8 @@ def test_a_short_frame_that_fits_only_in_part(world: World, length: int) -> None
     """A port may have a path for short frames, which counts on one write to take them."""
     world.keep_buffers_small()
     scripted = ScriptedWorld.join(world)
-    check_sends_to_a_stalled_reader(scripted, [length] * (BEYOND_SMALL_BUFFERS // length + 2))
+    # A port that queues its writes gets as many again as fill the kernel's buffers.
+    check_sends_to_a_stalled_reader(scripted, [length] * (2 * BEYOND_SMALL_BUFFERS // length))
 
 
 @rule("stream.slow-reader", BOTH, "allreduce")

@@ -68,7 +68,11 @@ def compact(scenario: Scenario) -> Scenario:
     merged: list[Step] = []
     for step in scenario:
         if isinstance(step, Repeat):
-            step = replace(step, steps=compact(step.steps))
+            turn = compact(step.steps)
+            is_uniform = len(set(turn)) == 1
+            step = (
+                Repeat(step.times * len(turn), turn[:1]) if is_uniform else Repeat(step.times, turn)
+            )
         if merged and (both := _merged(merged[-1], step)):
             merged[-1] = both
         else:
@@ -86,6 +90,9 @@ def compact(scenario: Scenario) -> Scenario:
 
 
 def _merged(first: Step, second: Step) -> Step | None:
+    if isinstance(first, Repeat) or isinstance(second, Repeat):
+        one, other = (it if isinstance(it, Repeat) else Repeat(1, (it,)) for it in (first, second))
+        return Repeat(one.times + other.times, one.steps) if one.steps == other.steps else None
     if not (isinstance(first, RankStep) and isinstance(second, RankStep)):
         return None
     if isinstance(first, Call) and isinstance(second, Call) and first.peers and second.peers:

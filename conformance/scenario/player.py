@@ -117,7 +117,7 @@ class _Player:
         self._links: Links | None = None
         self._last: Step | None = None
         self._events_of_join = 0
-        self._is_giving_up = False
+        self._is_giving_up = self._has_new_backlog = False
 
     def play(self, scenario: Scenario, on_turn: Callable[[], None]) -> None:
         self._loop.alarms.append(self._run_timers)
@@ -172,6 +172,10 @@ class _Player:
             self._events_of_join = len(self._world.recorder.events)
         if isinstance(step, EndOfTurn) and step.repeat.times >= _MANY_TURNS:
             self._forget_calls()
+        if isinstance(step, Call) and self._has_new_backlog:
+            # Otherwise a port that reads ahead would have the backlog only by chance.
+            self._has_new_backlog = False
+            self._await_idle()
         if isinstance(step, Call | Sleep | EndOfTurn):
             return
         self._await_frames()
@@ -179,8 +183,7 @@ class _Player:
             return
         # A waiting call has its chance to go wrong, and a piece of a frame to be read alone.
         if isinstance(step, Wait | Stop) or any(caller.queue for caller in self._callers.values()):
-            while self._loop.await_idle(until=self._can_go_on):
-                self._go_on()
+            self._await_idle()
         elif (
             isinstance(step, Write) and self._model.is_inside_message(rank) and rank in self._peers
         ):
@@ -194,6 +197,7 @@ class _Player:
                 self._queue(calls)
             case Write() if peer:
                 _write(peer, pieces)
+                self._has_new_backlog |= len(pieces[-1][0].stream.unclaimed) > 1
             case NewWorld():
                 self._begin(step)
                 self._queue(calls)
@@ -371,6 +375,10 @@ class _Player:
         if not self._model.is_scripted and self._join_is_doomed():
             self._is_giving_up = True
             self._stage.links.timers.after(GRACE_SECONDS, self._give_up_join)
+
+    def _await_idle(self) -> None:
+        while self._loop.await_idle(until=self._can_go_on):
+            self._go_on()
 
     def _await_calls(self) -> None:
         while waiting := [caller for caller in self._callers.values() if caller.has_due_call]:

@@ -122,14 +122,14 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
             yield scenario[start:]
             yield scenario[:start]
     yield rewritten(scenario, _with_plain_values)
+    lengths = sorted({values.length for step in steps for values in _arrays(step)}, reverse=True)
+    yield rewritten(scenario, partial(_with_lengths, dict.fromkeys(lengths, 3)))
     counts = list(_halves(len(steps) // 2)) or [1]
     yield from _without_runs(scenario, counts[:_COARSE_CUTS])
     size = max(step.size for step in steps if isinstance(step, NewWorld))
     for count in _halves(size - 2):
         for lowest in range(size - count, 0, -count):
             yield rewritten(scenario, partial(_without_ranks, range(lowest, lowest + count)))
-    lengths = sorted({values.length for step in steps for values in _arrays(step)}, reverse=True)
-    yield rewritten(scenario, partial(_with_lengths, dict.fromkeys(lengths, 3)))
     if count_steps(scenario) < _SHORT:
         # With all writes first, the calls that are alike stand together.
         world, *others = unrolled(scenario)

@@ -234,6 +234,8 @@ def test_compacting_changes_no_move():
     text = WORLD + "1 writes frame 2\n2 writes frame 2\n0 recv from 2\n0 recv from 1\n" * 3
     short = f"{WORLD}repeat 3\n  1..2 writes frame 2\n  0 recv from 2..1\nend\n"
     assert text_of(compact(parse(text))) == short
+    waits = f"{WORLD}wait\nrepeat 5\nwait\nwait\nend\nrepeat 3\nwait\nend\nwait"
+    assert text_of(compact(parse(waits))) == f"{WORLD}repeat 15\n  wait\nend\n"
 
 
 @pytest.mark.parametrize("life", LONG_LIVES, ids=str)
