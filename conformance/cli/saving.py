@@ -65,13 +65,13 @@ def save_failures(run: Run, settings: Settings, folder: Path, say: Callable[[str
 
 def _heading(cause: ProblemGroup) -> str:
     first = cause.results[0]
-    rule = first.other_rule or first.rule
+    rule = first.blamed_rule
     lines = [f"{rule.id} ({rule.level}): {rule.text}", first.diagnosis or first.trigger or ""]
     return "".join(f"# {printable(' '.join(line.split()))}\n" for line in lines if line)
 
 
 def _name_of(result: CaseResult) -> str:
-    words = result.diagnosis or f"{(result.other_rule or result.rule).id} {result.kind}"
+    words = result.diagnosis or f"{result.blamed_rule.id} {result.kind}"
     return "-".join(re.findall("[a-z0-9]+", words.lower()))[:_LONGEST_NAME].strip("-")
 
 

@@ -73,7 +73,7 @@ class Settings:
     def rerun_file(self, port: Implementation, path: Path, result: CaseResult) -> str:
         """For a saved scenario. Of a soak's implementations, only the one at fault plays it."""
         flags = ["--scenario", str(path)]
-        flags += ["--strict"] * ((result.other_rule or result.rule).level == "should")
+        flags += ["--strict"] * (result.blamed_rule.level == "should")
         others = {member.name for member in self.implementations} - {port.name}
         alone = replace(self, typed_choice=[it for it in self.typed_choice if it not in others])
         if port.name in self.typed_choice:

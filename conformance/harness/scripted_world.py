@@ -17,7 +17,7 @@ from conformance.harness.world import World
 from conformance.model.violation import Arrays
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits
-from conformance.spec.oracle import rank_order_sum, u32
+from conformance.spec.oracle import rank_order_sum
 
 # Paces a large join, so that a small backlog does not overflow.
 _JOIN_PACE_SECONDS = 0.005
@@ -71,16 +71,6 @@ class ScriptedWorld:
 
     # For a case that tests something else.
     join = staticmethod(setup()(check_join))
-
-    @staticmethod
-    def join_in_pieces(world: World, cuts: Sequence[Sequence[int]]) -> "ScriptedWorld":
-        """Join as the coordinator, with one worker for each set of cuts in its rank."""
-        joining, workers = world.start_coordinator(len(cuts) + 1), []
-        for number, its_cuts in enumerate(cuts, 1):
-            workers.append(world.connect(f"scripted {number}"))
-            workers[-1].write_in_pieces(u32(number), its_cuts)
-        joining.expect_ok()
-        return ScriptedWorld(world, joining.rank, workers)
 
     def inputs(self, length: int, *, exact: bool = False) -> list[Bits]:
         """Fresh values for the implementation, and then for each peer.

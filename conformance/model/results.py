@@ -78,6 +78,11 @@ class CaseResult:
         return self.broken_rule or self.case.rule
 
     @property
+    def blamed_rule(self) -> Rule:
+        """The rule that a failure is evidence against, which may be that of a set-up step."""
+        return self.other_rule or self.rule
+
+    @property
     def is_problem(self) -> bool:
         """Whether it raises the exit status, or at least earns a warning."""
         return self.exit_status(strict=True) > 0

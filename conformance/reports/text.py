@@ -7,7 +7,7 @@ from conformance.reports.transcript import transcript
 
 def rule_words(result: CaseResult) -> str:
     """The rule that a result is evidence against, which is not its own if a set-up step failed."""
-    rule = result.other_rule or result.rule
+    rule = result.blamed_rule
     if result.is_of_own_rule:
         return f"({rule.level}) {rule.text}"
     untested = f"{result.setup_note}, so {result.case.rule.id} was not tested"

@@ -29,5 +29,5 @@ def keep(results: list[CaseResult], port: Implementation, timeout: float) -> str
 
 def _is_same_kind(found: Violation, result: CaseResult) -> bool:
     assert found.rule is not None
-    rule = result.other_rule or result.rule
+    rule = result.blamed_rule
     return found.rule == rule or found.rule.level == rule.level == "must"
