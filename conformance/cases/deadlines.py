@@ -9,18 +9,23 @@ from conformance.harness.rank import Call, Rank
 from conformance.harness.world import World
 from conformance.model.violation import ViolationError
 from conformance.system.limits import HostLimitError
+from conformance.system.loop import Condition
 
 Scene = TypeVar("Scene")
 
 SHORT_MILLISECONDS = 80
 DISTANT_MILLISECONDS = 600_000
-_LONGEST_NUDGED_MILLISECONDS = 7_000
+_LONGEST_NUDGED_MILLISECONDS = 60_000
 # A timer may fire a little early, from this share of its time on.
 _EARLIEST_TIMER = 0.9
 
 
 class _NudgedLateError(Exception):
     """The port was left alone for so long that any kind of timeout could have ended its call."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__(deadline)
+        self.milliseconds = round(1000 * deadline)
 
 
 def with_deadline(world: World, milliseconds: int) -> Rank:
@@ -70,11 +75,12 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
         @functools.wraps(test)
         def until_in_time(world: World, **variant: object) -> None:
             milliseconds = first_milliseconds
-            while milliseconds <= max(_LONGEST_NUDGED_MILLISECONDS, 9 * first_milliseconds):
+            while milliseconds <= _LONGEST_NUDGED_MILLISECONDS:
                 try:
                     return test(world, milliseconds=milliseconds, **variant)
-                except _NudgedLateError:
-                    milliseconds *= 3
+                except _NudgedLateError as error:
+                    # The test may have needed a longer deadline than it was given.
+                    milliseconds = 3 * error.milliseconds
                     world.clear()
             raise HostLimitError("the host is too busy to keep time")
 
@@ -84,11 +90,16 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
 
 
 def replies_despite(
-    call: Call, nudges: Iterable[Callable[[], object]], gap: float, since: float | None = None
+    call: Call,
+    nudges: Iterable[Callable[[], object]],
+    gap: float,
+    since: float | None = None,
+    has_hung_up: Condition = lambda: False,
 ) -> bool:
     """Each nudge is some progress, which would restart a timeout that is not a deadline.
 
-    The port has had no progress `since` then, or else since the call was made.
+    The port has had no progress `since` then, or else since the call was made. Once it has hung
+    up, the call is over, however long the adapter then takes to write its reply.
     """
     loop, longest_gap = call.rank.loop, 0.0
     # A nudge takes effect at some time while it runs, so a gap counts from the start of one.
@@ -97,12 +108,13 @@ def replies_despite(
         start = time.monotonic()
         nudge()
         longest_gap, last = max(longest_gap, time.monotonic() - last), start
-        if loop.pause(gap, until=call.has_replied):
+        if has_hung_up() or loop.pause(gap, until=call.has_replied):
             break
     else:
         if not loop.await_idle(until=call.has_replied):
             return False
     _refuse_long_gap(call, max(longest_gap, time.monotonic() - last))
+    call.wait()
     return True
 
 
@@ -121,4 +133,4 @@ def replies_despite_one(call: Call, nudge: Callable[[], object], grace: float) -
 
 def _refuse_long_gap(call: Call, seconds: float) -> None:
     if seconds > _EARLIEST_TIMER * call.rank.deadline and not call.succeeds():
-        raise _NudgedLateError
+        raise _NudgedLateError(call.rank.deadline)

@@ -23,6 +23,7 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame
 from conformance.spec.rules import MAX_ELEMENTS
+from conformance.system.loop import Condition
 
 # Long enough for a peer to be just in time, and nudges for ten times as long.
 _ROOMY_MILLISECONDS = 240
@@ -136,10 +137,15 @@ def test_a_peer_that_reads_a_little_now_and_then(
 
     def sip() -> None:
         enough = len(reader.inbox) + _SIP_BYTES
-        world.loop.await_idle(0.002, lambda: reader.receive() and len(reader.inbox) >= enough)
+
+        def is_done() -> bool:
+            reader.receive()
+            return reader.ended or len(reader.inbox) >= enough
+
+        world.loop.await_idle(0.002, is_done)
 
     # A port that queues its writes may succeed at once.
-    _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, since=last_moved)
+    _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, last_moved, lambda: reader.ended)
 
 
 @rule("deadline.call", COORDINATOR, "one-worker-after-another")
@@ -216,9 +222,13 @@ def test_time_between_calls_does_not_count(world: World) -> None:
 
 
 def _expect_reply_despite(
-    call: Call, nudges: Sequence[Callable[[], object]], gap: float, since: float | None = None
+    call: Call,
+    nudges: Sequence[Callable[[], object]],
+    gap: float,
+    since: float | None = None,
+    has_hung_up: Condition = lambda: False,
 ) -> None:
-    if not replies_despite(call, nudges, gap, since):
+    if not replies_despite(call, nudges, gap, since, has_hung_up):
         expected = f"`{call.verb}` to fail after {call.rank.deadline} s"
         seen = f"it was still going after {len(nudges) * gap:.1f} s"
         call.fail(Check.DEADLINE, "hang", expected, seen)

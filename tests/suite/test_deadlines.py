@@ -5,11 +5,17 @@ import sys
 
 import pytest
 
-from conformance.cases.deadlines import nudging
+from conformance.cases.deadlines import (
+    DISTANT_MILLISECONDS,
+    nudging,
+    replies_despite,
+    with_deadline,
+)
 from conformance.cases.registry import all_cases, body_of
 from conformance.config.file import from_command
 from conformance.config.settings import Settings
 from conformance.harness.rank import Call
+from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.implementations.mutants.registry import all_mutants
@@ -67,8 +73,33 @@ def test_a_late_nudge_changes_no_verdict(variant):
 
 
 def test_a_host_that_never_keeps_time_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 0)
+    monkeypatch.setattr("conformance.cases.deadlines._LONGEST_NUDGED_MILLISECONDS", 720)
     assert outcome(PER_READ, "drip-recv", late_calls=9) == "error"
+
+
+def test_a_late_nudge_lengthens_the_deadline_that_the_port_had_needed():
+    given = []
+
+    @nudging(80)
+    def needs_a_longer_one(world, milliseconds):
+        given.append(milliseconds)
+        if len(given) == 1:
+            scripted = ScriptedWorld.join(world, rank=with_deadline(world, 720))
+            call = scripted.rank.recv(0)
+            assert replies_despite(call, [call.wait], gap=0)
+
+    with World(REFERENCE, "worker", timeout=5) as world:
+        needs_a_longer_one(world)
+    assert given == [80, 3 * 720]
+
+
+def test_nudges_end_with_the_connection_and_the_reply_is_awaited():
+    with World(REFERENCE, "worker", timeout=5) as world:
+        scripted = ScriptedWorld.join(world, rank=with_deadline(world, DISTANT_MILLISECONDS))
+        peer, call = scripted.peers[0], scripted.rank.recv(0)
+        nudges = [peer.close, pytest.fail]
+        assert replies_despite(call, nudges, gap=0, has_hung_up=lambda: peer.ended)
+        assert call.has_replied()
 
 
 @pytest.mark.parametrize("late_pause", [5 / 6, 3.5 / 6], ids=["before the step", "after it"])
