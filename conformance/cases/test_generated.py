@@ -1,5 +1,6 @@
 """Random scenarios, for the faults that lie between the other cases."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
@@ -10,7 +11,7 @@ from conformance.cases.playing import play_all
 from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.harness.search import Search
 from conformance.model.case import BOTH, COORDINATOR
-from conformance.scenario.author import LEAVE, STALL
+from conformance.scenario.author import CHANGES
 from conformance.scenario.lengths import random_length
 from conformance.scenario.scripted_generator import (
     CROWDS,
@@ -72,24 +73,24 @@ def test_more_conversations(search: Search, part: int) -> None:
 @rule("stream.combined", COORDINATOR, "generated-crowds")
 def test_crowds(search: Search) -> None:
     sizes = [CROWDS[0]] * 12 + [CROWDS[1]] * 6 + [CROWDS[2]] * 2
-    plans = [(change, size, 60) for change, size in enumerate(sizes)]
+    plans = [(change, size, 60) for change, size in zip(itertools.cycle(CHANGES), sizes)]
     # Only this one can afford to fill every stalled reader's buffers.
-    plans.append((STALL, CROWDS[0], 1_400))
+    plans.append(("stalls", CROWDS[0], 1_400))
     play_all(search, _each(search, plans, lambda random, plan: crowd(random, *plan)), shoulds=())
 
 
 @rule("stream.combined", COORDINATOR, "generated-odd-ones")
 def test_one_or_two_odd_peers(search: Search) -> None:
-    play_all(search, _each(search, range(6), lambda random, it: odd_one(random, it, 18)), ())
+    play_all(search, _each(search, CHANGES, lambda random, change: odd_one(random, change, 18)), ())
     # One of the two leaves, since that is what upsets a call on the other.
-    pairs = [(LEAVE, other) for other in range(6)]
+    pairs = [("leaves", other) for other in CHANGES]
     play_all(search, _each(search, pairs, lambda random, it: pair(random, *it)), ())
 
 
 @rule("stream.combined", COORDINATOR, "generated-endings")
 def test_failed_joins_and_peers_that_leave(search: Search) -> None:
     play_all(search, _each(search, range(3), lambda random, _: rejoin(random)), ())
-    play_all(search, _each(search, range(8), lambda random, _: odd_one(random, LEAVE, 3)), ())
+    play_all(search, _each(search, range(8), lambda random, _: odd_one(random, "leaves", 3)), ())
 
     def build(random: Random, place: int) -> Scenario:
         return desertion(random, "coordinator", "allreduce", place, "resets")

@@ -202,14 +202,26 @@ class World:
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
         """Run the body and end all that it started; again if the host may have spoilt it."""
+
+        def from_the_start() -> None:
+            self.note, self._seeds = None, itertools.count(1)
+            body()
+            self._pass_on()
+
+        try:
+            return self.examine(from_the_start)
+        finally:
+            self.clear()
+
+    def examine(self, body: Callable[[], object]) -> Violation | None:
+        """As `attempt`, but a body that passes keeps its processes for the next."""
         for _ in range(_ATTEMPTS):
             self.ports.was_stolen = self.ports.may_have_clashed = False
             self.loop.clock.now()
             self.loop.clock.was_suspended = False
-            self.note, self._seeds, violation = None, itertools.count(1), None
+            violation = None
             try:
                 body()
-                self._pass_on()
                 return None
             except (ViolationError, AssertionError) as error:
                 violation = self.violation_of(error)
@@ -218,8 +230,7 @@ class World:
                 if self.ports.was_stolen or error.errno == errno.EADDRINUSE:
                     continue
                 raise
-            finally:
-                self.clear()
+            self.clear()
             if not self.is_in_doubt(violation):
                 return violation
         if violation and not self.ports.was_stolen:

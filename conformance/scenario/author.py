@@ -49,8 +49,8 @@ Item = TypeVar("Item")
 MakeCall = Callable[[int, Values, bool], None]
 Change = Callable[[int, Random], None]
 
-# Places in `Author.every_change`.
-STALL, LEAVE = 3, 5
+# What can happen to a peer's state. `Author.every_change` has the method for each.
+CHANGES = ("writes ahead", "writes part", "fills a buffer", "stalls", "reads slowly", "leaves")
 # A step takes about as long as this many elements do.
 _ELEMENTS_IN_A_STEP = 4_000
 # Each is just past a likely size of a table, a batch or a pool.
@@ -70,13 +70,17 @@ class Author:
             "recv": self._recv,
             "allreduce": self._round,
         }
-        self.every_change: list[Change] = [
-            *(self._write_ahead, self._write_part, self._fill_a_buffer),
-            *(self.stall, self._read_slowly, self.leave),
-        ]
+        self.every_change: dict[str, Change] = {
+            "writes ahead": self._write_ahead,
+            "writes part": self._write_part,
+            "fills a buffer": self._fill_a_buffer,
+            "stalls": self._stall,
+            "reads slowly": self._read_slowly,
+            "leaves": self._leave,
+        }
         self.calls = self._some([*self.every_call.values()], least=1)
         self.calls += [self.bad_call] * self._maybe(0.2)
-        self.changes = self._some(self.every_change)
+        self.changes = self._some([*CHANGES])
         # While a call waits for a frame, the script pauses for this long.
         self.lateness = 0.0
         self.splits, self.bursts, self.spoils, self._patterns = (
@@ -96,7 +100,7 @@ class Author:
         self.lengths = [random_length(random, most + 8) for _ in range(random.randint(1, 3))]
         if self._maybe(0.3):
             self.lengths.append(other_length(random, self.lengths[0]))
-        has_slow_readers = self.stall in self.changes or self._read_slowly in self.changes
+        has_slow_readers = "stalls" in self.changes or "reads slowly" in self.changes
         self.add(NewWorld(size, self._port, has_slow_readers))
         if self._port or not (has_bad_rank or self._maybe(0.3)):
             return
@@ -125,11 +129,11 @@ class Author:
             is_on_others = self._maybe(0.7 if len(group) > 1 else 0.4)
             self._make_calls([random.choice(others if is_on_others else group)])
 
-    def change(self, change: Change, group: Sequence[int]) -> None:
+    def change(self, change: str, group: Sequence[int]) -> None:
         """All peers of a group make the same choices, so that their states add up."""
         seed = self._random.getrandbits(32)
         for peer in group:
-            change(peer, Random(seed))
+            self.every_change[change](peer, Random(seed))
 
     def check_everything(self) -> None:
         """Each frame that is left is read, the healthiest peers' first, and each call is made."""
@@ -226,10 +230,10 @@ class Author:
             frames, up_to = [values] * len(stream.awaited), None
             if not (frames or (stream.unfinished and stream.unfinished.reader)):
                 continue
-            if self._write_part in self.changes and self._maybe(0.2):
+            if "writes part" in self.changes and self._maybe(0.2):
                 frames.append(self._values())
                 up_to = random_cut(random, frames[-1].length)
-            elif self._write_ahead in self.changes and self._maybe(0.2):
+            elif "writes ahead" in self.changes and self._maybe(0.2):
                 frames.append(self._values())
             self.add(writes(stream.sender, *frames, up_to=up_to))
 
@@ -274,7 +278,7 @@ class Author:
             lengths = lengths_across_buffers(4 + 4 * length - cut, largest)
             self.add(writes(peer, *map(Values, lengths)))
 
-    def stall(self, peer: int, random: Random) -> None:
+    def _stall(self, peer: int, random: Random) -> None:
         self._toggle_reading(peer, "stops reading", random)
 
     def _read_slowly(self, peer: int, random: Random) -> None:
@@ -290,7 +294,7 @@ class Author:
             fill = self._round if is_by_round else self._send
             fill(peer, Values(BEYOND_SMALL_BUFFERS), is_ahead=True)
 
-    def leave(self, peer: int, random: Random) -> None:
+    def _leave(self, peer: int, random: Random) -> None:
         if count := random.choice([0, 1, 2, 3]):
             self.add(writes(peer, *[self._values(random)] * count))
         if random.random() < 0.5:

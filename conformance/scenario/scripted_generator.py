@@ -9,7 +9,7 @@ from random import Random
 from typing import get_args
 
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
-from conformance.scenario.author import Author
+from conformance.scenario.author import CHANGES, Author
 from conformance.scenario.lengths import other_length, random_length
 from conformance.scenario.steps import (
     End,
@@ -46,11 +46,11 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
     size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
     match random.choice(shapes):
         case "crowd":
-            return crowd(random, random.randrange(60), size, effort)
+            return crowd(random, random.choice(CHANGES), size, effort)
         case "odd one":
-            return odd_one(random, random.randrange(60), size)
+            return odd_one(random, random.choice(CHANGES), size)
         case "pair":
-            return pair(random, random.randrange(60), random.randrange(60))
+            return pair(random, random.choice(CHANGES), random.choice(CHANGES))
         case "rejoin":
             return rejoin(random)
         case "desertion":
@@ -84,12 +84,12 @@ def conversation(random: Random, role: str, effort: int) -> Scenario:
     return _finished(author, random, role)
 
 
-def crowd(random: Random, change: int, size: int, effort: int) -> Scenario:
+def crowd(random: Random, change: str, size: int, effort: int) -> Scenario:
     """All workers but one make the same change of state. Then calls meet that one."""
     author = _author_of(random, effort, change)
     author.begin("coordinator", size)
     spared = random.choice([1, size - 1])
-    author.change(author.changes[0], [peer for peer in author.peers if peer != spared])
+    author.change(change, [peer for peer in author.peers if peer != spared])
     author.add(Wait())
     if random.random() < 0.5:
         author.bad_call(spared, Values(3), random.random() < 0.5)
@@ -99,12 +99,12 @@ def crowd(random: Random, change: int, size: int, effort: int) -> Scenario:
     return _finished(author, random, "coordinator")
 
 
-def odd_one(random: Random, change: int, size: int) -> Scenario:
+def odd_one(random: Random, change: str, size: int) -> Scenario:
     """One worker changes its state. Then calls meet all the others."""
     author = _author_of(random, _EFFORT_OF_A_STALL, change)
     author.begin("coordinator", size)
     odd = random.choice([1, size - 1])
-    author.change(author.changes[0], [odd])
+    author.change(change, [odd])
     author.changes = []
     if random.random() < 0.5:
         author.bad_call(odd, Values(3), random.random() < 0.5)
@@ -115,7 +115,7 @@ def odd_one(random: Random, change: int, size: int) -> Scenario:
     return _finished(author, random, "coordinator")
 
 
-def pair(random: Random, first: int, second: int) -> Scenario:
+def pair(random: Random, first: str, second: str) -> Scenario:
     """Two workers each change their state, and little else happens before the end."""
     author = _author_of(random, 2 * _EFFORT_OF_A_STALL, first, second)
     author.bursts = False
@@ -142,7 +142,7 @@ def rejoin(random: Random) -> Scenario:
 def desertion(random: Random, role: str, verb: str, place: int, ending: Ending) -> Scenario:
     """A peer leaves while a call is blocked in a write to it, and the others have read theirs."""
     author = _author_of(random, 30)
-    author.splits, author.changes = False, [author.stall]
+    author.splits, author.changes = False, ["stalls"]
     author.begin(role, 3)
     peer, author.changes = author.peers[place % len(author.peers)], []
     author.add(Read(only(peer), "stops reading"))
@@ -156,7 +156,7 @@ def streak(
 ) -> Scenario:
     """The same call again and again, and then what a port in its stride does not expect."""
     author = _author_of(random, 2 * turns + _EFFORT_OF_A_STALL)
-    author.splits, author.changes = False, [author.stall] * (lead_in == "stall")
+    author.splits, author.changes = False, ["stalls"] if lead_in == "stall" else []
     author.calls = [author.every_call["send"]]
     author.begin(role, 3 if turns < 100 else 2)
     call, peer, values = author.every_call[verb], random.choice(author.peers), Values(length)
@@ -208,7 +208,7 @@ def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls:
     A timer may be left over from a slow path, may add up, or may go wrong only the second time.
     """
     author = _author_of(random, _EFFORT_OF_A_STALL)
-    troubles = [change for change in author.every_change if change != author.leave]
+    troubles = [change for change in CHANGES if change != "leaves"]
     author.splits, author.bursts, author.changes = True, False, troubles
     author.begin(role, 3)
     author.lengths, author.changes = [3, random_length(random, 20_000)], []
@@ -233,11 +233,10 @@ def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls:
     return author.scenario
 
 
-def _author_of(random: Random, effort: int, *changes: int) -> Author:
-    """With only these changes of state, by their places, and no mismatch of its own."""
+def _author_of(random: Random, effort: int, *changes: str) -> Author:
+    """With only these changes of state, and no mismatch of its own."""
     author = Author(random, effort)
-    every = author.every_change
-    author.changes, author.spoils = [every[place % len(every)] for place in changes], False
+    author.changes, author.spoils = list(changes), False
     return author
 
 

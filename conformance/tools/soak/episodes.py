@@ -9,7 +9,7 @@ from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.model.ending import ProcessEnding
 from conformance.model.implementation import Implementation
-from conformance.model.violation import Violation, ViolationError
+from conformance.model.violation import Violation
 from conformance.runner.worlds import show_log
 from conformance.scenario.model import MOST_REAL_RANKS
 from conformance.scenario.player import play
@@ -18,7 +18,6 @@ from conformance.scenario.scripted_generator import scripted_scenario
 from conformance.scenario.steps import Scenario
 
 _EFFORTS = (30, 30, 30, 30, 100, 100, 100, 100, 300, 300, 300, 1_100, 1_100, 4_200)
-_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -61,23 +60,16 @@ class Theatre:
     def examine(
         self, episode: Episode, shoulds: Collection[str], on_turn: Callable[[], None] = lambda: None
     ) -> Violation | None:
-        world, self._title = self.world, episode.title
-        for _ in range(_ATTEMPTS):
-            world.ports.was_stolen = False
-            try:
-                play(
-                    world,
-                    episode.scenario,
-                    shoulds=shoulds,
-                    members=episode.members,
-                    tally=self.tally,
-                    on_turn=on_turn,
-                )
-                world.finish()
-                return None
-            except ViolationError as error:
-                violation = world.violation_of(error)
-            world.clear()
-            if not world.ports.was_stolen:
-                return violation
-        raise OSError(f"another program took the port {_ATTEMPTS} times in a row")
+        def body() -> None:
+            play(
+                self.world,
+                episode.scenario,
+                shoulds=shoulds,
+                members=episode.members,
+                tally=self.tally,
+                on_turn=on_turn,
+            )
+            self.world.finish()
+
+        self._title = episode.title
+        return self.world.examine(body)
