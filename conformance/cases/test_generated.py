@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from random import Random
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from conformance.cases.holding import hold_seconds
 from conformance.cases.playing import play_all
@@ -19,15 +19,17 @@ from conformance.scenario.scripted_generator import (
     VERBS,
     conversation,
     crowd,
+    departure,
     desertion,
     dribble,
+    held_backlog,
     odd_one,
     pair,
     rejoin,
     slow_motion,
     streak,
 )
-from conformance.scenario.steps import End, Scenario, leaves
+from conformance.scenario.steps import End, Ending, Scenario, leaves
 
 Plan = TypeVar("Plan")
 
@@ -46,8 +48,13 @@ _LONG_STREAKS: dict[str, list[Streak]] = {
     "coordinator": [
         ("allreduce", 0, 1_030, "backlog", "nothing"),
         ("recv", 1, 600, "tide", "nothing"),
+        ("bad send", 3, 1_030, "nothing", "another length"),
     ],
-    "worker": [("send", 0, 1_030, "nothing", "nothing"), ("recv", 0, 1_030, "backlog", "nothing")],
+    "worker": [
+        ("send", 0, 1_030, "nothing", "nothing"),
+        ("recv", 0, 1_030, "backlog", "nothing"),
+        ("bad recv", 3, 1_030, "nothing", "another length"),
+    ],
 }
 # The seconds of each pause, and whether a call waits through it. No deadline is below the first.
 _RHYTHMS = {
@@ -96,6 +103,12 @@ def test_failed_joins_and_peers_that_leave(search: Search) -> None:
         return desertion(random, "coordinator", "allreduce", place, "resets")
 
     play_all(search, _each(search, range(2), build), ())
+    plans = itertools.product(get_args(Ending), VERBS[:2])
+    play_all(
+        search,
+        _each(search, plans, lambda random, plan: departure(random, "coordinator", *plan)),
+        (),
+    )
 
 
 @rule("stream.combined", BOTH, "generated-streaks")
@@ -126,6 +139,16 @@ def test_slow_motion(search: Search, rhythm: tuple[float, bool]) -> None:
     scenario = slow_motion(
         Random(search.seed), search.world.role, pauses, are_in_calls=are_in_calls
     )
+    play_all(search, [scenario], shoulds=())
+
+
+@rule("stream.queued-before-close", BOTH, "generated-held-backlog")
+@holds
+def test_a_backlog_that_outlives_its_peer(search: Search) -> None:
+    """A port that has read ahead as far as it will must not take the close for the end of it."""
+    role, seconds = search.world.role, hold_seconds(search.world)
+    frames = 4_200 if role == "coordinator" else 1_030
+    scenario = held_backlog(Random(search.seed), role, frames, seconds)
     play_all(search, [scenario], shoulds=())
 
 

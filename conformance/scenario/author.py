@@ -79,7 +79,12 @@ class Author:
             "leaves": self._leave,
         }
         self.calls = self._some([*self.every_call.values()], least=1)
-        self.calls += [self.bad_call] * self._maybe(0.2)
+        if self._maybe(0.2):
+            self.calls.append(self.bad_call)
+        self.every_call |= {
+            "bad send": lambda peer, values, _: self.bad_call(peer, values, is_ahead=True),
+            "bad recv": lambda peer, values, _: self.bad_call(peer, values, is_ahead=False),
+        }
         self.changes = self._some([*CHANGES])
         # While a call waits for a frame, the script pauses for this long.
         self.lateness = 0.0

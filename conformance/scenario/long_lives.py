@@ -1,5 +1,6 @@
 """Scenarios that make one kind of call, alone, for longer than counters and budgets last."""
 
+import math
 from dataclasses import dataclass
 
 from conformance.scenario.editing import compact
@@ -20,12 +21,16 @@ from conformance.scenario.steps import (
 # Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes.
 CALLS = 66_000
 TURN = (*[0] * 8, *[5] * 50, 1_501, 29_001)
+# Just over 2^10 frames.
+_LEAD = 18
 
 
 @dataclass(frozen=True)
 class LongLife:
     verb: str
     role: str
+    # For this many turns the peer stays ahead, so that a port's queue is full when a counter wraps.
+    lead: int = 0
 
     def __str__(self) -> str:
         return f"`{self.verb}` as {self.role}"
@@ -33,15 +38,19 @@ class LongLife:
     def scenario(self, calls: int = CALLS, lengths: tuple[int, ...] = TURN) -> Scenario:
         port, peer = (0, 1) if self.role == "coordinator" else (1, 0)
         arrays = [Values(length) for length in lengths]
-        turn: list[Step] = [] if self.verb == "send" else [writes(peer, *arrays)]
+        frames: tuple[Step, ...] = () if self.verb == "send" else (writes(peer, *arrays),)
+        turn: list[Step] = []
         for values in arrays:
             kinds = {"send": send(port, peer, values), "recv": recv(port, peer)}
             turn.append(kinds.get(self.verb) or allreduce(port, values))
+        turns = math.ceil(calls / len(lengths))
+        lead = min(self.lead, turns)
+        parts = [(lead, frames), (turns - lead, (*frames, *turn)), (lead, tuple(turn))]
         # What a refused call leaves behind may matter only once a counter has wrapped.
         return (
             NewWorld(2, port),
             bad_call(port, 1, None),
-            Repeat(-(-calls // len(lengths)), compact(tuple(turn))),
+            *(Repeat(times, compact(steps)) for times, steps in parts if times),
         )
 
     @staticmethod
@@ -52,7 +61,7 @@ class LongLife:
 
 # The roles mostly share their `send` and `recv`, so the last two can be spared if time is short.
 LONG_LIVES = (
-    LongLife("recv", "coordinator"),
+    LongLife("recv", "coordinator", _LEAD),
     LongLife("send", "worker"),
     LongLife("allreduce", "coordinator"),
     LongLife("allreduce", "worker"),

@@ -52,6 +52,7 @@ _FITTING_BYTES = 2**13
 _SMALLEST_BACKLOG = 3
 # From this many calls or unread frames on, their number is the likely trouble.
 _MANY = 130
+_TURNOVERS = 8
 
 
 class IllegalStepError(ScenarioError):
@@ -304,6 +305,9 @@ class Model:
             self.circumstances.add("stream.coalesced")
         if len(stream.unclaimed) > _MANY:
             self.circumstances.add("history.backlog")
+            # A backlog that the port has long borne is not what makes it fail.
+            if self.calls > _TURNOVERS * len(stream.unclaimed):
+                self.circumstances.discard("history.backlog")
         whole = [self._release(message, None) for message in messages[:-1]]
         return [*whole, self._release(messages[-1], step.up_to)]
 

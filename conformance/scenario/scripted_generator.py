@@ -26,6 +26,8 @@ from conformance.scenario.steps import (
 )
 
 VERBS = ("send", "recv", "allreduce")
+# Calls with a peer index that is out of range.
+REFUSED = ("bad send", "bad recv")
 # Each has one worker more than a likely size of a table, a batch or a pool.
 CROWDS = (10, 18, 34, 66)
 # Before a streak's calls comes nothing, all of their frames, or a reader that stalls. In a tide the
@@ -40,7 +42,7 @@ _EFFORT_OF_A_STALL = 200
 
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
     """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
-    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble", "desertion"]
+    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble", "desertion", "departure"]
     if role == "coordinator":
         shapes += ["crowd", "crowd", "odd one", "pair", "pair", "rejoin"]
     size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
@@ -56,6 +58,9 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
         case "desertion":
             verb, ending = random.choice(["send", "allreduce"]), random.choice(get_args(Ending))
             return desertion(random, role, verb, random.randrange(3), ending)
+        case "departure":
+            verb = random.choice([*VERBS, *REFUSED])
+            return departure(random, role, random.choice(get_args(Ending)), verb)
         case "dribble":
             return dribble(random, role, random.choice(VERBS[1:]), random_length(random, 300_000))
         case "streak":
@@ -63,7 +68,7 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
                 [0, 1, random_length(random, 300), random_length(random, 20_000)]
             )
             turns = max(effort * 2_000 // (2_000 + length), 2)
-            verb, lead_in = random.choice(VERBS), random.choice(LEAD_INS)
+            verb, lead_in = random.choice([*VERBS, *VERBS, *REFUSED]), random.choice(LEAD_INS)
             return streak(random, role, verb, length, turns, lead_in, random.choice(ENDINGS))
     return conversation(random, role, effort)
 
@@ -149,6 +154,25 @@ def desertion(random: Random, role: str, verb: str, place: int, ending: Ending) 
     author.every_call[verb](peer, Values(BEYOND_SMALL_BUFFERS), True)
     author.add(End(only(peer), ending))
     return _finished(author, random, role)
+
+
+def departure(random: Random, role: str, ending: Ending, verb: str) -> Scenario:
+    """A peer leaves, and its frames are still unread. One kind of call meets that, and a round."""
+    author = _author_of(random, 30)
+    peer, values = _leave_frames(author, random, role, 3, ending)
+    # A write in the background may fail only the second time, and unseen by its own call.
+    for call in (verb, verb, "allreduce"):
+        author.add(Wait())
+        author.every_call[call](peer, values, True)
+    return _finished(author, random, role, checks=1)
+
+
+def held_backlog(random: Random, role: str, frames: int, seconds: float) -> Scenario:
+    """A peer writes many frames and closes. They are read only after a pause."""
+    author = _author_of(random, 30)
+    _leave_frames(author, random, role, frames, "closes")
+    author.add(Wait(seconds))
+    return _finished(author, random, role, checks=1)
 
 
 def streak(
@@ -238,6 +262,19 @@ def _author_of(random: Random, effort: int, *changes: str) -> Author:
     author = Author(random, effort)
     author.changes, author.spoils = list(changes), False
     return author
+
+
+def _leave_frames(
+    author: Author, random: Random, role: str, frames: int, ending: Ending
+) -> tuple[int, Values]:
+    """Begin a world in which one peer writes short frames and leaves. Return it and its frame."""
+    author.splits = False
+    author.begin(role, 3)
+    peer, values = random.choice(author.peers), Values(random.choice([1, 3, 5]))
+    author.add(writes(peer, *[values] * frames))
+    author.add(Wait())
+    author.add(End(only(peer), ending))
+    return peer, values
 
 
 def _finished(author: Author, random: Random, role: str, checks: float = 0.65) -> Scenario:

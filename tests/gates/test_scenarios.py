@@ -13,7 +13,7 @@ from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
 from conformance.scenario.long_lives import LONG_LIVES
 from conformance.scenario.replay import Replayer
-from conformance.scenario.scripted_generator import scripted_scenario
+from conformance.scenario.scripted_generator import departure, held_backlog, scripted_scenario
 from tests.command import run_command
 from tests.suite import odd_ports
 
@@ -51,6 +51,7 @@ def test_a_saved_file_is_short_fails_its_mutant_and_passes_the_reference(
         odd_ports.HoldsAPermitInsideAFrame,
         odd_ports.LeavesATornFrameToTheNextRecv,
         odd_ports.ClosesBeforeALongQueueIsEmpty,
+        odd_ports.LeaksASlotInEachRefusedSend,
     ],
 )
 def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):
@@ -67,6 +68,27 @@ def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):
     run = Run(port.__name__)
     execute(make_plan(settings, None, print), Scheduling(stop_at_first=True), run, lambda _: None)
     assert [it.outcome for it in run.results if it.is_problem] == ["fail"]
+
+
+@pytest.mark.parametrize(
+    ("port", "scenario", "rule"),
+    [
+        (
+            odd_ports.ReportsAFailedSendAfterTheNextSum,
+            departure(Random(0), "coordinator", "resets", "send"),
+            "failure.buffer-unchanged",
+        ),
+        (
+            odd_ports.DropsALongBacklogASecondAfterItsClose,
+            held_backlog(Random(0), "worker", 1_030, 1.1),
+            "history.backlog",
+        ),
+    ],
+    ids=["departure", "held backlog"],
+)
+def test_a_peer_that_leaves_its_frames_behind_finds_a_fault(port, scenario, rule):
+    with World(odd_ports.implementation(port), "world", 30) as world:
+        assert Replayer(world).replay(scenario).rule.id == rule
 
 
 def test_a_long_life_finds_what_mixed_calls_would_refund():

@@ -1,7 +1,10 @@
 """Ports for the tests of scenarios, whose verdicts depend on stops, time and earlier errors."""
 
+import select
 import signal
+import socket
 import threading
+import time
 from contextlib import suppress
 
 from conformance.implementations.mutants.adapter import MutantLibrary
@@ -114,6 +117,50 @@ class RefundsCreditOnlyInRounds(Plain):
     def allreduce_sum(self, data):
         self.credit = 2**27
         super().allreduce_sum(data)
+
+
+class LeaksASlotInEachRefusedSend(Plain):
+    slots = 1_000
+
+    def send(self, index, values):
+        if not self.slots:
+            raise PortError("no free slot")
+        self.slots -= 1
+        super().send(index, values)
+        self.slots += 1
+
+
+class ReportsAFailedSendAfterTheNextSum(Plain):
+    has_failed = False
+
+    def send(self, index, values):
+        try:
+            self.write_frame(self.peer(index), values)
+        except OSError:
+            self.has_failed = True
+
+    def broadcast(self, total):
+        for connection in self.peers:
+            with suppress(OSError):
+                self.write_frame(connection, total)
+
+    def store(self, data, total):
+        super().store(data, total)
+        if self.has_failed:
+            raise PortError("an earlier send has failed")
+
+
+class DropsALongBacklogASecondAfterItsClose(Plain):
+    def joined(self):
+        self.joined_at = time.monotonic()
+
+    def read_frame(self, connection):
+        poller = select.poll()
+        poller.register(connection, select.POLLRDHUP)
+        is_due = time.monotonic() - self.joined_at > 1 and poller.poll(0)
+        if is_due and len(connection.recv(8_000, socket.MSG_PEEK)) == 8_000:
+            raise PortError("closed")
+        return super().read_frame(connection)
 
 
 def implementation(port):

@@ -245,5 +245,5 @@ def test_a_long_life_passes_both_powers_of_two_and_fits_in_a_short_file(life):
     assert {call.verb for call in calls[1:]} == {life.verb}
     assert (CALLS > 2**16, LongLife.bytes_after(CALLS) > 2**27) == (True, True)
     assert CALLS <= count_steps(scenario) <= MOST_STEPS
-    assert text_of(scenario).count("\n") < 15
+    assert text_of(scenario).count("\n") < (18 if life.lead else 15)
     check(life.scenario(calls=1))
