@@ -15,6 +15,7 @@ from conformance.scenario.author import CHANGES
 from conformance.scenario.lengths import random_length
 from conformance.scenario.scripted_generator import (
     CROWDS,
+    ECHOES,
     ENDINGS,
     VERBS,
     conversation,
@@ -22,12 +23,14 @@ from conformance.scenario.scripted_generator import (
     departure,
     desertion,
     dribble,
+    echo,
     held_backlog,
     odd_one,
     pair,
     rejoin,
     slow_motion,
     streak,
+    zeros,
 )
 from conformance.scenario.steps import End, Ending, Scenario, leaves
 
@@ -48,6 +51,7 @@ _LONG_STREAKS: dict[str, list[Streak]] = {
     "coordinator": [
         ("allreduce", 0, 1_030, "backlog", "nothing"),
         ("recv", 1, 600, "tide", "nothing"),
+        ("allreduce", 270_001, 5, "backlog", "nothing"),
         ("bad send", 3, 1_030, "nothing", "another length"),
     ],
     "worker": [
@@ -121,6 +125,13 @@ def test_streaks(search: Search) -> None:
         return streak(random, role, verb, length, turns, lead_in, ending)
 
     play_all(search, _each(search, _STREAKS + _LONG_STREAKS[role], build), shoulds=())
+
+
+@rule("stream.combined", BOTH, "generated-echoes")
+def test_echoes_and_zeros(search: Search) -> None:
+    role, plans = search.world.role, itertools.product(VERBS, ECHOES)
+    play_all(search, _each(search, plans, lambda random, plan: echo(random, role, *plan)), ())
+    play_all(search, _each(search, [4_099], lambda random, length: zeros(random, role, length)), ())
 
 
 @rule("stream.split", BOTH, "generated-dribbles")

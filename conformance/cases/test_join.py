@@ -1,5 +1,7 @@
 """Joining: announcing a rank, and judging one."""
 
+from collections.abc import Sequence
+
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ENDINGS, STRAYS, Ending
 from conformance.harness.expect import expect_announcement, expect_end, setup
@@ -159,6 +161,15 @@ def test_part_of_a_rank_takes_no_slot(world: World, end: Ending, length: int) ->
     stray.settle()
     end(stray)
     _expect_no_slot_taken(world, joining, stray)
+
+
+@rule("join.bad-announcement", COORDINATOR, "overtaken")
+def test_a_stray_that_ends_after_a_worker_has_joined_takes_no_slot(world: World) -> None:
+    joining, stray = _joining_with_a_stray(world, size=3)
+    first = world.late_worker(1)
+    world.loop.await_idle(0.005, until=joining.has_replied)
+    stray.close()
+    _expect_no_slot_taken(world, joining, stray, [first])
 
 
 @rule("join.nobody-listening", WORKER, "refused")
@@ -332,20 +343,23 @@ def test_a_failed_join_hangs_up_on_everyone(world: World, offence: int) -> None:
         expect_end(peer)
 
 
-def _joining_with_a_stray(world: World) -> tuple[Call, ScriptedPeer]:
-    joining = world.start_coordinator(2)
+def _joining_with_a_stray(world: World, size: int = 2) -> tuple[Call, ScriptedPeer]:
+    joining = world.start_coordinator(size)
     stray = world.connect("scripted stray")
     joining.expect_waiting("for a rank")
     return joining, stray
 
 
-def _expect_no_slot_taken(world: World, joining: Call, stray: ScriptedPeer) -> None:
-    """The join fails, or goes on and gives the slot to the real rank 1."""
+def _expect_no_slot_taken(
+    world: World, joining: Call, stray: ScriptedPeer, earlier: Sequence[ScriptedPeer | None] = ()
+) -> None:
+    """The join fails, or goes on and gives the last slot to a real worker."""
     stray.settle()
     world.loop.await_idle(0.005, until=joining.has_replied)
-    worker = world.late_worker(1)
+    last_rank = len(earlier) + 1
+    workers = [worker for worker in (*earlier, world.late_worker(last_rank)) if worker]
     if not joining.succeeds():
         return
-    if worker is None:
-        joining.fail(Check.WAITING, "wrong", "the join to fail or to wait for rank 1")
-    ScriptedWorld(world, joining.rank, [worker]).check_usable()
+    if len(workers) < last_rank:
+        joining.fail(Check.WAITING, "wrong", f"the join to fail or to wait for rank {last_rank}")
+    ScriptedWorld(world, joining.rank, workers).check_usable()

@@ -18,9 +18,10 @@ from conformance.scenario.steps import (
     writes,
 )
 
-# Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes.
+# Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes, and over 2^15 of
+# their frames are empty, and as many are not.
 CALLS = 66_000
-TURN = (*[0] * 8, *[5] * 50, 1_501, 29_001)
+TURN = (*[0] * 30, *[5] * 28, 1_501, 29_001)
 # Just over 2^10 frames.
 _LEAD = 18
 

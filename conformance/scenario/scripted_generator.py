@@ -5,6 +5,7 @@ faults that need one thing to pile up, or to be absent. Chance seldom makes the 
 each of the other functions here is a shape of its own, whose details are random.
 """
 
+import itertools
 from random import Random
 from typing import get_args
 
@@ -36,13 +37,18 @@ LEAD_INS = ("nothing", "backlog", "stall", "tide")
 # After them comes one call with another length, or no call. A round may instead meet a mismatch,
 # because only the port or only one peer changes its length.
 ENDINGS = ("another length", "nothing", "own mismatch", "peer's mismatch")
+# An echo's last call meets the length before it again: in a peer's frame or the port's own buffer,
+# while the other side has gone back to the first length, or in a frame that is cut short.
+ECHOES = ("peer's mismatch", "own mismatch", "torn recv", "torn allreduce")
+_NEGATIVE_ZERO = 0x80000000
 # Enough to fill one peer's buffers, and to go on.
 _EFFORT_OF_A_STALL = 200
 
 
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
     """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
-    shapes = ["conversation"] * 6 + ["streak"] * 3 + ["dribble", "desertion", "departure"]
+    shapes = ["conversation"] * 9 + ["streak"] * 4 + ["dribble", "desertion", "departure"]
+    shapes += ["echo", "zeros"]
     if role == "coordinator":
         shapes += ["crowd", "crowd", "odd one", "pair", "pair", "rejoin"]
     size = random.choice([size for size in CROWDS if size <= max(effort // 3, CROWDS[0])])
@@ -61,6 +67,10 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
         case "departure":
             verb = random.choice([*VERBS, *REFUSED])
             return departure(random, role, random.choice(get_args(Ending)), verb)
+        case "echo":
+            return echo(random, role, random.choice(VERBS), random.choice(ECHOES))
+        case "zeros":
+            return zeros(random, role, random_length(random, 5_000))
         case "dribble":
             return dribble(random, role, random.choice(VERBS[1:]), random_length(random, 300_000))
         case "streak":
@@ -100,6 +110,10 @@ def crowd(random: Random, change: str, size: int, effort: int) -> Scenario:
         author.bad_call(spared, Values(3), random.random() < 0.5)
     for verb in random.sample(["send", "recv", "recv"], 3):
         author.every_call[verb](spared, Values(random.choice([3, *author.lengths])), False)
+        author.add(Wait())
+    if change == "stalls":
+        # A short frame may take a quick path, past the writers that are blocked.
+        author.every_call["send"](spared, Values(70_001), False)
         author.add(Wait())
     return _finished(author, random, "coordinator")
 
@@ -207,6 +221,41 @@ def streak(
     else:
         call(peer, Values(other_length(random, length)), is_ahead)
         author.check_everything()
+    author.end()
+    return author.scenario
+
+
+def echo(random: Random, role: str, verb: str, last: str) -> Scenario:
+    """A round, a call of another length, and a failure that what is left of those two may hide."""
+    author = _author_of(random, 30)
+    author.splits = False
+    author.begin(role, 2)
+    first = Values(random.choice([3, 1_025, 4_099]))
+    [peer], second = author.peers, Values(first.length + random.choice([1, 1_030]))
+    author.every_call["allreduce"](peer, first, True)
+    author.every_call[verb](peer, second, True)
+    if last.startswith("torn"):
+        author.add(writes(peer, second, up_to=random.randrange(4, frame_bytes(second.length))))
+        author.add(End(only(peer), "closes"))
+        author.call_only(last.removeprefix("torn "), peer, second)
+    else:
+        own, peers = (second, first) if last == "own mismatch" else (first, second)
+        author.add(writes(peer, peers))
+        author.call_only("allreduce", peer, own)
+    author.end()
+    return author.scenario
+
+
+def zeros(random: Random, role: str, length: int) -> Scenario:
+    """Rounds in which each rank has only +0 or only -0, which a port may take for no data."""
+    author = _author_of(random, 30)
+    author.splits = False
+    author.begin(role, 3)
+    signs = (Values(length, "zeros"), Values(length, literal=(_NEGATIVE_ZERO,) * length))
+    for own, *others in itertools.product(signs, repeat=1 + len(author.peers)):
+        for peer, values in zip(author.peers, others, strict=True):
+            author.add(writes(peer, values))
+        author.call_only("allreduce", author.peers[0], own)
     author.end()
     return author.scenario
 

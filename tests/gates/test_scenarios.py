@@ -52,6 +52,8 @@ def test_a_saved_file_is_short_fails_its_mutant_and_passes_the_reference(
         odd_ports.LeavesATornFrameToTheNextRecv,
         odd_ports.ClosesBeforeALongQueueIsEmpty,
         odd_ports.LeaksASlotInEachRefusedSend,
+        odd_ports.SkipsALongFrameOfZeroBytes,
+        odd_ports.FinishesATornFrameFromTheLastOne,
     ],
 )
 def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):

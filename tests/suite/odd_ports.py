@@ -163,6 +163,27 @@ class DropsALongBacklogASecondAfterItsClose(Plain):
         return super().read_frame(connection)
 
 
+class SkipsALongFrameOfZeroBytes(Plain):
+    def add(self, total, values):
+        is_blank = len(values) >= 1_024 and not any(values.tobytes())
+        return total if is_blank else total + values
+
+
+class FinishesATornFrameFromTheLastOne(Plain):
+    last = b""
+
+    def read(self, connection, size):
+        try:
+            data = super().read(connection, size)
+        except (PortError, OSError):
+            if size < 4_096 or size != len(self.last):
+                raise
+            return self.last
+        if size > 4:
+            self.last = data
+        return data
+
+
 def implementation(port):
     return Implementation(port.__name__, [port.__name__], module=__name__)
 
