@@ -263,3 +263,15 @@ def test_a_pause_before_a_stray_speaks_is_not_taken_for_a_timeout():
         violation = world.attempt(stray_after_a_pause)
     evidence = Evidence(violation, Experiments(port, 30), "join.strays-ignored")
     assert diagnose(evidence).text == "a stray connection ends the join"
+
+
+def test_a_kept_array_is_named_if_the_writer_has_overtaken_the_adapter(tmp_path):
+    body = (
+        "    def send(self, index, values):\n"
+        "        if len(values) >= 2**20:\n"
+        "            values[5_000:9_000] = -1\n"
+        "        super().send(index, values)"
+    )
+    case = "--case=stream.slow-reader/coordinator/send"
+    finished = run_command(tmp_path, "run", case, *port(tmp_path, body))
+    assert "FAIL  send returns while it still needs its array" in finished.output

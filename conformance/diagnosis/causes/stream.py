@@ -10,6 +10,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.events import Stalled, WrongByte
 from conformance.model.violation import Check, Violation
+from conformance.spec.arrays import differences
 from conformance.spec.oracle import frame
 
 STREAM = Causes[Evidence]()
@@ -176,10 +177,21 @@ def partial_write(e: Evidence) -> object:
 @STREAM.add("send returns while it still needs its array", "stream.slow-reader")
 def send_keeps_array(e: Evidence) -> object:
     """The adapter overwrites the array after a send, as a rule with one value."""
-    if not (e.verb == "send" and e.violation.arrays and _ends_uniform(e.violation)):
+    if not (e.verb == "send" and e.violation.arrays):
         return False
-    is_zero = not e.violation.arrays.seen[-1]
-    is_varied = len(set(e.violation.arrays.expected[-8:])) == 8
+    expected, seen = e.violation.arrays.expected, e.violation.arrays.seen
+    # The port's writer may overtake the adapter, and then the end of the frame is intact.
+    if (
+        len(seen) == len(expected)
+        and (wrong := differences(expected, seen, any_nan=False)).size > LONG
+    ):
+        end = wrong[-1] + 1
+        if seen[end - 1] and len(set(seen[wrong])) == 1:
+            expected, seen = expected[:end], seen[:end]
+    if len(set(seen[-8:])) != 1:
+        return False
+    is_zero = not seen[-1]
+    is_varied = len(set(expected[-8:])) == 8
     return is_varied and (not is_zero or (e.all(Stalled) and e.control_passes))
 
 
