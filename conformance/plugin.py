@@ -60,7 +60,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 @pytest.fixture
-def world(request: pytest.FixtureRequest) -> Iterator[own_world.World]:
+def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
     """Starts an adapter and scripted peers for one test, and ends them afterwards."""
     with own_world.PATCHES.lifted():
         shared = request.config.stash[SHARED]
@@ -73,7 +73,7 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.World]:
 
     checkers = CheckerWatch(started, to_session)
     request.node.stash[_OWN], request.node.stash[_CHECKERS] = started, checkers
-    yield own_world.World(started)
+    yield own_world.WorldFixture(started)
     with own_world.PATCHES.lifted():
         started.close()
         checkers.end_test()

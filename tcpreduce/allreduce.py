@@ -13,7 +13,7 @@ from select import POLLIN, POLLOUT
 from tcpreduce import sockets
 from tcpreduce.arithmetic import Adder
 from tcpreduce.arrays import has_wire_layout
-from tcpreduce.buffers import CHUNK, CHUNK_SIZE, Frame, Scratch
+from tcpreduce.buffers import CHUNK, CHUNK_SIZE, FrameBuffer, Scratch
 from tcpreduce.connection import FRAME_START, Connection, write_to_all
 from tcpreduce.deadline import TICK_MS, Deadline
 from tcpreduce.overlap import overlaps_partly
@@ -38,8 +38,8 @@ class Reducer(abc.ABC):
         self._peers = peers
         self._scratch = scratch
         self._spinner = spinner
-        self._inbox = Frame()
-        self._outbox = Frame()
+        self._inbox = FrameBuffer()
+        self._outbox = FrameBuffer()
 
     def reduce(self, source: Floats, deadline: Deadline, out: Floats | None = None) -> None:
         """Sum `source` in place, or into `out`, which a failure may leave half written."""

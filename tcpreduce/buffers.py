@@ -43,7 +43,7 @@ class Scratch:
         self._memory = np.empty(0, ELEMENT)
 
 
-class Frame:
+class FrameBuffer:
     """A header and up to a chunk of values, adjacent, so that one system call moves both."""
 
     def __init__(self) -> None:

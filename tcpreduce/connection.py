@@ -10,7 +10,7 @@ from select import POLLIN, POLLOUT
 import numpy as np
 
 from tcpreduce import sockets, waiting_read
-from tcpreduce.buffers import CHUNK, Frame
+from tcpreduce.buffers import CHUNK, FrameBuffer
 from tcpreduce.deadline import TICK_MS, Deadline
 from tcpreduce.errors import PeerClosedError
 from tcpreduce.sockets import MAX_TRANSFER, SEND_FLAGS
@@ -99,7 +99,7 @@ class Connection:
         self.read(header, deadline)
         return decode_word(header)
 
-    def read_whole(self, frame: Frame, spinner: Spinner | None, deadline: Deadline) -> None:
+    def read_whole(self, frame: FrameBuffer, spinner: Spinner | None, deadline: Deadline) -> None:
         """As `read_matching`, with a short cut for a frame that arrives soon and in one piece."""
         if spinner and spinner.spin(self.poll_readable):
             size = self.pull(frame.raw)

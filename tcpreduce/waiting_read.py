@@ -11,7 +11,7 @@ import socket
 import struct
 import sys
 
-from tcpreduce.buffers import Frame
+from tcpreduce.buffers import FrameBuffer
 from tcpreduce.deadline import TICK_MS
 
 _recv = ctypes.CDLL(None, use_errno=True).recv
@@ -27,7 +27,7 @@ def allow(sock: socket.socket) -> None:
             os.set_blocking(sock.fileno(), True)
 
 
-def read_into(sock: socket.socket, frame: Frame) -> int:
+def read_into(sock: socket.socket, frame: FrameBuffer) -> int:
     """Return the size read: 0 after a tick, after a signal, or at the end of the stream."""
     size: int = _recv(sock.fileno(), frame.c_address, frame.c_size, 0)
     if size >= 0:

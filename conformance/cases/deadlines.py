@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.violation import ViolationError
 from conformance.system.limits import HostLimitError
@@ -90,7 +90,7 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
 
 
 def replies_despite(
-    call: Call,
+    call: AdapterCall,
     nudges: Iterable[Callable[[], object]],
     gap: float,
     since: float | None = None,
@@ -118,7 +118,7 @@ def replies_despite(
     return True
 
 
-def replies_despite_one(call: Call, nudge: Callable[[], object], grace: float) -> bool:
+def replies_despite_one(call: AdapterCall, nudge: Callable[[], object], grace: float) -> bool:
     """The port must see the nudge before its deadline, and the suite a reply before the next."""
     loop, start = call.rank.loop, time.monotonic()
     nudge()
@@ -131,6 +131,6 @@ def replies_despite_one(call: Call, nudge: Callable[[], object], grace: float) -
     return True
 
 
-def _refuse_long_gap(call: Call, seconds: float) -> None:
+def _refuse_long_gap(call: AdapterCall, seconds: float) -> None:
     if seconds > _EARLIEST_TIMER * call.rank.deadline and not call.succeeds():
         raise _NudgedLateError(call.rank.deadline)

@@ -1,6 +1,6 @@
 """Keeping a port waiting for longer than the timers that people put in a transport."""
 
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.events import Held, Place
 from conformance.model.violation import Check
@@ -22,7 +22,7 @@ def hold(world: World, rank: Rank, place: Place) -> None:
     world.loop.await_idle()
 
 
-def outlasts_hold(world: World, call: Call, place: Place) -> bool:
+def outlasts_hold(world: World, call: AdapterCall, place: Place) -> bool:
     """For a call that cannot finish yet. False if it has ended at a deadline of the port's own."""
     call.expect_waiting(place.value)
     hold(world, call.rank, place)

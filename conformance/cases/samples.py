@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from conformance.harness.expect import expect_frame
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.model.violation import Check
 from conformance.network.peer import ScriptedPeer
@@ -77,7 +77,7 @@ def with_special_ends(values: Bits) -> Bits:
 
 def start_reading(
     scripted: ScriptedWorld, verb: str, length: int, index: int = -1
-) -> tuple[Call, Bits]:
+) -> tuple[AdapterCall, Bits]:
     """Leave a `recv` or an `allreduce` waiting for one peer. Return what that peer owes."""
     index %= len(scripted.peers)
     if verb == "recv":

@@ -14,7 +14,7 @@ from conformance.cases.deadlines import (
 )
 from conformance.cases.registry import holds, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
@@ -117,7 +117,7 @@ def test_a_peer_that_never_reads(world: World) -> None:
 def test_a_peer_that_reads_a_little_now_and_then(
     world: World, verb: str, milliseconds: int
 ) -> None:
-    def block_a_write(rank: Rank) -> tuple[Call, ScriptedPeer, float]:
+    def block_a_write(rank: Rank) -> tuple[AdapterCall, ScriptedPeer, float]:
         scripted = ScriptedWorld.join(world, rank=rank)
         reader, values = scripted.peers[0], scripted.fresh(MAX_ELEMENTS)
         reader.stop_reading()
@@ -222,7 +222,7 @@ def test_time_between_calls_does_not_count(world: World) -> None:
 
 
 def _expect_reply_despite(
-    call: Call,
+    call: AdapterCall,
     nudges: Sequence[Callable[[], object]],
     gap: float,
     since: float | None = None,
@@ -234,7 +234,7 @@ def _expect_reply_despite(
         call.fail(Check.DEADLINE, "hang", expected, seen)
 
 
-def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
+def _expect_one_deadline(call: AdapterCall, late_step: Callable[[], object]) -> None:
     loop, deadline = call.rank.loop, call.rank.deadline
     loop.await_idle(until=call.has_replied)
     loop.pause(_LATE_STEP * deadline, until=call.has_replied)
@@ -246,7 +246,7 @@ def _expect_one_deadline(call: Call, late_step: Callable[[], object]) -> None:
         call.fail(Check.DEADLINE if has_come else Check.REPLY, "hang", expected, seen)
 
 
-def _expect_timeout(call: Call, start: float, seconds: float) -> None:
+def _expect_timeout(call: AdapterCall, start: float, seconds: float) -> None:
     # The port's deadline begins only when it gets to the request.
     call.rank.loop.await_idle(until=call.has_replied)
     call.expect_error()

@@ -17,7 +17,7 @@ from conformance.harness.expect import (
     expect_silence,
     setup,
 )
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
@@ -173,7 +173,7 @@ def test_a_bad_rank_gets_no_answer(world: World) -> None:
 
 
 def _expect_at_most_the_start_of_a_result(
-    scripted: ScriptedWorld, reducing: Call, length: int
+    scripted: ScriptedWorld, reducing: AdapterCall, length: int
 ) -> None:
     with setup():
         reducing.expect_error()

@@ -27,7 +27,7 @@ _BRIEF_MILLISECONDS = 10
 
 
 @dataclass(frozen=True)
-class Watch:
+class GrowthCheck:
     unit: str
     # The first stretch, which follows a warm-up of the same length, and the longest.
     shortest: int
@@ -48,7 +48,7 @@ def test_short_rounds_leave_nothing(world: World) -> None:
 
     shortest, longest = (8_192, 32_768) if world.thorough else (512, 4_096)
     rates = dict.fromkeys(("descriptors", "threads"), 1 / 512)
-    _expect_steady(scripted.rank, step, Watch("rounds", shortest, longest, rates))
+    _expect_steady(scripted.rank, step, GrowthCheck("rounds", shortest, longest, rates))
 
 
 @rule("growth.over-calls", BOTH, "memory")
@@ -64,7 +64,9 @@ def test_long_frames_leave_nothing(world: World) -> None:
         scripted.forget_calls()
 
     shortest = 1_024 if world.thorough else 32
-    _expect_steady(scripted.rank, step, Watch("sets of calls", shortest, 2_048, {"memory": 2_048}))
+    _expect_steady(
+        scripted.rank, step, GrowthCheck("sets of calls", shortest, 2_048, {"memory": 2_048})
+    )
 
 
 def _used(world: World) -> None:
@@ -142,10 +144,10 @@ def _expect_steady_over_lives(
     world.finish()
     rates = {"descriptors": 0.25, "threads": 0.25, **more_rates}
     longest = 1_024 if more_rates else 256
-    _expect_steady(rank, step, Watch("joins", 64 if world.thorough else 8, longest, rates))
+    _expect_steady(rank, step, GrowthCheck("joins", 64 if world.thorough else 8, longest, rates))
 
 
-def _expect_steady(rank: Rank, step: Callable[[int], None], watch: Watch) -> None:
+def _expect_steady(rank: Rank, step: Callable[[int], None], watch: GrowthCheck) -> None:
     def holdings_after(first: int, last: int) -> dict[str, int]:
         with setup():
             for number in range(first, last):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import ENDINGS, STRAYS, Ending
 from conformance.harness.expect import expect_announcement, expect_end, setup
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import COORDINATOR, WORKER
@@ -220,7 +220,7 @@ def test_duplicates_that_come_in_pieces(world: World, cuts: tuple[int, int]) -> 
 
 
 def _expect_one_counted(
-    world: World, joining: Call, rank: int, first: ScriptedPeer, second: ScriptedPeer
+    world: World, joining: AdapterCall, rank: int, first: ScriptedPeer, second: ScriptedPeer
 ) -> None:
     second.settle()
     world.loop.await_idle(0.02, until=joining.has_replied)
@@ -343,7 +343,7 @@ def test_a_failed_join_hangs_up_on_everyone(world: World, offence: int) -> None:
         expect_end(peer)
 
 
-def _joining_with_a_stray(world: World, size: int = 2) -> tuple[Call, ScriptedPeer]:
+def _joining_with_a_stray(world: World, size: int = 2) -> tuple[AdapterCall, ScriptedPeer]:
     joining = world.start_coordinator(size)
     stray = world.connect("scripted stray")
     joining.expect_waiting("for a rank")
@@ -351,7 +351,10 @@ def _joining_with_a_stray(world: World, size: int = 2) -> tuple[Call, ScriptedPe
 
 
 def _expect_no_slot_taken(
-    world: World, joining: Call, stray: ScriptedPeer, earlier: Sequence[ScriptedPeer | None] = ()
+    world: World,
+    joining: AdapterCall,
+    stray: ScriptedPeer,
+    earlier: Sequence[ScriptedPeer | None] = (),
 ) -> None:
     """The join fails, or goes on and gives the last slot to a real worker."""
     stray.settle()

@@ -7,7 +7,7 @@ from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import start_reading
 from conformance.harness.expect import setup
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
@@ -121,7 +121,7 @@ def test_a_failed_round_names_the_worker(world: World, cause: str) -> None:
 
 @rule("message.names-the-rank", COORDINATOR, "stalled-worker")
 def test_a_timeout_names_the_silent_worker(world: World) -> None:
-    def all_but_one_frame(rank: Rank) -> Call:
+    def all_but_one_frame(rank: Rank) -> AdapterCall:
         scripted = ScriptedWorld.join(world, 9, rank=rank)
         for index, peer in enumerate(scripted.peers):
             if index != 5:
@@ -136,7 +136,7 @@ def test_a_timeout_names_the_silent_worker(world: World) -> None:
 
 @rule("message.names-the-rank", COORDINATOR, "missing-worker")
 def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
-    def all_but_one_worker(rank: Rank) -> Call:
+    def all_but_one_worker(rank: Rank) -> AdapterCall:
         joining = world.start_coordinator(9, rank)
         for number in (1, 2, 3, 4, 5, 7, 8):
             world.scripted_worker(number).settle(0.005)
@@ -146,14 +146,16 @@ def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
     _expect_timeout_to_name(world, all_but_one_worker, 6)
 
 
-def _expect_wording(call: Call, wording: str) -> None:
+def _expect_wording(call: AdapterCall, wording: str) -> None:
     with setup():
         message = call.expect_error()
     if wording.rstrip() not in message:
         call.fail(Check.WORDING, "wrong", f"a message with `{wording}`", f"it is `{message[:300]}`")
 
 
-def _expect_timeout_to_name(world: World, set_up: Callable[[Rank], Call], number: int) -> None:
+def _expect_timeout_to_name(
+    world: World, set_up: Callable[[Rank], AdapterCall], number: int
+) -> None:
     try:
         _expect_rank_named(under_a_deadline(world, set_up)[0], number)
     except ViolationError as error:
@@ -163,7 +165,7 @@ def _expect_timeout_to_name(world: World, set_up: Callable[[Rank], Call], number
         _expect_rank_named(under_a_deadline(world, set_up, _AMPLE_MILLISECONDS)[0], number)
 
 
-def _expect_rank_named(call: Call, number: int) -> None:
+def _expect_rank_named(call: AdapterCall, number: int) -> None:
     with setup():
         message = call.expect_error()
     if not re.search(rf"(?<![\d.]){number}(?!\.?\d)", message):

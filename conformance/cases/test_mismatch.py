@@ -4,7 +4,7 @@ from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import FAR_WORKERS, start_reading
 from conformance.harness.expect import expect_no_whole_frame, setup
 from conformance.harness.process_world import ProcessWorld
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
@@ -134,7 +134,7 @@ def _expect_mismatch(scripted: ScriptedWorld, own: int, other: int, index: int =
     reducing.expect_error()
 
 
-def _expect_error_or(reducing: Call, right: Bits) -> None:
+def _expect_error_or(reducing: AdapterCall, right: Bits) -> None:
     if reducing.succeeds() and not same(right, reducing.values()):
         expected = f"an error or {show(right)} from the round after a mismatch"
         seen = f"{reducing.rank.name} returned {show(reducing.values())} with no error"

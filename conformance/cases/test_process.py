@@ -7,7 +7,7 @@ from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import start_reading
 from conformance.harness.expect import expect_frame, setup
 from conformance.harness.process_world import ProcessWorld
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
@@ -104,7 +104,7 @@ def _spawn(world: World, has_deadline: bool) -> Rank:
     return rank
 
 
-def _interrupt(call: Call, why: str) -> None:
+def _interrupt(call: AdapterCall, why: str) -> None:
     call.expect_waiting(why)
     call.rank.stop_and_continue()
     call.expect_waiting(why)

@@ -9,7 +9,7 @@ from conformance.harness.expect import (
     expect_frame,
     setup,
 )
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
@@ -237,7 +237,7 @@ def test_a_send_between_two_frames_of_one_write(world: World) -> None:
         scripted.check_send(scripted.fresh(5))
 
 
-def _start(scripted: ScriptedWorld, verb: str, length: int) -> tuple[Call, Bits, Bits]:
+def _start(scripted: ScriptedWorld, verb: str, length: int) -> tuple[AdapterCall, Bits, Bits]:
     """A call that waits for the last peer, the values that it owes, and the call's result."""
     last = len(scripted.peers) - 1
     if verb == "recv":

@@ -11,7 +11,7 @@ from conformance.harness.expect import (
     expect_silence,
     setup,
 )
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
@@ -271,7 +271,7 @@ def _expect_clean_stream_after_failed_send(scripted: ScriptedWorld, frames: list
     expect_frame(reader, later)
 
 
-def _expect_patience(world: World, call: Call, place: Place) -> None:
+def _expect_patience(world: World, call: AdapterCall, place: Place) -> None:
     world.loop.pause(_DEFAULT_DEADLINE_SECONDS, until=call.has_replied)
     # A slow machine can only make the error seem later.
     took = time.monotonic() - call.request.time

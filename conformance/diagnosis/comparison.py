@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance.diagnosis.evidence import Evidence, array_of
-from conformance.model.events import Read, Settled
+from conformance.model.events import BytesRead, Settled
 from conformance.model.violation import Arrays
 from conformance.spec.arrays import INFINITY, MAGNITUDE, SMALLEST_NORMAL, Bits, differences, floats
 from conformance.spec.decoder import Frame
@@ -37,7 +37,7 @@ class Comparison:
         earlier = [it.start for it in map(array_of, e.calls[:-1]) if it]
         earlier += [it.values for _, due in e.history[:-1] for it in due.values() if it]
         start = e.calls[-1].time if e.calls else 0
-        frames = [it for it in e.all(Read) if it.meaning is None and it.time < start]
+        frames = [it for it in e.all(BytesRead) if it.meaning is None and it.time < start]
         earlier += [Frame(it.data).values for it in frames]
         later = [
             it.values

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from conformance.diagnosis.experiments import Experiments
 from conformance.diagnosis.sketch import PlainCall, Sketch
-from conformance.diagnosis.traffic import Sent, Traffic
+from conformance.diagnosis.traffic import SentMessage, Traffic
 from conformance.model.case import BOTH
 from conformance.model.events import Connected, Elided, Event, Excerpt, Held, Reply, Request
 from conformance.model.violation import Check, Violation
@@ -143,7 +143,7 @@ class Evidence:
         return array_of(self.calls[-1]) if self.calls else None
 
     @cached_property
-    def history(self) -> list[tuple[PlainCall, dict[int, Sent | None]]]:
+    def history(self) -> list[tuple[PlainCall, dict[int, SentMessage | None]]]:
         """Each call on a real peer, with the frame that each peer owes it, if that is written."""
         unread = {index: iter(peer.frames) for index, peer in self.peers.items()}
         history = []
@@ -159,7 +159,7 @@ class Evidence:
         return history
 
     @property
-    def due(self) -> dict[int, Sent | None]:
+    def due(self) -> dict[int, SentMessage | None]:
         """What each peer owes the last call."""
         is_on_a_peer = self.history and not self.names_no_peer(self.calls[-1])
         return self.history[-1][1] if is_on_a_peer else {}

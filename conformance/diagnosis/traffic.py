@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from conformance.model.events import Ended, Event, Reply, Wrote
+from conformance.model.events import BytesWritten, Ended, Event, Reply
 from conformance.spec.arrays import Bits, patterns
 from conformance.spec.decoder import Decoder, Frame
 
 
 @dataclass(eq=False)
-class Sent:
+class SentMessage:
     """An announcement or a frame, which may be incomplete."""
 
     time: float
@@ -25,7 +25,7 @@ class Sent:
 class Traffic:
     def __init__(self, lane: str, events: Iterable[Event], *, from_worker: bool) -> None:
         self.lane = lane
-        self.messages: list[Sent] = []
+        self.messages: list[SentMessage] = []
         self.ending: Ended | None = None
         self._from_worker = from_worker
         self._decoder = Decoder(from_worker=from_worker)
@@ -33,7 +33,7 @@ class Traffic:
         for event in events:
             if isinstance(event, Reply):
                 self._is_unanswered = False
-            elif event.lane == lane and isinstance(event, Wrote):
+            elif event.lane == lane and isinstance(event, BytesWritten):
                 self._add(event)
             elif event.lane == lane and isinstance(event, Ended):
                 self.ending = self.ending or event
@@ -44,14 +44,14 @@ class Traffic:
         return self.messages[0].header if self._from_worker and self.messages else None
 
     @property
-    def frames(self) -> list[Sent]:
+    def frames(self) -> list[SentMessage]:
         return self.messages[self._from_worker :]
 
     @property
     def hung_up(self) -> bool:
         return self.ending is not None and self.ending.how != "by the other side"
 
-    def _add(self, wrote: Wrote) -> None:
+    def _add(self, wrote: BytesWritten) -> None:
         decoder = self._decoder
         if decoder.pending:
             self.messages[-1].cuts += (len(decoder.pending),)
@@ -59,7 +59,7 @@ class Traffic:
         decoder.feed(wrote.data.ljust(wrote.size, b"\0"))
         while decoder.pending:
             if not self.messages or self.messages[-1].is_complete:
-                self.messages.append(Sent(wrote.time, self._is_unanswered))
+                self.messages.append(SentMessage(wrote.time, self._is_unanswered))
             sent, message = self.messages[-1], decoder.peek()
             sent.header, sent.size, self._is_unanswered = decoder.header, len(decoder.pending), True
             if message is None:

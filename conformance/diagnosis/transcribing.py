@@ -109,7 +109,7 @@ class _Transcriber:
                 yield self._call(event)
             case events.Connected() if not self._port:
                 yield steps.Join(peer, self._announces.get(event.lane), up_to=0)
-            case events.Wrote():
+            case events.BytesWritten():
                 yield next(self._writes[event.lane], steps.Wait())
             case events.Stalled():
                 yield steps.Read(peer, "stops reading" if event.is_stalled else "reads again")
@@ -134,7 +134,7 @@ class _Transcriber:
 
     def _writes_of(self, lane: str) -> Iterator[Step]:
         """A step for each write. A frame's length may show only in a later write."""
-        pieces = [event for event in self._e.all(events.Wrote) if event.lane == lane]
+        pieces = [event for event in self._e.all(events.BytesWritten) if event.lane == lane]
         # An event has only the start of a long write. These bytes read as no possible count.
         data = b"".join(piece.data.ljust(piece.size, b"\x3f") for piece in pieces)
         start, end, written = 0, 0 if self._port else 4, 0

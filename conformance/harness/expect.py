@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from conformance.harness.rank import Call
-from conformance.model.events import KEPT_BYTES, Read, WrongByte
+from conformance.harness.rank import AdapterCall
+from conformance.model.events import KEPT_BYTES, BytesRead, WrongByte
 from conformance.model.violation import Arrays, Check, Kind, ViolationError, fail
 from conformance.network.peer import ScriptedPeer
 from conformance.network.receiver import Receiver
@@ -49,7 +49,7 @@ def expect_frame(
     peer: Receiver,
     values: Bits,
     *,
-    during: Call | None = None,
+    during: AdapterCall | None = None,
     any_nan: bool = False,
     addends: Sequence[Bits] = (),
     has_waited: bool = False,
@@ -133,7 +133,11 @@ def expect_release(writer: ScriptedPeer) -> None:
 
 
 def _expect_message(
-    peer: Receiver, header: int, values: Bits | None, during: Call | None, has_waited: bool = False
+    peer: Receiver,
+    header: int,
+    values: Bits | None,
+    during: AdapterCall | None,
+    has_waited: bool = False,
 ) -> Message:
     """Wait for a frame with this count or, with no values, an announcement of this rank."""
     start = u32(header)
@@ -159,7 +163,7 @@ def _expect_message(
     if during is not None and in_time:
         during.expect_ok()
     if received := bytes(peer.inbox[:_WINDOW_BYTES]):
-        peer.recorder.add(Read(peer.name, received, len(peer.inbox), "and no more"))
+        peer.recorder.add(BytesRead(peer.name, received, len(peer.inbox), "and no more"))
     then = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
     expected, seen = f"{size} bytes ({meaning}) at {peer.name}", f"it got {len(peer.inbox)}"
     kind: Kind = "wrong" if in_time else "hang"
@@ -167,7 +171,7 @@ def _expect_message(
 
 
 def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
-    peer.recorder.add(Read(peer.name, message.raw[:KEPT_BYTES], len(message.raw), meaning))
+    peer.recorder.add(BytesRead(peer.name, message.raw[:KEPT_BYTES], len(message.raw), meaning))
     peer.decoder.advance(message)
 
 

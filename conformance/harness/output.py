@@ -29,7 +29,7 @@ class ReplyLine:
         return Reply(lane, verb, self.status, self.rest[:KEPT_REPLY_BYTES], len(self.rest))
 
 
-class Output:
+class AdapterOutput:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.replies: deque[ReplyLine] = deque()

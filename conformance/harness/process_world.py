@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from conformance.harness.expect import setup
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Arrays, Check, ViolationError
@@ -43,7 +43,7 @@ class ProcessWorld:
         joining.expect_ok()
         return self
 
-    def join_worker(self, joining: Call, rank: Rank, number: int, size: int) -> Call:
+    def join_worker(self, joining: AdapterCall, rank: Rank, number: int, size: int) -> AdapterCall:
         """Ask a worker to join, again and again while the coordinator may not be listening yet."""
         loop, port = self.world.loop, self.world.port
         if sock_diag.can_see_listeners():
@@ -62,7 +62,7 @@ class ProcessWorld:
     def check_round(self, length: int) -> None:
         self.check_allreduce([self.fresh(length) for _ in self.ranks])
 
-    def start_allreduce(self, inputs: Sequence[Bits]) -> list[Call]:
+    def start_allreduce(self, inputs: Sequence[Bits]) -> list[AdapterCall]:
         self.world.loop.allow_for(sum(map(len, inputs)))
         return [rank.allreduce(values) for rank, values in zip(self.ranks, inputs, strict=True)]
 
@@ -100,10 +100,10 @@ class ProcessWorld:
             call.expect_error()
             call.rank.expect_buffer_unchanged(values)
 
-    def expect_all_ok(self, calls: Sequence[Call], factor: float = 1) -> None:
+    def expect_all_ok(self, calls: Sequence[AdapterCall], factor: float = 1) -> None:
         """Report an error as soon as it comes, and not the hang that it causes in another rank."""
 
-        def refused() -> list[Call]:
+        def refused() -> list[AdapterCall]:
             return [call for call in calls if call.reply and call.reply.status != "ok"]
 
         if not self.world.loop.wait(lambda: refused() or all(c.reply for c in calls), factor):

@@ -1,11 +1,11 @@
-"""One adapter process as a case sees it: requests go in, and each gives a `Call`."""
+"""One adapter process as a case sees it: requests go in, and each gives a `AdapterCall`."""
 
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
+from conformance.harness.output import LONGEST_REPLY, AdapterOutput, ReplyLine
 from conformance.model.events import Excerpt, Exited, Interrupted, Recorder, Request, WrongElement
 from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
 from conformance.spec.arrays import (
@@ -41,8 +41,8 @@ class Rank:
         self.loop = loop
         self.recorder = recorder
         process.log.restart((lambda line: on_log(process.lane, line)) if on_log else None)
-        self.output = Output(process.log)
-        self.pending: Call | None = None
+        self.output = AdapterOutput(process.log)
+        self.pending: AdapterCall | None = None
         self.is_attached = True
         # In seconds, once a case has set one.
         self.deadline = 0.0
@@ -70,7 +70,7 @@ class Rank:
         has_input = process.input in process.pipes
         return bool(process.activity.members) and has_input and not (is_over or is_garbled)
 
-    def request(self, verb: str, *arguments: int | str | Bits) -> "Call":
+    def request(self, verb: str, *arguments: int | str | Bits) -> "AdapterCall":
         assert self.pending is None, "one request at a time"
         # An adapter that dies as it starts is reported by the wait for its greeting.
         if verb != "hello" and self.is_attached:
@@ -88,7 +88,7 @@ class Rank:
                 words += [b" ", to_word(argument)]
                 recorded.append(Excerpt.of(argument))
         request = self._last_request = Request(self.name, verb, tuple(recorded))
-        call = self.pending = Call(self, request)
+        call = self.pending = AdapterCall(self, request)
         if verb != "hello":
             self.recorder.add(request)
         self.output.await_reply()
@@ -98,16 +98,16 @@ class Rank:
         self._write()
         return call
 
-    def hello(self) -> "Call":
+    def hello(self) -> "AdapterCall":
         return self.request("hello", PROTOCOL_VERSION)
 
-    def send(self, peer: int, values: Bits) -> "Call":
+    def send(self, peer: int, values: Bits) -> "AdapterCall":
         return self.request("send", peer, values)
 
-    def recv(self, peer: int) -> "Call":
+    def recv(self, peer: int) -> "AdapterCall":
         return self.request("recv", peer)
 
-    def allreduce(self, values: Bits) -> "Call":
+    def allreduce(self, values: Bits) -> "AdapterCall":
         return self.request("allreduce", values)
 
     def offer_deadline(self, milliseconds: int) -> bool:
@@ -117,7 +117,7 @@ class Rank:
             raise ViolationError(setting.hang())
         return setting.reply is not None and setting.reply.status == "ok"
 
-    def close(self) -> "Call":
+    def close(self) -> "AdapterCall":
         return self.request("close")
 
     def expect_buffer_unchanged(self, values: Bits) -> None:
@@ -236,7 +236,7 @@ def _spends_process(verb: str, reply: ReplyLine) -> bool:
 
 
 @dataclass
-class Call:
+class AdapterCall:
     """A request, and its reply once that has come. A crash or a hang is never a reply."""
 
     rank: Rank

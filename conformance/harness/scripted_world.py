@@ -12,7 +12,7 @@ from conformance.harness.expect import (
     expect_silence,
     setup,
 )
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.violation import Arrays
 from conformance.network.peer import ScriptedPeer
@@ -114,7 +114,7 @@ class ScriptedWorld:
         """Begin a round, up to the point where the implementation waits for its peers."""
         return self.follow(self.rank.request(verb, inputs[0]), inputs)
 
-    def follow(self, call: Call, inputs: Sequence[Bits]) -> "Reduction":
+    def follow(self, call: AdapterCall, inputs: Sequence[Bits]) -> "Reduction":
         """As `start_allreduce`, for a call that is already made."""
         if not self.is_coordinator:
             expect_frame(self.peers[0], inputs[0], during=call, any_nan=True)
@@ -153,7 +153,7 @@ class Reduction:
     """A round in progress."""
 
     scripted: ScriptedWorld
-    call: Call
+    call: AdapterCall
     inputs: Sequence[Bits]
     total: Bits
     due: Sequence[Bits]

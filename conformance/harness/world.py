@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Self
 from weakref import WeakSet
 
-from conformance.harness.rank import START_FACTOR, Call, Rank
+from conformance.harness.rank import START_FACTOR, AdapterCall, Rank
 from conformance.harness.winding_down import wind_down
 from conformance.model.ending import ProcessEnding
 from conformance.model.events import Connected, Recorder, Reused
@@ -66,7 +66,7 @@ class World:
         self._peers: list[ScriptedPeer] = []
         self._unclaimed: list[ScriptedPeer] = []
         self._listener: Listener | None = None
-        self._joining: Call | None = None
+        self._joining: AdapterCall | None = None
         self._seeds = itertools.count(1)
 
     def __enter__(self) -> Self:
@@ -139,14 +139,14 @@ class World:
         self._retired.append(rank.process)
         self.pool.retire(rank.process, within=self.loop.timeout * self.loop.wait_scale / 2)
 
-    def start_coordinator(self, world_size: int, rank: Rank | None = None) -> Call:
+    def start_coordinator(self, world_size: int, rank: Rank | None = None) -> AdapterCall:
         if world_size <= MAX_WORLD_SIZE:
             require_descriptors(world_size)
         rank = rank or self.spawn("rank 0")
         self._joining = rank.request("coordinator", self.address, world_size)
         return self._joining
 
-    def start_worker(self, number: int, world_size: int, rank: Rank | None = None) -> Call:
+    def start_worker(self, number: int, world_size: int, rank: Rank | None = None) -> AdapterCall:
         rank = rank or self.spawn(f"rank {number}")
         return rank.request("worker", self.address, number, world_size)
 

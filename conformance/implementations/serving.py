@@ -24,7 +24,7 @@ class UnsupportedError(Exception):
     """The implementation lacks what a request needs."""
 
 
-class Transport(Protocol):
+class ServedTransport(Protocol):
     @property
     def rank(self) -> int: ...
     @property
@@ -41,16 +41,18 @@ class Library(Protocol):
     name: str
     error: type[Exception]
 
-    def coordinator(self, address: str, size: int, timeout: float | None) -> Transport: ...
-    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> Transport: ...
-    def pair(self) -> tuple[Transport, Transport]: ...
-    def aggregate(self, transport: Transport, data: Floats) -> None: ...
+    def coordinator(self, address: str, size: int, timeout: float | None) -> ServedTransport: ...
+    def worker(
+        self, address: str, rank: int, size: int, timeout: float | None
+    ) -> ServedTransport: ...
+    def pair(self) -> tuple[ServedTransport, ServedTransport]: ...
+    def aggregate(self, transport: ServedTransport, data: Floats) -> None: ...
 
 
 class Server:
     """Each `on_` method serves the request of that name, and returns the reply's words."""
 
-    transport: Transport
+    transport: ServedTransport
 
     def __init__(self, library: Library) -> None:
         self.library = library

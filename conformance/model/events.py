@@ -108,11 +108,11 @@ class Bytes(Event):
     meaning: str | None
 
 
-class Wrote(Bytes):
+class BytesWritten(Bytes):
     pass
 
 
-class Read(Bytes):
+class BytesRead(Bytes):
     pass
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from conformance.model.events import KEPT_BYTES, Ended, Recorder, Settled, Stalled, Wrote
+from conformance.model.events import KEPT_BYTES, BytesWritten, Ended, Recorder, Settled, Stalled
 from conformance.model.violation import Check, fail
 from conformance.network.receiver import Receiver
 from conformance.spec.arrays import Bits
@@ -49,7 +49,7 @@ class ScriptedPeer(Receiver):
 
     def write(self, data: bytes, meaning: str | None = "") -> None:
         if data and not self.ended:
-            self.recorder.add(Wrote(self.name, data[:KEPT_BYTES], len(data), meaning))
+            self.recorder.add(BytesWritten(self.name, data[:KEPT_BYTES], len(data), meaning))
             self.loop.allow_for(len(data) // 4)
             self._written += len(data)
             self._outbox.append(memoryview(data))

@@ -33,7 +33,7 @@ def entry(event: events.Event) -> Entry:
         case events.Reply():
             return Entry("replies", str(event))
         case events.Bytes():
-            action = "writes" if isinstance(event, events.Wrote) else "reads"
+            action = "writes" if isinstance(event, events.BytesWritten) else "reads"
             return Entry(action, f"{_hex(event.data, event.size)}  {_meaning(event)}".rstrip())
         case events.WrongByte():
             lead, within = "... " if event.start else "", event.offset - event.start

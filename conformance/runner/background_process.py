@@ -8,9 +8,9 @@ from itertools import filterfalse
 from conformance.cases.registry import is_hold
 from conformance.config.settings import Settings
 from conformance.model.case import Case
-from conformance.runner.helper import Starter
+from conformance.runner.helper import ParentProcess
 from conformance.runner.judge import Judge
-from conformance.runner.overlap import Overlap, Turn
+from conformance.runner.overlap import Overlap, RunningSlot
 from conformance.runner.planning import cases_of
 from conformance.runner.trial import Trial, try_case
 from conformance.runner.worlds import world_for
@@ -24,13 +24,13 @@ from conformance.system.spares import Spares
 def main() -> None:
     """Read the orders, and write a line with each case's trial and each bad ending."""
     share_freed_memory()
-    starter = Starter()
+    starter = ParentProcess()
     settings, workers = starter.orders
     _Background(Settings.from_json(settings), max(workers, 1), starter).run()
 
 
 class _Background:
-    def __init__(self, settings: Settings, workers: int, starter: Starter) -> None:
+    def __init__(self, settings: Settings, workers: int, starter: ParentProcess) -> None:
         self._starter = starter
         self._settings = settings
         self._workers = workers
@@ -55,7 +55,7 @@ class _Background:
         self._judges_spares.close()
         await_exits()
 
-    def _run(self, case: Case, turn: Turn) -> None:
+    def _run(self, case: Case, turn: RunningSlot) -> None:
         # A hold is about time, so its process must be of a known age.
         spares = None if is_hold(case) else self._spares
         with world_for(case, self._settings, spares, self._starter.tell) as world:

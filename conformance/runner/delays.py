@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 from conformance.model.ending import ProcessEnding
@@ -58,7 +58,7 @@ def _notable(delays: Delays, least: float) -> Delays:
 
 
 def _make_plain_calls(world: World, sleeps: Delays, computes: Delays) -> None:
-    def time_call(call: Call, deliver: Callable[[], object] = lambda: None) -> None:
+    def time_call(call: AdapterCall, deliver: Callable[[], object] = lambda: None) -> None:
         for delays, seconds in zip((sleeps, computes), _delay_of(call, deliver), strict=True):
             delays[call.verb] = max(delays.get(call.verb, 0), seconds)
 
@@ -86,7 +86,7 @@ def _make_plain_calls(world: World, sleeps: Delays, computes: Delays) -> None:
     world.pool.release(rank.process)
 
 
-def _delay_of(call: Call, deliver: Callable[[], object]) -> tuple[float, float]:
+def _delay_of(call: AdapterCall, deliver: Callable[[], object]) -> tuple[float, float]:
     """The times that the adapter sleeps and computes, which a busy machine does not lengthen."""
     loop, activity = call.rank.loop, call.rank.process.activity
     before = activity.processor_seconds()

@@ -61,7 +61,7 @@ class Helper:
         self._on_exit(self._process.wait())
 
 
-class Starter:
+class ParentProcess:
     """The process that has started this helper."""
 
     def __init__(self) -> None:

@@ -27,19 +27,19 @@ class _Cancelled(BaseException):
 class Overlap:
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
-        self._running: set[Turn] = set()
-        self._busy: set[Turn] = set()
+        self._running: set[RunningSlot] = set()
+        self._busy: set[RunningSlot] = set()
         self._changed = threading.Condition()
         self._is_cancelled = False
 
-    def start(self, job: Callable[["Turn"], None], most_busy: int, connections: int) -> None:
+    def start(self, job: Callable[["RunningSlot"], None], most_busy: int, connections: int) -> None:
         """Wait until there is room. A busy case may still make this many connections."""
         with self._changed:
             while self._running and not self._has_room(most_busy, connections):
                 self._changed.wait(_CROWDED_SECONDS)
             if self._is_cancelled:
                 return
-            turn = Turn(self)
+            turn = RunningSlot(self)
             self._running.add(turn)
             self._busy.add(turn)
         self._threads.append(threading.Thread(target=self._run, args=[job, turn]))
@@ -56,7 +56,7 @@ class Overlap:
         if self._is_cancelled:
             raise _Cancelled
 
-    def release(self, turn: "Turn") -> None:
+    def release(self, turn: "RunningSlot") -> None:
         with self._changed:
             self._busy.discard(turn)
             self._changed.notify()
@@ -68,7 +68,7 @@ class Overlap:
             and has_room_for_another_world(connections * (len(self._busy) + 1))
         )
 
-    def _run(self, job: Callable[["Turn"], None], turn: "Turn") -> None:
+    def _run(self, job: Callable[["RunningSlot"], None], turn: "RunningSlot") -> None:
         try:
             with suppress(_Cancelled):
                 job(turn)
@@ -78,7 +78,7 @@ class Overlap:
                 self.release(turn)
 
 
-class Turn:
+class RunningSlot:
     """One case's place among those that run."""
 
     def __init__(self, overlap: Overlap) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from conformance.diagnosis.causes.adapter import ADAPTER
-from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, Call, Rank
+from conformance.harness.rank import PROTOCOL_VERSION, START_FACTOR, AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
@@ -63,7 +63,7 @@ def _launch(world: World) -> Rank:
         raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
 
 
-def _hear_out(world: World, greeting: Call) -> str:
+def _hear_out(world: World, greeting: AdapterCall) -> str:
     if not world.loop.pause(_HEAD_START_SECONDS, until=greeting.has_replied):
         _wait_beside_a_twin(world, greeting)
     reply = greeting.wait()
@@ -90,7 +90,7 @@ def _hear_out(world: World, greeting: Call) -> str:
     return match[2] or ""
 
 
-def _wait_beside_a_twin(world: World, greeting: Call) -> None:
+def _wait_beside_a_twin(world: World, greeting: AdapterCall) -> None:
     """Tell a slow start from a reply that will never come.
 
     The twin's input ends after `hello`. Once it has exited, starting takes no longer than that,
@@ -124,7 +124,11 @@ def _wait_beside_a_twin(world: World, greeting: Call) -> None:
 
 
 def _failure(
-    implementation: Implementation, greeting: Call, cause: str, hint: str, other_log: str = ""
+    implementation: Implementation,
+    greeting: AdapterCall,
+    cause: str,
+    hint: str,
+    other_log: str = "",
 ) -> NoVerdictError:
     greeting.rank.drain()
     log = greeting.rank.process.log.excerpt() or other_log

@@ -42,7 +42,7 @@ from conformance.scenario.steps import (
     send,
     writes,
 )
-from conformance.scenario.streams import Stream
+from conformance.scenario.streams import ModelStream
 
 Item = TypeVar("Item")
 # Of a peer, the values, and whether the peers' frames come before the call.
@@ -319,7 +319,7 @@ class Author:
     def peers(self) -> range:
         return self._model.peers_of(self._port)
 
-    def _inward(self, peer: int) -> Stream:
+    def _inward(self, peer: int) -> ModelStream:
         return self._model.streams[peer, self._port]
 
     def _group(self) -> Sequence[int]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from conformance.harness.rank import Call, Rank
+from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
 from conformance.model.violation import Arrays, Check, Violation, ViolationError
 from conformance.scenario import verdicts
 from conformance.scenario.history import Failure, History
 from conformance.scenario.links import Links
 from conformance.scenario.model import Model
-from conformance.scenario.streams import PendingCall, Stream
+from conformance.scenario.streams import ModelStream, PendingCall
 from conformance.scenario.wire import Wire
 from conformance.spec.arrays import same
 from conformance.spec.rules import RULES
@@ -24,7 +24,7 @@ GRACE_SECONDS = 0.1
 
 
 @dataclass
-class Stage:
+class SharedState:
     """What the ranks of one world share."""
 
     world: World
@@ -41,17 +41,17 @@ class Stage:
 
 
 class Caller:
-    def __init__(self, stage: Stage, number: int, rank: Rank) -> None:
+    def __init__(self, stage: SharedState, number: int, rank: Rank) -> None:
         self.rank = rank
         self.queue: deque[PendingCall] = deque()
         # The request that is out or was last, and what the model knows of it.
-        self.call: Call | None = None
+        self.call: AdapterCall | None = None
         self.pending: PendingCall | None = None
         self.has_failed = self._is_done = False
         self.address = stage.world.address
         self._stage, self._model, self._number = stage, stage.model, number
         # The streams on which a call failed that need not have. It may have taken a frame or not.
-        self._out_of_step: set[Stream] = set()
+        self._out_of_step: set[ModelStream] = set()
         self._is_ready: Condition = self.queue.__len__
         self._work = self._make_calls()
 
@@ -127,7 +127,7 @@ class Caller:
             asking.compare(unchanged, any_nan=False, check=Check.UNCHANGED_BUFFER)
             stage.tally["buffers"] += 1
 
-    def _request(self, pending: PendingCall) -> Call:
+    def _request(self, pending: PendingCall) -> AdapterCall:
         world, size = self._stage.world, self._model.world.size
         own = [pending.own.bits] if pending.own else []
         match pending.verb:
@@ -151,7 +151,7 @@ class Caller:
         self.call, self.pending = call, pending
         return call
 
-    def _judge_success(self, pending: PendingCall, call: Call) -> None:
+    def _judge_success(self, pending: PendingCall, call: AdapterCall) -> None:
         stage, is_scripted = self._stage, self._model.is_scripted
         if pending.must_fail:
             call.fail(Check.ERROR, "wrong", f"`{call.verb}` to fail")
@@ -169,7 +169,7 @@ class Caller:
                 stage.tally["sums"] += 1
                 stage.tally[f"sums of {self.rank.process.implementation.name}"] += 1
 
-    def _judge_sum(self, pending: PendingCall, call: Call) -> None:
+    def _judge_sum(self, pending: PendingCall, call: AdapterCall) -> None:
         assert pending.own is not None
         expected, seen = (pending.total or pending.reads[0]).bits, call.values()
         if same(expected, seen):
@@ -186,7 +186,7 @@ class Caller:
             arrays = Arrays(expected, seen, own=pending.own.bits)
         call.compare(arrays, any_nan=True)
 
-    def _judge_error(self, pending: PendingCall, call: Call, stuck_before: float) -> None:
+    def _judge_error(self, pending: PendingCall, call: AdapterCall, stuck_before: float) -> None:
         stage = self._stage
         stage.tally["errors"] += 1
         if pending.has_bad_index:
@@ -209,7 +209,7 @@ class Caller:
                 wire.release()
 
     def _note_failure(
-        self, pending: PendingCall, call: Call, seen: str, stuck_before: float
+        self, pending: PendingCall, call: AdapterCall, seen: str, stuck_before: float
     ) -> None:
         stage, model, violation = self._stage, self._model, None
         start, end = call.request.time, time.monotonic()

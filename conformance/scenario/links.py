@@ -20,7 +20,7 @@ from conformance.network.timers import Timers
 from conformance.scenario.history import History
 from conformance.scenario.printing import line_of
 from conformance.scenario.steps import Fault
-from conformance.scenario.streams import Message
+from conformance.scenario.streams import ModelMessage
 
 # A fault that paces bytes does so for this many pieces.
 PIECES = 8
@@ -57,11 +57,11 @@ class Links:
         self.relays[worker] = Relay(self._world.loop, self.timers, to_coordinator)
         return self.relays[worker]
 
-    def has_delivered(self, message: Message) -> bool:
+    def has_delivered(self, message: ModelMessage) -> bool:
         flow = self._flow(message.stream.sender, message.stream.receiver)
         return flow is not None and flow.delivered >= message.start + message.size
 
-    def arm(self, message: Message) -> None:
+    def arm(self, message: ModelMessage) -> None:
         """A fault beyond the message's last byte strikes once that byte has passed."""
         flow = self._flow(message.stream.sender, message.stream.receiver)
         if flow is None:

@@ -39,7 +39,7 @@ from conformance.scenario.steps import (
     only,
     writes,
 )
-from conformance.scenario.streams import Array, Message, PendingCall, Stream, Sum
+from conformance.scenario.streams import Array, ModelMessage, ModelStream, PendingCall, Sum
 
 # A port may give up after the first, and should not before the second.
 SHORTEST_DEADLINE, PROPER_DEADLINE = 1.2, 10
@@ -84,7 +84,7 @@ class EndOfTurn(Step):
 # A step, for one of its ranks and one of its peers.
 Move = tuple[Step, int, int]
 # The new calls, and the bytes from and to which each message has now been written.
-Effect = tuple[list[PendingCall], list[tuple[Message, int, int]]]
+Effect = tuple[list[PendingCall], list[tuple[ModelMessage, int, int]]]
 
 
 def check(scenario: Scenario) -> None:
@@ -107,7 +107,7 @@ class Model:
         self.real = range(world.size) if world.port is None else only(world.port)
         self.workers = only(world.port) if world.port else range(1, world.size)
         routes = [route for worker in self.workers for route in ((worker, 0), (0, worker))]
-        self.streams = {route: Stream(*route) for route in routes}
+        self.streams = {route: ModelStream(*route) for route in routes}
         self.queues: dict[int, deque[PendingCall]] = {rank: deque() for rank in self.real}
         self.unconnected = list(self.workers)
         self.is_joined = self.is_closed = self.has_failed_round = self.has_bad_rank = False
@@ -284,7 +284,7 @@ class Model:
             return [self._queue(PendingCall(worker, "worker", step.line, writes=[message]))], []
         return [], [self._release(message, step.up_to)]
 
-    def _write(self, step: Write, peer: int) -> list[tuple[Message, int, int]]:
+    def _write(self, step: Write, peer: int) -> list[tuple[ModelMessage, int, int]]:
         stream = self.streams[peer, self.real[0]]
         unfinished, sizes = stream.unfinished, [frame_bytes(it.length) for it in step.frames]
         if stream.ending:
@@ -311,7 +311,7 @@ class Model:
         whole = [self._release(message, None) for message in messages[:-1]]
         return [*whole, self._release(messages[-1], step.up_to)]
 
-    def _release(self, message: Message, up_to: int | None) -> tuple[Message, int, int]:
+    def _release(self, message: ModelMessage, up_to: int | None) -> tuple[ModelMessage, int, int]:
         start, stream = message.written, message.stream
         stream.write(message, message.size if up_to is None else up_to)
         stream.unfinished = None if up_to is None else message
@@ -501,7 +501,7 @@ class Model:
     def _peers(self) -> range:
         return self.peers_of(self.real[0])
 
-    def _offer(self, message: Message) -> bool:
+    def _offer(self, message: ModelMessage) -> bool:
         """Write a real rank's message, and say whether that write can end."""
         stream = message.stream
         if not message.written:
@@ -510,7 +510,7 @@ class Model:
             stream.drain()
         return self._can_pass(message)
 
-    def _can_pass(self, message: Message) -> bool:
+    def _can_pass(self, message: ModelMessage) -> bool:
         stream, reader = message.stream, message.reader
         if message.is_taken or stream.backlog + message.size - message.written <= _FITTING_BYTES:
             return True
@@ -523,7 +523,7 @@ class Model:
             return False
         return all(own.is_taken or own.stream.backlog <= _FITTING_BYTES for own in reader.writes)
 
-    def _is_deaf(self, stream: Stream) -> bool:
+    def _is_deaf(self, stream: ModelStream) -> bool:
         is_gone = self.is_gone(stream.receiver, stream.sender)
         return stream.reading == "stops reading" and not is_gone
 

@@ -19,7 +19,7 @@ from conformance.model.violation import Check, Violation, ViolationError
 from conformance.network.peer import ScriptedPeer, sip_until
 from conformance.network.receiver import Receiver
 from conformance.scenario import verdicts
-from conformance.scenario.caller import GRACE_SECONDS, Caller, Stage
+from conformance.scenario.caller import GRACE_SECONDS, Caller, SharedState
 from conformance.scenario.history import History
 from conformance.scenario.links import Links
 from conformance.scenario.model import SHORTEST_DEADLINE, Effect, EndOfTurn, EndOfWorld, Model
@@ -37,7 +37,7 @@ from conformance.scenario.steps import (
     Write,
     leaves,
 )
-from conformance.scenario.streams import Message, PendingCall
+from conformance.scenario.streams import ModelMessage, PendingCall
 from conformance.scenario.wire import Wire
 from conformance.spec.decoder import Decoder
 from conformance.spec.rules import RULES
@@ -95,7 +95,7 @@ def _begins_a_world(step: Step) -> bool:
 
 
 class _Player:
-    _stage: Stage
+    _stage: SharedState
 
     def __init__(
         self,
@@ -235,7 +235,7 @@ class _Player:
         spawned = world.spawn_all(list(zip(names, chosen, strict=True)))
         ranks, history = dict(zip(model.real, spawned, strict=True)), History()
         self._links = Links(world, ranks, history, self._tally)
-        self._stage = Stage(world, model, self._tally, history, self._links)
+        self._stage = SharedState(world, model, self._tally, history, self._links)
         self._callers = {number: Caller(self._stage, number, ranks[number]) for number in ranks}
         self._peers, self._slow, self._events_of_join, self._is_giving_up = {}, [], 0, False
         for rank in spawned if step.deadline else ():
@@ -251,7 +251,7 @@ class _Player:
             caller.queue.append(call)
             self._go_on()
 
-    def _connect(self, worker: int, pieces: list[tuple[Message, int, int]]) -> None:
+    def _connect(self, worker: int, pieces: list[tuple[ModelMessage, int, int]]) -> None:
         peer = self._world.try_to_connect(f"scripted {worker}")
         if peer is None:
             # Unless the model allows that end of the join, this fails.
@@ -469,7 +469,7 @@ class _Player:
             self._callers[0].give_up("lost a worker and waits for another")
 
 
-def _write(peer: ScriptedPeer, pieces: list[tuple[Message, int, int]]) -> None:
+def _write(peer: ScriptedPeer, pieces: list[tuple[ModelMessage, int, int]]) -> None:
     data = b"".join(message.data[start:end] for message, start, end in pieces)
     message, start, end = pieces[-1]
     is_rank = isinstance(message.content, int)

@@ -46,7 +46,7 @@ class Array:
 class Sum:
     """The result of a coordinator's round."""
 
-    def __init__(self, own: Array, shares: list["Message"]) -> None:
+    def __init__(self, own: Array, shares: list["ModelMessage"]) -> None:
         self.length = own.length
         self._own, self._shares = own, shares
 
@@ -64,10 +64,10 @@ class Sum:
 
 
 @dataclass(eq=False, slots=True)
-class Message:
+class ModelMessage:
     """A frame or an announcement. It exists once a call waits for it or a step writes it."""
 
-    stream: "Stream"
+    stream: "ModelStream"
     content: Array | Sum | int | None = None
     # Where it starts in its stream, and its bytes. The size is 0 until it has content.
     start: int = 0
@@ -100,7 +100,7 @@ class Message:
 
 
 @dataclass(eq=False)
-class Stream:
+class ModelStream:
     """One direction of a connection."""
 
     sender: int
@@ -110,10 +110,10 @@ class Stream:
     # The bytes that have been written and not taken.
     backlog: int = 0
     # Messages with content and no reader, and messages with a reader and no content.
-    unclaimed: deque[Message] = field(default_factory=deque)
-    awaited: deque[Message] = field(default_factory=deque)
+    unclaimed: deque[ModelMessage] = field(default_factory=deque)
+    awaited: deque[ModelMessage] = field(default_factory=deque)
     # The message that a scripted sender has written in part.
-    unfinished: Message | None = None
+    unfinished: ModelMessage | None = None
     # How the sender has ended it.
     ending: str = ""
     # True if a reset may have destroyed the frames that wait in it.
@@ -125,20 +125,20 @@ class Stream:
     # For the next message.
     faults: list[Fault] = field(default_factory=list)
 
-    def claim(self, reader: "PendingCall") -> Message:
+    def claim(self, reader: "PendingCall") -> ModelMessage:
         """The next message that no earlier call will read."""
         if self.unclaimed:
             message = self.unclaimed.popleft()
         else:
-            self.awaited.append(message := Message(self))
+            self.awaited.append(message := ModelMessage(self))
         message.reader = reader
         return message
 
-    def append(self, content: Array | Sum | int) -> Message:
+    def append(self, content: Array | Sum | int) -> ModelMessage:
         if self.awaited:
             message = self.awaited.popleft()
         else:
-            self.unclaimed.append(message := Message(self))
+            self.unclaimed.append(message := ModelMessage(self))
         is_rank = isinstance(content, int)
         message.content, message.start = content, self.size
         message.size = 4 if isinstance(content, int) else frame_bytes(content.length)
@@ -148,11 +148,11 @@ class Stream:
             self.faults = [fault for fault in self.faults if fault.is_in_rank != is_rank]
         return message
 
-    def write(self, message: Message, up_to: int) -> None:
+    def write(self, message: ModelMessage, up_to: int) -> None:
         self.backlog += up_to - message.written
         message.written = up_to
 
-    def take(self, message: Message) -> None:
+    def take(self, message: ModelMessage) -> None:
         if not message.is_taken:
             self.backlog -= message.written
             message.is_taken = True
@@ -173,8 +173,8 @@ class PendingCall:
     index: int = 0
     own: Array | None = None
     seconds: float = 0.0
-    reads: list[Message] = field(default_factory=list)
-    writes: list[Message] = field(default_factory=list)
+    reads: list[ModelMessage] = field(default_factory=list)
+    writes: list[ModelMessage] = field(default_factory=list)
     # What a success returns, for a coordinator's round.
     total: Sum | None = None
     has_bad_index: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from conformance.scenario.model import Model
-from conformance.scenario.streams import Message, PendingCall
+from conformance.scenario.streams import ModelMessage, PendingCall
 
 STALE_ROUND = "mismatch.no-stale-round"
 # With more than this unread, some bytes may reach a socket only after its close.
@@ -86,7 +86,7 @@ def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] =
     return None
 
 
-def rule_of_delivery(model: Model, call: PendingCall, message: Message) -> str | None:
+def rule_of_delivery(model: Model, call: PendingCall, message: ModelMessage) -> str | None:
     """The rule that a frame of this call breaks if it never arrives. None if it may be lost."""
     inward = model.streams[message.stream.receiver, call.rank]
     if model.is_gone(inward.sender, call.rank):

@@ -12,11 +12,11 @@ from conformance.harness.expect import (
     expect_rank,
     expect_silence,
 )
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.model.violation import Check, ViolationError
 from conformance.network.receiver import Receiver
 from conformance.scenario.model import Model
-from conformance.scenario.streams import Message, PendingCall, Sum
+from conformance.scenario.streams import ModelMessage, PendingCall, Sum
 from conformance.scenario.verdicts import STALE_ROUND, rule_of, rule_of_delivery
 from conformance.spec.arrays import differences
 from conformance.spec.oracle import payload_values, u32
@@ -31,9 +31,9 @@ _RULES_OF_CHECKS = {
 
 @dataclass(eq=False, slots=True)
 class _Owed:
-    message: Message
+    message: ModelMessage
     pending: PendingCall
-    call: Call
+    call: AdapterCall
     # True once an error has been reported since its call began. It may then never arrive.
     is_released: bool = False
 
@@ -60,7 +60,7 @@ class Wire:
         self._model = model
         self._owed: deque[_Owed] = deque()
 
-    def owe(self, message: Message, pending: PendingCall, call: Call) -> None:
+    def owe(self, message: ModelMessage, pending: PendingCall, call: AdapterCall) -> None:
         self._owed.append(_Owed(message, pending, call))
 
     def release(self) -> None:

@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 else:
     posix, time = _private_copy("posix"), _private_copy("time")
 
-__all__ = ["Patches", "posix", "time"]
+__all__ = ["LibraryPatches", "posix", "time"]
 
 _ABSENT = object()
 
 
-class Patches:
+class LibraryPatches:
     """Whatever replaces a function, class or method of these packages from now on."""
 
     def __init__(self, *packages: str) -> None:

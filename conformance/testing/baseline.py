@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from conformance.testing import imports, shapes, start
-from conformance.testing.changes import Change, Comparison, Shapes
+from conformance.testing.changes import Change, ModuleComparison, Shapes
 from conformance.testing.shapes import Scope
 
 
@@ -51,7 +51,7 @@ class Module:
         self.brings: set[str] = set()
         self._spec = spec
         self.early: Shapes | None = None
-        self._comparison: Comparison | None = None
+        self._comparison: ModuleComparison | None = None
 
     @property
     def is_being_imported(self) -> bool:
@@ -65,13 +65,15 @@ class Module:
         """These need no survey."""
         if self.early is None:
             return []
-        return Comparison(self.scope, self.value, (self.early, self.early), self.early).changes
+        return ModuleComparison(
+            self.scope, self.value, (self.early, self.early), self.early
+        ).changes
 
-    def compare(self) -> Comparison:
+    def compare(self) -> ModuleComparison:
         assert self.fresh is not None
         if self._comparison is None or self._comparison.is_stale():
             self.remember()
-            self._comparison = Comparison(self.scope, self.value, self.fresh, self.early)
+            self._comparison = ModuleComparison(self.scope, self.value, self.fresh, self.early)
         return self._comparison
 
 

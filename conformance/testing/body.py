@@ -43,7 +43,7 @@ class RanksTest:
     def _stand_in(
         self, item: pytest.Function, function: Callable[..., object], instance: list[object]
     ) -> Callable[..., object]:
-        from conformance.testing.crossing import Call, CrossingError
+        from conformance.testing.crossing import CrossingError, RankFunction
         from conformance.testing.launch import launch
 
         body = _by_name(item, function) or function
@@ -54,7 +54,9 @@ class RanksTest:
             labels: dict[int | str, str] = {name: _label(item, name) for name in kwargs}
             names = inspect.signature(function).parameters
             labels.update(enumerate(["the test", *(_label(item, name) for name in names)]))
-            call = Call(_call_test, [body, *instance, *args], kwargs, labels, item.module.__name__)
+            call = RankFunction(
+                _call_test, [body, *instance, *args], kwargs, labels, item.module.__name__
+            )
             try:
                 values = launch(call, self.world_size, self.timeout)
             except CrossingError as error:

@@ -48,7 +48,7 @@ class Counterpart:
     home: Path | None
 
 
-class Comparison:
+class ModuleComparison:
     """Is made again only when `is_stale`, since most modules never change."""
 
     def __init__(

@@ -45,7 +45,7 @@ class CrossingError(TypeError):
 
 
 @dataclass(frozen=True)
-class Call:
+class RankFunction:
     """`function(transport, *args, **kwargs)`."""
 
     function: Callable[..., Any]
@@ -57,7 +57,7 @@ class Call:
     module: str = ""
 
     @classmethod
-    def from_parts(cls, parts: Mapping[int | str | None, Any]) -> "Call":
+    def from_parts(cls, parts: Mapping[int | str | None, Any]) -> "RankFunction":
         args = [value for key, value in parts.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in parts.items() if isinstance(key, str)}
         return cls(parts[None], args, kwargs)
@@ -141,7 +141,7 @@ class Packer(_Pickler):
         except Exception as error:
             raise _cannot_cross(name, error, advice) from None
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, call: RankFunction) -> None:
         """Part by part, so that an error can name one."""
         __tracebackhide__ = True
         for key, value in call.parts().items():
@@ -296,7 +296,7 @@ def _new_error(kind: type[BaseException], args: tuple[object, ...]) -> BaseExcep
     return error
 
 
-def _label(call: Call, key: int | str | None) -> str:
+def _label(call: RankFunction, key: int | str | None) -> str:
     if key is None:
         return "the function"
     return call.labels.get(key, f"args[{key}]" if isinstance(key, int) else f"argument {key!r}")

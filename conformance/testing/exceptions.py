@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from conformance.testing.crossing import pack_error
-from conformance.testing.outcome import Ending, Outcome
+from conformance.testing.outcome import Outcome, RankEnding
 from conformance.testing.preferences import Preferences
 from conformance.testing.stacks import OUR_FOLDER, TRANSPORT_FOLDER
 from tcpreduce import PeerClosedError
@@ -19,18 +19,18 @@ from tcpreduce import PeerClosedError
 
 def outcome_of(error: BaseException, time: float, preferences: Preferences) -> Outcome:
     if isinstance(error, pytest.xfail.Exception):
-        return Outcome(Ending.XFAILED, time, error.msg or "")
+        return Outcome(RankEnding.XFAILED, time, error.msg or "")
     if isinstance(error, pytest.skip.Exception) or _is_a(error, "unittest", "SkipTest"):
-        return Outcome(Ending.SKIPPED, time, str(error))
+        return Outcome(RankEnding.SKIPPED, time, str(error))
     if _is_a(error, "hypothesis.errors", "UnsatisfiedAssumption"):
-        return Outcome(Ending.REJECTED, time)
+        return Outcome(RankEnding.REJECTED, time)
     headline = _headline(error)
     if any(isinstance(link, PeerClosedError) for link in _chain(error)):
-        ending, summary = Ending.LOST_PEER, f"lost its peer: {headline}"
+        ending, summary = RankEnding.LOST_PEER, f"lost its peer: {headline}"
     elif isinstance(error, SystemExit):
-        ending, summary = Ending.FAILED, f"exited early, by sys.exit({error.code!r})"
+        ending, summary = RankEnding.FAILED, f"exited early, by sys.exit({error.code!r})"
     else:
-        ending, summary = Ending.FAILED, f"failed: {headline}"
+        ending, summary = RankEnding.FAILED, f"failed: {headline}"
     long = _render(error, preferences.traceback_style, preferences.shows_locals)
     short = _render(error, "short", shows_locals=False)
     return Outcome(ending, time, summary, long, short, pack_error(error))

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from conformance.system.leases import Lease
 from conformance.system.limits import descriptor_limit
 from conformance.testing.channel import Channel
-from conformance.testing.outcome import Ending, Explanation, Finished, Order, Place
+from conformance.testing.outcome import Explanation, Finished, Order, RankAssignment, RankEnding
 from conformance.testing.process import RankProcess
 from conformance.testing.server import RankServers
 from conformance.testing.stacks import DUMP_AND_DIE
@@ -67,7 +67,7 @@ def _run(order: Order, servers: RankServers, caller: Channel) -> Finished:
         address = f"127.0.0.1:{lease.port}"
         ranks = []
         for number, server in enumerate(forks):
-            place = Place(number, order.size, address, servers.variables, server.folder)
+            place = RankAssignment(number, order.size, address, servers.variables, server.folder)
             ranks.append(RankProcess(order, place, server, cleanup))
         allowed = _watch(ranks, order, caller)
         _stop(ranks)
@@ -85,7 +85,7 @@ def _watch(ranks: Sequence[RankProcess], order: Order, caller: Channel) -> float
             began, deadline, is_starting = now, now + order.timeout, False
         # A skip or a lost peer settles nothing: a real failure may be on its way.
         endings = {rank.outcome.ending if rank.outcome else None for rank in ranks}
-        if endings & {Ending.FAILED, Ending.DIED} or endings == {Ending.LOST_PEER}:
+        if endings & {RankEnding.FAILED, RankEnding.DIED} or endings == {RankEnding.LOST_PEER}:
             last_moment = min(last_moment, now + _GRACE_SECONDS)
         deadline = min(deadline, last_moment)
         reported = [rank for rank in ranks if rank.awaits_release]

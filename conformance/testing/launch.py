@@ -7,7 +7,7 @@ from typing import Any
 
 from conformance.testing import measuring, mocks, preferences, remote, report, start, verdict
 from conformance.testing.baseline import Survey, SurveyJob, loaded_modules
-from conformance.testing.crossing import Call
+from conformance.testing.crossing import RankFunction
 from conformance.testing.failure import RankFailure
 from conformance.testing.outcome import Finished, Order
 from conformance.testing.parcel import pack_parcel
@@ -18,7 +18,7 @@ from conformance.testing.surroundings import Job, Surroundings
 _PRELOADED_IF_USED = ("coverage", "hypothesis", *(["torch"] if sys.platform == "linux" else []))
 
 
-def launch(call: Call, world_size: int, timeout: float | None) -> list[Any]:
+def launch(call: RankFunction, world_size: int, timeout: float | None) -> list[Any]:
     __tracebackhide__ = True
     modules = loaded_modules()
     surroundings = Surroundings()

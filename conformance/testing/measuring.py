@@ -36,7 +36,7 @@ def current_settings() -> CoverageSettings | None:
     return CoverageSettings(options, relative_directory())
 
 
-class Measurement:
+class RankCoverage:
     """A rank's side."""
 
     def __init__(self, settings: CoverageSettings | None) -> None:

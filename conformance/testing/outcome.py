@@ -26,7 +26,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankAssignment:
     """What the keeper adds for one process."""
 
     number: int
@@ -37,7 +37,7 @@ class Place:
     cache: str
 
 
-class Stop:
+class Interruption:
     """The caller was interrupted."""
 
 
@@ -46,7 +46,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DiffRequest:
     """A rank's failed assert asks for its diff, which needs pytest's plugins and options."""
 
     rank: int
@@ -60,7 +60,7 @@ class Explanation:
     diff: str | None
 
 
-class Ending(enum.Enum):
+class RankEnding(enum.Enum):
     RETURNED = enum.auto()
     FAILED = enum.auto()
     LOST_PEER = enum.auto()
@@ -83,7 +83,7 @@ class ShownWarning:
 
 @dataclass
 class Outcome:
-    ending: Ending
+    ending: RankEnding
     # By `time.monotonic`, which all the processes of a host share.
     time: float
     # One line that follows "rank N", or the reason for a skip.

@@ -6,7 +6,7 @@ import tempfile
 _MOST_BYTES_SHOWN = 2**16
 
 
-class Output:
+class OutputFile:
     """A file, which unlike a pipe never fills up and needs no reader."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from conformance.testing import baseline, mocks, patches, settings
 from conformance.testing.baseline import Module, Surveyor
-from conformance.testing.crossing import Call, CrossingError, Packer, Unpacker, find, naming
+from conformance.testing.crossing import CrossingError, Packer, RankFunction, Unpacker, find, naming
 from conformance.testing.imports import after_import
 from conformance.testing.patches import Need, Patch, Patches
 
@@ -21,7 +21,7 @@ _PATCH_ADVICE = "Make this change inside the rank."
 
 
 def pack_parcel(
-    call: Call, world_size: int, loaded: dict[str, Module], surveyor: Surveyor
+    call: RankFunction, world_size: int, loaded: dict[str, Module], surveyor: Surveyor
 ) -> tuple[bytes, list[Any]]:
     """Also return the mocks in it, in the order in which a rank lists its copies."""
     __tracebackhide__ = True
@@ -41,7 +41,7 @@ def pack_parcel(
 
 
 def _pack(
-    call: Call, modules: dict[str, Module], wanted: dict[str, Callable[[], object]]
+    call: RankFunction, modules: dict[str, Module], wanted: dict[str, Callable[[], object]]
 ) -> Packer:
     __tracebackhide__ = True
     found = Patches(modules)
@@ -147,14 +147,14 @@ def _unusable(message: str) -> object:
     return type("Refused", (), methods)()
 
 
-def unpack_parcel(packed: bytes) -> tuple[Call, Callable[[], None], mocks.CallLog]:
+def unpack_parcel(packed: bytes) -> tuple[RankFunction, Callable[[], None], mocks.CallLog]:
     """Import what the call needs. Also return a function that puts the patches in force."""
     entries: dict[str, list[tuple[str, Any]]] = defaultdict(list)
     for kind, name, value in Unpacker(packed).entries():
         entries[kind].append((name, value))
         if kind == "module":
             sys.modules[value[0]] = value[1]
-    call = Call.from_parts(dict(argument for _, argument in entries["argument"]))
+    call = RankFunction.from_parts(dict(argument for _, argument in entries["argument"]))
     [(_, copies)] = entries["mocks"]
 
     def put_in_force() -> None:

@@ -12,26 +12,28 @@ from conformance.system.processes import reaper
 from conformance.system.reaper import kill_group
 from conformance.testing.channel import Channel
 from conformance.testing.outcome import (
-    Comparison,
-    Ending,
+    DiffRequest,
     Order,
     Outcome,
-    Place,
+    RankAssignment,
+    RankEnding,
     RankReport,
     Ready,
     Records,
 )
-from conformance.testing.output import Output
+from conformance.testing.output import OutputFile
 from conformance.testing.stacks import Stacks
 
 
 class RankProcess:
-    def __init__(self, order: Order, place: Place, server: ForkServer, cleanup: ExitStack) -> None:
+    def __init__(
+        self, order: Order, place: RankAssignment, server: ForkServer, cleanup: ExitStack
+    ) -> None:
         self.number = place.number
         self.is_ready = self.awaits_release = self.has_exited = False
         self.outcome: Outcome | None = None
         self._records = Records()
-        self.output, self._dump = Output(), Output()
+        self.output, self._dump = OutputFile(), OutputFile()
         cleanup.enter_context(self.output.file)
         cleanup.enter_context(self._dump.file)
         our_end, its_end = socket.socketpair()
@@ -67,7 +69,7 @@ class RankProcess:
             self.has_exited = True
             if status or self.outcome is None:
                 # The status comes late. Dated so, a death comes before the failures that it causes.
-                self._fail(Ending.DIED, _describe_exit(status, is_early=self.outcome is None))
+                self._fail(RankEnding.DIED, _describe_exit(status, is_early=self.outcome is None))
 
     def tell(self, answer: str | None) -> None:
         if not self._channel.is_closed:
@@ -81,27 +83,27 @@ class RankProcess:
 
     def record_stacks(self) -> None:
         """Once the process has been made to dump them."""
-        self._fail(Ending.STILL_RUNNING, "was still running")
+        self._fail(RankEnding.STILL_RUNNING, "was still running")
 
     def report(self) -> RankReport:
         assert self.outcome is not None
         return RankReport(self.number, self.outcome, self._records, self.output.tail())
 
-    def _take(self, message: Ready | Comparison | Records | Outcome, caller: Channel) -> None:
+    def _take(self, message: Ready | DiffRequest | Records | Outcome, caller: Channel) -> None:
         if isinstance(message, Ready):
             self.is_ready = True
-        elif isinstance(message, Comparison):
+        elif isinstance(message, DiffRequest):
             caller.send(message)
         elif isinstance(message, Records):
             self._records = message
         else:
             self.outcome, self.awaits_release = message, True
 
-    def _fail(self, ending: Ending, summary: str) -> None:
+    def _fail(self, ending: RankEnding, summary: str) -> None:
         if self.outcome is not None:
-            if self.outcome.ending is Ending.FAILED:
+            if self.outcome.ending is RankEnding.FAILED:
                 return
-            if self.outcome.ending is Ending.LOST_PEER and ending is Ending.STILL_RUNNING:
+            if self.outcome.ending is RankEnding.LOST_PEER and ending is RankEnding.STILL_RUNNING:
                 return
             summary += " after its function had ended"
         stacks = Stacks(self._dump.tail())

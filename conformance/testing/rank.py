@@ -17,17 +17,17 @@ from typing import Any
 import pytest
 
 from conformance.system import shutdown
-from conformance.system.unpatched import Patches, posix, time
+from conformance.system.unpatched import LibraryPatches, posix, time
 from conformance.testing import internals, parcel, stacks
 from conformance.testing.channel import Channel
 from conformance.testing.crossing import pack
 from conformance.testing.exceptions import outcome_of
-from conformance.testing.measuring import Measurement
+from conformance.testing.measuring import RankCoverage
 from conformance.testing.outcome import (
-    Comparison,
-    Ending,
+    DiffRequest,
     Outcome,
-    Place,
+    RankAssignment,
+    RankEnding,
     Ready,
     Records,
     ShownWarning,
@@ -37,18 +37,18 @@ from conformance.testing.surroundings import Job, Surroundings
 from tcpreduce import PeerClosedError, TcpTransport, TransportError
 
 # What coverage.py and the rendering of a traceback call.
-_PATCHES = Patches(
+_PATCHES = LibraryPatches(
     *("builtins", "linecache", "os", "pathlib", "posixpath", "random", "socket", "threading"),
     *("tokenize", "traceback"),
 )
 
 
-def main(orders: tuple[bytes, Place], channel: int, stack_file: int) -> None:
+def main(orders: tuple[bytes, RankAssignment], channel: int, stack_file: int) -> None:
     stacks.dump_on_signals(stack_file)
     # Unbuffered, so that a rank that is killed loses nothing.
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
     surroundings, job = loads(orders[0])
-    _Rank(surroundings, job, orders[1], _Keeper(channel, orders[1].number)).live()
+    _Rank(surroundings, job, orders[1], _KeeperChannel(channel, orders[1].number)).live()
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
@@ -58,14 +58,14 @@ def _unbuffered(descriptor: int) -> io.TextIOWrapper:
 
 class _Rank:
     def __init__(
-        self, surroundings: Surroundings, job: Job, place: Place, keeper: "_Keeper"
+        self, surroundings: Surroundings, job: Job, place: RankAssignment, keeper: "_KeeperChannel"
     ) -> None:
         self._surroundings, self._job, self._place, self._keeper = surroundings, job, place, keeper
         self._mishaps = _Mishaps()
         self._mock_calls: Callable[[Any], list[Any]] = lambda _: []
         surroundings.enter(place)
         internals.explain_with(keeper.explain)
-        self._measurement = Measurement(job.coverage)
+        self._measurement = RankCoverage(job.coverage)
 
     def live(self) -> None:
         pid = posix.getpid()
@@ -80,7 +80,7 @@ class _Rank:
             if posix.getpid() != pid:
                 return
             self._mishaps.has_function_ended = True
-            if outcome.ending is not Ending.RETURNED:
+            if outcome.ending is not RankEnding.RETURNED:
                 # It may be stopped before it can exit.
                 shutdown.flush_files()
                 self._send_records()
@@ -89,7 +89,7 @@ class _Rank:
         shutdown.finish_work()
         self._send_records()
         errors = [*parcel.refusals, *self._mishaps.errors]
-        if errors and outcome.ending is not Ending.FAILED:
+        if errors and outcome.ending is not RankEnding.FAILED:
             self._keeper.ask(self._outcome_of(errors[0]))
         shutdown.drop_modules([name for name in self._surroundings.sources if is_examined(name)])
         shutdown.leave()
@@ -139,13 +139,13 @@ class _Rank:
 def _returned(value: object) -> Outcome:
     now = time.monotonic()
     try:
-        return Outcome(Ending.RETURNED, now, "returned", payload=pack(value))
+        return Outcome(RankEnding.RETURNED, now, "returned", payload=pack(value))
     except Exception as error:
         problem = f"returned a {type(value).__name__} that cannot cross to the parent: {error}"
-        return Outcome(Ending.FAILED, now, problem)
+        return Outcome(RankEnding.FAILED, now, problem)
 
 
-class _Keeper:
+class _KeeperChannel:
     def __init__(self, descriptor: int, number: int) -> None:
         self._channel = Channel(descriptor, descriptor)
         self._number = number
@@ -157,7 +157,7 @@ class _Keeper:
         with self._lock:
             self._channel.send(message)
 
-    def ask(self, message: Comparison | Outcome) -> Any:
+    def ask(self, message: DiffRequest | Outcome) -> Any:
         with self._lock:
             self._channel.send(message)
             return self._channel.receive()
@@ -166,7 +166,9 @@ class _Keeper:
         """With None, the assert shows its operands but no diff."""
         if not self._channel.is_closed:
             with suppress(Exception):
-                diff: str | None = self.ask(Comparison(self._number, operator, pack((left, right))))
+                diff: str | None = self.ask(
+                    DiffRequest(self._number, operator, pack((left, right)))
+                )
                 return diff
         return None
 

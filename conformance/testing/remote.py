@@ -11,7 +11,7 @@ from typing import Any
 from conformance.system.unpatched import posix
 from conformance.testing import internals, report, start
 from conformance.testing.channel import Channel
-from conformance.testing.outcome import Comparison, Explanation, Finished, Order, Stop
+from conformance.testing.outcome import DiffRequest, Explanation, Finished, Interruption, Order
 
 _COMMAND = [
     start.EXECUTABLE,
@@ -24,7 +24,7 @@ _COMMAND = [
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
-class _Keeper:
+class _KeeperProcess:
     def __init__(self) -> None:
         its_input, writing = posix.pipe()
         reading, its_output = posix.pipe()
@@ -49,7 +49,7 @@ class _Keeper:
 
     def answer(self) -> Finished | OSError:
         while not isinstance(message := self.channel.receive(), Finished | OSError):
-            if isinstance(message, Comparison):
+            if isinstance(message, DiffRequest):
                 self.channel.send(Explanation(message.rank, _explain(message)))
             else:
                 echo(message)
@@ -69,9 +69,9 @@ class _Keeper:
             posix.waitpid(self._pid, 0)
 
 
-_keepers: list[_Keeper] = []
+_keepers: list[_KeeperProcess] = []
 # A keeper runs one world at a time, so each thread that is waiting for a world has its own.
-_idle: list[_Keeper] = []
+_idle: list[_KeeperProcess] = []
 
 
 def carry_out(order: Order) -> Finished:
@@ -87,7 +87,7 @@ def carry_out(order: Order) -> Finished:
     except BaseException as interruption:
         # Ctrl-C or pytest-timeout. Both mostly mean a hang, so say where the ranks were.
         if is_sent:
-            keeper.channel.send(Stop())
+            keeper.channel.send(Interruption())
             if isinstance(answer := keeper.answer(), Finished):
                 interruption.add_note(report.sections(answer.ranks))
         raise interruption.with_traceback(None)  # noqa: B904
@@ -101,12 +101,12 @@ def carry_out(order: Order) -> Finished:
     return answer
 
 
-def _take_keeper() -> _Keeper:
+def _take_keeper() -> _KeeperProcess:
     with suppress(IndexError):
         while not (keeper := _idle.pop()).is_alive():
             keeper.dismiss()
         return keeper
-    return _Keeper()
+    return _KeeperProcess()
 
 
 def echo(lines: str) -> None:
@@ -117,7 +117,7 @@ def echo(lines: str) -> None:
         sys.stdout.flush()
 
 
-def _explain(comparison: Comparison) -> str | None:
+def _explain(comparison: DiffRequest) -> str | None:
     with suppress(Exception):
         return internals.explain(comparison.operator, *loads(comparison.operands))
     return None

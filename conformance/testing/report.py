@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
-from conformance.testing.outcome import Ending, RankReport
+from conformance.testing.outcome import RankEnding, RankReport
 
-_BLAME = {Ending.FAILED: 0, Ending.DIED: 0, Ending.STILL_RUNNING: 1, Ending.LOST_PEER: 2}
+_BLAME = {
+    RankEnding.FAILED: 0,
+    RankEnding.DIED: 0,
+    RankEnding.STILL_RUNNING: 1,
+    RankEnding.LOST_PEER: 2,
+}
 _WITHOUT_A_RESULT = {
-    Ending.SKIPPED: "skipped",
-    Ending.XFAILED: "xfailed",
-    Ending.REJECTED: "rejected the example",
+    RankEnding.SKIPPED: "skipped",
+    RankEnding.XFAILED: "xfailed",
+    RankEnding.REJECTED: "rejected the example",
 }
 
 
@@ -16,7 +21,7 @@ def in_order_of_blame(ranks: Sequence[RankReport]) -> list[RankReport]:
     def blame(rank: RankReport) -> tuple[int, float, int]:
         outcome = rank.outcome
         level = _BLAME.get(outcome.ending, len(_BLAME))
-        if outcome.ending is Ending.STILL_RUNNING:
+        if outcome.ending is RankEnding.STILL_RUNNING:
             # A rank inside the transport is only waiting for one that is not.
             return level, outcome.is_in_transport, rank.number
         # Among those that lost a peer, rank 0 is first: it is the only peer of the others.
@@ -27,14 +32,14 @@ def in_order_of_blame(ranks: Sequence[RankReport]) -> list[RankReport]:
 
 def headline(ranks: Sequence[RankReport], timeout: float) -> str:
     first, size = in_order_of_blame(ranks)[0], len(ranks)
-    if first.outcome.ending is Ending.STILL_RUNNING:
-        running = [it.number for it in ranks if it.outcome.ending is Ending.STILL_RUNNING]
+    if first.outcome.ending is RankEnding.STILL_RUNNING:
+        running = [it.number for it in ranks if it.outcome.ending is RankEnding.STILL_RUNNING]
         return f"timed out after {round(timeout, 2):g} s, with {_list(running)} of {size} running"
-    if first.outcome.ending is Ending.LOST_PEER:
+    if first.outcome.ending is RankEnding.LOST_PEER:
         gone = [
             peer.number
             for peer in (ranks[:1] if first.number else ranks[1:])
-            if peer.outcome.ending is Ending.RETURNED and peer.outcome.time < first.outcome.time
+            if peer.outcome.ending is RankEnding.RETURNED and peer.outcome.time < first.outcome.time
         ]
         if gone:
             return (

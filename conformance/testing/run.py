@@ -29,13 +29,13 @@ def run_ranks(
     is still running after `timeout` seconds.
     """
     __tracebackhide__ = True
-    from conformance.testing.crossing import Call
+    from conformance.testing.crossing import RankFunction
     from conformance.testing.launch import launch
 
     check_function(function)
     check_world_size(world_size)
     check_timeout(timeout)
-    return launch(Call(function, args), int(world_size), timeout)
+    return launch(RankFunction(function, args), int(world_size), timeout)
 
 
 def check_function(function: object) -> None:

@@ -19,7 +19,7 @@ from conformance.testing import import_set_up, patches, seeds, start
 from conformance.testing.crossing import find, pack
 from conformance.testing.imports import AroundImport, SourceFinder, after_import, loaded_sources
 from conformance.testing.measuring import CoverageSettings
-from conformance.testing.outcome import Place
+from conformance.testing.outcome import RankAssignment
 from conformance.testing.preferences import Preferences
 from conformance.testing.shapes import Path
 
@@ -52,7 +52,7 @@ class Surroundings:
             with suppress(Exception):
                 self._warning_filters.append(pack(entry))
 
-    def enter(self, place: Place) -> None:
+    def enter(self, place: RankAssignment) -> None:
         self.set_environment(place, as_at_start=False)
         sys.path[:], sys.argv[:] = self._path, self._arguments
         os.umask(self._umask)
@@ -68,7 +68,7 @@ class Surroundings:
         logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
         seeds.reseed()
 
-    def set_environment(self, place: Place, *, as_at_start: bool) -> None:
+    def set_environment(self, place: RankAssignment, *, as_at_start: bool) -> None:
         variables, folder = self._at_start if as_at_start else self._now
         wanted = {**variables, **place.variables}
         for name in os.environ.keys() - wanted.keys():

@@ -14,22 +14,22 @@ from conformance.testing.baseline import Module, Survey, SurveyJob
 from conformance.testing.channel import Channel
 from conformance.testing.crossing import Unpacker
 from conformance.testing.imports import after_import
-from conformance.testing.outcome import Ending, Outcome, Place
+from conformance.testing.outcome import Outcome, RankAssignment, RankEnding
 from conformance.testing.shapes import Path, Scope
 from conformance.testing.surroundings import Surroundings
 
 
-def main(orders: tuple[bytes, Place], channel: int, stack_file: int) -> None:
+def main(orders: tuple[bytes, RankAssignment], channel: int, stack_file: int) -> None:
     stacks.dump_on_signals(stack_file)
     surroundings, job = loads(orders[0])
     warnings.simplefilter("ignore")
     payload = dumps(_survey(job, surroundings, orders[1]))
-    Channel(channel, channel).send(Outcome(Ending.RETURNED, time.monotonic(), payload=payload))
+    Channel(channel, channel).send(Outcome(RankEnding.RETURNED, time.monotonic(), payload=payload))
     # The modules' threads and exit handlers are of no interest here.
     _exit(0)
 
 
-def _survey(job: SurveyJob, surroundings: Surroundings, place: Place) -> Survey:
+def _survey(job: SurveyJob, surroundings: Surroundings, place: RankAssignment) -> Survey:
     survey = Survey()
     homes: dict[int, tuple[object, Path]] = {}
 

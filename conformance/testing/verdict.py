@@ -10,16 +10,16 @@ import pytest
 
 from conformance.testing import internals, measuring, report
 from conformance.testing.failure import RankFailure
-from conformance.testing.outcome import Ending, RankReport
+from conformance.testing.outcome import RankEnding, RankReport
 
-_FAILURES = {Ending.FAILED, Ending.DIED, Ending.STILL_RUNNING}
+_FAILURES = {RankEnding.FAILED, RankEnding.DIED, RankEnding.STILL_RUNNING}
 # Each excuses the ranks that then lose their peer. The earliest here wins.
-_WAYS_OUT = (Ending.REJECTED, Ending.XFAILED, Ending.SKIPPED)
+_WAYS_OUT = (RankEnding.REJECTED, RankEnding.XFAILED, RankEnding.SKIPPED)
 
 
 def is_failure(ranks: Sequence[RankReport]) -> bool:
     endings = {rank.outcome.ending for rank in ranks}
-    is_unexcused = Ending.LOST_PEER in endings and endings.isdisjoint(_WAYS_OUT)
+    is_unexcused = RankEnding.LOST_PEER in endings and endings.isdisjoint(_WAYS_OUT)
     return is_unexcused or not endings.isdisjoint(_FAILURES)
 
 
@@ -39,13 +39,13 @@ def conclude(ranks: Sequence[RankReport], timeout: float) -> list[Any]:
     return [_value_of(rank) for rank in ranks]
 
 
-def _leave(ending: Ending, reason: str) -> NoReturn:
+def _leave(ending: RankEnding, reason: str) -> NoReturn:
     __tracebackhide__ = True
-    if ending is Ending.REJECTED:
+    if ending is RankEnding.REJECTED:
         import hypothesis
 
         hypothesis.reject()
-    if ending is Ending.XFAILED:
+    if ending is RankEnding.XFAILED:
         pytest.xfail(reason)
     internals.skip(reason)
 

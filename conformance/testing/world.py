@@ -15,14 +15,14 @@ from conformance.network.peer import ScriptedPeer
 from conformance.reports.escaping import printable
 from conformance.reports.transcript import transcript_of
 from conformance.spec.arrays import Bits, bits, floats
-from conformance.system.unpatched import Patches
+from conformance.system.unpatched import LibraryPatches
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _SHOWN_EVENTS = 40
 # The harness runs in pytest's process. `-p` loads this module before any conftest.py can patch.
-PATCHES = Patches(
+PATCHES = LibraryPatches(
     *("builtins", "fcntl", "io", "multiprocessing", "os", "pathlib", "psutil", "resource"),
     *("select", "selectors", "signal", "socket", "subprocess", "tempfile", "time", "uuid"),
 )
@@ -45,10 +45,10 @@ def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     return checked
 
 
-class Call:
+class PortCall:
     """A call that the port is making. A crash or a hang fails the test, and is never an error."""
 
-    def __init__(self, call: rank.Call) -> None:
+    def __init__(self, call: rank.AdapterCall) -> None:
         self._call = call
 
     @_asserting
@@ -103,7 +103,7 @@ class Peer:
         expect_silence(self._peer)
 
 
-class World:
+class WorldFixture:
     """Each join closes the transport and the peers of the one before."""
 
     def __init__(self, inner: world.World) -> None:
@@ -128,11 +128,11 @@ class World:
         return Peer(joined.peers[0])
 
     @_asserting
-    def start_coordinator(self, world_size: int) -> Call:
+    def start_coordinator(self, world_size: int) -> PortCall:
         """Begin a join, for which you `connect` the workers yourself."""
         joining = self._world.start_coordinator(world_size, self._new_scene("rank 0"))
         self._takes_workers = True
-        return Call(joining)
+        return PortCall(joining)
 
     @_asserting
     def connect(self) -> Peer:
@@ -142,20 +142,20 @@ class World:
         return Peer(self._world.connect("scripted peer"))
 
     @_asserting
-    def send(self, peer: int, values: ArrayLike) -> Call:
-        return Call(self._free_rank().send(peer, _flat(values)))
+    def send(self, peer: int, values: ArrayLike) -> PortCall:
+        return PortCall(self._free_rank().send(peer, _flat(values)))
 
     @_asserting
-    def recv(self, peer: int) -> Call:
-        return Call(self._free_rank().recv(peer))
+    def recv(self, peer: int) -> PortCall:
+        return PortCall(self._free_rank().recv(peer))
 
     @_asserting
-    def allreduce(self, values: ArrayLike) -> Call:
-        return Call(self._free_rank().allreduce(_flat(values)))
+    def allreduce(self, values: ArrayLike) -> PortCall:
+        return PortCall(self._free_rank().allreduce(_flat(values)))
 
     @_asserting
-    def close(self) -> Call:
-        return Call(self._free_rank().close())
+    def close(self) -> PortCall:
+        return PortCall(self._free_rank().close())
 
     def _new_scene(self, name: str) -> rank.Rank:
         self._world.finish()

@@ -14,7 +14,7 @@ from conformance.cases.deadlines import (
 from conformance.cases.registry import all_cases, body_of
 from conformance.config.file import from_command
 from conformance.config.settings import Settings
-from conformance.harness.rank import Call
+from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
@@ -46,7 +46,7 @@ def be_late(world, is_chosen, times):
 
     def pause_too_long(seconds, until=lambda: False):
         call = getattr(until, "__self__", None)
-        if isinstance(call, Call) and is_chosen(seconds, call) and len(late) < times:
+        if isinstance(call, AdapterCall) and is_chosen(seconds, call) and len(late) < times:
             late.append(seconds)
             return pause(60, until)
         return pause(seconds, until)

@@ -10,7 +10,7 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.config.file import from_command
 from conformance.config.settings import Settings
-from conformance.harness.output import Output
+from conformance.harness.output import AdapterOutput
 from conformance.implementations.cache import CACHE_VARIABLE
 from conformance.model.results import CaseResult
 from conformance.runner.last_failed import LastFailed
@@ -92,7 +92,7 @@ def test_lf_reruns_a_warning_and_keeps_nothing_in_the_users_folder(tmp_path):
 
 def test_a_live_log_has_whole_lines_and_no_reply():
     lines = []
-    output = Output(log := Log())
+    output = AdapterOutput(log := Log())
     log.restart(lines.append)
     output.feed(b"a long line of standard out")
     output.feed_errors(b"caf\xc3")

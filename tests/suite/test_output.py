@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance.harness.output import LONGEST_REPLY, Output, ReplyLine
+from conformance.harness.output import LONGEST_REPLY, AdapterOutput, ReplyLine
 from conformance.reports.escaping import printable
 from conformance.system.log import Log
 
@@ -26,7 +26,7 @@ REPLIES = [
 @settings(database=None, deadline=None)
 @given(st.sets(st.integers(1, len(STREAM) - 1)))
 def test_replies_and_log_are_told_apart_however_they_are_cut(cuts):
-    output = Output(Log())
+    output = AdapterOutput(Log())
     for start, end in pairwise([0, *sorted(cuts), len(STREAM)]):
         output.feed(STREAM[start:end])
     assert list(output.replies) == REPLIES
@@ -35,7 +35,7 @@ def test_replies_and_log_are_told_apart_however_they_are_cut(cuts):
 
 @pytest.mark.parametrize("chunk", [b"x" * 2**16, b"line\n" * 2**13], ids=["one line", "many"])
 def test_a_flood_of_log_takes_no_memory(chunk):
-    output = Output(Log())
+    output = AdapterOutput(Log())
     tracemalloc.start()
     for _ in range(300):
         output.feed(chunk)
@@ -47,7 +47,7 @@ def test_a_flood_of_log_takes_no_memory(chunk):
 
 
 def test_an_endless_reply_stops_growing():
-    output = Output(Log())
+    output = AdapterOutput(Log())
     output.feed(b"@ok ")
     for _ in range(100):
         output.feed(b"0" * 2**20)

@@ -65,7 +65,7 @@ def test_a_case_steps_aside_once_its_adapters_only_wait(running, starting, ticks
         loop=SimpleNamespace(alarms=[], quiet_seconds=1 / 16),
         pool=SimpleNamespace(is_running=lambda: running, is_starting=lambda: starting),
     )
-    overlap.Turn(scheduler).watch(world)
+    overlap.RunningSlot(scheduler).watch(world)
 
     def has_stepped_aside(tick):
         for alarm in world.loop.alarms:

@@ -2,7 +2,7 @@
 
 from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import Evidence
-from conformance.model.events import Interrupted, Stalled, Wrote
+from conformance.model.events import BytesWritten, Interrupted, Stalled
 from conformance.model.violation import Check
 
 CIRCUMSTANCES = Causes[Evidence]()
@@ -24,7 +24,7 @@ def leak(e: Evidence) -> object:
 @CIRCUMSTANCES.add("an interrupted system call is not repeated", "process.stop-and-continue")
 def interrupted(e: Evidence) -> object:
     stops = e.all(Interrupted)
-    fails_at_once = stops and all(it.time < stops[-1].time for it in e.all(Wrote))
+    fails_at_once = stops and all(it.time < stops[-1].time for it in e.all(BytesWritten))
     return fails_at_once and e.kind in ("error", "crash") and e.control_passes
 
 
@@ -59,5 +59,5 @@ def backlog(e: Evidence) -> object:
     if e.rule_id != "history.backlog" or e.kind not in ("wrong", "hang") or not e.history:
         return False
     is_outgoing = bool(e.all(Stalled))
-    is_deep = len(e.history if is_outgoing else e.all(Wrote)) > MANY_FRAMES
+    is_deep = len(e.history if is_outgoing else e.all(BytesWritten)) > MANY_FRAMES
     return is_deep and e.control_passes and {"done": "written" if is_outgoing else "read"}

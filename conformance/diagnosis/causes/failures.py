@@ -7,7 +7,7 @@ from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import CALLS, ROUNDS, Evidence
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
-from conformance.model.events import Exited, Request, Stalled, Wrote
+from conformance.model.events import BytesWritten, Exited, Request, Stalled
 from conformance.model.violation import Check
 from conformance.spec.rules import MAX_ELEMENTS
 
@@ -129,7 +129,7 @@ def others_not_told(e: Evidence) -> object:
 
 @FAILURES.add("the deadline starts again whenever bytes arrive", "deadline.call")
 def deadline_per_read(e: Evidence) -> object:
-    drips = [it for it in e.all(Wrote) if it.size == 1]
+    drips = [it for it in e.all(BytesWritten) if it.size == 1]
     if not (e.has_deadline and e.kind == "hang" and len(drips) > 1):
         return False
     return e.survives(_silence, e.verb)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from conformance.implementations.mutants.plain import Plain, PortError
 from conformance.implementations.mutants.registry import all_mutants
-from conformance.implementations.serving import Floats, Server, Transport
+from conformance.implementations.serving import Floats, ServedTransport, Server
 
 # Loaded here, so that the fork server does it once for all its children.
 _MUTANTS = all_mutants()
@@ -21,22 +21,22 @@ class MutantLibrary:
         port = _MUTANTS[name].port
         self._port = _slowed(port, float(delay)) if delay else port
 
-    def coordinator(self, address: str, size: int, timeout: float | None) -> Transport:
+    def coordinator(self, address: str, size: int, timeout: float | None) -> ServedTransport:
         transport = self._port(timeout)
         transport.coordinate(address, size)
         return transport
 
-    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> Transport:
+    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> ServedTransport:
         transport = self._port(timeout)
         transport.work(address, rank, size)
         return transport
 
-    def pair(self) -> tuple[Transport, Transport]:
+    def pair(self) -> tuple[ServedTransport, ServedTransport]:
         coordinator, worker = self._port(), self._port()
         coordinator.pair_with(worker)
         return coordinator, worker
 
-    def aggregate(self, transport: Transport, data: Floats) -> None:
+    def aggregate(self, transport: ServedTransport, data: Floats) -> None:
         assert isinstance(transport, Plain)
         transport.aggregate(data)
 

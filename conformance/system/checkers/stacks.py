@@ -31,7 +31,7 @@ _LIBRARY_OPENINGS = ("operator new", "operator delete", "<std::", "<core::", "<a
 
 
 @dataclass(frozen=True)
-class Frame:
+class StackFrame:
     # Empty if the frame tells neither a line, a function nor an offset.
     place: str
     is_library: bool
@@ -43,7 +43,7 @@ class Stack:
     caption: str
     start: int
     end: int = 0
-    frames: list[Frame] = field(default_factory=list)
+    frames: list[StackFrame] = field(default_factory=list)
 
     @property
     def place(self) -> str:
@@ -67,7 +67,7 @@ def stacks_in(lines: list[str]) -> list[Stack]:
     return [stack for stack in stacks if stack.frames]
 
 
-def frame_of(text: str) -> Frame:
+def frame_of(text: str) -> StackFrame:
     """From a function, a file and line, and an offset in a program; any of them may be missing."""
     function = _function_in(text)
     if source := _SOURCE.search(text):
@@ -82,7 +82,7 @@ def frame_of(text: str) -> Frame:
         or _LIBRARY_FUNCTION.match(function)
         or _is_in_c_library(function)
     )
-    return Frame(place, bool(has_library_name or _LIBRARY_PATH.search(text)))
+    return StackFrame(place, bool(has_library_name or _LIBRARY_PATH.search(text)))
 
 
 def _function_in(text: str) -> str:
@@ -93,13 +93,13 @@ def _function_in(text: str) -> str:
     return words[-1].partition("@")[0] if words else ""
 
 
-def _go_frame(function: str, file: str, line: str) -> Frame:
+def _go_frame(function: str, file: str, line: str) -> StackFrame:
     folders, slash, last = function.partition("[")[0].rpartition("/")
     package = folders + slash + last.partition(".")[0]
     # A package of Go's own lies under src/, or under nothing in a build with -trimpath.
     is_standard = re.search(rf"(?:^|/src/)(?:runtime|{re.escape(package)})/[^/]+$", file)
     is_library = bool(is_standard and "." not in package) or bool(_LIBRARY_PATH.search(file))
-    return Frame(frame_of(line.strip()).place, is_library and package != "main")
+    return StackFrame(frame_of(line.strip()).place, is_library and package != "main")
 
 
 def _is_in_c_library(function: str) -> bool:

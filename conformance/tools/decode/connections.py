@@ -20,7 +20,7 @@ from conformance.spec.decoder import HEADER_BYTES
 from conformance.tools.decode import doubts
 from conformance.tools.decode.conversation import Conversation
 from conformance.tools.decode.port import Port
-from conformance.tools.decode.streams import Ending
+from conformance.tools.decode.streams import StreamEnding
 from conformance.tools.decode.world import Allowance
 
 MAX_CONNECTIONS = 10_000
@@ -83,7 +83,7 @@ class Connections:
         elif flags & (FIN | RST):
             if flags & FIN:
                 stream.end_at(sequence + size)
-            ending = Ending("reset" if flags & RST else "close", time)
+            ending = StreamEnding("reset" if flags & RST else "close", time)
             conversation.ended(ending, by_client=side.is_client)
 
     def finish(self) -> None:

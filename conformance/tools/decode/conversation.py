@@ -5,14 +5,14 @@ import functools
 from conformance.diagnosis.causes.bursts import Burst, Misencoding, misencoded_rank
 from conformance.diagnosis.causes.mistakes import RANKS
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Wrote
+from conformance.model.events import BytesWritten
 from conformance.network.capture.segments import Flow, reverse, source_of
 from conformance.spec.decoder import HEADER_BYTES, SKIMMED_BYTES, Message
 from conformance.spec.oracle import u32
 from conformance.spec.rules import MAX_WORLD_SIZE, RULES
 from conformance.tools.decode.findings import Finding, burst_events
 from conformance.tools.decode.port import Port, Sign
-from conformance.tools.decode.streams import Ending, Worker
+from conformance.tools.decode.streams import CapturedWorker, StreamEnding
 
 # From here on, four bytes are more likely the start of another protocol.
 _FAR_RANK = 2**16
@@ -26,7 +26,7 @@ class Conversation:
         self.port = port
         self.is_followed = True
         self._flow = from_client
-        self._worker: Worker | None = None
+        self._worker: CapturedWorker | None = None
         # The opening is all that the client writes before the server does.
         self._opening = Burst(b"", 0)
         self._is_opening = True
@@ -63,7 +63,7 @@ class Conversation:
             if held > _MOST_EARLY_BYTES:
                 self._leave_out()
 
-    def ended(self, ending: Ending, *, by_client: bool) -> None:
+    def ended(self, ending: StreamEnding, *, by_client: bool) -> None:
         if self._worker:
             stream = self._worker.sends if by_client else self._worker.gets
             stream.ending = stream.ending or ending
@@ -85,7 +85,7 @@ class Conversation:
             self._refused = self._opening
         self._end_opening(is_answered=False)
 
-    def _sent(self, worker: Worker, data: bytes, time: float) -> None:
+    def _sent(self, worker: CapturedWorker, data: bytes, time: float) -> None:
         had_none = not worker.sends.frames
         worker.gets.end_burst()
         if worker.sends.feed(data, time):
@@ -101,7 +101,7 @@ class Conversation:
             return
         elif 0 < opening.count < _FAR_RANK:
             addresses = source_of(self._flow), source_of(reverse(self._flow))
-            self._worker = worker = Worker(opening.count, *addresses, time)
+            self._worker = worker = CapturedWorker(opening.count, *addresses, time)
             worker.is_announced_alone = opening.size == HEADER_BYTES
             self.port.join(worker)
             while self._early_answer:
@@ -208,7 +208,7 @@ def _rank_zero(burst: Burst, address: str, time: float) -> Finding:
         [],
         f"a rank above 0 from {address}",
         f"it wrote {burst}",
-        [Wrote(address, burst.start, burst.size, "rank 0", time=time)],
+        [BytesWritten(address, burst.start, burst.size, "rank 0", time=time)],
         "a worker announces rank 0",
     )
 
@@ -220,7 +220,11 @@ def _far_rank(burst: Burst, address: str, time: float) -> Finding:
         [],
         f"a rank below {_FAR_RANK:,} from {address}",
         f"it wrote {burst}",
-        [Wrote(address, burst.start, burst.size, f"rank {burst.count:,} and a frame", time=time)],
+        [
+            BytesWritten(
+                address, burst.start, burst.size, f"rank {burst.count:,} and a frame", time=time
+            )
+        ],
         "a frame follows a rank that is far out of range",
         is_certain=False,
     )

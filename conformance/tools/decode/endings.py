@@ -12,7 +12,7 @@ from conformance.spec.oracle import u32
 from conformance.spec.rules import MAX_ELEMENTS, RULES
 from conformance.tools.decode.findings import Finding, burst_events, lane
 from conformance.tools.decode.rounds import Exchange, different_lengths
-from conformance.tools.decode.streams import Ending, FrameStream, Suspect, Worker
+from conformance.tools.decode.streams import CapturedWorker, FrameStream, StreamEnding, Suspect
 
 # A right frame that is written in chunks can be caught at exactly a quarter or a half.
 _CHUNK = 512
@@ -38,13 +38,15 @@ class Direction:
         return shown
 
 
-def directions(workers: Sequence[Worker]) -> Iterator[Direction]:
+def directions(workers: Sequence[CapturedWorker]) -> Iterator[Direction]:
     for worker in workers:
         yield Direction(worker.rank, 0, worker.sends, worker.gets)
         yield Direction(0, worker.rank, worker.gets, worker.sends)
 
 
-def misframings(workers: Sequence[Worker], last_round: int, *, is_amiss: bool) -> list[Finding]:
+def misframings(
+    workers: Sequence[CapturedWorker], last_round: int, *, is_amiss: bool
+) -> list[Finding]:
     """A stream that ends in step is looked at only if something else is amiss."""
     whole = Counter(it.stream.frames[0].length for it in directions(workers) if it.stream.frames)
     lengths = {last_round: whole.most_common(1)[0][0]} if whole else {}
@@ -52,7 +54,7 @@ def misframings(workers: Sequence[Worker], last_round: int, *, is_amiss: bool) -
     return [found for it in suspected if (found := _misframing(it, lengths))]
 
 
-def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> list[Finding]:
+def of_last_round(workers: Sequence[CapturedWorker], unfinished: Exchange | None) -> list[Finding]:
     """Once a round has failed or one rank has gone, the others may stop anywhere."""
     is_mismatch = unfinished is not None and unfinished.kind() == "mismatch"
     ends = [it.stream.ending.time for it in directions(workers) if it.stream.ending]
@@ -74,12 +76,12 @@ def of_last_round(workers: Sequence[Worker], unfinished: Exchange | None) -> lis
     return [it for it in findings if it]
 
 
-def absent_ranks(workers: Sequence[Worker]) -> list[int]:
+def absent_ranks(workers: Sequence[CapturedWorker]) -> list[int]:
     ranks = {worker.rank for worker in workers}
     return [rank for rank in range(1, max(ranks, default=0)) if rank not in ranks]
 
 
-def awaited(workers: Sequence[Worker], last: Exchange) -> tuple[int, str]:
+def awaited(workers: Sequence[CapturedWorker], last: Exchange) -> tuple[int, str]:
     """The rank to charge with an unfinished round's wait, and what it waits for in words."""
     is_joining = last.number == 1 and not last.answers
     silent = [worker.rank for worker in workers if worker.rank not in last.sent]
@@ -96,7 +98,7 @@ def awaited(workers: Sequence[Worker], last: Exchange) -> tuple[int, str]:
     return 0, f"the answer of rank 0{or_join}"
 
 
-def first_reset(workers: Sequence[Worker]) -> int | None:
+def first_reset(workers: Sequence[CapturedWorker]) -> int | None:
     """The first rank to reset a connection that the other side had not closed."""
     resets = [
         (ending.time, way.sender)
@@ -107,7 +109,7 @@ def first_reset(workers: Sequence[Worker]) -> int | None:
     return min(resets)[1] if resets else None
 
 
-def _has_walked_out(worker: Worker) -> bool:
+def _has_walked_out(worker: CapturedWorker) -> bool:
     """Whether it ended its connection before rank 0 did, with no whole answer."""
     own, other = worker.sends.ending, worker.gets.ending
     return bool(own and not worker.gets.frames and not (other and other.time <= own.time))
@@ -206,7 +208,7 @@ def _leftover(it: Direction, *, is_excused: bool, is_surely_first: bool) -> Find
     )
 
 
-def _abandonment(exchange: Exchange, workers: Sequence[Worker]) -> Finding | None:
+def _abandonment(exchange: Exchange, workers: Sequence[CapturedWorker]) -> Finding | None:
     """The first rank to leave while its frame for this round was due."""
     due = [it for it in directions(workers) if not it.stream.frames]
     left = [(it.stream.ending, it.sender) for it in due if it.stream.ending]
@@ -232,5 +234,5 @@ def _abandonment(exchange: Exchange, workers: Sequence[Worker]) -> Finding | Non
     )
 
 
-def _event(rank: int, ending: Ending) -> Event:
+def _event(rank: int, ending: StreamEnding) -> Event:
     return Ended(lane(rank), ending.how, time=ending.time)

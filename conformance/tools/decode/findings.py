@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 from conformance.diagnosis.causes.bursts import Burst
 from conformance.model.case import Case
-from conformance.model.events import Event, WrongByte, Wrote
+from conformance.model.events import BytesWritten, Event, WrongByte
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import Check, Violation
 from conformance.spec.arrays import show
 from conformance.spec.decoder import HEADER_BYTES
 from conformance.spec.rules import RULES, Rule
-from conformance.tools.decode.streams import Sent
+from conformance.tools.decode.streams import CapturedFrame
 
 _SHOWN_BYTES = 20
 
@@ -55,10 +55,10 @@ def lane(rank: int) -> str:
     return f"rank {rank}"
 
 
-def frame_event(sender: int, receiver: int, frame: Sent) -> Event:
+def frame_event(sender: int, receiver: int, frame: CapturedFrame) -> Event:
     meaning = f"to rank {receiver}: count {frame.length}, {show(frame.first_values, frame.length)}"
     size = HEADER_BYTES + 4 * frame.length
-    return Wrote(lane(sender), frame.start, size, meaning, time=frame.began)
+    return BytesWritten(lane(sender), frame.start, size, meaning, time=frame.began)
 
 
 def burst_events(
@@ -66,7 +66,7 @@ def burst_events(
 ) -> list[Event]:
     """With the first byte that differs from `due` marked, if one does."""
     what = f"{burst.size:,} bytes to rank {receiver}"
-    events: list[Event] = [Wrote(lane(sender), burst.start, burst.size, what, time=time)]
+    events: list[Event] = [BytesWritten(lane(sender), burst.start, burst.size, what, time=time)]
     pairs = enumerate(zip(due, burst.start, strict=False))
     if (at := next((at for at, (a, b) in pairs if a != b), None)) is not None:
         remark = f"byte {at} should be {due[at]:02x} ({meaning})"

@@ -3,12 +3,12 @@
 from enum import IntEnum
 
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Wrote
+from conformance.model.events import BytesWritten
 from conformance.spec.decoder import HEADER_BYTES
 from conformance.spec.oracle import u32
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE, RULES
 from conformance.tools.decode.findings import Finding, lane
-from conformance.tools.decode.streams import Worker
+from conformance.tools.decode.streams import CapturedWorker
 from conformance.tools.decode.world import Allowance, WorldDecoder
 
 
@@ -26,7 +26,7 @@ class Port:
     def __init__(self, number: int, allowance: Allowance) -> None:
         self.number = number
         self.worlds: list[WorldDecoder] = []
-        self.world_of: dict[Worker, WorldDecoder] = {}
+        self.world_of: dict[CapturedWorker, WorldDecoder] = {}
         # Of announcements that belong to no world.
         self.findings: list[Finding] = []
         self.sign_of_findings = Sign.NONE
@@ -38,7 +38,7 @@ class Port:
         self._latest: dict[str, WorldDecoder] = {}
         self._newest: WorldDecoder | None = None
 
-    def join(self, worker: Worker) -> None:
+    def join(self, worker: CapturedWorker) -> None:
         address = worker.coordinator
         world = self._world_for(worker)
         if (first := world.worker_of(worker.rank)) and first.coordinator != address:
@@ -60,7 +60,7 @@ class Port:
         signs = [_sign_of(worker, world) for worker, world in self.world_of.items()]
         return max([self.sign_of_findings, *signs])
 
-    def _world_for(self, worker: Worker) -> WorldDecoder:
+    def _world_for(self, worker: CapturedWorker) -> WorldDecoder:
         own, newest = self._latest.get(worker.coordinator), self._newest
         if own and own.may_take(worker.rank):
             return own
@@ -69,7 +69,7 @@ class Port:
             return newest
         return self._new_world(worker.coordinator)
 
-    def _admit(self, worker: Worker, world: WorldDecoder) -> None:
+    def _admit(self, worker: CapturedWorker, world: WorldDecoder) -> None:
         self.world_of[worker] = world
         world.admit(worker)
 
@@ -78,7 +78,7 @@ class Port:
         return self.worlds[-1]
 
 
-def _sign_of(worker: Worker, world: WorldDecoder) -> Sign:
+def _sign_of(worker: CapturedWorker, world: WorldDecoder) -> Sign:
     if world.good_rounds:
         return Sign.FRAME
     if worker.rank > MAX_WORLD_SIZE or worker.may_be_length:
@@ -97,7 +97,7 @@ def _sign_of(worker: Worker, world: WorldDecoder) -> Sign:
     return Sign.RANK if is_plausible and not has_replied else Sign.NONE
 
 
-def _duplicate(first: Worker, second: Worker) -> Finding:
+def _duplicate(first: CapturedWorker, second: CapturedWorker) -> Finding:
     return Finding(
         RULES["join.duplicate-rank"],
         second.joined,
@@ -105,7 +105,9 @@ def _duplicate(first: Worker, second: Worker) -> Finding:
         f"one worker of rank {first.rank}",
         f"both {first.address} and {second.address} announced it",
         [
-            Wrote(lane(it.rank), u32(it.rank), HEADER_BYTES, f"from {it.address}", time=it.joined)
+            BytesWritten(
+                lane(it.rank), u32(it.rank), HEADER_BYTES, f"from {it.address}", time=it.joined
+            )
             for it in (first, second)
         ],
         "two workers announce the same rank",

@@ -9,7 +9,7 @@ from conformance.model.capture import Round, RoundKind, Transfer
 from conformance.model.events import Event
 from conformance.spec.rules import RULES
 from conformance.tools.decode.findings import Finding, frame_event
-from conformance.tools.decode.streams import Sent
+from conformance.tools.decode.streams import CapturedFrame
 
 # A coordinator that answers in under this share of a lone worker's time was waiting for it.
 _PROMPT_SHARE = 0.1
@@ -19,8 +19,8 @@ class Exchange(NamedTuple):
     """The frames of one round, by the worker's rank."""
 
     number: int
-    sent: dict[int, Sent]
-    answers: dict[int, Sent]
+    sent: dict[int, CapturedFrame]
+    answers: dict[int, CapturedFrame]
 
     def kind(self) -> RoundKind:
         asked = {frame.length for frame in self.sent.values()}

@@ -11,7 +11,7 @@ _KEPT_SUSPECTS = 3
 _CRUMB_BYTES = 8
 
 
-class Sent(NamedTuple):
+class CapturedFrame(NamedTuple):
     """A frame, or as much of one as has come."""
 
     length: int
@@ -36,7 +36,7 @@ class Suspect(NamedTuple):
     is_unremarkable: bool = False
 
 
-class Ending(NamedTuple):
+class StreamEnding(NamedTuple):
     how: Literal["close", "reset"]
     time: float
 
@@ -46,10 +46,10 @@ class FrameStream:
 
     def __init__(self) -> None:
         # Whole frames that no round has taken yet.
-        self.frames: deque[Sent] = deque()
+        self.frames: deque[CapturedFrame] = deque()
         self.frame_count = 0
         self.first_count: int | None = None
-        self.ending: Ending | None = None
+        self.ending: StreamEnding | None = None
         self.suspects: list[Suspect] = []
         self._skimmer = Skimmer(from_worker=False)
         self._began = self._last = self._burst_time = 0.0
@@ -79,7 +79,7 @@ class FrameStream:
         self._crumbs = self._crumbs + 1 if size <= _CRUMB_BYTES else 0
         outlines = self._skimmer.skim(data)
         for length, start, checksum in outlines:
-            self.frames.append(Sent(length, start, checksum, self._began, time))
+            self.frames.append(CapturedFrame(length, start, checksum, self._began, time))
             self._began = time
         if outlines and not self.frame_count:
             self.first_count = outlines[0][0]
@@ -129,16 +129,16 @@ class FrameStream:
         return Suspect(burst, self._began, self.frame_count + 1)
 
     @property
-    def next_frame(self) -> Sent | None:
+    def next_frame(self) -> CapturedFrame | None:
         """The first that no round has taken, even if only its count has come."""
         if self.frames:
             return self.frames[0]
         if (rest := self.remainder) and rest.burst.size >= HEADER_BYTES:
-            return Sent(rest.burst.count, rest.burst.start, 0, self._began, self._last)
+            return CapturedFrame(rest.burst.count, rest.burst.start, 0, self._began, self._last)
         return None
 
 
-class Worker:
+class CapturedWorker:
     """A connection that has announced a rank."""
 
     def __init__(self, rank: int, address: str, coordinator: str, joined: float) -> None:

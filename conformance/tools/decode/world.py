@@ -10,7 +10,7 @@ from conformance.spec.rules import RULES
 from conformance.tools.decode import doubts, endings, rounds
 from conformance.tools.decode.findings import Finding, frame_event
 from conformance.tools.decode.rounds import Exchange
-from conformance.tools.decode.streams import FrameStream, Worker
+from conformance.tools.decode.streams import CapturedWorker, FrameStream
 
 # Of all worlds together: a round counts once for each of its workers.
 LISTED_ROUNDS = 50_000
@@ -39,7 +39,7 @@ class Allowance:
 
 class WorldDecoder:
     def __init__(self, port: int, address: str, allowance: Allowance) -> None:
-        self.workers: list[Worker] = []
+        self.workers: list[CapturedWorker] = []
         self.shown = CapturedWorld(port, [Member(0, address)])
         self.remarks: list[str] = []
         self.good_rounds = 0
@@ -76,16 +76,16 @@ class WorldDecoder:
         may_be_over = any(worker.has_ended or not worker.is_whole for worker in self.workers)
         return not (rank in self._members and may_be_over)
 
-    def worker_of(self, rank: int) -> Worker | None:
+    def worker_of(self, rank: int) -> CapturedWorker | None:
         return next(it for it in self.workers if it.rank == rank) if rank in self._members else None
 
-    def admit(self, worker: Worker) -> None:
+    def admit(self, worker: CapturedWorker) -> None:
         self.workers.append(worker)
         self._members[worker.rank] = Member(worker.rank, worker.address, worker.joined)
         self._idle_since = worker.joined
         self._lacking += (not worker.sends.frames) + (not worker.gets.frames)
 
-    def release(self, coordinator: str) -> list[Worker]:
+    def release(self, coordinator: str) -> list[CapturedWorker]:
         """Give up the workers that connected to this address. No round has been taken yet."""
         released = [worker for worker in self.workers if worker.coordinator == coordinator]
         for worker in released:
@@ -100,7 +100,7 @@ class WorldDecoder:
         if kind not in self._findings or finding.time < self._findings[kind].time:
             self._findings[kind] = finding
 
-    def frames_came(self, worker: Worker, stream: FrameStream, *, had_none: bool) -> None:
+    def frames_came(self, worker: CapturedWorker, stream: FrameStream, *, had_none: bool) -> None:
         if not self._is_rounds:
             stream.frames.clear()
             return
@@ -193,7 +193,7 @@ class WorldDecoder:
         else:
             self._last.append((exchange, kind, slowest, wait))
 
-    def _give_up_rounds(self, worker: Worker, stream: FrameStream) -> None:
+    def _give_up_rounds(self, worker: CapturedWorker, stream: FrameStream) -> None:
         sender, receiver = (worker.rank, 0) if stream is worker.sends else (0, worker.rank)
         self._far_ahead = Finding(
             RULES["allreduce.star"],

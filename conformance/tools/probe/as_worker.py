@@ -9,7 +9,7 @@ from conformance.diagnosis.causes.bursts import misencoded_frame
 from conformance.harness.expect import expect_silence, setup, take_frame
 from conformance.harness.program_world import Program, ProgramWorld
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Read
+from conformance.model.events import BytesRead
 from conformance.model.violation import Check, Kind, fail
 from conformance.spec.arrays import Bits, bits, floats, same
 from conformance.spec.decoder import HEADER_BYTES
@@ -19,7 +19,7 @@ from conformance.tools.probe.script import SLOW_HINT, Script, beyond_rounds
 from conformance.tools.probe.trials import TRIALS
 
 
-class Worker:
+class ProbedWorker:
     """The program, joined as a worker."""
 
     def __init__(
@@ -98,7 +98,7 @@ class Worker:
             expected = f"{u32(rank).hex()} (rank {rank}) as its first bytes"
             stream = peer.stream(u32(rank))
             fail(Check.ANNOUNCEMENT, "wrong", expected, f"it wrote {burst}", stream=stream)
-        peer.recorder.add(Read(peer.name, message.raw, HEADER_BYTES, f"rank {rank}"))
+        peer.recorder.add(BytesRead(peer.name, message.raw, HEADER_BYTES, f"rank {rank}"))
         peer.decoder.advance(message)
 
     def _refuse_burst(self) -> None:
@@ -123,13 +123,15 @@ class Worker:
         fail(check, "wrong", expected, seen, stream=self.peer.stream(due))
 
 
-def start_workers(world: ProgramWorld, ranks: Sequence[int], size: int) -> list[Worker]:
+def start_workers(world: ProgramWorld, ranks: Sequence[int], size: int) -> list[ProbedWorker]:
     with setup():
         programs = world.start_as_workers(ranks, size)
-    return [Worker(world, program, rank) for program, rank in zip(programs, ranks, strict=True)]
+    return [
+        ProbedWorker(world, program, rank) for program, rank in zip(programs, ranks, strict=True)
+    ]
 
 
-def start_worker(world: ProgramWorld, rank: int = 1, size: int = 2) -> Worker:
+def start_worker(world: ProgramWorld, rank: int = 1, size: int = 2) -> ProbedWorker:
     return start_workers(world, [rank], size)[0]
 
 
@@ -145,7 +147,7 @@ def plain_run(
     world: ProgramWorld, script: Script, true: Script, length: int | None, *, to_the_end: bool
 ) -> None:
     """Fill the script. `true` has the rounds of a real world, if the worker needs their results."""
-    worker = Worker(world, world.start_as_workers([1], 2)[0], 1, length)
+    worker = ProbedWorker(world, world.start_as_workers([1], 2)[0], 1, length)
     values = worker.next_frame()
     if values is None:
         raise _no_round(worker)
@@ -167,7 +169,7 @@ def plain_run(
     script.has_ended = script.is_whole = True
 
 
-def _no_round(worker: Worker) -> NoVerdictError:
+def _no_round(worker: ProbedWorker) -> NoVerdictError:
     what = watching.what_it_did(worker.program, worker.peer)
     if worker.peer.is_over or worker.program.exit():
         cause = f"the program did no round: as a worker it joined, and then {what}"
@@ -249,7 +251,7 @@ def cut_result(world: ProgramWorld, script: Script, kept: int) -> None:
     _expect_giving_up(worker, f"a stream that ended {len(part)} bytes into a result")
 
 
-def _expect_giving_up(worker: Worker, after: str) -> None:
+def _expect_giving_up(worker: ProbedWorker, after: str) -> None:
     peer = worker.peer
     peer.half_close()
     watching.expect_failure(worker.program, after)
@@ -277,6 +279,6 @@ def _after_pieces(world: ProgramWorld, script: Script) -> tuple[Bits | None, flo
     return _what_follows(worker, script, index, "a result that came in pieces"), seconds
 
 
-def _what_follows(worker: Worker, script: Script, index: int, after: str) -> Bits | None:
+def _what_follows(worker: ProbedWorker, script: Script, index: int, after: str) -> Bits | None:
     """Return its next frame. It must send one unless this round was the script's last."""
     return worker.go_on(after) if index + 1 == len(script) else worker.expect_frame(after)

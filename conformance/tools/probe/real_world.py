@@ -20,7 +20,7 @@ from conformance.spec.decoder import HEADER_BYTES
 from conformance.spec.oracle import u32
 from conformance.tools.probe import watching
 from conformance.tools.probe.as_coordinator import Coordinator, is_only_a_count
-from conformance.tools.probe.as_worker import Worker, start_workers
+from conformance.tools.probe.as_worker import ProbedWorker, start_workers
 from conformance.tools.probe.scenes import BETWEEN_ROUNDS, Scene
 from conformance.tools.probe.script import DECODE_HINT, Script, beyond_rounds
 from conformance.tools.probe.sums import WILD_HINT, is_swamped
@@ -42,7 +42,7 @@ class RealWorld:
     def play(self) -> None:
         self.script, self.role, self.has_ended_together = Script(), "worker", False
         ranks = range(1, self._size)
-        self._workers: list[Worker] = []
+        self._workers: list[ProbedWorker] = []
         if self._length is None:
             self._workers = start_workers(self._world, ranks, self._size)
             self._world.move_to_new_port()

@@ -7,7 +7,7 @@ from conformance.diagnosis.causes.bursts import Burst
 from conformance.harness.program_peer import ProgramPeer
 from conformance.harness.program_world import Program
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Exited, Read
+from conformance.model.events import BytesRead, Exited
 from conformance.model.violation import Check, fail
 from conformance.spec.decoder import HEADER_BYTES, SKIMMED_BYTES, Decoder
 from conformance.tools.probe.script import DECODE_HINT, LONGEST_ROUND, SLOW_HINT
@@ -39,7 +39,7 @@ def burst_at(peer: ProgramPeer) -> Burst:
 def record_burst(peer: ProgramPeer) -> Burst:
     burst = burst_at(peer)
     if burst.size:
-        peer.recorder.add(Read(peer.name, burst.start, burst.size, f"{burst.size:,} bytes"))
+        peer.recorder.add(BytesRead(peer.name, burst.start, burst.size, f"{burst.size:,} bytes"))
     return burst
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from conformance.config.settings import Settings
 from conformance.model.violation import Violation
-from conformance.runner.helper import Starter
+from conformance.runner.helper import ParentProcess
 from conformance.scenario.long_lives import LONG_LIVES, TURN
 from conformance.system.exits import await_exits
 from conformance.tools.soak.episodes import Episode, Theatre
@@ -34,7 +34,7 @@ class _StoppedError(Exception):
 
 
 def main() -> None:
-    starter, stopped = Starter(), threading.Event()
+    starter, stopped = ParentProcess(), threading.Event()
     starter.on_stop(stopped.set)
     settings = Settings.from_json(starter.orders)
     theatre = Theatre(settings, starter.tell)
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def _survives(
-    theatre: Theatre, episode: Episode, starter: Starter, stopped: threading.Event
+    theatre: Theatre, episode: Episode, starter: ParentProcess, stopped: threading.Event
 ) -> bool:
     # The join and the refused call at its start do not count.
     before, told = theatre.tally["calls"] + 2, 0
