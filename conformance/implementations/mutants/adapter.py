@@ -1,4 +1,7 @@
-"""The adapter of a mutant: `python -m conformance.implementations.mutants.adapter NAME [DELAY]`."""
+"""The adapter of a mutant: `python -m conformance.implementations.mutants.adapter NAME [DELAY]`.
+
+With DELAY, the mutant sleeps for that many seconds before each join, call and close.
+"""
 
 import sys
 import time
@@ -9,7 +12,7 @@ from conformance.implementations.mutants.plain import Plain, PortError
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.implementations.serving import Floats, ServedTransport, Server
 
-# Loaded here, so that the fork server does it once for all its children.
+# Loading the mutants at import lets the fork server do it once for all its children.
 _MUTANTS = all_mutants()
 
 
@@ -42,7 +45,7 @@ class MutantLibrary:
 
 
 def _slowed(port: type[Plain], seconds: float) -> type[Plain]:
-    """The same port, which sleeps at the start of each join, call and close."""
+    """Return a subclass of `port` that sleeps in each join, call and close."""
 
     @contextmanager
     def call(self: Plain) -> Iterator[None]:

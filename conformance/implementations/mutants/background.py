@@ -1,4 +1,4 @@
-"""Legal ports that read and write in threads. The faults of queues and timers build on them."""
+"""Legal ports that read or write in background threads. Several faults are subclasses of them."""
 
 import queue
 import socket
@@ -15,7 +15,7 @@ Inbox = queue.SimpleQueue[Floats | PortError]
 
 @legal
 class ReadsAhead(Plain):
-    """A thread for each peer reads every frame as soon as it comes."""
+    """Has a thread for each peer, which queues every frame as soon as it arrives."""
 
     def joined(self) -> None:
         self.inboxes = {connection: Inbox() for connection in self.peers}
@@ -50,13 +50,13 @@ class ReadsAhead(Plain):
 
 @legal
 class QueuesWrites(Plain):
-    """A write returns at once, unless too many are waiting. A close waits for them all."""
+    """Queues each frame for a writer thread. A call waits only if the queue is full or at close."""
 
     most_waiting = 1024
 
     def joined(self) -> None:
         self.writers = {connection: ThreadPoolExecutor(1) for connection in self.peers}
-        self.waiting: dict[Socket, list[Future[None]]] = {it: [] for it in self.peers}
+        self.waiting: dict[Socket, list[Future[None]]] = {peer: [] for peer in self.peers}
 
     def write_frame(self, connection: Socket, values: Floats) -> None:
         if connection.fileno() < 0:
@@ -65,20 +65,22 @@ class QueuesWrites(Plain):
         while waiting and waiting[0].done():
             waiting.pop(0).result()
         if len(waiting) < self.most_waiting or self.make_room(waiting):
-            waiting.append(self.writers[connection].submit(connection.sendall, self.stage(values)))
+            self.enqueue(connection, self.encode_frame(values))
 
-    def stage(self, values: Floats) -> bytes | bytearray:
-        return self.encode_count(len(values)) + self.encode_values(values)
+    def enqueue(self, connection: Socket, frame: bytes | bytearray) -> None:
+        self.waiting[connection].append(self.writers[connection].submit(connection.sendall, frame))
 
     def make_room(self, waiting: list[Future[None]]) -> bool:
+        """Wait for the oldest queued write. A mutant returns False to drop the new frame."""
         waiting.pop(0).result()
         return True
 
     def flush(self, patience: float | None = None) -> None:
+        """Wait for each peer's last queued write, for at most `patience` seconds each."""
         for connection in self.peers:
-            for write in self.waiting[connection][-1:]:
+            if waiting := self.waiting[connection]:
                 with suppress(OSError):
-                    write.result(patience)
+                    waiting[-1].result(patience)
 
     def close(self) -> None:
         self.flush()

@@ -121,7 +121,7 @@ class RoundCounterOverflows(Plain):
 
 @fault("allreduce.real-processes")
 class OneWorkerForEachHost(Plain):
-    """Each worker takes the same local port, which only a second real worker shows."""
+    """Binds the same local port in every worker, so it fails only with two real workers."""
 
     def connect(self, host: str, port: int) -> Socket:
         self.accepted.append(socket.socket(type=socket.SOCK_DGRAM))
@@ -169,6 +169,8 @@ class ChecksFirstWorkerOnly(Plain):
 
 @fault("mismatch.is-an-error", "a frame of another length than the buffer's is not refused")
 class BroadcastsOneElement(Plain):
+    """Accepts a frame of one element, which numpy then broadcasts to the buffer's length."""
+
     def check_length(self, connection: Socket, own: int, other: int) -> None:
         if other != 1:
             super().check_length(connection, own, other)

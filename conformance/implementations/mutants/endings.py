@@ -10,7 +10,7 @@ from conformance.implementations.serving import Floats
 
 @fault("process.no-checker-report", "signed integer overflow at transport.c:36")
 class OverflowsUnderUbsan(Plain):
-    """As a C library that UBSan watches, which prints one line and carries on."""
+    """Imitates a C library built with UBSan, which prints a one-line report and carries on."""
 
     def recv(self, index: int) -> Floats:
         what = "signed integer overflow: 2147483647 + 4 cannot be represented in type 'int'"

@@ -144,8 +144,8 @@ class LeavesPayloadUnread(Plain):
 class UnhandledSocketError(Plain):
     def close(self) -> None:
         if any(
-            it.fileno() >= 0 and it.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-            for it in self.peers
+            peer.fileno() >= 0 and peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            for peer in self.peers
         ):
             raise SystemExit(1)
         super().close()

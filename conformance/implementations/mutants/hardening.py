@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import socket
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -54,8 +53,9 @@ class SilenceBlocksJoin(Plain):
 @fault("join.failure-releases-workers", "a failed join leaves its connections open")
 class FailedJoinLeaks(Plain):
     def after_failure(self) -> None:
-        for connection in [] if self.peers else self.accepted:
-            connection.detach()
+        if not self.peers:
+            for connection in self.accepted:
+                connection.detach()
         self.close()
 
 
@@ -91,15 +91,16 @@ class EndClosesBothWays(Plain):
 @fault("stream.close-ends-it", "close leaves a connection open")
 class CloseSkipsLastPeer(Plain):
     def close(self) -> None:
-        for connection in self.peers[2:][-1:]:
+        if len(self.peers) > 2:
+            # The duplicate descriptor keeps the connection open.
             with suppress(OSError):
-                os.dup(connection.fileno())
+                os.dup(self.peers[-1].fileno())
         super().close()
 
 
 @fault("stream.close-ends-it", "a peer that is blocked in a write is not released")
 class ShutsDownBeforeItDrains(Plain):
-    """On Linux, reading after this shutdown does not reopen the window."""
+    """Shuts down before it discards unread input. On Linux, the TCP window then stays closed."""
 
     def hang_up(self, connection: Socket) -> None:
         with suppress(OSError):
@@ -136,7 +137,7 @@ class NoReuseAddress(Plain):
 
 @fault("address.bind-as-asked", "the coordinator listens on more addresses than it was given")
 class BindsASecondAddress(Plain):
-    """Stands for a bind to 0.0.0.0, which would open the machine to its network."""
+    """Imitates a bind to 0.0.0.0 with a second loopback address, so as not to expose the host."""
 
     def listen(self, host: str, port: int) -> Socket:
         with suppress(OSError):
@@ -154,7 +155,7 @@ class JoinsForever(Plain):
 class DeadlinePerRead(Plain):
     def time_left(self) -> float | None:
         if self.peers:
-            self.deadline = time.monotonic() + (self.timeout or 0)
+            self.restart_deadline()
         return super().time_left()
 
 
@@ -193,7 +194,8 @@ class BlamesNobody(Plain):
 @fault("deadline.call", "the deadline comes too early")
 class DeadlineInMicroseconds(Plain):
     def recv(self, index: int) -> Floats:
-        self.timeout = self.timeout and self.timeout / 1000
+        if self.timeout:
+            self.timeout /= 1000
         return super().recv(index)
 
 
@@ -205,7 +207,7 @@ class ClosesOverUnreadInput(Plain):
 
 @fault("process.stop-and-continue", "an interrupted system call is not repeated")
 class FailsWhenInterrupted(Plain):
-    """Python repeats the call by itself, unless a signal's handler raises."""
+    """Imitates a read that fails with EINTR. Python would retry it, so a signal handler raises."""
 
     def read_some(self, connection: Socket, most: int) -> bytes:
         def interrupt(*_: object) -> None:
@@ -227,6 +229,8 @@ class UsesSelect(Plain):
 
 @fault("join.duplicate-rank", "a duplicate rank is accepted")
 class DuplicatesInABitMask(DuplicateReplaces):
+    """Detects duplicates only below rank 64, like a port that keeps the ranks in a 64-bit mask."""
+
     def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
         if rank < 64 and rank in slots:
             raise PortError(f"duplicate worker rank {rank}")
@@ -253,7 +257,7 @@ class WatchesSixteenWorkers(Plain):
 class DeadlinePerWrite(Plain):
     def write(self, connection: Socket, data: bytes) -> None:
         for start in range(0, len(data), 2**12):
-            self.deadline = time.monotonic() + (self.timeout or 0)
+            self.restart_deadline()
             connection.settimeout(self.time_left())
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
             connection.sendall(data[start : start + 2**12])
@@ -263,29 +267,31 @@ class DeadlinePerWrite(Plain):
 class DeadlinePerWorker(Plain):
     def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
         super().admit(slots, rank, connection)
-        self.deadline = time.monotonic() + (self.timeout or 0)
+        self.restart_deadline()
 
 
 @fault("deadline.call", "the deadline starts again at each step of a call or join")
 class DeadlineForEachHalfOfARound(Plain):
     def broadcast(self, total: Floats) -> None:
-        self.deadline = time.monotonic() + (self.timeout or 0)
+        self.restart_deadline()
         super().broadcast(total)
 
 
 @fault("join.duplicate-rank", "a duplicate rank is accepted")
 class SlowPathHasNoDuplicateCheck(DuplicateReplaces):
-    has_met_a_piece = False
+    """Stops checking for duplicates once any announcement has arrived in pieces."""
+
+    saw_split_rank = False
 
     def read_rank(self, connection: Socket) -> int | None:
         try:
             return super().read_rank(connection)
         except BlockingIOError:
-            self.has_met_a_piece = True
+            self.saw_split_rank = True
             raise
 
     def admit(self, slots: dict[int, Socket], rank: int, connection: Socket) -> None:
-        if rank in slots and not self.has_met_a_piece:
+        if rank in slots and not self.saw_split_rank:
             raise PortError(f"duplicate worker rank {rank}")
         super().admit(slots, rank, connection)
 
@@ -294,14 +300,14 @@ class SlowPathHasNoDuplicateCheck(DuplicateReplaces):
 class AnyResetEndsARecv(Plain):
     def recv(self, index: int) -> Floats:
         values = super().recv(index)
-        if any(it.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for it in self.peers):
+        if any(peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for peer in self.peers):
             raise PortError("connection reset")
         return values
 
 
 @fault("limit.huge-count", "memory is allocated from an unchecked count")
 class AllocatesASignedSize(Plain):
-    """As Java's `new byte[4 * count]`, which refuses a size that has wrapped to below 0."""
+    """Imitates Java's `new byte[4 * count]`, which throws if the size overflows to below 0."""
 
     def read_values(self, connection: Socket, count: int) -> Floats:
         if 4 * count % 2**32 >= 2**31:

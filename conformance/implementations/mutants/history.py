@@ -1,4 +1,4 @@
-"""Faults that pile up: over calls, bytes and joins, or in a queue."""
+"""Faults that show only after many calls, bytes or joins, or when a queue is long."""
 
 import os
 import threading
@@ -10,7 +10,7 @@ from conformance.implementations.mutants.plain import Plain, PortError, Socket
 from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
-_INCOMING = "frames are lost or spoilt when many wait to be read"
+_LOST_WHILE_UNREAD = "frames are lost or spoilt when many wait to be read"
 
 
 @fault("history.long-life", trigger="only after 2,277 calls that moved 28,336,352 bytes")
@@ -26,13 +26,14 @@ class SequenceNumberWraps(Plain):
 
 @fault("history.long-life", trigger="only after 2,435 calls that moved 32,655,824 bytes")
 class RingWrapsWrongly(Plain):
-    """Short frames pass through a ring, and the one that straddles its end loses a value."""
+    """Imitates a ring buffer for short frames. The frame that wraps around loses its last value."""
 
     used = 0
 
     def read_values(self, connection: Socket, count: int) -> Floats:
         values = super().read_values(connection, count)
-        self.used += count * (count < 4000)
+        if count < 4000:
+            self.used += count
         if self.used > 2**21:
             values[-1:], self.used = 0, 0
         return values
@@ -50,19 +51,21 @@ class RunsOutOfHandles(Plain):
 
 @fault("history.long-life", trigger="only after 64 calls that moved 104,448 bytes")
 class AddsAStragglerLast(Plain):
+    """Sums in arrival order once rank 1 has been last for more than 64 rounds in a row."""
+
     late_rounds = 0
 
     def reduce(self, data: Floats) -> Floats:
         shares = self.collect(len(data))
         is_late = len(self.peers) > 2 and [*shares][-1] is self.peers[0]
-        self.late_rounds = (self.late_rounds + 1) * is_late
+        self.late_rounds = self.late_rounds + 1 if is_late else 0
         order = shares if self.late_rounds > 64 else self.peers
         total = self.add_up([data, *(shares[connection] for connection in order)])
         self.broadcast(total)
         return total
 
 
-@fault("history.backlog", _INCOMING)
+@fault("history.backlog", _LOST_WHILE_UNREAD)
 class DropsTheFrameThatDoesNotFit(ReadsAhead):
     has_dropped = False
 
@@ -73,10 +76,12 @@ class DropsTheFrameThatDoesNotFit(ReadsAhead):
             self.has_dropped = True
 
 
-@fault("history.backlog", _INCOMING)
+@fault("history.backlog", _LOST_WHILE_UNREAD)
 class SharesOneBudget(ReadsAhead):
+    """Corrupts new frames while the queues other than the longest hold over 2,048 in all."""
+
     def keep(self, inbox: Inbox, values: Floats) -> None:
-        sizes = [it.qsize() for it in self.inboxes.values()]
+        sizes = [peer_inbox.qsize() for peer_inbox in self.inboxes.values()]
         if sum(sizes) - max(sizes) > 2048:
             values[:1] = 0
         super().keep(inbox, values)

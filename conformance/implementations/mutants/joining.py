@@ -1,10 +1,10 @@
-"""Faults in joining, in peer indices and in what a rank knows."""
+"""Faults in the join, in peer indices, and in the rank and world size that a port reports."""
 
 import socket
 import time
 from contextlib import suppress
 
-from conformance.implementations.mutants.plain import Plain, PortError, Socket
+from conformance.implementations.mutants.plain import Plain, PortError, Socket, read_now
 from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
@@ -117,7 +117,8 @@ class PadsShortRank(Plain):
         with suppress(OSError):
             while len(data) < 4 and (piece := self.read_some(connection, 4 - len(data))):
                 data += piece
-        return rank if 0 < (rank := self.decode_rank(data)) < 2**24 or len(data) == 4 else None
+        rank = self.decode_rank(data)
+        return rank if len(data) == 4 or 0 < rank < 2**24 else None
 
 
 @fault("join.nobody-listening", "the worker reports success without a connection")
@@ -138,7 +139,8 @@ class SlotsOutliveFailedJoin(Plain):
 
     def is_full(self, slots: dict[int, Socket], size: int) -> bool:
         is_full = self.admitted >= size - 1
-        type(self).admitted *= not is_full
+        if is_full:
+            type(self).admitted = 0
         return is_full
 
 
@@ -243,9 +245,7 @@ class DropsReadAheadOnChangeOfPeer(Plain):
 
     def recv(self, index: int) -> Floats:
         if self.last is not None and self.last != index:
-            with suppress(OSError):
-                self.peers[self.last].setblocking(False)
-                self.peers[self.last].recv(4096)
+            read_now(self.peers[self.last], 4096)
         values = super().recv(index)
         self.last = index
         return values
@@ -253,10 +253,10 @@ class DropsReadAheadOnChangeOfPeer(Plain):
 
 @fault("peer.independent", "a call on one peer is disturbed by another peer's bytes")
 class FinishesOtherFramesFirst(Plain):
+    """Delays a `recv` while a peer of lower index has sent only part of a count or a value."""
+
     def recv(self, index: int) -> Floats:
         for other in self.peers[:index]:
-            with suppress(OSError):
-                other.setblocking(False)
-                while len(other.recv(16, socket.MSG_PEEK)) % 4:
-                    time.sleep(0.05)
+            while len(read_now(other, 16, socket.MSG_PEEK)) % 4:
+                time.sleep(0.05)
         return super().recv(index)

@@ -1,4 +1,4 @@
-"""Ports that use the freedom the protocol leaves them. None may fail a `must` case."""
+"""Ports that behave in unusual ways which the protocol allows. None may fail a `must` case."""
 
 import os
 import select
@@ -79,16 +79,20 @@ class AcceptsAllThenReads(Plain):
 
 @legal
 class SendsCountEarly(Plain):
-    """The least of pipelining: the result's count goes out before any frame is in."""
+    """Writes the result's count before it reads any frame, which is the simplest pipelining."""
 
     def reduce(self, data: Floats) -> Floats:
-        for connection in self.peers if len(data) else []:
-            self.write(connection, self.encode_count(len(data)))
+        # The count of an empty result is the whole frame, so it must wait for the broadcast.
+        if len(data):
+            for connection in self.peers:
+                self.write(connection, self.encode_count(len(data)))
         return super().reduce(data)
 
     def broadcast(self, total: Floats) -> None:
         for connection in self.peers:
-            self.write(connection, self.encode_values(total) or self.encode_count(0))
+            self.write(
+                connection, self.encode_values(total) if len(total) else self.encode_count(0)
+            )
 
 
 @legal
@@ -107,7 +111,7 @@ class CanonicalNanInSums(Plain):
 
 @legal
 class NarrowButInRange(Plain):
-    """Refuses all that it may, binds nothing for a world of 1, and has a tiny backlog."""
+    """Supports only the required sizes, binds nothing in a world of 1, and has a tiny backlog."""
 
     backlog = 4
 
@@ -142,6 +146,8 @@ class ClosesGracefully(Plain):
 
 @legal
 class Chatty(Plain):
+    """Logs lines that resemble replies, and bytes that are not UTF-8."""
+
     def write(self, connection: Socket, data: bytes) -> None:
         os.write(1, b"@okay \xff\x1b[2J writing\n @ok\n")
         print("@error this is standard error " * 100, file=sys.stderr, flush=True)
@@ -150,7 +156,7 @@ class Chatty(Plain):
 
 @legal
 class HasItsOwnDeadline(Plain):
-    """It gives up cleanly when a peer has been silent for some seconds."""
+    """Fails a call cleanly after 8 seconds of silence, unless another deadline was set."""
 
     def time_left(self) -> float | None:
         return super().time_left() or 8.0
@@ -158,6 +164,8 @@ class HasItsOwnDeadline(Plain):
 
 @legal
 class DropsOverdueRanks(Plain):
+    """Drops the oldest unannounced connection whenever the join is idle for 8 seconds."""
+
     def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
         unannounced = [] if self.peers else list(connections[:-1])
         if unannounced and not select.select(connections, [], [], 8)[0]:
@@ -167,7 +175,7 @@ class DropsOverdueRanks(Plain):
 
 @legal
 class VerySlow(Plain):
-    """It sleeps before it closes and before its first calls, and fills a large pool."""
+    """Sleeps before its first calls and each close, and keeps parts of its last 400 results."""
 
     calls = 0
     pool: ClassVar[deque[Floats]] = deque(maxlen=400)
@@ -175,7 +183,8 @@ class VerySlow(Plain):
     @contextmanager
     def call(self) -> Iterator[None]:
         self.calls += 1
-        time.sleep(0.01 * (self.calls < 6))
+        if self.calls < 6:
+            time.sleep(0.01)
         with super().call():
             yield
 

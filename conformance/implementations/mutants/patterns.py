@@ -2,12 +2,11 @@
 
 import select
 import socket
-from contextlib import suppress
 
 import numpy as np
 
 from conformance.implementations.mutants.background import QueuesWrites
-from conformance.implementations.mutants.plain import Plain, Socket
+from conformance.implementations.mutants.plain import Plain, Socket, read_now
 from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
@@ -25,7 +24,7 @@ class SkipsBlocksOfZeros(Plain):
 
 @fault("frame.any-length", "the last elements are left over from an earlier call")
 class CachesBySample(Plain):
-    """It takes a frame for the last one if every 64th element is the same."""
+    """Sends the previous values again if a long array matches them at every 64th element."""
 
     cached = b"", b""
 
@@ -38,6 +37,8 @@ class CachesBySample(Plain):
 
 @fault("frame.any-length")
 class CountsRunsInAByte(Plain):
+    """Replaces the last value of each run of exactly 256 equal values with 1.0."""
+
     def encode_values(self, values: Floats) -> bytes:
         words = values.view(np.uint32).copy()
         edges = np.flatnonzero(np.diff(words, prepend=~words[:1], append=~words[-1:]))
@@ -47,6 +48,8 @@ class CountsRunsInAByte(Plain):
 
 @fault("frame.any-length", "a frame, or the end of it, is never written")
 class LosesAFullLastSegment(Plain):
+    """Drops the last 1,448 bytes of a write that fills a whole number of Ethernet segments."""
+
     def write(self, connection: Socket, data: bytes) -> None:
         super().write(connection, data if len(data) % 1448 else data[:-1448])
 
@@ -58,7 +61,9 @@ class LosesAFullLastSegment(Plain):
 )
 class SumsInGroups(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
-        groups = [Plain.add_up(self, inputs[at : at + 34]) for at in range(0, len(inputs), 34)]
+        groups = [
+            Plain.add_up(self, inputs[start : start + 34]) for start in range(0, len(inputs), 34)
+        ]
         return super().add_up(groups)
 
 
@@ -67,14 +72,14 @@ class SumsInGroups(Plain):
     trigger="only in `allreduce` of 17,001 elements, in one write with a frame (small-after)",
 )
 class SpoilsWhatFollowsALargeShare(Plain):
+    """Reverses a peer's frames once a frame of two values has arrived right behind a long share."""
+
     spoilt: Socket | None = None
 
     def read_share(self, connection: Socket, length: int) -> Floats:
         values = super().read_share(connection, length)
-        with suppress(OSError):
-            connection.setblocking(False)
-            if length > 2**14 and len(connection.recv(16, socket.MSG_PEEK)) == 12:
-                self.spoilt = connection
+        if length > 2**14 and len(read_now(connection, 16, socket.MSG_PEEK)) == 12:
+            self.spoilt = connection
         return values
 
     def recv(self, index: int) -> Floats:
@@ -84,36 +89,40 @@ class SpoilsWhatFollowsALargeShare(Plain):
 
 @fault("stream.combined", trigger="only in `allreduce` of 540,001 elements, with a slow reader")
 class SendOverwritesTheBroadcast(QueuesWrites):
+    """Reuses the buffer of the last sum in `send`, while that sum may still be queued."""
+
     broadcast_buffer = bytearray()
 
     def broadcast(self, total: Floats) -> None:
-        self.broadcast_buffer = bytearray(self.stage(total))
+        self.broadcast_buffer = bytearray(self.encode_frame(total))
         for connection in self.peers:
-            write = self.writers[connection].submit(connection.sendall, self.broadcast_buffer)
-            self.waiting[connection].append(write)
-        # So that only a write that blocks is overwritten, and not one that loses a race.
+            self.enqueue(connection, self.broadcast_buffer)
+        # Flush a short sum, so that the fault needs a blocked write and never depends on a race.
         if len(total) < 2**19:
             self.flush()
 
     def send(self, index: int, values: Floats) -> None:
-        staged = self.stage(values)[: len(self.broadcast_buffer)]
+        staged = self.encode_frame(values)[: len(self.broadcast_buffer)]
         self.broadcast_buffer[: len(staged)] = staged
         super().send(index, values)
 
 
 @fault("stream.combined")
 class BadIndexDropsHalfACount(Plain):
+    """On a bad peer index, discards any count of which only a part has arrived."""
+
     def peer(self, index: int) -> Socket:
-        for connection in self.peers if index >= len(self.peers) else []:
-            with suppress(OSError):
-                connection.setblocking(False)
-                if len(connection.recv(4, socket.MSG_PEEK)) < 4:
-                    connection.recv(3)
+        if index >= len(self.peers):
+            for connection in self.peers:
+                if 0 < len(read_now(connection, 4, socket.MSG_PEEK)) < 4:
+                    read_now(connection, 3)
         return super().peer(index)
 
 
 @fault("mismatch.is-an-error", "a frame of another length than the buffer's is not refused")
 class TrustsAFrameThatCameEarly(Plain):
+    """Skips the length check for a peer that already had more bytes waiting after a `recv`."""
+
     early: Socket | None = None
 
     def recv(self, index: int) -> Floats:

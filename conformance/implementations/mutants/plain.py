@@ -1,13 +1,15 @@
-"""A correct port in small steps, so that a mutant can replace any one of them.
+"""A correct port, split into small methods so that a mutant can override any single step.
 
 It shares no code with the reference. Interop uses it as the side that is known to be right.
+A *share* is a frame that a rank receives in an all-reduce. A *stray* is a connection from something
+other than a worker.
 """
 
 import select
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -22,6 +24,15 @@ class PortError(Exception):
     pass
 
 
+def read_now(connection: Socket, most: int, flags: int = 0) -> bytes:
+    """Return up to `most` bytes that have already arrived, or b"" if there are none."""
+    try:
+        connection.setblocking(False)
+        return connection.recv(most, flags)
+    except OSError:
+        return b""
+
+
 class Plain:
     rank = 0
     world_size: int | None = None
@@ -30,10 +41,11 @@ class Plain:
 
     def __init__(self, timeout: float | None = None) -> None:
         self.timeout = timeout
-        self.deadline = time.monotonic() + (timeout or 0)
+        self.restart_deadline()
         self.peers: list[Socket] = []
         self.accepted: list[Socket] = []
-        # In a round: the workers whose frames are due and not begun, and what to do when one ends.
+        # During a round, `awaited` holds the workers whose frames the coordinator has not begun to
+        # read. `on_end` is called if such a worker's stream ends while another is being read.
         self.awaited: list[Socket] = []
         self.on_end: Callable[[Socket], None] = lambda connection: None
 
@@ -62,7 +74,7 @@ class Plain:
             self.joined()
 
     def joined(self) -> None:
-        pass
+        """Do nothing. A mutant overrides this to act once the join has succeeded."""
 
     def check_world_size(self, size: int) -> None:
         if not 0 < size <= 2**16:
@@ -91,6 +103,7 @@ class Plain:
         self.write(self.peers[0], self.encode_rank(self.rank))
 
     def gather(self, listener: Socket, size: int) -> dict[int, Socket]:
+        """Accept connections until every worker has announced itself, and return them by rank."""
         slots: dict[int, Socket] = {}
         unannounced: list[Socket] = []
         while not self.is_full(slots, size):
@@ -114,7 +127,11 @@ class Plain:
         return len(slots) >= size - 1
 
     def read_rank(self, connection: Socket) -> int | None:
-        """None for a stray. BlockingIOError if part of it has come, and it will wake us again."""
+        """Return the announced rank, or None if the connection is a stray.
+
+        Raise BlockingIOError if fewer than four bytes have arrived. SO_RCVLOWAT then keeps the
+        socket from being readable until the rest arrives or the stream ends.
+        """
         try:
             is_second_try = connection.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT) > 1
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
@@ -158,8 +175,11 @@ class Plain:
     def read_values(self, connection: Socket, count: int) -> Floats:
         return np.frombuffer(self.read(connection, 4 * count), "<f4").astype(np.float32)
 
+    def encode_frame(self, values: Floats) -> bytes:
+        return self.encode_count(len(values)) + self.encode_values(values)
+
     def write_frame(self, connection: Socket, values: Floats) -> None:
-        self.write(connection, self.encode_count(len(values)) + self.encode_values(values))
+        self.write(connection, self.encode_frame(values))
 
     def read_frame(self, connection: Socket) -> Floats:
         return self.read_values(connection, self.read_count(connection))
@@ -177,17 +197,19 @@ class Plain:
         return bytes(data)
 
     def read_some(self, connection: Socket, most: int) -> bytes:
-        while (
-            self.awaited
-            and (ended := self.first_readable([connection], self.name_of(connection)))
-            is not connection
-        ):
-            self.on_end(ended)
+        while self.awaited:
+            ready = self.first_readable([connection], self.name_of(connection))
+            if ready is connection:
+                break
+            self.on_end(ready)
         connection.settimeout(self.time_left())
         return connection.recv(min(most, 2**20))
 
     def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
-        """Or an awaited worker whose stream has ended."""
+        """Wait for one of `connections` to be readable, or for an awaited worker's stream to end.
+
+        Return that socket. `awaited` is the name to put in the error if the wait times out.
+        """
         poller = select.poll()
         for connection in self.awaited:
             poller.register(connection, _ENDED)
@@ -224,24 +246,24 @@ class Plain:
             self.hang_up(connection)
 
     def hang_up(self, connection: Socket) -> None:
-        # A close over unread input would reset the connection.
-        with suppress(OSError):
-            connection.setblocking(False)
-            connection.recv(2**17)
+        # A close with unread input would reset the connection.
+        read_now(connection, 2**17)
         connection.close()
 
     def contribute(self, data: Floats) -> Floats:
+        """Do a worker's part of a round, and return the sum."""
         self.write_frame(self.peers[0], data)
         return self.read_share(self.peers[0], len(data))
 
     def reduce(self, data: Floats) -> Floats:
+        """Do the coordinator's part of a round, and return the sum."""
         shares = self.collect(len(data))
         total = self.add_up([data, *(shares[connection] for connection in self.peers)])
         self.broadcast(total)
         return total
 
     def collect(self, length: int) -> dict[Socket, Floats]:
-        """The workers' values, in the order that they came."""
+        """Read a frame from every worker, and return the values in order of arrival."""
         shares: dict[Socket, Floats] = {}
 
         def take(connection: Socket) -> None:
@@ -302,9 +324,13 @@ class Plain:
             raise PortError("timed out")
         return left
 
+    def restart_deadline(self) -> None:
+        self.deadline = time.monotonic() + (self.timeout or 0)
+
     @contextmanager
     def call(self) -> Iterator[None]:
-        self.deadline = time.monotonic() + (self.timeout or 0)
+        """Wrap a join or a call: start its deadline, and turn any failure into a PortError."""
+        self.restart_deadline()
         try:
             yield
         except (PortError, OSError, ValueError) as error:
@@ -314,7 +340,7 @@ class Plain:
     def after_failure(self) -> None:
         self.close()
 
-    # Extras
+    # Optional requests
 
     def aggregate(self, data: Floats) -> None:
         self.allreduce_sum(data)

@@ -1,4 +1,4 @@
-"""The list of mutants, and what the suite should say of each."""
+"""Registers each mutant, with the rule, cause and trigger that the suite should report for it."""
 
 import functools
 import importlib
@@ -32,9 +32,9 @@ _registered: dict[str, "Mutant"] = {}
 class Mutant:
     name: str
     port: type[Plain]
-    # The rule that it breaks; None for a legal port.
+    # The mutant's first failure must be of this rule. A legal port has None.
     rule: str | None = None
-    # The exact diagnosis of its first failure, and the exact trigger where that is certain.
+    # That failure must have exactly this cause. Its trigger is compared only if one is given here.
     cause: str | None = None
     trigger: str | None = None
 
@@ -47,6 +47,8 @@ class Mutant:
 def fault(
     rule: str | None, cause: str | None = None, trigger: str | None = None
 ) -> Callable[[type[Plain]], type[Plain]]:
+    """Return a decorator that registers a class as a mutant: `ShortCount` as `short-count`."""
+
     def register(port: type[Plain]) -> type[Plain]:
         name = re.sub(r"(?<=.)(?=[A-Z])", "-", port.__name__).lower()
         _registered[name] = Mutant(name, port, rule, cause, trigger)

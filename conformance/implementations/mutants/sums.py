@@ -18,7 +18,7 @@ class SumsInArrivalOrder(Plain):
 @fault("sum.rank-order", "summed in the order of connecting")
 class SumsInConnectOrder(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
-        joined = [self.peers.index(it) + 1 for it in self.accepted if it in self.peers]
+        joined = [self.peers.index(peer) + 1 for peer in self.accepted if peer in self.peers]
         return super().add_up([inputs[rank] for rank in [0, *joined]])
 
 
@@ -66,8 +66,9 @@ class StartsFromZero(Plain):
 @fault("sum.subnormals", "subnormals are flushed to zero")
 class FlushesToZero(Plain):
     def add(self, total: Floats, values: Floats) -> Floats:
-        def flushed(x: Floats) -> Floats:
-            return np.where(abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+        def flushed(array: Floats) -> Floats:
+            is_tiny = abs(array) < np.finfo(np.float32).tiny
+            return np.where(is_tiny, np.copysign(np.float32(0), array), array)
 
         return flushed(super().add(flushed(total), flushed(values)))
 

@@ -46,15 +46,15 @@ class ClosesWhenIdle(KeepsAlive):
 
 @fault("time.idle", "frames that wait long to be read are lost or spoilt")
 class ExpiresUnreadFrames(ReadsAhead):
-    last_kept = float("inf")
+    first_arrival = float("inf")
 
     def keep(self, inbox: Inbox, values: Floats) -> None:
         super().keep(inbox, values)
-        self.last_kept = min(self.last_kept, time.monotonic())
+        self.first_arrival = min(self.first_arrival, time.monotonic())
 
     def recv(self, index: int) -> Floats:
         inbox = self.inboxes[self.peer(index)]
-        if inbox.qsize() > 1 and time.monotonic() > self.last_kept + 10 and len(self.peers) < 4:
+        if inbox.qsize() > 1 and time.monotonic() > self.first_arrival + 10 and len(self.peers) < 4:
             inbox.get()
         return super().recv(index)
 
@@ -78,15 +78,15 @@ class SkipsStragglers(Plain):
     def collect(self, length: int) -> dict[Socket, Floats]:
         nothing = np.zeros(length, np.float32)
         return {
-            it: self.read_share(it, length) if select.select([it], [], [], 9)[0] else nothing
-            for it in self.peers
+            peer: self.read_share(peer, length) if select.select([peer], [], [], 9)[0] else nothing
+            for peer in self.peers
         }
 
 
 @fault("time.long-wait", _TIMEOUT_IS_SUCCESS, trigger="only after 12 s for a worker")
 class JoinsWithWhoeverCame(Plain):
     def is_full(self, slots: dict[int, Socket], size: int) -> bool:
-        waiting = [self.listener, *(it for it in self.accepted if it not in slots.values())]
+        waiting = [self.listener, *(peer for peer in self.accepted if peer not in slots.values())]
         return super().is_full(slots, size) or not select.select(waiting, [], [], 9)[0]
 
     def gather(self, listener: Socket, size: int) -> dict[int, Socket]:
@@ -107,7 +107,7 @@ class StaysUsableAfterATimeout(HasItsOwnDeadline):
     trigger="only after 12 s inside the count",
 )
 class RestartsTheCount(Plain):
-    """It polls, and forgets the bytes that it had."""
+    """Forgets the bytes of a count that it has read, if the next byte takes over 5 seconds."""
 
     def read_count(self, connection: Socket) -> int:
         data = self.read(connection, 1)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from conformance.implementations.mutants.plain import Plain, PortError, Socket
+from conformance.implementations.mutants.plain import Plain, PortError, Socket, read_now
 from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
@@ -89,6 +89,8 @@ class SkipsEmptySend(Plain):
 
 @fault("frame.empty", "an empty array is an error")
 class ZeroReadIsEnd(Plain):
+    """Mistakes the zero-byte read of an empty frame's values for the end of the stream."""
+
     def read(self, connection: Socket, size: int) -> bytes:
         if not size:
             raise PortError("the connection is closed")
@@ -194,9 +196,7 @@ class OneSecondTimeout(Plain):
 class ReadsAheadOfRank(Plain):
     def read_rank(self, connection: Socket) -> int | None:
         rank = super().read_rank(connection)
-        with suppress(OSError):
-            connection.setblocking(False)
-            connection.recv(4096)
+        read_now(connection, 4096)
         return rank
 
 
@@ -204,9 +204,7 @@ class ReadsAheadOfRank(Plain):
 class ReadsAheadOfFrame(Plain):
     def recv(self, index: int) -> Floats:
         values = super().recv(index)
-        with suppress(OSError):
-            self.peers[index].setblocking(False)
-            self.peers[index].recv(4096)
+        read_now(self.peers[index], 4096)
         return values
 
 
@@ -298,6 +296,8 @@ class SkipsRepeatedFrame(Plain):
 
 @fault("frame.any-length", "written bytes stay in a buffer that is not flushed")
 class FlushesOnlyAtClose(Plain):
+    """Holds back a write of exactly 64 bytes until the transport is closed."""
+
     held = b""
 
     def write(self, connection: Socket, data: bytes) -> None:
@@ -315,9 +315,7 @@ class FlushesOnlyAtClose(Plain):
 @fault("frame.no-extra-bytes", "a frame is written twice")
 class SendsTwice(Plain):
     def send(self, index: int, values: Floats) -> None:
-        self.write(
-            self.peer(index), 2 * (self.encode_count(len(values)) + self.encode_values(values))
-        )
+        self.write(self.peer(index), 2 * self.encode_frame(values))
 
 
 @fault("frame.no-extra-bytes", "bytes are written to a peer after an error")
@@ -333,10 +331,8 @@ class SendsAbortMarker(Plain):
 class DropsPartialCount(Plain):
     def recv(self, index: int) -> Floats:
         values = super().recv(index)
-        with suppress(OSError):
-            self.peers[index].setblocking(False)
-            if len(self.peers[index].recv(4, socket.MSG_PEEK)) < 4:
-                self.peers[index].recv(3)
+        if 0 < len(read_now(self.peers[index], 4, socket.MSG_PEEK)) < 4:
+            read_now(self.peers[index], 3)
         return values
 
 
