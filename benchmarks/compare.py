@@ -23,21 +23,21 @@ HERE = Path(__file__).parent
 TIMEOUT = 120
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-# Without these, Open MPI would use shared memory, and refuse more ranks than cores.
+# Without these flags, Open MPI would use shared memory, and refuse more ranks than cores.
 MPI_OVER_TCP = [
     *("--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self"),
     *("--mca", "btl_tcp_if_include", LOOPBACK, "--mca", "oob_tcp_if_include", LOOPBACK),
 ]
 
 
-class Outsider:
-    """A library with no adapter. Its results are checked by their sum alone."""
+class ExternalLibrary:
+    """A library with no adapter. Only the checksum of its results is checked."""
 
     def wrong_elements(self, count: int) -> None:
         return None
 
 
-class Gloo(Outsider):
+class Gloo(ExternalLibrary):
     name = "gloo"
 
     def __init__(self, ranks: list[subprocess.Popen[str]]) -> None:
@@ -52,8 +52,8 @@ class Gloo(Outsider):
         return [Sample(*map(int, line.split())) for line in lines]
 
 
-class Mpi(Outsider):
-    """Started for each turn, since idle MPI ranks spin and would slow the others."""
+class Mpi(ExternalLibrary):
+    """Runs mpirun anew for each turn, since idle MPI ranks spin and would slow other contenders."""
 
     name = "mpi"
 
@@ -89,7 +89,7 @@ def gloo_world(python: str, size: int) -> Iterator[Gloo]:
 def busy_processes(count: int) -> Iterator[None]:
     with ExitStack() as stack:
         for _ in range(count):
-            # In a session of its own, as the ranks are: Linux may share the CPU out by session.
+            # Linux may divide CPU time by session, so each spinner gets its own, as each rank does.
             process = subprocess.Popen([sys.executable, "-c", SPIN], start_new_session=True)
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -108,7 +108,7 @@ def compare(options: argparse.Namespace, workplace: Path) -> Iterator[Measuremen
     for ranks in options.ranks:
         with ExitStack() as worlds:
             contenders: list[Contender]
-            contenders = [worlds.enter_context(joined(it, ranks, TIMEOUT)) for it in adapters]
+            contenders = [worlds.enter_context(joined(port, ranks, TIMEOUT)) for port in adapters]
             if options.gloo:
                 contenders.append(worlds.enter_context(gloo_world(options.gloo, ranks)))
             if options.mpi:
@@ -141,7 +141,7 @@ def main() -> int:
             print(timings.row(measurement), flush=True)
     if options.json:
         write_timings(options.json, measurements)
-    return 0 if all(it.is_right for it in measurements) else 1
+    return 0 if all(measurement.is_right for measurement in measurements) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the reference costs besides its rounds' time. See docs/performance.md."""
+"""Measure the reference's scaling, memory and effect on other threads. See docs/performance.md."""
 
 import multiprocessing
 import resource
@@ -26,7 +26,7 @@ LARGE_COUNT = 2**22
 
 @contextmanager
 def coordinating(size: int, workers: Callable[[int, int], None]) -> Iterator[TcpTransport]:
-    """Be rank 0, while another process runs `workers(port, size)`."""
+    """Yield a coordinator, whose workers are run by `workers(port, size)` in another process."""
     with socket.create_server((HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
     process = multiprocessing.get_context("fork").Process(target=workers, args=(port, size))
@@ -39,7 +39,7 @@ def coordinating(size: int, workers: Callable[[int, int], None]) -> Iterator[Tcp
         process.join()
 
 
-def announced(port: int, rank: int) -> socket.socket:
+def connect_as_worker(port: int, rank: int) -> socket.socket:
     give_up = time.monotonic() + 10
     while True:
         try:
@@ -53,10 +53,10 @@ def announced(port: int, rank: int) -> socket.socket:
             return sock
 
 
-def crowd(port: int, size: int) -> None:
-    """Raw sockets for all the workers: rounds of one float, then one that rank 1 is late for."""
+def play_all_workers(port: int, size: int) -> None:
+    """Play all workers on raw sockets, in rounds of one float. Rank 1 is late for the last."""
     with ExitStack() as stack:
-        sockets = [stack.enter_context(announced(port, rank)) for rank in range(1, size)]
+        sockets = [stack.enter_context(connect_as_worker(port, rank)) for rank in range(1, size)]
         for delay in [0] * TURNS + [WAIT_SECONDS]:
             for sock in sockets[1:]:
                 sock.sendall(struct.pack("<If", 1, 1))
@@ -67,7 +67,7 @@ def crowd(port: int, size: int) -> None:
 
 
 def timed_round(transport: TcpTransport) -> tuple[float, float]:
-    """The seconds that a round of one float takes: on the clock, and of this process's CPU."""
+    """Return the wall-clock seconds and this process's CPU seconds for a round of one float."""
     data = np.ones(1, np.float32)
     started, used = time.perf_counter(), time.process_time()
     transport.allreduce_sum(data)
@@ -78,7 +78,7 @@ def timed_round(transport: TcpTransport) -> tuple[float, float]:
 
 def scaling(size: int) -> str:
     started = time.perf_counter()
-    with coordinating(size, crowd) as transport:
+    with coordinating(size, play_all_workers) as transport:
         join = time.perf_counter() - started
         rounds = [timed_round(transport) for _ in range(TURNS)]
         typical, work = map(statistics.median, zip(*rounds, strict=True))
@@ -97,7 +97,7 @@ def reduce_for_ever(count: int, pause: float) -> Callable[[int, int], None]:
             transport.allreduce_sum(data)
 
     def workers(port: int, size: int) -> None:
-        threading.excepthook = lambda _: None  # they end when rank 0 closes
+        threading.excepthook = lambda _: None  # Each thread ends in an error when rank 0 closes.
         for rank in range(1, size):
             threading.Thread(target=reduce, args=(port, rank)).start()
 
@@ -115,7 +115,7 @@ def memory(size: int) -> str:
 
 
 def count_while(work: Callable[[], object]) -> float:
-    """How many steps a second another Python thread makes while this one repeats `work`."""
+    """Return another Python thread's loop steps per second while this thread repeats `work`."""
     steps, ends = 0, time.perf_counter() + TURN_SECONDS
 
     def count() -> None:
@@ -123,7 +123,8 @@ def count_while(work: Callable[[], object]) -> float:
         while time.perf_counter() < ends:
             steps += 1
 
-    (thread := threading.Thread(target=count)).start()
+    thread = threading.Thread(target=count)
+    thread.start()
     while thread.is_alive():
         work()
     return steps / TURN_SECONDS

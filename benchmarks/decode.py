@@ -1,4 +1,4 @@
-"""Time `decode` beside tshark on made-up captures of 1 GB. See docs/performance.md."""
+"""Time `decode` beside tshark on synthetic captures of 1 GB. See docs/performance.md."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ import numpy as np
 
 PORT = 29500
 WORKERS = 3
-# The elements of a round, and the most bytes in a segment.
+# Each shape gives the elements in a frame, and the largest TCP payload in bytes.
 SHAPES = {
     "4 MiB frames, loopback": (2**20, 65483),
     "4 MiB frames, Ethernet": (2**20, 1448),
@@ -26,7 +26,7 @@ SYN, ACK = 0x02, 0x10
 
 
 class Writer:
-    """A pcap file of one world's rounds, with an acknowledgement for every second segment."""
+    """Writes TCP streams to a pcap file, with an acknowledgement for every second segment."""
 
     def __init__(self, file: BinaryIO, segment: int) -> None:
         self._file, self._segment = file, segment
@@ -35,11 +35,14 @@ class Writer:
         file.write(struct.pack("<IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 2**18, 1))
 
     def packet(self, source: int, target: int, flags: int, payload: bytes = b"") -> None:
-        ours, theirs = (self._sequences.get(it, 0) for it in ((source, target), (target, source)))
-        self._sequences[source, target] = (ours + len(payload) + bool(flags & SYN)) % 2**32
+        sequence = self._sequences.get((source, target), 0)
+        acknowledged = self._sequences.get((target, source), 0)
+        # A SYN has no payload, but takes one sequence number.
+        length = 1 if flags & SYN else len(payload)
+        self._sequences[source, target] = (sequence + length) % 2**32
         host = bytes([10, 0, 0, 1])
         ip = struct.pack("!BxH4xBB2x4s4s", 0x45, 40 + len(payload), 64, 6, host, host)
-        tcp = struct.pack("!HHIIBBH4x", source, target, ours, theirs, 0x50, flags, 65535)
+        tcp = struct.pack("!HHIIBBH4x", source, target, sequence, acknowledged, 0x50, flags, 65535)
         data = bytes(12) + b"\x08\x00" + ip + tcp + payload
         self.packets += 1
         seconds, microseconds = divmod(10 * self.packets, 10**6)
@@ -84,7 +87,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
     size = parser.parse_args().megabytes * 10**6
-    tshark = shutil.which("tshark") or sys.exit("tshark is not installed")
+    tshark = shutil.which("tshark")
+    if not tshark:
+        sys.exit("tshark is not installed")
     dissector = f"lua_script:{files('conformance') / 'tcpreduce.lua'}"
     commands = {
         "`decode`": [sys.executable, "-m", "conformance", "decode"],

@@ -1,4 +1,7 @@
-"""One rank of torch.distributed over gloo. It answers `COUNT ROUNDS` as an adapter does `bench`."""
+"""Run one rank of torch.distributed over gloo, for compare.py.
+
+Each input line is `COUNT ROUNDS`. It is served like an adapter's `bench` request.
+"""
 
 import sys
 import time

@@ -1,4 +1,5 @@
-// One rank of MPI_Allreduce. With COUNT and ROUNDS as arguments, it does what `bench` asks.
+// Times MPI_Allreduce on one rank, for compare.py. The arguments are COUNT and ROUNDS, as in an
+// adapter's `bench` request.
 
 #include <mpi.h>
 #include <stdio.h>
@@ -16,7 +17,7 @@ int main(int argc, char **argv) {
     if (!data)
         MPI_Abort(MPI_COMM_WORLD, 1);
 
-    // The others have long been connected and warm when their turn comes.
+    // Warm up twice, because the other contenders stay connected and warm between their turns.
     allreduce(data, count);
     allreduce(data, count);
     MPI_Barrier(MPI_COMM_WORLD);

@@ -1,4 +1,4 @@
-"""Draw the JSON of compare.py or `bench`: python plot.py RESULTS.json PLOT.svg"""
+"""Plot the JSON that compare.py or `bench` writes: python plot.py RESULTS.json PLOT.svg"""
 
 import json
 import sys
@@ -16,17 +16,19 @@ def size_label(size: int) -> str:
 
 def main(source: str, target: str) -> None:
     results = json.loads(Path(source).read_text())["results"]
-    worlds = sorted({it["ranks"] for it in results})
-    sizes = sorted({it["size"] for it in results})
+    worlds = sorted({row["ranks"] for row in results})
+    sizes = sorted({row["size"] for row in results})
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, (panels,) = pyplot.subplots(
         ncols=len(worlds), figsize=(4 * len(worlds), 4), sharey=True, squeeze=False
     )
     for panel, ranks in zip(panels, worlds, strict=True):
-        for name in dict.fromkeys(it["implementation"] for it in results):
-            line = [it for it in results if (it["implementation"], it["ranks"]) == (name, ranks)]
-            times = [it["time_us"] / 1000 for it in line]
-            panel.loglog([it["size"] for it in line], times, marker="o", markersize=3, label=name)
+        for name in dict.fromkeys(row["implementation"] for row in results):
+            line = [
+                row for row in results if (row["implementation"], row["ranks"]) == (name, ranks)
+            ]
+            times = [row["time_us"] / 1000 for row in line]
+            panel.loglog([row["size"] for row in line], times, marker="o", markersize=3, label=name)
         panel.set_xticks(sizes, [size_label(size) for size in sizes], rotation=45)
         panel.minorticks_off()
         panel.set_title(f"{ranks} ranks")

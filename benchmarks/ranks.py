@@ -1,4 +1,4 @@
-"""What a four-rank test costs, beside mpi-pytest and a cold import. See docs/testing.md."""
+"""Time a four-rank test beside mpi-pytest and a cold import. See docs/testing.md."""
 
 import argparse
 import os
@@ -46,7 +46,7 @@ ENVIRONMENT = {
     **{name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"},
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    # Four ranks, on a host that may have fewer cores.
+    # The host may have fewer than four cores.
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
 }
@@ -67,7 +67,10 @@ def session(folder: Path, pytest: Sequence[str], source: str, count: int) -> Cal
 
 
 def medians(timers: dict[str, Callable[[], float]], turns: int) -> dict[str, float]:
-    """In rotation, so that a busy spell slows all alike. A first turn warms the caches."""
+    """Return each timer's median, leaving out a first turn that warms the caches.
+
+    The timers run in rotation, so that a change in the machine's load affects them all alike.
+    """
     rounds = [{name: timer() for name, timer in timers.items()} for _ in range(turns + 1)]
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in timers}
 
@@ -76,7 +79,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mpi-pytest", metavar="PYTHON", help="a Python with mpi-pytest and numpy")
     parser.add_argument(
-        "--other-release", metavar="PYTHON", help="the full path of a Python with one"
+        "--other-release",
+        metavar="PYTHON",
+        help="the full path of a Python that has another release",
     )
     parser.add_argument("--turns", type=int, default=5, metavar="N")
     options = parser.parse_args()
@@ -105,7 +110,7 @@ def main() -> None:
     times[FOUR_IMPORTS] = 4 * times[COLD_IMPORT]
     for name, seconds in sorted(times.items()):
         print(f"{name:36} {seconds * 1000:7.1f} ms")
-    # mpi-pytest's further tests share their processes; fresh ones cost it a whole session.
+    # mpi-pytest reuses its processes between tests, so fresh processes cost it a whole session.
     for other in (FOUR_IMPORTS, "mpi-pytest, a session of one test"):
         if other in times:
             ratio = times["ranks, each further test"] / times[other]

@@ -1,4 +1,4 @@
-"""The reference's adapter, timing `allreduce_sum(data, out=data)`."""
+"""A variant of the reference's adapter whose `bench` times `allreduce_sum(data, out=data)`."""
 
 from collections.abc import Callable
 

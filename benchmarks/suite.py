@@ -18,8 +18,8 @@ from decode import make_capture
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "f0e993a"
 RUN = "tcpreduce-conformance run --seed=1 --json=report.json"
-# So many more turns for what takes under a second.
-STARTS = 10
+# A command that takes under a second gets this many times as many turns.
+QUICK_TURNS_FACTOR = 10
 SAMPLE_SECONDS = 0.1
 
 
@@ -27,19 +27,24 @@ SAMPLE_SECONDS = 0.1
 class Job:
     command: str
     turns: int
-    weighs_memory: bool = False
+    measures_memory: bool = False
 
 
 def jobs(folder: Path, turns: int) -> dict[str, Job]:
     subprocess.run(["javac", "-d", folder, ROOT / "benchmarks/plain_port/Adapter.java"], check=True)
     make_capture(folder / "small.pcap", size=1000, length=4, segment=1448)
-    starts = ["--version", "--help", "rules", f"decode {folder}/small.pcap"]
+    quick = ["--version", "--help", "rules", f"decode {folder}/small.pcap"]
     return {
-        **{it.split()[0]: Job(f"tcpreduce-conformance {it}", STARTS * turns) for it in starts},
-        "reference": Job(f"{RUN} reference", turns, True),
-        "rust": Job(f"{RUN} rust", turns, True),
+        **{
+            words.split()[0]: Job(f"tcpreduce-conformance {words}", QUICK_TURNS_FACTOR * turns)
+            for words in quick
+        },
+        "reference": Job(f"{RUN} reference", turns, measures_memory=True),
+        "rust": Job(f"{RUN} rust", turns, measures_memory=True),
         "rust-strict": Job(f"{RUN} rust --strict --known-failures=builtin:rust", turns),
-        "jvm": Job(f"{RUN} --reuse -- java -Xmx1g -cp {folder} Adapter", turns, True),
+        "jvm": Job(
+            f"{RUN} --reuse -- java -Xmx1g -cp {folder} Adapter", turns, measures_memory=True
+        ),
         "tests": Job("pytest -n auto", 1),
     }
 
@@ -53,7 +58,7 @@ class Installation:
         subprocess.run(["git", "checkout", "-q", commit], cwd=folder, check=True)
         subprocess.run([sys.executable, "-m", "venv", folder / ".venv"], check=True)
         self._start("pip install -q .[test]").wait()
-        # The original is built on first use, which is not what is timed.
+        # Build the original here, so that no timed run includes its build.
         self.seconds(f"{RUN} rust --case=frame.empty")
 
     def seconds(self, command: str) -> float:
@@ -65,13 +70,13 @@ class Installation:
         return time.monotonic() - start
 
     def outcomes(self) -> dict[str, str]:
-        """Of the last command, if it ran cases."""
+        """Return the outcome of each case of the last command, or {} if it wrote no report."""
         report = self._folder / "report.json"
         cases = json.loads(report.read_text())["cases"] if report.exists() else []
         return {case["id"]: case["outcome"] for case in cases}
 
     def peak_mebibytes(self, command: str) -> float:
-        """Of all its processes together. A shared page counts once."""
+        """Run the command, and return its processes' peak memory. A shared page counts once."""
         process, peak = self._start(command), 0
         while process.poll() is None:
             peak = max(peak, _proportional_bytes(psutil.Process(process.pid)))
@@ -107,18 +112,19 @@ def row(name: str, old: float, new: float, unit: str) -> str:
 def compare(name: str, job: Job, old: Installation, new: Installation) -> None:
     times: dict[Installation, list[float]] = {old: [], new: []}
     for turn in range(job.turns):
-        for it in (new, old) if turn % 2 else (old, new):
-            times[it].append(it.seconds(job.command))
+        for installation in (new, old) if turn % 2 else (old, new):
+            times[installation].append(installation.seconds(job.command))
         now = new.outcomes()
         for case, before in old.outcomes().items():
             if now.get(case) != before:
                 print(f"{name}: {case} was {before}, and is {now.get(case)}", file=sys.stderr)
-    print(name, *([round(it, 2) for it in each] for each in times.values()), file=sys.stderr)
+    rounded = [[round(seconds, 2) for seconds in series] for series in times.values()]
+    print(name, *rounded, file=sys.stderr)
     print(row(name, statistics.median(times[old]), statistics.median(times[new]), "s"), flush=True)
-    if job.weighs_memory:
-        # In a run of its own, since the sampling takes processor time.
-        before_peak, peak = (it.peak_mebibytes(job.command) for it in (old, new))
-        print(row(f"{name}, peak memory", before_peak, peak, "MiB"), flush=True)
+    if job.measures_memory:
+        # Memory is measured in a separate run, because the sampling takes processor time.
+        old_peak, new_peak = old.peak_mebibytes(job.command), new.peak_mebibytes(job.command)
+        print(row(f"{name}, peak memory", old_peak, new_peak, "MiB"), flush=True)
 
 
 def main() -> None:
@@ -132,7 +138,7 @@ def main() -> None:
         known = jobs(folder, options.turns)
         if unknown := set(options.only or ()) - set(known):
             parser.error(f"no row is called {', '.join(unknown)}: choose from {', '.join(known)}")
-        old, new = (Installation(folder / it, it) for it in (options.against, "HEAD"))
+        old, new = (Installation(folder / commit, commit) for commit in (options.against, "HEAD"))
         print(f"| | {options.against} | HEAD | Ratio |\n|---|--:|--:|--:|")
         for row_name in options.only or known:
             compare(row_name, known[row_name], old, new)

@@ -6,7 +6,7 @@ import struct
 import sys
 import time
 
-LENGTH = 97  # as in data_parallel.py
+LENGTH = 97  # The model in data_parallel.py has this many parameters.
 
 
 def connect(address: str) -> socket.socket:

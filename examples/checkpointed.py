@@ -3,8 +3,9 @@
     TCPREDUCE_ADDR=127.0.0.1:29600 mpirun -n 2 python examples/checkpointed.py model.npz
     torchrun --standalone --nproc-per-node 2 examples/checkpointed.py model.npz
 
-Each rank starts from its own random weights, and each batch uses only one task's. So this needs
-`broadcast`, a gradient for every parameter in every step, and a `barrier` before the file is read.
+Each rank starts from its own random weights, so `broadcast` first gives all of them rank 0's.
+A batch trains only one task, so a rank passes zeros as the gradients of the other tasks.
+A `barrier` keeps the ranks from reading the checkpoint before rank 0 has written it.
 The ranks must share a file system.
 """
 
@@ -26,11 +27,11 @@ LEARNING_RATE = 0.1
 
 
 def batch_gradients(model: Model, random: np.random.Generator) -> Model:
-    """The gradient of the mean squared error, on a batch of one task."""
+    """Return the gradients of the mean squared error, on a batch of one randomly chosen task."""
     task = str(random.choice(list(model)))
     inputs = random.standard_normal((BATCH, model[task].size), np.float32)
     error = inputs @ (model[task] - np.array(TRUE_WEIGHTS[task], np.float32))
-    # Zeros for the other tasks. Every rank must bring the same gradients to a step.
+    # Every rank must pass gradients of the same names and shapes, so the other tasks get zeros.
     unused = {name: np.zeros_like(weights) for name, weights in model.items()}
     return unused | {task: (2 * inputs.T @ error / BATCH).astype(np.float32)}
 

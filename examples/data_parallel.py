@@ -18,7 +18,7 @@ from tcpreduce import TcpAllReduceAggregator, TcpTransport
 Array: TypeAlias = NDArray[np.float32]
 Model: TypeAlias = dict[str, Array]
 
-SAMPLES = 840  # a multiple of every world size up to 8
+SAMPLES = 840  # Every world size up to 8 divides this number.
 FEATURES = 4
 HIDDEN = 16
 STEPS = 300
@@ -31,7 +31,7 @@ def make_data() -> tuple[Array, Array]:
 
 
 def make_model() -> Model:
-    random = np.random.default_rng(1)  # the same start on every rank
+    random = np.random.default_rng(1)  # A fixed seed gives every rank the same initial weights.
     scale = np.float32(0.4)
     return {
         "hidden.weight": random.standard_normal((FEATURES, HIDDEN), np.float32) * scale,
@@ -42,7 +42,7 @@ def make_model() -> Model:
 
 
 def loss_and_gradients(model: Model, inputs: Array, targets: Array) -> tuple[float, Model]:
-    """The mean squared error, and its gradient for each parameter."""
+    """Return the mean squared error, and its gradient for each parameter."""
     hidden = np.tanh(inputs @ model["hidden.weight"] + model["hidden.bias"])
     error = hidden @ model["output.weight"] + model["output.bias"] - targets
     at_output = 2 * error / len(inputs)

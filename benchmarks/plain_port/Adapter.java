@@ -11,7 +11,7 @@ import java.nio.charset.StandardCharsets;
 import java.util.HexFormat;
 
 /**
- * A port as people first write one: it blocks on its workers in turn, and has a timeout for each
+ * A typical first attempt at a port: it blocks on its workers in turn, and has a timeout for each
  * read. It meets every `must` rule, and hangs in the cases of several `should` rules.
  */
 public final class Adapter {

@@ -1,4 +1,8 @@
-"""Timing all-reduces, with the contenders taking turns so that they share the machine's moods."""
+"""Times the all-reduces of several implementations, called the *contenders*.
+
+A *turn* is one timed batch of rounds. The contenders take turns in rotation, so that a change in
+the machine's load affects them all alike.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +20,7 @@ from conformance.model.violation import ViolationError
 from conformance.spec.arrays import Bits, bits
 from conformance.system.exits import await_exits
 
+# In the last round of a `bench` request, element i is i % PERIOD + rank.
 PERIOD = 251
 _MOST_CHECKED_ELEMENTS = 2**20
 _MOST_ROUNDS = 20_000
@@ -31,7 +36,7 @@ class Sample:
 
 
 class Contender(Protocol):
-    """A joined world."""
+    """A world of one implementation, whose ranks are ready to be timed."""
 
     name: str
 
@@ -49,9 +54,10 @@ def measure(
     contenders: Sequence[Contender], ranks: int, count: int, turns: int, turn_seconds: float
 ) -> list[Measurement]:
     def timed(contender: Contender, rounds: int) -> float:
+        """Return the seconds per round at the slowest rank, and note a wrong checksum."""
         samples = contender.bench(count, rounds)
         if any(sample.checksum != expected_checksum(count, ranks) for sample in samples):
-            miscounted.add(contender.name)
+            with_wrong_checksum.add(contender.name)
         return max(1, *(sample.nanoseconds for sample in samples)) / rounds / 1e9
 
     def rounds_to_fill_a_turn(contender: Contender) -> int:
@@ -60,7 +66,7 @@ def measure(
             seconds = timed(contender, _TRIAL_ROUNDS)
         return min(max(2, round(turn_seconds / seconds)), _MOST_ROUNDS)
 
-    miscounted: set[str] = set()
+    with_wrong_checksum: set[str] = set()
     rounds = {contender.name: rounds_to_fill_a_turn(contender) for contender in contenders}
     times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     for _ in range(turns):
@@ -68,14 +74,14 @@ def measure(
             times[contender.name].append(1e6 * timed(contender, rounds[contender.name]))
     return [
         Measurement(
-            it.name,
+            contender.name,
             ranks,
             count,
-            times[it.name],
-            it.wrong_elements(count),
-            it.name not in miscounted,
+            times[contender.name],
+            contender.wrong_elements(count),
+            contender.name not in with_wrong_checksum,
         )
-        for it in contenders
+        for contender in contenders
     ]
 
 
@@ -87,7 +93,7 @@ class AdapterContender:
     def bench(self, count: int, rounds: int) -> list[Sample]:
         ranks = self._processes.ranks
         self._processes.world.loop.allow_for(count * len(ranks))
-        with _failing_as(self.name):
+        with _naming_failures(self.name):
             calls = [rank.request("bench", count, rounds) for rank in ranks]
             self._processes.expect_all_ok(calls)
             replies = [call.expect_ok() for call in calls]
@@ -98,7 +104,10 @@ class AdapterContender:
             raise NoVerdictError(cause, "the reply is `@ok NANOSECONDS SUM`") from None
 
     def wrong_elements(self, count: int) -> int:
-        """From one more round, of small whole numbers that add exactly in any order."""
+        """Run one more round, and count the wrong elements in all ranks' results.
+
+        The inputs are small whole numbers, whose sum is exact in any order.
+        """
         pattern = np.arange(min(count, _MOST_CHECKED_ELEMENTS)) % PERIOD
         size = len(self._processes.ranks)
         total = bits(size * pattern + sum(range(size)))
@@ -106,7 +115,7 @@ class AdapterContender:
         def wrong(result: Bits) -> int:
             return int(np.sum(result != total)) if len(result) == len(total) else len(total)
 
-        with _failing_as(self.name):
+        with _naming_failures(self.name):
             calls = self._processes.start_allreduce([bits(pattern + rank) for rank in range(size)])
             self._processes.expect_all_ok(calls)
             return sum(wrong(call.values()) for call in calls)
@@ -115,18 +124,20 @@ class AdapterContender:
 @contextmanager
 def joined(implementation: Implementation, ranks: int, timeout: float) -> Iterator[Contender]:
     with World(implementation, "world", timeout) as world:
-        with _failing_as(implementation.name):
+        with _naming_failures(implementation.name):
             processes = ProcessWorld.of(world, ranks)
         yield AdapterContender(implementation.name, processes)
-    # Their exits would disturb the next measurement.
+    # Adapters that are still exiting would disturb the next measurement.
     await_exits()
 
 
 @contextmanager
-def _failing_as(name: str) -> Iterator[None]:
+def _naming_failures(name: str) -> Iterator[None]:
+    """Turn a violation into an error that says which contender cannot be timed."""
     try:
         yield
     except ViolationError as error:
-        unsupported = error.violation.kind == "unsupported"
-        hint = "its adapter must serve `bench`" if unsupported else "`run` will say what is wrong"
+        hint = "use `tcpreduce-conformance run` to find out what is wrong"
+        if error.violation.kind == "unsupported":
+            hint = "its adapter must support the `bench` request"
         raise NoVerdictError(f"cannot time {name}: {error}", hint) from None

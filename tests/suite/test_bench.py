@@ -1,3 +1,5 @@
+"""The `bench` command, and the measuring behind it."""
+
 import json
 
 import pytest
@@ -10,13 +12,14 @@ QUICK = ["--turns=2", "--turn-seconds=0.001", "--json=times.json"]
 
 
 def test_the_columns_are_those_of_nccl_tests():
-    it = Measurement("x", 4, 10**6, microseconds=[9000, 2000, 1000], wrong=0, checksum_ok=True)
-    assert (it.size, it.time, it.algbw, it.busbw) == (4_000_000, 2000, 2.0, 3.0)
+    row = Measurement("x", 4, 10**6, microseconds=[9000, 2000, 1000], wrong=0, checksum_ok=True)
+    assert (row.size, row.time, row.algbw, row.busbw) == (4_000_000, 2000, 2.0, 3.0)
 
 
 @pytest.mark.parametrize("count", [0, 1, 251, 600])
 def test_the_checksum_is_that_of_the_adapter_protocol(count):
-    assert expected_checksum(count, 3) == sum(i % 251 + r for i in range(count) for r in range(3))
+    total = sum(index % 251 + rank for index in range(count) for rank in range(3))
+    assert expected_checksum(count, 3) == total
 
 
 def test_contenders_take_turns_and_the_slowest_rank_counts():
@@ -43,7 +46,7 @@ def test_a_wrong_result_is_counted_and_fails_the_run(tmp_path):
     finished = run_command(tmp_path, "bench", *names, "--ranks=3", "--sizes=16,1K", *QUICK)
     results = json.loads((tmp_path / "times.json").read_text())["results"]
     assert finished.status == 1
-    assert [(it["size"], it["wrong"], it["checksum_ok"]) for it in results] == [
+    assert [(row["size"], row["wrong"], row["checksum_ok"]) for row in results] == [
         (16, 0, True),
         (16, 3 * 4, False),
         (1024, 0, True),
