@@ -1,1 +1,1 @@
-"""The built-in adapters, and how they are built."""
+"""The built-in ports and their adapters, the starters, the mutants, and the code to build them."""

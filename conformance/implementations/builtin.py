@@ -1,4 +1,4 @@
-"""The implementations that come with the suite, and making any implementation ready to run."""
+"""Lists the built-in implementations, and builds any implementation so that it can be started."""
 
 import hashlib
 import os
@@ -16,25 +16,29 @@ from conformance.model.implementation import Implementation
 SOURCES = Path(__file__).parent
 REFERENCE = Implementation("reference", module="conformance.implementations.reference")
 
-# Joining strings the usual way, at run time, adds a third to an adapter's start-up time.
+# Java's default string concatenation is linked at run time, and makes start-up a third slower.
 JAVAC_FLAGS = ["--release", "17", "-XDstringConcat=inline"]
 JVM_FLAGS = [
-    # A run starts over a thousand processes: no optimising compiler, and no collector threads.
+    # A run starts over a thousand JVMs, so they skip the optimising compiler and GC threads.
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
-    # A killed JVM would leave its file of statistics in the temporary folder.
+    # A killed JVM would leave its hsperfdata file in the temporary folder.
     "-XX:-UsePerfData",
-    # A heap that starts small levels off soon, and so is not taken for a leak.
+    # A small heap stops growing early, so the suite does not mistake its growth for a leak.
     *("-Xmn16m", "-Xms64m", "-Xmx1g"),
 ]
 _JDK_HINT = "install a JDK, version 17 or later (https://adoptium.net); a JRE has no compiler"
-# A go.work in a folder above must not adopt the Go port's module.
-_OWN_MODULE = {"GOWORK": "off"}
+# A go.work file in a parent folder would make Go treat the port as part of that workspace.
+_NO_GO_WORKSPACE = {"GOWORK": "off"}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`build` are the tool's arguments, and make `adapter`. Without them, it runs `script`."""
+    """How to build and start the built-in port of one language.
+
+    A compiler gets `build` as its arguments. If `build` is empty, `tool` is an interpreter and
+    runs `script`. The user sees `hint` if the tool is unusable, and `build_hint` if a build fails.
+    """
 
     tool: str
     hint: str
@@ -42,7 +46,7 @@ class Recipe:
     script: str = ""
     version_argument: str = "--version"
     build_hint: str = ""
-    # The environment variables that change what the tool builds.
+    # These environment variables affect the build, so they are part of the cache key.
     variables: tuple[str, ...] = ()
 
 
@@ -69,7 +73,7 @@ RECIPES = {
         "javac",
         _JDK_HINT,
         [*JAVAC_FLAGS, "-classpath", ".", "Adapter.java"],
-        # Java 8 knows only this spelling.
+        # Java 8 does not accept --version.
         version_argument="-version",
         build_hint="this port needs JDK 17 or later",
     ),
@@ -81,7 +85,10 @@ BUILT_IN = {"reference": REFERENCE, **{name: Implementation(name) for name in RE
 
 
 def built_in(name: str) -> Implementation | None:
-    """Whether the version of a `rust@VERSION` is published shows only when it is prepared."""
+    """Return the built-in implementation with this name, or None.
+
+    For `rust@VERSION`, only the version's format is checked. `prepare` finds out if it exists.
+    """
     if name.startswith(_RUST_VERSION_PREFIX):
         rust_source.check_version(name.removeprefix(_RUST_VERSION_PREFIX))
         return Implementation(name)
@@ -91,7 +98,10 @@ def built_in(name: str) -> Implementation | None:
 def prepare(
     implementation: Implementation, rust_path: str | None, announce: Announce
 ) -> Implementation:
-    """Build what needs building. The result needs no more preparing."""
+    """Build the implementation if necessary, and return it ready to start.
+
+    `rust_path` is the value of --rust-source. Preparing the result again changes nothing.
+    """
     name = implementation.name
     if implementation.build:
         announce(f"building {name}")
@@ -101,32 +111,40 @@ def prepare(
     if implementation.command or implementation.module:
         return implementation
     if implementation.rust_source:
-        return _original(implementation, implementation.rust_source, announce)
+        return _prepare_original(implementation, implementation.rust_source, announce)
     if name == "rust":
-        return _original(implementation, rust_path, announce)
+        return _prepare_original(implementation, rust_path, announce)
     if name.startswith(_RUST_VERSION_PREFIX):
-        return _original(implementation, None, announce, name.removeprefix(_RUST_VERSION_PREFIX))
-    return replace(implementation, command=_built(name, name, {}, announce))
+        return _prepare_original(
+            implementation, None, announce, name.removeprefix(_RUST_VERSION_PREFIX)
+        )
+    return replace(implementation, command=_build_adapter(name, name, {}, announce))
 
 
-def _original(
+def _prepare_original(
     implementation: Implementation,
     path: str | None,
     announce: Announce,
     version: str = rust_source.VERSION,
 ) -> Implementation:
+    """Build the Rust adapter with the transport at `path`, or else with the published `version`."""
     if path:
         file = rust_source.find_source(path).absolute()
         origin, content = str(file), rust_source.read_source(file)
     else:
         origin = f"{rust_source.CRATE} {version}"
         content = rust_source.published_source(announce, version)
-    command = _built(implementation.name, "rust", {rust_source.FILE_NAME: content}, announce)
+    command = _build_adapter(
+        implementation.name, "rust", {rust_source.FILE_NAME: content}, announce
+    )
     source = {"origin": origin, "sha256": hashlib.sha256(content).hexdigest()}
     return replace(implementation, command=command, source=source)
 
 
-def _built(name: str, language: str, more_files: dict[str, bytes], announce: Announce) -> list[str]:
+def _build_adapter(
+    name: str, language: str, more_files: dict[str, bytes], announce: Announce
+) -> list[str]:
+    """Build a language's adapter, unless it is cached, and return the command that starts it."""
     recipe = RECIPES[language]
     tool = require_tool(recipe.tool, f"the {name} adapter", recipe.hint)
     version = run_tool([tool, recipe.version_argument], None, recipe.hint)
@@ -136,33 +154,34 @@ def _built(name: str, language: str, more_files: dict[str, bytes], announce: Ann
     files |= more_files
 
     def build(folder: Path) -> None:
-        announce(f"building the {name} adapter with {_first_line(version)}")
+        announce(f"building the {name} adapter with {_version_line(version)}")
         for file_name, content in files.items():
             (folder / file_name).write_bytes(content)
-        run_tool([tool, *recipe.build], folder, recipe.build_hint, _OWN_MODULE)
+        run_tool([tool, *recipe.build], folder, recipe.build_hint, _NO_GO_WORKSPACE)
 
-    setting = [tool, version, platform.system(), platform.machine(), *recipe.build, *files]
-    setting += _go_settings(tool) if language == "go" else []
-    setting += [os.environ.get(variable, "") for variable in recipe.variables]
-    folder = cached(language, [*map(os.fsencode, setting), *files.values()], build)
+    key = [tool, version, platform.system(), platform.machine(), *recipe.build, *files]
+    if language == "go":
+        key += _go_settings(tool)
+    key += [os.environ.get(variable, "") for variable in recipe.variables]
+    folder = cached(language, [*map(os.fsencode, key), *files.values()], build)
     if language == "java":
         return [_java_beside(tool), *JVM_FLAGS, "-cp", str(folder), "Adapter"]
     return [str(folder / "adapter")]
 
 
 def _go_settings(go: str) -> list[str]:
-    """Such as GOARCH and GOFLAGS, whether from the environment or from `go env -w`."""
-    lines = run_tool([go, "env"], SOURCES / "go", "", _OWN_MODULE).splitlines()
-    # One names a temporary folder, and the other the place where the suite is installed.
+    """Return Go's settings, such as GOARCH and GOFLAGS, including those set by `go env -w`."""
+    lines = run_tool([go, "env"], SOURCES / "go", "", _NO_GO_WORKSPACE).splitlines()
+    # GOGCCFLAGS names a temporary folder and GOMOD the suite's folder. Neither affects the build.
     return [line for line in lines if not line.startswith(("GOGCCFLAGS=", "GOMOD="))]
 
 
-def _first_line(version: str) -> str:
-    # A JVM first repeats any options that it has found in the environment.
+def _version_line(version: str) -> str:
+    # A JVM first prints "Picked up ..." for any options that it found in the environment.
     return next((line for line in version.splitlines() if "Picked up " not in line), "its compiler")
 
 
 def _java_beside(javac: str) -> str:
-    """The first `java` on the PATH may be an older one, from another installation."""
+    """Return the `java` of the same JDK as `javac`. The first `java` on the PATH may be older."""
     beside = shutil.which("java", path=Path(javac).resolve().parent)
     return beside or require_tool("java", "the java adapter", _JDK_HINT)

@@ -1,4 +1,4 @@
-"""Builds kept in the user's cache folder: locked, and keyed by what went into them."""
+"""Runs build tools, and keeps their output in the user's cache folder."""
 
 import hashlib
 import os
@@ -26,7 +26,11 @@ def cache_folder() -> Path:
 
 
 def cached(name: str, ingredients: Sequence[bytes], make: Callable[[Path], None]) -> Path:
-    """A folder that `make` has filled, now or in an earlier run. It appears whole or not at all."""
+    """Return the cache folder for these ingredients, first calling `make` to fill it if it is new.
+
+    `make` runs under a file lock, in a temporary folder that is renamed once it is complete. So
+    neither a concurrent run nor an interrupted build ever leaves a partial folder in its place.
+    """
     digest = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in ingredients))
     root = cache_folder()
     folder = root / f"{name}-{digest.hexdigest()[:16]}"

@@ -1,4 +1,8 @@
-"""The adapter of a Python class that is shaped like `TcpTransport`."""
+"""The adapter for `--python MODULE:CLASS`, where the class has the interface of `TcpTransport`.
+
+A request that needs something which the class lacks gets `@unsupported`. An exception becomes an
+error reply, unless `python_bugs` finds that it is a bug, which ends the process.
+"""
 
 import functools
 import importlib
@@ -25,11 +29,16 @@ from conformance.system import shutdown
 from conformance.system.measuring import start_measuring
 
 _DEADLINES = ("join_timeout", "timeout")
-_OWN_FRAMES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
-_INSTALLED = (f"{Path(os.__file__).parent}{os.sep}", f"{Path(np.__file__).parents[1]}{os.sep}")
+_ADAPTER_MODULES = ("__main__", "conformance.implementations.", "importlib", "pkgutil")
+_LIBRARY_FOLDERS = (
+    f"{Path(os.__file__).parent}{os.sep}",
+    f"{Path(np.__file__).parents[1]}{os.sep}",
+)
 
 
 class ClassLibrary:
+    """Loads the user's class, and makes transports from it."""
+
     error: type[Exception] = Exception
 
     def __init__(self, name: str) -> None:
@@ -37,17 +46,17 @@ class ClassLibrary:
         self.is_loaded = False
 
     def load(self) -> None:
-        """Afterwards its name is the module's file, so that a report shows what was judged."""
+        """Import the class, and set `name` to its module's file so that reports show what ran."""
         module = self.name.partition(":")[0]
         self._module = importlib.import_module(module)
         self._class = pkgutil.resolve_name(self.name)
         if not (hasattr(self._class, "coordinator") or hasattr(self._class, "worker")):
             raise TypeError(f"{self.name} has neither `coordinator` nor `worker`")
         loaded, here = Path(self._module.__file__ or module), Path.cwd()
-        own = here.joinpath(*module.split(".")).with_suffix(".py")
-        # An installed package wins over a folder that has no __init__.py.
-        if "." in module and own.is_file() and not loaded.is_relative_to(own.parent):
-            raise ImportError(f"{loaded} hides {own}; give your package an __init__.py")
+        local = here.joinpath(*module.split(".")).with_suffix(".py")
+        # Python prefers an installed package to a local folder that has no __init__.py.
+        if "." in module and local.is_file() and not loaded.is_relative_to(local.parent):
+            raise ImportError(f"{loaded} hides {local}; give your package an __init__.py")
         self.name = str(loaded.relative_to(here) if loaded.is_relative_to(here) else loaded)
         self.is_loaded = True
 
@@ -55,29 +64,29 @@ class ClassLibrary:
         joins = [getattr(self._class, role, None) for role in ("coordinator", "worker")]
         return all(_accepted(join, _DEADLINES) for join in joins if join)
 
-    def coordinator(self, address: str, size: int, timeout: float | None) -> "Wrapped":
+    def coordinator(self, address: str, size: int, timeout: float | None) -> "UserTransport":
         join = _member(self._class, "coordinator")
-        return Wrapped(join(address, size, **_deadlines(join, timeout)))
+        return UserTransport(join(address, size, **_deadlines(join, timeout)))
 
-    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> "Wrapped":
+    def worker(self, address: str, rank: int, size: int, timeout: float | None) -> "UserTransport":
         join = _member(self._class, "worker")
         keywords = _deadlines(join, timeout)
         if _takes_third_argument(join):
-            return Wrapped(join(address, rank, size, **keywords))
+            return UserTransport(join(address, rank, size, **keywords))
         keywords |= dict.fromkeys(_accepted(join, ("world_size",)), size)
-        return Wrapped(join(address, rank, **keywords))
+        return UserTransport(join(address, rank, **keywords))
 
-    def pair(self) -> tuple["Wrapped", "Wrapped"]:
+    def pair(self) -> tuple["UserTransport", "UserTransport"]:
         coordinator, worker = _member(self._module, "loopback_pair")()
-        return Wrapped(coordinator), Wrapped(worker)
+        return UserTransport(coordinator), UserTransport(worker)
 
     def aggregate(self, transport: Any, data: Floats) -> None:
         aggregator = _member(self._module, "TcpAllReduceAggregator")(transport.inner)
         _member(aggregator, "allreduce_sum")(data)
 
 
-class Wrapped:
-    """The user's transport, in which any call may be missing."""
+class UserTransport:
+    """Wraps an instance of the user's class. A method that it lacks raises UnsupportedError."""
 
     def __init__(self, inner: object) -> None:
         self.inner = inner
@@ -102,25 +111,27 @@ class Wrapped:
         with suppress(Exception):
             if (values := np.asarray(returned, np.float32)).ndim == 1:
                 return values
-        # An error reply would pass the cases in which `recv` must raise.
+        # Crash, because an error reply would pass the cases in which `recv` must fail.
         _crash(f"recv returned {returned!r:.200}, which is not a flat array of floats\n")
 
     def allreduce_sum(self, data: Floats) -> None:
         try:
             _member(self.inner, "allreduce_sum")(data)
         except Exception as error:
-            # In a `pair`, the other end would wait for ever, or its error would hide this one.
+            # Check here, because in a `pair` request the other end could hang or hide this error.
             _crash_on_bug(error)
             raise
 
     def close(self) -> None:
-        """With no `close`, dropping the transport closes it, as in the original."""
+        """Call `close` if the class has it. Also drop the instance, which may close in __del__."""
         inner, self.inner = self.inner, None
         with suppress(UnsupportedError):
             _member(inner, "close")()
 
 
 class ClassServer(Server):
+    """Serves the user's class: loads it at `hello`, logs its tracebacks and crashes on its bugs."""
+
     library: ClassLibrary
 
     def on_hello(self, version: Word) -> list[Word]:
@@ -133,18 +144,19 @@ class ClassServer(Server):
         super().on_timeout(milliseconds)
 
     def message_of(self, error: Exception) -> str:
-        # A class that does not load gets an error reply, which ends the run with the reason.
+        # A failure to load is always an error reply, which the suite shows as it stops the run.
         if self.library.is_loaded:
             _crash_on_bug(error)
-        # With its heading, the traceback would read as a crash.
+        # Omit the "Traceback" heading, which the suite would take for the start of a crash.
         lines = _traceback(error)
         sys.stderr.writelines(line for line in lines if not line.startswith("Traceback "))
         return str(error) or type(error).__name__
 
 
 def _traceback(error: BaseException) -> list[str]:
+    """Format the traceback of `error` without the adapter's own leading frames."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_ADAPTER_MODULES):
         frames = frames.tb_next
     return traceback.format_exception(type(error), error, frames)
 
@@ -154,8 +166,8 @@ def _crash_on_bug(error: BaseException) -> None:
         _crash("".join(_traceback(bug)))
 
 
-def _crash(last_words: str) -> NoReturn:
-    sys.stderr.write(last_words)
+def _crash(message: str) -> NoReturn:
+    sys.stderr.write(message)
     sys.stderr.flush()
     # An ordinary exit would wait for the port's threads.
     os._exit(1)
@@ -168,10 +180,11 @@ def _thread_failed(failure: threading.ExceptHookArgs) -> None:
 
 
 def _member(owner: object, name: str) -> Any:
+    """Return the attribute `name` of `owner`, or raise UnsupportedError if there is none."""
     try:
         return getattr(owner, name)
     except AttributeError as error:
-        # A property that misses some other attribute is there, and has a bug.
+        # If another name is missing, `name` is a property with a bug in it.
         if error.name != name:
             raise
         raise UnsupportedError from None
@@ -190,48 +203,61 @@ def _parameters(join: Callable[..., object]) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(join).parameters.values())
     except ValueError:
-        # An extension module need not tell, so it gets all that `TcpTransport` takes.
+        # A function from an extension module may have no signature. Assume that it takes anything.
         return _parameters(lambda *arguments, **keywords: None)
 
 
 def _accepted(join: Callable[..., object], keywords: tuple[str, ...]) -> list[str]:
-    return [
-        keyword
-        for keyword in keywords
-        if any(it.name == keyword or it.kind is it.VAR_KEYWORD for it in _parameters(join))
-    ]
+    """Return the keywords that `join` takes, either by name or through **kwargs."""
+    parameters = _parameters(join)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return list(keywords)
+    return [parameter.name for parameter in parameters if parameter.name in keywords]
 
 
 def _takes_third_argument(join: Callable[..., object]) -> bool:
+    """True if `join` can take the world size as its third positional argument."""
     parameters = _parameters(join)
-    return any(it.kind is it.VAR_POSITIONAL for it in parameters) or any(
-        it.kind <= it.POSITIONAL_OR_KEYWORD and it.name not in _DEADLINES for it in parameters[2:3]
-    )
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        return True
+    positional = [
+        parameter.name
+        for parameter in parameters
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    ]
+    return len(positional) >= 3 and positional[2] not in _DEADLINES
 
 
 def _current_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-    """Python's own check of a .pyc file misses an edit that keeps the size and the second."""
+    """Return a module's code, ignoring its .pyc file if the source has changed since.
+
+    Python compares only the size and whole seconds, so it can miss a quick edit to the user's port.
+    """
     source = Path(loader.path)
     with suppress(OSError):
-        is_installed = loader.path.startswith(_INSTALLED)
+        is_installed = loader.path.startswith(_LIBRARY_FOLDERS)
         compiled = Path(cache_from_source(loader.path))
         if not is_installed and source.stat().st_ctime_ns >= compiled.stat().st_mtime_ns:
             return loader.source_to_code(source.read_bytes(), loader.path)
     return super(SourceFileLoader, loader).get_code(name)
 
 
-def _enter(name: str, path: tuple[str, ...]) -> None:
+def _prepare_imports(name: str, path: tuple[str, ...]) -> None:
     sys.path[:0] = [str(Path.cwd()), *path]
     sys.dont_write_bytecode = True
     SourceFileLoader.get_code = _current_code  # type: ignore[method-assign, assignment]
-    # A forked adapter may have the reference loaded, which would pass for a port of that name.
+    # A forked adapter inherits loaded modules, such as the reference. They would be used in place
+    # of a user's package of the same name.
     packages = ("tcpreduce", name.partition(":")[0].partition(".")[0])
-    for loaded in [it for it in sys.modules if it.partition(".")[0] in packages]:
+    for loaded in [module for module in sys.modules if module.partition(".")[0] in packages]:
         del sys.modules[loaded]
 
 
 def main(arguments: list[str]) -> None:
-    """In a forked process, which would otherwise run no exit handler of the port's or a tool's."""
+    """Serve in a child of the fork server, and then run the exit handlers.
+
+    A forked child would otherwise skip the handlers of the port and of tools such as coverage.py.
+    """
     _serve(*arguments)
     shutdown.finish_work()
     shutdown.leave()
@@ -240,8 +266,9 @@ def main(arguments: list[str]) -> None:
 def _serve(name: str, folder: str, *path: str) -> None:
     os.chdir(folder)
     start_measuring()
-    _enter(name, path)
-    # The class may print or read as it likes, and cannot touch a request or a reply.
+    _prepare_imports(name, path)
+    # Move the protocol off descriptors 0 and 1, so that the class cannot disturb it by printing
+    # or by reading standard input.
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -1,6 +1,7 @@
-"""The adapter of the reference transport: the one module of the suite that imports it."""
+"""The adapter of the reference transport. No other adapter imports `tcpreduce`."""
 
 import sys
+from typing import Any
 
 import tcpreduce
 from conformance.implementations.serving import Floats, ServedTransport, Server
@@ -12,14 +13,10 @@ class Reference:
     error: type[Exception] = tcpreduce.TransportError
 
     def coordinator(self, address: str, size: int, timeout: float | None) -> ServedTransport:
-        if timeout is None:
-            return TcpTransport.coordinator(address, size)
-        return TcpTransport.coordinator(address, size, join_timeout=timeout, timeout=timeout)
+        return TcpTransport.coordinator(address, size, **_deadlines(timeout))
 
     def worker(self, address: str, rank: int, size: int, timeout: float | None) -> ServedTransport:
-        if timeout is None:
-            return TcpTransport.worker(address, rank, size)
-        return TcpTransport.worker(address, rank, size, join_timeout=timeout, timeout=timeout)
+        return TcpTransport.worker(address, rank, size, **_deadlines(timeout))
 
     def pair(self) -> tuple[ServedTransport, ServedTransport]:
         return tcpreduce.loopback_pair()
@@ -27,6 +24,11 @@ class Reference:
     def aggregate(self, transport: ServedTransport, data: Floats) -> None:
         assert isinstance(transport, TcpTransport)
         tcpreduce.TcpAllReduceAggregator(transport).allreduce_sum(data)
+
+
+def _deadlines(timeout: float | None) -> dict[str, Any]:
+    # Passing None would turn the default deadlines off.
+    return {} if timeout is None else {"join_timeout": timeout, "timeout": timeout}
 
 
 def main(arguments: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Finding the original's `tcp_transport.rs`, which is never part of this package."""
+"""Finds or fetches the original's `tcp_transport.rs`, which this package does not include."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ _OFFLINE_HINT = (
     " or the rust-source key"
 )
 _PLACES_IN_A_CHECKOUT = (f"crates/{CRATE}/src", f"{CRATE}/src", "src", ".")
-# cargo would take 0.1 for the newest 0.1.x, and a name must mean the same code on every run.
+# cargo reads 0.1 as the newest 0.1.x, but `rust@VERSION` must mean the same code in every run.
 _EXACT_VERSION = re.compile(r"((0|[1-9]\d*)\.){2}(0|[1-9]\d*)(-[\w-]+(\.[\w-]+)*)?", re.ASCII)
 
 
@@ -31,7 +31,7 @@ def check_version(version: str) -> None:
 
 
 def find_source(path: str | Path) -> Path:
-    """The file itself, or the one in a checkout."""
+    """Return `path` if it is a file, or else the `tcp_transport.rs` in the checkout at `path`."""
     given = Path(path)
     for candidate in (given, *(given / place / FILE_NAME for place in _PLACES_IN_A_CHECKOUT)):
         with suppress(OSError):
@@ -45,7 +45,7 @@ def find_source(path: str | Path) -> Path:
 
 
 def read_source(path: str | Path) -> bytes:
-    """It may differ from every published one."""
+    """Read the user's own `tcp_transport.rs`. It may be modified, so no checksum is checked."""
     return _read(find_source(path))
 
 
@@ -57,6 +57,8 @@ def _read(file: Path, hint: str = "") -> bytes:
 
 
 def published_source(announce: Announce, version: str = VERSION) -> bytes:
+    """Return the `tcp_transport.rs` of a published version, fetching it unless it is cached."""
+
     def fetch(folder: Path) -> None:
         cargo = require_tool("cargo", f"fetching {CRATE}", f"{INSTALL_HINT}; {_OFFLINE_HINT}")
         announce(f"fetching {CRATE} {version} with cargo")
@@ -71,8 +73,11 @@ def published_source(announce: Announce, version: str = VERSION) -> bytes:
 
 
 def _verified(path: Path, version: str) -> bytes:
-    """Only one version is pinned. The others rest on cargo's check against its registry."""
-    hint = f"delete its folder to fetch it again; {_OFFLINE_HINT}"
+    """Read the file, and check its SHA-256 if `version` is the pinned one.
+
+    Other versions rely on the checksum that cargo gets from its registry.
+    """
+    hint = f"delete the file's folder to fetch it again; {_OFFLINE_HINT}"
     source = _read(path, hint)
     if version == VERSION and hashlib.sha256(source).hexdigest() != SHA256:
         cause = f"{path} is not the published file: its SHA-256 should be {SHA256}"

@@ -1,4 +1,7 @@
-"""The adapter protocol for a transport written in Python."""
+"""Serves the adapter protocol for the reference, the mutants and users' Python classes.
+
+A *word* is one space-separated field of a request or a reply. See docs/adapters.md.
+"""
 
 import mmap
 import os
@@ -16,7 +19,7 @@ from conformance.system.heap import keep_freed_memory
 
 Floats = NDArray[np.float32]
 
-# `pair` has two arrays.
+# The longest request is `pair`, which has two arrays of eight hex digits per element.
 _LONGEST_LINE = 2 * 8 * MAX_ELEMENTS + 1024
 
 
@@ -36,7 +39,11 @@ class ServedTransport(Protocol):
 
 
 class Library(Protocol):
-    """What differs between implementations. A timeout is in seconds; None is the default."""
+    """Makes the transports of one implementation.
+
+    An exception of type `error` becomes an error reply. A timeout is in seconds, and None means
+    the implementation's default.
+    """
 
     name: str
     error: type[Exception]
@@ -50,7 +57,7 @@ class Library(Protocol):
 
 
 class Server:
-    """Each `on_` method serves the request of that name, and returns the reply's words."""
+    """Answers requests. `on_NAME` serves the request NAME, and returns the words after `@ok`."""
 
     transport: ServedTransport
 
@@ -61,7 +68,7 @@ class Server:
 
     def serve(self, input_fd: int = 0, output_fd: int = 1) -> None:
         keep_freed_memory()
-        # A forked child's `sys.stdin` is not its standard input.
+        # Use descriptors, because `sys.stdin` in a forked child is not its standard input.
         with open(output_fd, "wb", closefd=False) as replies:
             for words in _requests(input_fd):
                 self._answer(*words, replies=replies)
@@ -105,11 +112,11 @@ class Server:
     def on_send(self, peer: Word, word: Word) -> None:
         values = _parse(word)
         self.transport.send(int(peer), values)
-        # Exposes a send that kept the array.
+        # Overwriting the array exposes a `send` that still uses it after returning.
         values.fill(-1)
 
     def on_recv(self, peer: Word) -> list[Word]:
-        return [_spell(self.transport.recv(int(peer)))]
+        return [_format(self.transport.recv(int(peer)))]
 
     def on_allreduce(self, word: Word) -> list[Word]:
         self.buffer = _parse(word)
@@ -122,7 +129,7 @@ class Server:
         return self.on_buffer()
 
     def on_buffer(self) -> list[Word]:
-        return [_spell(self.buffer)]
+        return [_format(self.buffer)]
 
     def on_close(self) -> None:
         if hasattr(self, "transport"):
@@ -140,9 +147,10 @@ class Server:
         finally:
             coordinator.close()
             worker.close()
-        return [_spell(first), _spell(second)]
+        return [_format(first), _format(second)]
 
     def timed_allreduce(self) -> Callable[[Floats], None]:
+        """Return the function that `bench` times. A benchmark's subclass can choose another."""
         return self.transport.allreduce_sum
 
     def on_bench(self, count: Word, rounds: Word) -> list[Word]:
@@ -160,8 +168,8 @@ class Server:
 
 
 def _requests(descriptor: int) -> Iterator[list[memoryview]]:
-    """The words of each line, which are valid until the next."""
-    # Only the part that is used takes memory, and a long line is never copied.
+    """Yield the words of each request, as views of a buffer that the next request overwrites."""
+    # An anonymous mapping uses memory only where it is written, and never has to grow by copying.
     line, end = mmap.mmap(-1, _LONGEST_LINE, mmap.MAP_PRIVATE), 0
     while size := os.readv(descriptor, [memoryview(line)[end:]]):
         start, end = end, end + size
@@ -175,5 +183,5 @@ def _parse(word: Word) -> Floats:
     return floats(from_word(word))
 
 
-def _spell(values: Floats) -> Word:
+def _format(values: Floats) -> Word:
     return to_word(bits(values))

@@ -1,4 +1,4 @@
-"""What `init` writes for each language."""
+"""Defines the starters: the sample port and adapter that `init` writes for each language."""
 
 import shlex
 from collections.abc import Callable
@@ -8,22 +8,23 @@ from pathlib import Path
 from conformance.implementations.builtin import JAVAC_FLAGS, JVM_FLAGS, RECIPES, SOURCES
 
 _STARTERS = SOURCES / "starters"
-# Here the Python adapter imports its transport from this package; there, from beside it.
+# This prefix is removed from the Python adapter's import, so that the copy uses its own transport.
 _PYTHON_PACKAGE = b"conformance.implementations.starters.python."
-# Above this line, the Rust adapter names its transport.
-_RUST_BODY = b"\n// The rest is the same wherever the transport comes from.\n"
+# The cargo starter is head.rs, followed by the part of rust/main.rs below this comment.
+_RUST_BODY = b"\n// The code below is the same whether the transport is a local file or a crate.\n"
 _CLASSES = "adapter-classes"
 
 
 @dataclass(frozen=True)
 class Starter:
-    # By relative path, the adapter's first.
+    # Maps each relative path to its content. The adapter's file comes first.
     files: dict[str, bytes]
     command: list[str]
-    # A list of words, or one string for the shell.
+    # The build command is a list of arguments, or one string for the shell.
     build: list[str] | str = ""
-    # The files and folders that the build writes.
+    # The build writes these files and folders, so `init` refuses a folder that has any of them.
     products: tuple[str, ...] = ()
+    # `init` prints this after "ADAPTER calls".
     transport: str = "a sample transport, for you to replace"
 
 
@@ -46,12 +47,12 @@ def _interpreted(interpreter: str, adapter: Path) -> Starter:
 def _python() -> Starter:
     starter = _interpreted("python3", _STARTERS / "python" / "adapter.py")
     starter.files["adapter.py"] = starter.files["adapter.py"].replace(_PYTHON_PACKAGE, b"")
-    # Python's own check of a .pyc file misses an edit that keeps the size and the second.
+    # Always recompile: Python misses an edit that keeps a file's size within the same second.
     return replace(starter, build=shlex.split("python3 -m compileall -q -f -l ."))
 
 
 def _java() -> Starter:
-    # The class of a source that has gone must neither satisfy the compiler nor run.
+    # Delete old .class files first, or the class of a deleted source would still be found and run.
     steps = [
         ["mkdir", "-p", _CLASSES],
         ["find", _CLASSES, "-name", "*.class", "-delete"],
@@ -73,7 +74,7 @@ def _cargo() -> Starter:
             "Cargo.toml": (_STARTERS / "cargo" / "Cargo.toml").read_bytes(),
         },
         ["target/release/adapter"],
-        # The user's settings may name a folder that other projects' adapters share.
+        # The user's cargo settings may name a shared target folder, which holds other adapters.
         ["cargo", "build", "--release", "--target-dir", "target"],
         ("Cargo.lock", "target"),
         "the crate that Cargo.toml names, whose first build takes minutes",

@@ -1,4 +1,4 @@
-"""The package as users get it."""
+"""Installs the package as users do, and checks that it works outside the checkout."""
 
 import subprocess
 import venv

@@ -1,3 +1,5 @@
+"""Runs that span every language, or several hosts."""
+
 import os
 import subprocess
 import sys
@@ -41,7 +43,7 @@ def test_socket_workers_share_a_run_and_build_their_own_adapters(tmp_path):
             workers.callback(worker.kill)
             assert any(b"Accept loop" in line for line in worker.stdout)
             flags.append(f"--tx=socket={address}")
-        # execnet leaves the sockets of its gateways to the collector.
+        # execnet never closes its gateways' sockets, and leaves them to the garbage collector.
         warnings = {"PYTHONWARNINGS": "error,ignore::ResourceWarning"}
         finished = run_command(
             tmp_path, "run", "c", "--case=join.rank*", *flags, environment=warnings

@@ -1,3 +1,5 @@
+"""The built-in ports and the starters, built with their real toolchains."""
+
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -24,7 +26,7 @@ def test_the_port_passes_every_rule(tmp_path, words):
 
 @pytest.mark.timeout(900)
 def test_the_rust_starter_passes_every_rule(tmp_path):
-    """The tutorial tests the Python starter, and the other four are the ports above."""
+    """test_tutorial.py covers the Python starter. Go, C, Node and Java's are the ports above."""
     require_program("rustc")
     assert run_command(tmp_path, "init", "--language=rust", ".").status == 0
     finished = run_command(tmp_path, "run", "my-port", "--strict")
@@ -61,7 +63,7 @@ def test_the_java_starter_works_and_keeps_no_class_of_a_deleted_source(tmp_path)
     assert finished.status == 0, finished.output
 
     (folder / "Aggregator.java").unlink()
-    # As a build by hand would leave it.
+    # A manual `javac` would leave the class beside the sources.
     shutil.copy(folder / "adapter-classes/Aggregator.class", folder)
     (folder / "adapter-classes/notes.txt").write_text("mine")
     finished = run_command(folder, *judging)

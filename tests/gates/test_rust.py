@@ -1,4 +1,4 @@
-"""The unmodified original, from its published crate."""
+"""Runs the suite against the unmodified original, from its published crate."""
 
 import pytest
 

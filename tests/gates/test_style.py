@@ -1,4 +1,4 @@
-"""Code in other languages, held to each language's usual tools."""
+"""Checks the code that is not Python with each language's usual formatter and linter."""
 
 import subprocess
 
@@ -27,7 +27,7 @@ CHECKS = {
     "prettier": ["npx", "--yes", "prettier@3", "--list-different", ADAPTERS / "node"],
     "actionlint": ["actionlint"],
 }
-# The last version that runs on Java 17.
+# This is the last version that runs on Java 17.
 JAVA_FORMATTER = "com.google.googlejavaformat:google-java-format:1.28.0:jar:all-deps"
 
 
@@ -60,6 +60,6 @@ def test_google_java_format_changes_nothing(tmp_path):
 
 @pytest.mark.parametrize("path", RUST_FILES, ids=lambda path: path.name)
 def test_rustfmt_changes_nothing(path):
-    # Through standard input, since rustfmt would look for the module that main.rs declares.
+    # Use standard input. Given a path, rustfmt would look for the module that main.rs declares.
     command, source = [require_program("rustfmt"), "--edition=2021"], path.read_text()
     assert subprocess.check_output(command, input=source, text=True) == source

@@ -23,7 +23,7 @@ from tests.command import A_MUST, run_command
 from tests.support import require_program
 
 TOOLS = {"python": "python3", "rust": "rustc", "go": "go", "c": "cc", "node": "node"}
-# The gates put each starter through the whole suite.
+# A few rules are enough here, because tests/gates runs the whole suite against the starters.
 RULES = ["frame.values-little-endian", "allreduce.world-of-one", "join.world-size-positive"]
 # As in the real crate, the error has more than one variant.
 STAND_IN_CRATE = """
@@ -45,7 +45,7 @@ impl std::fmt::Display for ModelError {
 
 
 def init(language, target, folder):
-    """In this process, which saves starting a Python for each test."""
+    """Run `init` in this process, which is quicker than starting Python for each test."""
     out, errors = StringIO(), StringIO()
     with chdir(folder), redirect_stdout(out), redirect_stderr(errors), mock.patch("signal.signal"):
         try:
@@ -70,8 +70,8 @@ def test_a_starter_passes_by_the_commands_that_init_prints(language, tmp_path):
     judged = run_command(tmp_path / cd[1], *run[1:], *(f"--case={rule}" for rule in RULES))
 
     assert judged.status == 0, judged.output
-    cases = judged.report["cases"]
-    assert {(case["rule"], case["outcome"]) for case in cases} == {(it, "pass") for it in RULES}
+    outcomes = {(case["rule"], case["outcome"]) for case in judged.report["cases"]}
+    assert outcomes == {(rule, "pass") for rule in RULES}
 
 
 @pytest.mark.parametrize("language", ["go", "c", "node", "java"])
@@ -151,7 +151,7 @@ def test_the_cargo_starter_links_the_checkout_that_its_manifest_suggests(tmp_pat
 )
 def test_the_python_starter_keeps_the_bits_of_any_float32_array(convert):
     values = convert(np.array([0x3F800000, 0x80000000, 0x00000001, 0x7FA00001], np.uint32))
-    # Twice, since it must not swap the caller's own bytes.
+    # The second call shows that the first did not swap the bytes of the caller's array.
     assert spell(values) == spell(values) == "3f80000080000000000000017fa00001"
     assert spell(values[:0]) == "-"
 
@@ -199,7 +199,7 @@ def test_a_file_in_the_way_is_refused_before_anything_is_written(language, name,
     assert contents(tmp_path) == {name: b"mine"}
 
 
-def test_a_link_to_nowhere_is_in_the_way_too(tmp_path):
+def test_a_dangling_symlink_is_not_overwritten(tmp_path):
     (tmp_path / "transport.py").symlink_to("elsewhere.py")
     refused = init("python", ".", tmp_path)
     assert refused.returncode == 2
@@ -208,7 +208,7 @@ def test_a_link_to_nowhere_is_in_the_way_too(tmp_path):
 
 
 @pytest.mark.parametrize("target", ["src", "src/below", "."])
-def test_a_file_is_no_folder(target, tmp_path):
+def test_a_file_where_a_folder_is_needed_is_refused(target, tmp_path):
     (tmp_path / "src").write_text("mine")
     refused = init("cargo", target, tmp_path)
     assert refused.returncode == 2

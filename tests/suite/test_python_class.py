@@ -25,7 +25,7 @@ print("no line break, and then @ok", end="")
 
 
 class Bare:
-    '''No deadlines, no world size, no close, and lists for arrays.'''
+    '''Has no deadlines, world size or close, and returns lists instead of arrays.'''
 
     def __init__(self, inner):
         self.inner, self.send, self.allreduce_sum = inner, inner.send, inner.allreduce_sum
@@ -54,12 +54,12 @@ class Raises(Bare):
         return {}[os.environ.get("KEY", "missing")]
 
 
-class Swallows(Bare):
+class ReturnsBytes(Bare):
     def recv(self, peer):
         return b"nothing"
 
 
-class Deaf(Bare):
+class LacksRecv(Bare):
     recv = property()
 """
 BUGGY = """
@@ -111,16 +111,16 @@ def test_a_bare_class_works_and_what_it_lacks_is_unsupported(role):
     with World(from_class("port:Bare"), role, 30) as world:
         scripted = ScriptedWorld.join(world, 3)
         scripted.check_usable()
-        rank, one = scripted.rank, bits([1])
+        rank, values = scripted.rank, bits([1])
         assert rank.request("info").expect_ok().text == ("2 ?" if role == "worker" else "0 ?")
-        for request in (["timeout", 100], ["aggregate", one], ["pair", one, one]):
+        for request in (["timeout", 100], ["aggregate", values], ["pair", values, values]):
             assert status_of(rank.request(*request)) == "unsupported"
         rank.close().expect_ok()
         assert world.loop.wait(lambda: all(peer.ended for peer in scripted.peers))
 
 
 def test_a_missing_call_is_unsupported_and_not_an_error():
-    with World(from_class("port:Deaf"), "worker", 30) as world:
+    with World(from_class("port:LacksRecv"), "worker", 30) as world:
         assert status_of(ScriptedWorld.join(world).rank.recv(0)) == "unsupported"
 
 
@@ -145,6 +145,7 @@ def raised_by(code):
 
 
 def handling(first, then):
+    """Return code that runs `first`, and runs `then` while it handles the exception."""
     return f"try: {first}\nexcept Exception as error: {then}"
 
 
@@ -228,7 +229,7 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_judged(tmp_path):
 
 
 def test_a_result_that_is_no_array_cannot_pass_for_an_error():
-    with World(from_class("port:Swallows"), "worker", 30) as world:
+    with World(from_class("port:ReturnsBytes"), "worker", 30) as world:
         with pytest.raises(ViolationError) as caught:
             ScriptedWorld.join(world).rank.recv(0).expect_error()
         assert caught.value.violation.kind == "crash"
@@ -242,7 +243,7 @@ def test_a_result_that_is_no_array_cannot_pass_for_an_error():
         ("port:Bear", "has no attribute 'Bear'"),
         ("port:os", "neither `coordinator` nor `worker`"),
         ("broken:Port", 'broken.py", line 2'),
-        # The user's own package of this name, and not the reference.
+        # The user's own package of this name must be loaded, and not the reference.
         ("tcpreduce:TcpTransport", "this one is ours"),
     ],
 )
@@ -284,8 +285,8 @@ def test_a_failure_gives_a_command_that_repeats_it_and_no_file_is_left(tmp_path)
     environment = {"PYTHONDONTWRITEBYTECODE": ""}
     case = A_MUST.replace("send", "recv")
     finished = run_command(
-        tmp_path, "run", "--python=port:Deaf", "--case", case, environment=environment
+        tmp_path, "run", "--python=port:LacksRecv", "--case", case, environment=environment
     )
     assert (finished.status, finished.outcomes) == (1, {case: "unsupported"})
-    assert "run --python port:Deaf --case" in finished.problems[0]["rerun"]
+    assert "run --python port:LacksRecv --case" in finished.problems[0]["rerun"]
     assert [path.name for path in tmp_path.iterdir()] == ["port.py"]

@@ -1,4 +1,4 @@
-"""Where the original's file comes from. cargo is real, and its registries are local mocks."""
+"""Finding and fetching the original's source. cargo is real, and its registries are local mocks."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ class QuietHandler(SimpleHTTPRequestHandler):
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
-    """The working folder is inside a project. By default, cargo's registry is an empty folder."""
+    """Work in a subfolder of a project, with an empty folder as cargo's default registry."""
     monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path / "cache"))
     monkeypatch.setenv("CARGO_HOME", str(tmp_path / "home"))
     for folder in ("project/below", "nothing"):
@@ -42,7 +42,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def copying_compiler(tmp_path, monkeypatch):
-    """Its adapter is the transport's source, which shows what was built."""
+    """Install a fake rustc whose output is a copy of the transport, to show what was built."""
     (tmp_path / "bin").mkdir()
     body = '[ "$1" = --version ] && echo rustc 0 || cp tcp_transport.rs adapter'
     script(tmp_path / "bin", body, "rustc")
@@ -166,14 +166,14 @@ def test_a_version_ignores_the_flag_and_is_fetched_once(request, tmp_path, vendo
     version = built_in(f"rust@{VERSION}")
     fetch()
     (tmp_path / "vendor").rename(tmp_path / "gone")
-    # Only now, since cargo needs the real one.
+    # The fake rustc is installed after the fetch, because cargo needs the real rustc.
     request.getfixturevalue("copying_compiler")
     check_prepared(version, "no such file", f"yscv-model {VERSION}", PUBLISHED)
 
 
 @pytest.mark.usefixtures("copying_compiler")
 @pytest.mark.parametrize("name", ["rust", "mine", "java"])
-def test_the_flag_is_for_rust_and_the_key_for_its_own_name(name):
+def test_the_rust_source_flag_applies_to_rust_and_the_config_key_to_its_own_entry(name):
     for source in ("flag", "key"):
         Path(source).mkdir()
         Path(source, "tcp_transport.rs").write_text(source)

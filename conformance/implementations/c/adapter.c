@@ -1,4 +1,5 @@
-// A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+// The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+// request per line from standard input, and writes one reply per line to standard output.
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -31,7 +32,7 @@ static _Noreturn void die(const char *cause) {
 }
 
 static Array zeros(size_t count) {
-    // One more, because calloc may answer a size of 0 with NULL.
+    // Allocate one extra element, because calloc may return NULL for a size of 0.
     Array array = {calloc(count + 1, sizeof(float)), count};
     if (!array.values)
         die("out of memory");
@@ -46,7 +47,7 @@ static Array parse(const char *word) {
     Array array = zeros(strlen(word) / DIGITS_PER_VALUE);
     for (size_t i = 0; i < array.count; i++) {
         uint32_t bits = 0;
-        // A letter has bit 6 set, and its low four bits are 9 short of its value.
+        // Of the hex digits, only the letters have bit 6 set. Their value is their low bits plus 9.
         for (int digit = 0; digit < DIGITS_PER_VALUE; digit++, word++)
             bits = bits << 4 | ((*word & 15) + 9 * (*word >> 6));
         memcpy(&array.values[i], &bits, sizeof bits);
@@ -70,7 +71,7 @@ static void print_values(Array array) {
     }
 }
 
-// Begins the reply, and passes `ok` on so that results can follow.
+// Prints "@ok" or the error, and returns `ok` so that the caller knows whether to print results.
 static bool reply(bool ok, const Error *error) {
     if (ok)
         fputs("@ok", stdout);
@@ -166,7 +167,8 @@ static void serve(Adapter *adapter, const char *request, const char **words) {
     } else if (is(request, "send")) {
         Array sent = parse(words[1]);
         reply(transport_send(transport, number(words[0]), sent.values, sent.count, &error), &error);
-        // A memset just before free would be optimised away.
+        // Overwriting the array exposes a send that still uses it after returning. The writes are
+        // volatile, because the compiler would drop a memset just before free.
         for (size_t i = 0; i < sent.count; i++)
             ((volatile float *)sent.values)[i] = -1;
         free(sent.values);

@@ -1,4 +1,4 @@
-// What the transport's own files share. Include it first: it chooses the system's interfaces.
+// The transport's private declarations. Include this file first: it defines feature test macros.
 
 #ifndef INTERNAL_H
 #define INTERNAL_H
@@ -15,7 +15,7 @@ enum { WORD_SIZE = 4, MAX_LISTENERS = 8 };
 typedef struct {
     int fd; // -1 before the join and after a failure
     uint32_t rank;
-    size_t moved; // bytes, in the transfer that is under way
+    size_t moved; // bytes read or written so far in the current transfer
 } Peer;
 
 struct Transport {
@@ -24,7 +24,7 @@ struct Transport {
     size_t peer_count;
     Peer *peers;
     struct pollfd *watched; // one for each peer
-    unsigned char *frames;  // kept between calls, as fresh memory is slow to touch
+    unsigned char *frames;  // reused between calls, to avoid the page faults of fresh memory
     size_t frames_size;
 };
 
@@ -33,27 +33,27 @@ typedef struct {
     size_t count;
 } Listeners;
 
-// Milliseconds on the monotonic clock.
+// A deadline is a time on the monotonic clock, in milliseconds.
 typedef int64_t Deadline;
 
-// Always returns false.
+// Formats a message into `error`, and returns false.
 bool fail(Error *error, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 Deadline deadline_after(int timeout_ms);
-// These three set errno when they fail.
+// The next three functions set errno when they fail.
 bool wait_for(struct pollfd *watched, size_t count, Deadline deadline);
 int accept_from(int listener);
 int port_of(int listener);
-// Whether errno means no more than "not now".
+// Returns true if errno says only that the call would block or was interrupted.
 bool should_retry(void);
 
-// These two give the bare cause as their error.
+// The next two functions put only the cause in `error`. The caller adds the address.
 bool listen_on(const char *address, Listeners *listeners, Error *error);
 int connect_to(const char *address, Deadline deadline, Error *error);
 void close_listeners(Listeners *listeners);
-// As close(2), but what has been sent is still delivered if input is unread.
+// Discards unread input and then closes the socket, so that all output is still delivered.
 void hang_up(int fd);
-// As send(2), but a dead peer raises no SIGPIPE.
+// Works like send(2), but never raises SIGPIPE.
 ptrdiff_t send_quietly(int fd, const void *bytes, size_t size);
 
 static inline uint32_t load_word(const unsigned char *bytes) {

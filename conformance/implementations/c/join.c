@@ -1,4 +1,4 @@
-// Making a world.
+// Creates a transport by joining a world, as the coordinator or as a worker.
 
 #include "internal.h"
 
@@ -11,7 +11,8 @@
 
 enum {
     MAX_WORLD_SIZE = 1 << 16,
-    // The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+    // The coordinator drops a connection that announces this rank or higher. The first four bytes
+    // of HTTP, of TLS and of a big-endian rank all decode to such a number.
     FIRST_STRAY_RANK = 1 << 16,
 };
 
@@ -20,7 +21,7 @@ typedef struct {
     size_t filled;
 } Announcement;
 
-// Watches the listeners and every newcomer at once, so that a silent one blocks nobody.
+// Watches the listeners and all new connections at once, so a silent client cannot block the join.
 typedef struct {
     struct pollfd *watched; // the listeners come first
     Announcement *announcements;
@@ -42,7 +43,7 @@ static Transport *new_transport(uint64_t rank, uint64_t world_size, int timeout_
     }
     size_t peer_count = rank == 0 ? world_size - 1 : 1;
     Transport *transport = calloc(1, sizeof *transport);
-    // One more, because calloc may answer a size of 0 with NULL.
+    // Allocate one extra element, because calloc may return NULL for a size of 0.
     if (!transport || !(transport->peers = calloc(peer_count + 1, sizeof(Peer))) ||
         !(transport->watched = calloc(peer_count + 1, sizeof(struct pollfd)))) {
         transport_close(transport);
@@ -135,7 +136,7 @@ static bool admit(Transport *transport, const Listeners *listeners, Error *error
         if (!wait_for(acceptor.watched, acceptor.count, deadline))
             ok = fail(error, "rank %" PRIu32 " did not join: %s", first_missing_rank(transport),
                       strerror(errno));
-        // Backwards, because `unwatch` fills a gap from the end.
+        // Iterate backwards, because `unwatch` moves the last entry into the gap.
         for (size_t i = acceptor.count; ok && i-- > 0;)
             if (acceptor.watched[i].revents)
                 ok = i < listeners->count ? accept_one(&acceptor, acceptor.watched[i].fd, error)

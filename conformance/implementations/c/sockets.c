@@ -1,4 +1,4 @@
-// Non-blocking sockets, their deadlines and their errors.
+// Helpers for non-blocking sockets, deadlines and error messages.
 
 #include "internal.h"
 
@@ -18,7 +18,8 @@
 
 #define NEVER INT64_MAX
 
-// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+// A close discards at most this much unread input. That is more than a socket's buffer holds, and
+// the limit keeps a peer that never stops writing from blocking the close.
 enum { MAX_DRAINED_BYTES = 1 << 26 };
 
 bool fail(Error *error, const char *format, ...) {
@@ -63,7 +64,7 @@ ptrdiff_t send_quietly(int fd, const void *bytes, size_t size) {
 #endif
 }
 
-// Closing over unread bytes resets the connection, which drops frames still on their way out.
+// A close with unread input resets the connection, which drops frames not yet delivered.
 void hang_up(int fd) {
     char unread[1 << 14];
     for (size_t drained = 0; drained < MAX_DRAINED_BYTES; drained += sizeof unread)
@@ -76,7 +77,7 @@ static void enable(int fd, int level, int option) {
     setsockopt(fd, level, option, &(int){1}, sizeof(int));
 }
 
-// Closes a socket after a failure, whose errno is kept.
+// Closes a socket after a failure, preserves errno, and returns -1.
 static int discard(int fd) {
     int cause = errno;
     close(fd);
@@ -159,7 +160,7 @@ bool listen_on(const char *address, Listeners *listeners, Error *error) {
         }
     }
     freeaddrinfo(found);
-    // Other errors are forgiven if one address works: localhost may name ::1 with IPv6 off.
+    // Ignore other errors if any address works: localhost may resolve to ::1 while IPv6 is off.
     return listeners->count > 0 || fail(error, "%s", strerror(cause));
 }
 

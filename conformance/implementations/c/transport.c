@@ -1,4 +1,4 @@
-// The calls of a joined rank. join.c makes one.
+// Implements send, recv and the all-reduce. join.c creates the transport.
 
 #include "internal.h"
 
@@ -12,9 +12,9 @@
 enum { MAX_ELEMENTS = 1 << 26 };
 
 typedef enum {
-    WRITE,      // the same bytes to each peer
-    READ,       // `size` bytes from each peer, one after the other in `bytes`
-    READ_ROUND, // as READ, and they must be one whole frame
+    WRITE,      // write the same bytes to each peer
+    READ,       // read `size` bytes from each peer, into consecutive parts of `bytes`
+    READ_ROUND, // like READ, and check that each peer's bytes are exactly one frame
 } Action;
 
 typedef struct {
@@ -29,7 +29,7 @@ static size_t frame_size(size_t count) {
     return WORD_SIZE * (1 + count);
 }
 
-// Values move by their bits, which keeps a signalling NaN as it is.
+// Values are copied as bits, because a floating-point operation could alter a signalling NaN.
 static void encode(unsigned char *frame, const float *values, size_t count) {
     store_word(frame, count);
     for (size_t i = 0; i < count; i++) {
@@ -57,7 +57,7 @@ static void add_frame(unsigned char *sum, const unsigned char *frame, size_t siz
     }
 }
 
-// Always returns false.
+// Closes every connection, and returns false.
 static bool disconnect(Transport *transport) {
     for (Peer *peer = transport->peers; peer < transport->peers + transport->peer_count; peer++) {
         if (peer->fd >= 0)
@@ -85,7 +85,7 @@ static bool reserve(Transport *transport, size_t frames, size_t count, Error *er
     return transport->frames || fail(error, "out of memory");
 }
 
-// Moves as many of one peer's bytes as its socket takes or gives without waiting.
+// Reads or writes as many of one peer's bytes as is possible without blocking.
 static bool advance(const Transfer *transfer, size_t index, Error *error) {
     Peer *peer = &transfer->peers[index];
     bool writing = transfer->action == WRITE;
@@ -107,7 +107,7 @@ static bool advance(const Transfer *transfer, size_t index, Error *error) {
     return true;
 }
 
-// Serves the peers at once, so that a silent one does not hide a dead one.
+// Serves all the peers at once, so that a dead peer is noticed while another is silent.
 static bool run(Transport *transport, Transfer transfer, Deadline deadline, Error *error) {
     struct pollfd *watched = transport->watched;
     for (size_t i = 0; i < transfer.peer_count; i++) {
@@ -115,7 +115,7 @@ static bool run(Transport *transport, Transfer transfer, Deadline deadline, Erro
             return fail(error, "the transport is closed");
         transfer.peers[i].moved = 0;
         short events = transfer.action == WRITE ? POLLOUT : POLLIN;
-        // Each socket counts as ready at first, which saves a poll when it is.
+        // Assume at first that the socket is ready, which saves a poll if it is.
         watched[i] = (struct pollfd){transfer.peers[i].fd, events, transfer.size ? events : 0};
     }
     for (;;) {
@@ -159,7 +159,7 @@ float *transport_recv(Transport *transport, uint64_t peer, size_t *count, Error 
         Transfer body = {READ, sender, 1, transport->frames, WORD_SIZE * *count};
         if (!run(transport, body, deadline, error))
             return NULL;
-        // One more, because malloc may answer a size of 0 with NULL.
+        // Allocate one extra element, because malloc may return NULL for a size of 0.
         float *values = malloc((*count + 1) * sizeof *values);
         if (values) {
             decode(values, body.bytes, *count);

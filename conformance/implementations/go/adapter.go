@@ -1,4 +1,5 @@
-// A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+// The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+// request per line from standard input, and writes one reply per line to standard output.
 package main
 
 import (
@@ -26,7 +27,7 @@ type adapter struct {
 
 func main() {
 	var a adapter
-	// A bufio.Scanner would refuse the long lines.
+	// A request can be 32 MiB or more, far over the default limit of a bufio.Scanner.
 	requests := bufio.NewReaderSize(os.Stdin, 1<<16)
 	for {
 		line, err := requests.ReadString('\n')
@@ -66,6 +67,7 @@ func (a *adapter) serve(request string, words []string) (results string, err err
 	case "send":
 		values := parse(words[1])
 		err = a.transport.Send(number(words[0]), values)
+		// Overwriting the slice exposes a Send that still uses it after returning.
 		for i := range values {
 			values[i] = -1
 		}

@@ -1,4 +1,5 @@
-// Making a world. A timeout covers the join and then each call; 0 waits for ever.
+// This file creates a Transport by joining a world, as the coordinator or as a worker.
+// A timeout limits the join and each later call. 0 means no limit.
 
 package main
 
@@ -14,7 +15,8 @@ import (
 
 const (
 	maxWorldSize = 1 << 16
-	// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+	// The coordinator drops a connection that announces this rank or higher. The first four bytes
+	// of HTTP, of TLS and of a big-endian rank all decode to such a number.
 	firstStrayRank = 1 << 16
 )
 
@@ -54,7 +56,7 @@ func Worker(address string, rank, worldSize int64, timeout time.Duration) (*Tran
 	return &Transport{rank: rank, worldSize: worldSize, timeout: timeout, peers: peers}, nil
 }
 
-// LoopbackPair makes both ends of a world of 2.
+// LoopbackPair returns a coordinator and a worker that are connected to each other.
 func LoopbackPair(timeout time.Duration) (coordinator, worker *Transport, err error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -106,7 +108,7 @@ func listen(address string) ([]net.Listener, error) {
 			return nil, err
 		}
 	}
-	// Other errors are forgiven if one address works: localhost may name ::1 with IPv6 off.
+	// Ignore other errors if any address works: localhost may resolve to ::1 while IPv6 is off.
 	if len(listeners) == 0 {
 		return nil, err
 	}
@@ -119,7 +121,7 @@ func closeAll(listeners []net.Listener) {
 	}
 }
 
-// acceptor reads every newcomer's announcement at once, so that a silent one blocks nobody.
+// acceptor reads all new connections at once, so that a silent client cannot block the join.
 type acceptor struct {
 	arrivals chan *peer
 	failures chan error

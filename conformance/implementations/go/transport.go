@@ -1,4 +1,4 @@
-// The calls of a joined rank. join.go makes one.
+// This file implements Send, Recv and the all-reduce. join.go creates the Transport.
 
 package main
 
@@ -16,13 +16,15 @@ import (
 // Without a limit, four bytes from a peer could make this process allocate 16 GiB.
 const maxElements = 1 << 26
 
-// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+// A close discards at most this much unread input. That is more than a socket's buffer holds, and
+// the limit keeps a peer that never stops writing from blocking the close.
 const maxDrainedBytes = 1 << 26
 
 var errClosed = errors.New("the transport is closed")
 
-// Transport is one rank's end of a world. It serves one call at a time, and closes itself at any
-// failure but a bad argument: that tells the other ranks, and keeps stale frames out of later rounds.
+// Transport holds one rank's connections to its peers, and serves one call at a time. After any
+// failure but a bad argument, it closes itself. That tells the peers of the failure, and keeps
+// stale frames out of later rounds.
 type Transport struct {
 	rank, worldSize int64
 	timeout         time.Duration
@@ -78,7 +80,7 @@ func (t *Transport) Recv(index int64) ([]float32, error) {
 	return values, nil
 }
 
-// AllReduceSum replaces buffer with the sum of every rank's. A failure leaves it unchanged.
+// AllReduceSum replaces buffer with its sum over all ranks. A failure leaves it unchanged.
 func (t *Transport) AllReduceSum(buffer []float32) error {
 	if err := checkLength(int64(len(buffer))); err != nil {
 		return err
@@ -116,10 +118,10 @@ func (t *Transport) AllReduceSum(buffer []float32) error {
 	return nil
 }
 
-// Aggregator gives training code the all-reduce alone.
+// Aggregator wraps a Transport for training code, which needs only the all-reduce.
 type Aggregator struct{ Transport *Transport }
 
-// Aggregate replaces gradients with the sum of every rank's.
+// Aggregate replaces gradients with their sum over all ranks.
 func (a Aggregator) Aggregate(gradients []float32) error {
 	return a.Transport.AllReduceSum(gradients)
 }
@@ -158,7 +160,7 @@ func (t *Transport) read(peers []*peer, checkCount func(int64) error, deadline t
 	})
 }
 
-// withEach serves the peers at once, so that a silent one does not hide a dead one.
+// withEach serves all the peers at once, so that a dead peer is noticed while another is silent.
 func (t *Transport) withEach(peers []*peer, deadline time.Time, step func(*peer) error) error {
 	if t.closed {
 		return errClosed
@@ -176,7 +178,7 @@ func (t *Transport) withEach(peers []*peer, deadline time.Time, step func(*peer)
 	}
 	for _, p := range peers {
 		if len(peers) == 1 {
-			serve(p) // waking another thread would cost more than a short frame does
+			serve(p) // Waking another thread would take longer than moving a short frame.
 		} else {
 			go serve(p)
 		}
@@ -185,16 +187,16 @@ func (t *Transport) withEach(peers []*peer, deadline time.Time, step func(*peer)
 	for range peers {
 		if err := <-outcomes; err != nil && first == nil {
 			first = err
-			t.Close() // this also ends the steps that still wait
+			t.Close() // This also interrupts the steps that are still blocked.
 		}
 	}
 	return first
 }
 
-// hangUp discards unread bytes before it closes. Closing over them resets the connection, which
-// drops frames still on their way out.
+// hangUp discards unread input and closes conn. A close with unread input resets the connection,
+// which drops frames not yet delivered.
 func hangUp(conn net.Conn) {
-	// conn.Read would wait for more, but the descriptor under it never blocks.
+	// Read the non-blocking descriptor directly, because conn.Read would wait for more input.
 	if raw, err := conn.(syscall.Conn).SyscallConn(); err == nil {
 		raw.Control(func(fd uintptr) {
 			var unread [1 << 14]byte
@@ -208,7 +210,7 @@ func hangUp(conn net.Conn) {
 	conn.Close()
 }
 
-// deadlineAfter gives the zero time, which never comes, for a timeout of 0.
+// deadlineAfter returns the zero time, which means no deadline, if timeout is 0.
 func deadlineAfter(timeout time.Duration) time.Time {
 	if timeout == 0 {
 		return time.Time{}

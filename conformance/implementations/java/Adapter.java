@@ -7,7 +7,10 @@ import java.util.Arrays;
 import java.util.concurrent.ExecutionException;
 import java.util.concurrent.FutureTask;
 
-/** A tcpreduce adapter: one request a line on standard input, one reply a line on its output. */
+/**
+ * The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+ * request per line from standard input, and writes one reply per line to standard output.
+ */
 public final class Adapter {
   private final Requests request = new Requests(System.in);
   private Transport transport;
@@ -51,6 +54,7 @@ public final class Adapter {
       case "send" -> {
         float[] values = request.values(2);
         transport.send(request.number(1), values);
+        // Overwriting the array exposes a send that still uses it after returning.
         Arrays.fill(values, -1);
       }
       case "recv" -> reply = Reply.ok(transport.recv(request.number(1)));
@@ -83,7 +87,7 @@ public final class Adapter {
     Transport.Pair pair = Transport.loopbackPair(timeout);
     try (Transport coordinator = pair.coordinator();
         Transport worker = pair.worker()) {
-      // Each end waits for the other, so one needs a thread.
+      // Each end waits for the other, so the worker runs in a thread.
       var working =
           new FutureTask<>(
               () -> {
@@ -94,7 +98,7 @@ public final class Adapter {
       try {
         coordinator.allreduceSum(first);
       } finally {
-        // The worker must not be closed under its call. That ends even if the coordinator's fails.
+        // Wait for the worker's call before closing it. A failed coordinator ends that call too.
         working.get();
       }
       return Reply.ok(first, second);

@@ -1,8 +1,8 @@
 import java.io.IOException;
 
-/** Gives training code the all-reduce alone. */
+/** Wraps a transport for training code, which needs only the all-reduce. */
 public record Aggregator(Transport transport) {
-  /** Replaces {@code gradients} with the sum of every rank's. */
+  /** Replaces {@code gradients} with their sum over all ranks. */
   public void aggregate(float[] gradients) throws IOException {
     transport.allreduceSum(gradients);
   }

@@ -8,16 +8,17 @@ import java.nio.channels.SelectionKey;
 import java.nio.channels.Selector;
 import java.nio.channels.SocketChannel;
 
-/** A socket whose reads and writes never wait. */
+/** A non-blocking socket. */
 final class Connection {
-  // A channel first copies all that it is offered, however little the socket then takes.
+  // I/O is done in chunks, because a channel copies the whole buffer even if little of it is sent.
   private static final int CHUNK_BYTES = 1 << 18;
-  // More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+  // A close discards at most this much unread input. That is more than a socket's buffer holds, and
+  // the limit keeps a peer that never stops writing from blocking the close.
   private static final int MAX_DRAINED_BYTES = 1 << 26;
 
   private final SocketChannel channel;
 
-  /** Takes over the channel, and closes it if that fails. */
+  /** Takes ownership of the channel, and closes it if it cannot be configured. */
   Connection(SocketChannel channel) throws IOException {
     this.channel = channel;
     try {
@@ -40,7 +41,7 @@ final class Connection {
     return new Connection(channel);
   }
 
-  /** A buffer in the wire's byte order, which is not Java's. */
+  /** Returns a little-endian buffer, as the wire needs. Java's default is big-endian. */
   static ByteBuffer allocate(int bytes) {
     return ByteBuffer.allocate(bytes).order(ByteOrder.LITTLE_ENDIAN);
   }
@@ -76,7 +77,7 @@ final class Connection {
     return channel.register(selector, operations, attachment);
   }
 
-  /** Closing over unread bytes resets the connection, which drops frames on their way out. */
+  /** Discards unread input first, or the close would reset the connection and lose sent frames. */
   void close() {
     ByteBuffer unread = allocate(1 << 14);
     try (channel) {

@@ -10,7 +10,7 @@ final class Deadline {
     this.timeout = timeout;
   }
 
-  /** Never 0, which a selector or a socket takes to mean for ever. */
+  /** Returns at least 1, because a selector or a socket takes 0 to mean no timeout. */
   int millisecondsLeft() throws SocketTimeoutException {
     Duration left = timeout.minusNanos(System.nanoTime() - start);
     if (left.isNegative()) {

@@ -15,10 +15,11 @@ import java.util.Set;
 import java.util.SortedMap;
 import java.util.TreeMap;
 
-/** Making the connections of a world. */
+/** Makes a rank's connections, as the coordinator or as a worker. */
 final class Join {
   static final int MAX_WORLD_SIZE = 1 << 16;
-  // The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+  // The coordinator drops a connection that announces this rank or higher. The first four bytes of
+  // HTTP, of TLS and of a big-endian rank all decode to such a number.
   private static final int FIRST_STRAY_RANK = 1 << 16;
 
   private Join() {}
@@ -26,7 +27,7 @@ final class Join {
   static ServerSocketChannel listen(String address) throws IOException {
     ServerSocketChannel listener = ServerSocketChannel.open();
     try {
-      // The system shortens this queue of waiting connections to its own limit.
+      // The operating system caps this backlog at its own limit.
       return listener.bind(resolve(address).get(0), MAX_WORLD_SIZE);
     } catch (IOException e) {
       listener.close();
@@ -72,7 +73,7 @@ final class Join {
     throw failure;
   }
 
-  /** Gives at least one address. */
+  /** Resolves HOST:PORT to one or more socket addresses. */
   private static List<InetSocketAddress> resolve(String address) throws IOException {
     int colon = address.lastIndexOf(':');
     var found = new ArrayList<InetSocketAddress>();
@@ -89,13 +90,13 @@ final class Join {
 
   private record Newcomer(Connection connection, ByteBuffer announcement) {}
 
-  /** Watches the listener and every newcomer at once, so that a silent one blocks nobody. */
+  /** Reads all new connections at once, so that a silent client cannot block the join. */
   private static final class Acceptor implements Closeable {
     private final ServerSocketChannel listener;
     private final int worldSize;
     private final Selector selector = Selector.open();
     private final SortedMap<Integer, Connection> workers = new TreeMap<>();
-    // Every connection that has not been handed to the caller.
+    // These connections have not been handed to the caller, so close() closes them.
     private final Set<Connection> owned = new HashSet<>();
 
     Acceptor(ServerSocketChannel listener, int worldSize) throws IOException {

@@ -27,7 +27,7 @@ record Reply(String text, float[]... arrays) {
 
   private static byte[] spell(float[] values, int start, int count) {
     var bits = new byte[Float.BYTES * count];
-    // A bulk copy moves the bits as they are, which keeps a signalling NaN.
+    // A bulk copy keeps every bit, so it does not alter a signalling NaN.
     ByteBuffer.wrap(bits).asFloatBuffer().put(values, start, count);
     var digits = new byte[2 * bits.length];
     for (int i = 0; i < bits.length; i++) {

@@ -7,14 +7,14 @@ import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 
-/** The adapter's input. A run sends over a gigabyte, so it is not turned into strings. */
+/** Parses the adapter's input as bytes. A run sends over a gigabyte, and strings would be slow. */
 final class Requests {
   private static final int READ_BYTES = 1 << 16;
 
   private final InputStream input;
   private byte[] bytes = new byte[2 * READ_BYTES];
   private int filled;
-  // Where each word of the line starts, and then where the next line does.
+  // This holds the offset of each word of the current line, and last the offset of the next line.
   private final List<Integer> starts = new ArrayList<>(List.of(0));
 
   Requests(InputStream input) {
@@ -46,14 +46,14 @@ final class Requests {
     return Long.parseLong(word(index));
   }
 
-  /** The "-" of an empty array is too short for an element. */
+  /** Decodes a word of hex digits. "-" is shorter than one element, and so gives an empty array. */
   float[] values(int index) {
     var values = new float[length(index) / (2 * Float.BYTES)];
     var bits = new byte[Float.BYTES * values.length];
     for (int i = 0, at = starts.get(index); i < bits.length; i++, at += 2) {
       bits[i] = (byte) (valueOf(bytes[at]) << 4 | valueOf(bytes[at + 1]));
     }
-    // A bulk copy moves the bits as they are, which keeps a signalling NaN.
+    // A bulk copy keeps every bit, so it does not alter a signalling NaN.
     ByteBuffer.wrap(bits).asFloatBuffer().get(values);
     return values;
   }
@@ -71,7 +71,7 @@ final class Requests {
     return size > 0;
   }
 
-  /** Of the hex digits, only a letter has bit 6 set. */
+  /** Returns the value of a hex digit. Only the letters have bit 6 set. */
   private static int valueOf(byte digit) {
     return (digit & 0xf) + 9 * (digit >> 6);
   }

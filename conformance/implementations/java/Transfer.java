@@ -10,10 +10,10 @@ sealed interface Transfer {
   /** The index of the peer. */
   int peer();
 
-  /** What to wait for before the next step, as a {@link SelectionKey} operation. */
+  /** Returns the {@link SelectionKey} operation to wait for before the next step. */
   int operation();
 
-  /** Moves what can move without waiting, and returns whether the frame is complete. */
+  /** Reads or writes what it can without blocking, and returns whether the frame is complete. */
   boolean advance(Connection connection) throws IOException;
 
   static String tooLong(long count) {

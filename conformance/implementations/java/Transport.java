@@ -10,16 +10,16 @@ import java.util.LinkedHashMap;
 import java.util.List;
 
 /**
- * One rank's end of a world. It serves one call at a time. A timeout covers the join, and then each
- * call.
+ * One rank's connections to its peers. A transport serves one call at a time. Its timeout limits
+ * the join and each later call.
  *
  * <p>A bad argument throws {@link IllegalArgumentException}. Any other failure closes the
- * transport: that tells the other ranks, and keeps stale frames out of later rounds.
+ * transport. That tells the peers of the failure, and keeps stale frames out of later rounds.
  */
 public final class Transport implements Closeable {
   public static final Duration NO_TIMEOUT = Duration.ofMillis(Long.MAX_VALUE);
 
-  /** Both ends of a world of 2. */
+  /** A coordinator and a worker that are connected to each other. */
   public record Pair(Transport coordinator, Transport worker) {}
 
   private final int rank;
@@ -101,7 +101,7 @@ public final class Transport implements Closeable {
     return frame.values();
   }
 
-  /** Replaces {@code buffer} with the sum of every rank's. A failure leaves it unchanged. */
+  /** Replaces {@code buffer} with its sum over all ranks. A failure leaves it unchanged. */
   public void allreduceSum(float[] buffer) throws IOException {
     checkLength(buffer);
     var deadline = new Deadline(timeout);
@@ -125,7 +125,7 @@ public final class Transport implements Closeable {
   @Override
   public void close() throws IOException {
     try {
-      // First, since a closed channel keeps its socket open for as long as a selector knows it.
+      // Close the selector first: a channel's socket stays open while it is registered with one.
       selector.close();
     } finally {
       for (Connection peer : peers) {
@@ -152,7 +152,7 @@ public final class Transport implements Closeable {
     complete(frames, deadline);
   }
 
-  /** Serves the peers at once, so that a silent one does not hide a dead one. */
+  /** Serves all the peers at once, so that a dead peer is noticed while another is silent. */
   private void complete(List<? extends Transfer> transfers, Deadline deadline) throws IOException {
     if (!selector.isOpen()) {
       throw new IOException("the transport is closed");

@@ -1,4 +1,5 @@
-// A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+// The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+// request per line from standard input, and writes one reply per line to standard output.
 
 import { endianness } from "node:os";
 import { createInterface } from "node:readline";
@@ -27,6 +28,7 @@ const requests = {
   async send(peer, word) {
     const values = parse(word);
     await transport.send(integer(peer), values);
+    // Overwriting the array exposes a send that still uses it after returning.
     values.fill(-1);
   },
   recv: async (peer) => spell(await transport.recv(integer(peer))),
@@ -76,7 +78,7 @@ function integer(word) {
   return value;
 }
 
-// Values move as bytes: a JavaScript number would alter a signalling NaN.
+// Values are copied as bytes, because converting to a number would alter a signalling NaN.
 function parse(word) {
   const values = new Float32Array(word === "-" ? 0 : word.length / 8);
   const bytes = Buffer.from(values.buffer);

@@ -1,20 +1,21 @@
-// A socket with reads of an exact size, and the deadline that interrupts them.
+// Wraps a socket with reads of an exact size, and provides the deadline of a call.
 
 import { setImmediate } from "node:timers/promises";
 
 export class TransportError extends Error {}
 
-// Node reads whether or not anyone asks, so a fast peer is paused here.
+// Node reads ahead without being asked, so the socket is paused once this much input is queued.
 const MAX_QUEUED_BYTES = 1 << 20;
-// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+// A close discards at most this much unread input. That is more than a socket's buffer holds, and
+// the limit keeps a peer that never stops writing from blocking the close.
 const MAX_DRAINED_BYTES = 1 << 26;
-// A longer timer would fire at once.
+// setTimeout fires at once if its delay is longer than this.
 const MAX_TIMER_MILLISECONDS = 2 ** 31 - 1;
 
-// Both ends may close their writing side and still be answered.
+// With allowHalfOpen, a peer that has shut down its sending side still receives frames.
 export const SOCKET_OPTIONS = { allowHalfOpen: true, noDelay: true };
 
-/** Runs `work`. If it outlasts `timeout`, `interrupt` must make it fail. */
+/** Runs `work`. After `timeout` milliseconds, calls `interrupt`, which must make `work` end. */
 export async function withDeadline(timeout, interrupt, work) {
   const delay = Math.min(timeout, MAX_TIMER_MILLISECONDS);
   const timer = timeout ? setTimeout(interrupt, delay) : undefined;
@@ -48,7 +49,7 @@ export class Connection {
     socket.on("error", (error) => this.close(error));
   }
 
-  /** Fills `bytes`. What arrived before an end or an error is still read. */
+  /** Fills `bytes`. Input that arrived before the stream ended or failed can still be read. */
   async read(bytes) {
     let filled = 0;
     while (filled < bytes.length) {
@@ -72,7 +73,7 @@ export class Connection {
     return (await this.read(Buffer.alloc(4))).readUInt32LE();
   }
 
-  /** Resolves once the system has all the bytes. */
+  /** Resolves once all the bytes have been handed to the operating system. */
   write(bytes) {
     return new Promise((resolve, reject) => {
       this.#socket.write(bytes, (error) => {
@@ -84,7 +85,7 @@ export class Connection {
     });
   }
 
-  /** Reads and writes that are waiting fail with `reason`. */
+  /** Closes the socket. Pending reads and writes fail with `reason`. */
   async close(reason = new Error("the connection is closed")) {
     this.#failure ??= reason;
     this.#wakeReader?.();
@@ -92,14 +93,14 @@ export class Connection {
     this.#socket.destroy();
   }
 
-  // Closing over unread bytes resets the connection, which drops frames still on their way out.
+  // A close with unread input resets the connection, which drops frames not yet delivered.
   async #drain() {
     const socket = this.#socket.removeAllListeners("data").resume();
     const limit = socket.bytesRead + MAX_DRAINED_BYTES;
     let before;
     do {
       before = socket.bytesRead;
-      // Only between two of these is Node sure to have polled the socket.
+      // Node is only sure to have polled the socket between two consecutive immediates.
       await setImmediate();
       await setImmediate();
     } while (before < socket.bytesRead && socket.bytesRead < limit);

@@ -1,4 +1,4 @@
-// Making the connections of a world.
+// Makes a rank's connections, as the coordinator or as a worker.
 
 import { lookup } from "node:dns/promises";
 import { once } from "node:events";
@@ -11,7 +11,8 @@ import {
   withDeadline,
 } from "./connection.mjs";
 
-// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+// The coordinator drops a connection that announces this rank or higher. The first four bytes of
+// HTTP, of TLS and of a big-endian rank all decode to such a number.
 const FIRST_STRAY_RANK = 2 ** 16;
 
 async function endpointsOf(address) {
@@ -53,7 +54,7 @@ export async function dial(address, rank, timeout) {
   }
 }
 
-/** Reads every newcomer's announcement at once, so that a silent one blocks nobody. */
+/** Accepts the workers. It reads all connections at once, so a silent one cannot block the join. */
 export class Acceptor {
   #servers = [];
   #connections = new Set();
@@ -65,7 +66,8 @@ export class Acceptor {
   constructor(worldSize) {
     this.#vacancies = worldSize - 1;
     this.#workers = new Array(this.#vacancies).fill(null);
-    // A failure resolves it, with a message: a rejection before `admit` would end the process.
+    // On failure, this promise resolves to a message. A rejection before `admit` awaits it would
+    // be unhandled, and would end the process.
     this.#outcome = new Promise((resolve) => (this.#settle = resolve));
     if (this.#vacancies === 0) this.#settle();
   }
@@ -83,7 +85,7 @@ export class Acceptor {
           await this.#bind(endpoint);
         } catch (error) {
           if (error.code === "EADDRINUSE") throw error;
-          // Forgiven if another address works: localhost may name ::1 with IPv6 off.
+          // Ignore this if another address works: localhost may resolve to ::1 while IPv6 is off.
           failure = error;
         }
       }

@@ -1,5 +1,5 @@
-// The calls of one rank. Arrays are Float32Arrays. The option `timeout`, in milliseconds, covers
-// the join and then each call; without it they wait for ever.
+// A float32 all-reduce over TCP, on Float32Arrays. The option `timeout`, in milliseconds, limits
+// the join and each later call. By default there is no limit.
 
 import { endianness } from "node:os";
 
@@ -14,8 +14,9 @@ const MAX_ELEMENTS = 2 ** 26;
 const BIG_ENDIAN = endianness() === "BE";
 
 /**
- * Serves one call at a time, and closes itself at any failure but a bad argument: that tells the
- * other ranks, and keeps stale frames out of later rounds.
+ * Holds one rank's connections to its peers, and serves one call at a time. After any failure but
+ * a bad argument, it closes itself. That tells the peers of the failure, and keeps stale frames
+ * out of later rounds.
  */
 export class Transport {
   #peers;
@@ -47,7 +48,7 @@ export class Transport {
     return new Transport(rank, worldSize, [connection], timeout);
   }
 
-  /** Both ends of a world of 2, the coordinator first. */
+  /** Resolves to a coordinator and a worker that are connected to each other. */
   static async loopbackPair({ timeout } = {}) {
     const acceptor = new Acceptor(2);
     await acceptor.listen("127.0.0.1:0");
@@ -88,7 +89,7 @@ export class Transport {
     return values;
   }
 
-  /** Replaces `buffer` with the sum of every rank's. A failure leaves it unchanged. */
+  /** Replaces `buffer` with its sum over all ranks. A failure leaves it unchanged. */
   async allreduceSum(buffer) {
     checkLength(buffer.length);
     const sameLength = (count) => {
@@ -135,7 +136,7 @@ export class Transport {
   }
 }
 
-/** Gives training code the all-reduce alone. */
+/** Wraps a transport for training code, which needs only the all-reduce. */
 export class Aggregator {
   #transport;
 
@@ -165,12 +166,12 @@ function checkLength(count) {
   }
 }
 
-// A double has enough digits that rounding its sum to float32 gives the float32 sum.
+// Adding as doubles and then rounding gives exactly the float32 sum.
 function add(sum, values) {
   for (let i = 0; i < sum.length; i++) sum[i] += values[i];
 }
 
-// Serves the peers at once, so that a silent one does not hide a dead one.
+// Serves all the peers at once, so that a dead peer is noticed while another is silent.
 function withEach(peers, step) {
   return Promise.all(
     peers.map(({ connection, rank }) =>
@@ -181,7 +182,7 @@ function withEach(peers, step) {
   );
 }
 
-// Values move as bytes: a JavaScript number would alter a signalling NaN.
+// Values are copied as bytes, because converting to a number would alter a signalling NaN.
 function write(peers, values) {
   const frame = Buffer.allocUnsafe(4 + values.byteLength);
   frame.writeUInt32LE(values.length);

@@ -1,13 +1,15 @@
-//! A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+//! The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+//! request per line from standard input, and writes one reply per line to standard output.
 //!
-//! It calls `tcp_transport.rs` beside it, which has the interface of that module of `yscv-model`.
+//! The transport is `tcp_transport.rs` in this folder. It must have the same interface as the
+//! module of that name in the crate `yscv-model`.
 
 #[allow(dead_code)]
 mod tcp_transport;
 
 use tcp_transport::{loopback_pair, TcpAllReduceAggregator, TcpTransport};
 
-/// The one item that the transport needs from its crate.
+/// Stands in for the error type of `yscv-model`, the only item that the transport imports from it.
 #[derive(Debug)]
 pub enum ModelError {
     TransportError(String),
@@ -20,7 +22,7 @@ impl std::fmt::Display for ModelError {
     }
 }
 
-// The rest is the same wherever the transport comes from.
+// The code below is the same whether the transport is a local file or a crate.
 
 use std::io::{self, BufRead, Write};
 use std::thread;
@@ -37,8 +39,8 @@ impl From<ModelError> for Failure {
     }
 }
 
-/// The transport of `yscv-model` has no deadlines. One that has them defines its own
-/// `TcpTransport::set_timeout`, which Rust prefers to this, and so leaves this unused.
+/// Provides a fallback `set_timeout` for a transport without deadlines, such as `yscv-model`'s.
+/// If the transport defines its own `TcpTransport::set_timeout`, Rust calls that instead.
 #[allow(dead_code)]
 trait WithoutDeadlines {
     fn set_timeout(_: Duration) -> Result<(), Failure> {
@@ -48,7 +50,7 @@ trait WithoutDeadlines {
 
 impl WithoutDeadlines for TcpTransport {}
 
-/// The aggregator takes the transport and never gives it back.
+/// The adapter holds a transport or an aggregator, because the aggregator consumes the transport.
 enum Held {
     Nothing,
     Transport(TcpTransport),

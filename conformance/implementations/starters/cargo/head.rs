@@ -1,5 +1,6 @@
-//! A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+//! The adapter through which the tcpreduce conformance suite calls the transport. It reads one
+//! request per line from standard input, and writes one reply per line to standard output.
 //!
-//! It calls the crate `yscv-model`. Cargo.toml chooses a published version of that, or a checkout.
+//! The transport is in the crate `yscv-model`. Cargo.toml selects its version, or a checkout.
 
 use yscv_model::{loopback_pair, ModelError, TcpAllReduceAggregator, TcpTransport};

@@ -1,6 +1,7 @@
-"""A tcpreduce adapter: one request a line on standard input, one reply a line on standard output.
+"""The adapter through which the tcpreduce conformance suite calls the transport.
 
-Each public method of `Adapter` serves the request of its name.
+It reads one request per line from standard input, and writes one reply per line to standard
+output. Each public method of `Adapter` serves the request of the same name.
 """
 
 from __future__ import annotations
@@ -46,6 +47,7 @@ class Adapter:
     def send(self, peer: str, word: str) -> None:
         values = parse(word)
         self._joined().send(int(peer), values)
+        # Overwriting the array exposes a `send` that still uses it after returning.
         values[:] = array("f", [-1]) * len(values)
 
     def recv(self, peer: str) -> str:
@@ -64,7 +66,7 @@ class Adapter:
     def pair(self, first_word: str, second_word: str) -> str:
         first, second = parse(first_word), parse(second_word)
         coordinator, worker = loopback_pair(self._timeout)
-        # Each end waits for the other, so one needs a thread.
+        # Each end waits for the other, so the worker runs in a thread.
         with closing(coordinator), closing(worker), ThreadPoolExecutor() as pool:
             working = pool.submit(worker.allreduce_sum, second)
             coordinator.allreduce_sum(first)
@@ -97,8 +99,9 @@ class Adapter:
         return self._transport
 
 
-# Values move as bytes: a Python float would alter a signalling NaN.
 def parse(word: str) -> array[float]:
+    """Decode an array from big-endian hex digits, or from "-" if it is empty."""
+    # Copy the bytes, because converting to a Python float would alter a signalling NaN.
     values = array("f", bytes.fromhex(word.removeprefix("-")))
     if sys.byteorder == "little":
         values.byteswap()
@@ -106,11 +109,12 @@ def parse(word: str) -> array[float]:
 
 
 def spell(values: Iterable[float]) -> str:
+    """Encode an array in the format that `parse` reads."""
     return big_endian(values).hex() or "-"
 
 
 def big_endian(values: Any) -> bytes:
-    """Takes an `array`, a numpy array of any layout or a list, and leaves it unchanged."""
+    """Return the big-endian float32 bytes of an `array`, a numpy array of any layout or a list."""
     try:
         view = memoryview(values)
     except TypeError:
@@ -118,7 +122,8 @@ def big_endian(values: Any) -> bytes:
     if view is None or not view.format.endswith("f"):
         view = memoryview(array("f", values))
     copy = array("f", view.tobytes())
-    if {"<": "little", ">": "big"}.get(view.format[0], sys.byteorder) == "little":
+    byte_order = {"<": "little", ">": "big"}.get(view.format[0], sys.byteorder)
+    if byte_order == "little":
         copy.byteswap()
     return copy.tobytes()
 

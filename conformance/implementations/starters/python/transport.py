@@ -1,4 +1,4 @@
-"""A sample transport, for you to replace. Its arrays are `array("f")`."""
+"""A sample tcpreduce transport, for you to replace. It takes and returns `array("f")`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from contextlib import suppress
 
 VALUE_ORDER = "little"
 MAX_WORLD_SIZE = 2**16
-# The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+# The coordinator drops a connection that announces this rank or higher. The first four bytes of
+# HTTP, of TLS and of a big-endian rank all decode to such a number.
 FIRST_STRAY_RANK = 2**16
 CHUNK_SIZE = 2**20
-# More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+# A close discards at most this much unread input. That is more than a socket's buffer holds, and
+# the limit keeps a peer that never stops writing from blocking the close.
 MAX_DRAINED_CHUNKS = 64
 
-# One peer's part of a call. It yields the event that it must wait for, so that all the peers can
-# be served at once, and a silent one does not hide a dead one.
+# A generator of this type does the reading or writing for one peer. Whenever it would block, it
+# yields the selector event to wait for. That lets a call serve all its peers at once, and so
+# notice a dead peer while another is silent.
 Steps = Generator[int, None, None]
 
 
@@ -29,7 +32,10 @@ class TransportError(Exception):
 
 
 class Transport:
-    """`timeout`, in seconds, covers the join and then each call. None waits for ever."""
+    """One rank's connections to its peers.
+
+    `timeout`, in seconds, limits the join and each later call. None means no limit.
+    """
 
     def __init__(
         self, rank: int, world_size: int, sockets: dict[int, socket.socket], timeout: float | None
@@ -84,12 +90,12 @@ class Transport:
         return self._read([self._rank_of(peer)], None, deadline_after(self._timeout))[0]
 
     def allreduce_sum(self, buffer: array[float]) -> None:
-        """Replace `buffer` with the sum of every rank's. A failure leaves it unchanged."""
+        """Replace `buffer` with the sum of all ranks' buffers. A failure leaves it unchanged."""
         ranks, deadline = list(self._sockets), deadline_after(self._timeout)
         if self.rank == 0:
             total = buffer
             for values in self._read(ranks, len(buffer), deadline):
-                # A double has enough digits that rounding its sum gives the float32 sum.
+                # Adding as doubles and then rounding gives exactly the float32 sum.
                 total = array("f", map(operator.add, total, values))
             self._write(ranks, total, deadline)
         else:
@@ -121,6 +127,7 @@ class Transport:
         return [reordered(array("f", body)) for body in bodies.values()]
 
     def _run(self, steps: dict[int, Steps], deadline: float | None) -> None:
+        """Run each rank's generator to its end. Any failure closes the transport."""
         if self._closed:
             raise TransportError("the transport is closed")
         ready = list(steps)
@@ -133,17 +140,18 @@ class Transport:
                         else:
                             del steps[rank]
                     if steps:
-                        rank = min(steps)  # the one to name at a timeout
-                        keys = wait(selector, deadline)
-                        ready = [selector.unregister(key.fileobj).data for key in keys]
+                        rank = min(steps)  # If the wait times out, the error names this rank.
+                        ready = [key.data for key in wait(selector, deadline)]
+                        for rank in ready:
+                            selector.unregister(self._sockets[rank])
         except (OSError, TransportError) as error:
-            # Closing tells the other ranks, and keeps stale frames out of later rounds.
+            # Closing tells the peers of the failure, and keeps stale frames out of later rounds.
             self.close()
             raise TransportError(f"rank {rank}: {error}") from error
 
 
 class Aggregator:
-    """Gives training code the all-reduce alone."""
+    """Wraps a transport for training code, which needs only the all-reduce."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -153,7 +161,7 @@ class Aggregator:
 
 
 def loopback_pair(timeout: float | None = None) -> tuple[Transport, Transport]:
-    """Both ends of a world of 2, the coordinator first."""
+    """Return a coordinator and a worker that are connected to each other."""
     try:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             # The kernel queues the connection, so the worker need not wait for an accept.
@@ -171,7 +179,10 @@ def loopback_pair(timeout: float | None = None) -> tuple[Transport, Transport]:
 def admit(
     listener: socket.socket, world_size: int, deadline: float | None
 ) -> dict[int, socket.socket]:
-    """Read every newcomer's announcement at once, so that a silent one blocks nobody."""
+    """Accept connections until every worker has announced itself, and return them by rank.
+
+    All new connections are read at once, so that a silent client cannot block the join.
+    """
     workers: dict[int, socket.socket] = {}
     newcomers: dict[socket.socket, bytes] = {}
     selector = selectors.DefaultSelector()
@@ -224,7 +235,7 @@ def write(connection: socket.socket, frame: bytes) -> Steps:
 
 
 def read(connection: socket.socket, into: bytearray, size: int) -> Steps:
-    """`into` grows as bytes arrive, so a false count allocates nothing."""
+    """Read until `into` has `size` bytes. It grows as they arrive, so a huge count is harmless."""
     while len(into) < size:
         yield selectors.EVENT_READ
         with suppress(BlockingIOError):
@@ -244,8 +255,11 @@ def read_frame(connection: socket.socket, body: bytearray, expected: int | None)
 
 
 def hang_up(connection: socket.socket) -> None:
-    """Closing over unread bytes resets the connection, which drops frames on their way out."""
-    # The socket does not block: it raises once nothing is left.
+    """Discard unread input, and close the connection.
+
+    A close with unread input resets the connection, which drops frames not yet delivered.
+    """
+    # The socket is non-blocking, so `recv` raises once no input is left.
     with connection, suppress(OSError):
         for _ in range(MAX_DRAINED_CHUNKS):
             if not connection.recv(CHUNK_SIZE):
@@ -253,7 +267,7 @@ def hang_up(connection: socket.socket) -> None:
 
 
 def reordered(values: array[float]) -> array[float]:
-    """Turn values, in place, from this machine's byte order to the wire's or back."""
+    """Convert `values` in place between this machine's byte order and the wire's."""
     if sys.byteorder != VALUE_ORDER:
         values.byteswap()
     return values

@@ -1,4 +1,4 @@
-//! A sample transport, for you to replace. It passes every rule.
+//! A sample tcpreduce transport, for you to replace. It passes every rule.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
@@ -12,27 +12,29 @@ use crate::ModelError;
 type Result<T> = std::result::Result<T, ModelError>;
 
 const MAX_WORLD_SIZE: usize = 1 << 16;
-/// The first bytes of HTTP, of TLS and of a big-endian rank all read as this or more.
+/// The coordinator drops a connection that announces this rank or higher. The first four bytes of
+/// HTTP, of TLS and of a big-endian rank all decode to such a number.
 const FIRST_STRAY_RANK: usize = 1 << 16;
-/// More than a socket holds, yet a peer that keeps writing cannot hold up a close.
+/// A close discards at most this much unread input. That is more than a socket's buffer holds, and
+/// the limit keeps a peer that never stops writing from blocking the close.
 const MAX_DRAINED_BYTES: u64 = 1 << 26;
-/// The longest that a read or a write waits, before its call checks whether it should go on.
+/// A blocked read or write wakes up this often, to check for a timeout or a failure elsewhere.
 const TICK: Duration = Duration::from_millis(50);
 
-/// Not an argument of the constructors, so that they keep the signatures of `yscv-model`.
+/// The timeout is global, so that the constructors have the same signatures as in `yscv-model`.
 static TIMEOUT: Mutex<Option<Duration>> = Mutex::new(None);
 
 pub struct TcpTransport {
     rank: usize,
     peer_count: usize,
-    /// Emptied at the first failure, which closes the connections.
+    /// The first failure empties this list, which closes the connections.
     links: RwLock<Vec<Link>>,
     has_failed: AtomicBool,
     timeout: Option<Duration>,
 }
 
 impl TcpTransport {
-    /// Limits the join and each call of transports made from now on. By default they wait for ever.
+    /// Limits the join and each call of all transports made later. By default there is no limit.
     pub fn set_timeout(timeout: Duration) -> Result<()> {
         *TIMEOUT.lock().map_err(error)? = Some(timeout);
         Ok(())
@@ -125,7 +127,7 @@ impl TcpTransport {
         self.call(|call| call.peer(peer).read_frame(None))
     }
 
-    /// Replaces `buffer` with the sum of every rank's. A failure leaves it unchanged.
+    /// Replaces `buffer` with its sum over all ranks. A failure leaves it unchanged.
     pub fn allreduce_sum(&self, buffer: &mut [f32]) -> Result<()> {
         let sum = self.call(|call| match self.rank {
             0 => call.coordinate(buffer),
@@ -135,8 +137,9 @@ impl TcpTransport {
         Ok(())
     }
 
-    /// Closing at a failure tells the other ranks, and keeps stale frames out of later rounds.
-    /// A shutdown would not do: a peer that is blocked in a write can miss it for minutes.
+    /// Runs `work`, and closes every connection if it fails. That tells the peers of the failure,
+    /// and keeps stale frames out of later rounds. A shutdown is not enough: a peer that is blocked
+    /// in a write can miss it for minutes.
     fn call<T>(&self, work: impl FnOnce(&Call) -> Result<T>) -> Result<T> {
         let links = self.links.read().map_err(error)?;
         if self.has_failed.load(Ordering::SeqCst) {
@@ -191,10 +194,10 @@ impl Call<'_> {
         Ok(sum)
     }
 
-    /// Reads from the workers at once, so that a silent one does not hide a dead one.
+    /// Reads from all workers at once, so that a dead worker is noticed while another is silent.
     fn read_each(&self, count: usize) -> Result<Vec<Vec<f32>>> {
         if self.links.len() == 1 {
-            // Starting a thread would cost more than a short frame does.
+            // Starting a thread would take longer than reading a short frame.
             return Ok(vec![self.peer(0).read_frame(Some(count))?]);
         }
         thread::scope(|scope| {
@@ -219,7 +222,7 @@ impl Call<'_> {
         Peer { call: self, link }
     }
 
-    /// The reads and writes that still wait then end at their next tick.
+    /// Records a failure, so that blocked reads and writes give up within one `TICK`.
     fn noting_failure<T>(&self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err() {
             self.transport.has_failed.store(true, Ordering::SeqCst);
@@ -228,7 +231,7 @@ impl Call<'_> {
     }
 }
 
-/// A connection as one call uses it: its reads and writes fail once that call must end.
+/// A connection in use by one call. Its reads and writes fail once the call times out or fails.
 #[derive(Clone, Copy)]
 struct Peer<'a> {
     call: &'a Call<'a>,
@@ -247,7 +250,7 @@ impl Peer<'_> {
                 "allreduce length mismatch: expected {own}, got {count}"
             )));
         }
-        // The body grows as bytes arrive, so a false count allocates nothing.
+        // The body grows as bytes arrive, so a huge count alone allocates nothing.
         let (mut body, size) = (Vec::new(), 4 * count as u64);
         let read = self.take(size).read_to_end(&mut body);
         if read.map_err(|cause| self.blame(cause))? as u64 != size {
@@ -290,7 +293,7 @@ impl Write for Peer<'_> {
     }
 }
 
-/// `None`, shown as `?`, on a worker: it is never told the size.
+/// The number of ranks. A worker is never told it, and has `None`, which prints as `?`.
 pub struct WorldSize(pub Option<usize>);
 
 impl fmt::Display for WorldSize {
@@ -302,7 +305,7 @@ impl fmt::Display for WorldSize {
     }
 }
 
-/// Gives training code the all-reduce alone.
+/// Wraps a transport for training code, which needs only the all-reduce.
 pub struct TcpAllReduceAggregator(TcpTransport);
 
 impl TcpAllReduceAggregator {
@@ -315,7 +318,7 @@ impl TcpAllReduceAggregator {
     }
 }
 
-/// Both ends of a world of 2, the coordinator first.
+/// Returns a coordinator and a worker that are connected to each other.
 pub fn loopback_pair() -> Result<(TcpTransport, TcpTransport)> {
     let listener = bind("127.0.0.1:0")?;
     let address = listener.local_addr().map_err(error)?;
@@ -340,16 +343,18 @@ impl Link {
 }
 
 impl Drop for Link {
-    /// Closing over unread bytes resets the connection, which drops frames still on their way out.
+    /// Discards unread input. A close with unread input resets the connection, which drops frames
+    /// not yet delivered.
     fn drop(&mut self) {
         if self.stream.set_nonblocking(true).is_ok() {
-            // This fails once nothing is left.
+            // The copy ends with `WouldBlock` once no input is left.
             let _ = io::copy(&mut (&self.stream).take(MAX_DRAINED_BYTES), &mut io::sink());
         }
     }
 }
 
-/// Tries each newcomer in turn, so that a silent one blocks nobody. Each has its bytes so far.
+/// Returns the next connection that announces a rank. `newcomers` holds the other connections, each
+/// with the bytes read so far. They are polled in turn, so a silent client cannot block the join.
 fn next_worker(
     listener: &TcpListener,
     newcomers: &mut Vec<(TcpStream, Vec<u8>)>,
@@ -385,7 +390,7 @@ fn next_worker(
     }
 }
 
-/// Tries each of the host's addresses, all within the one timeout.
+/// Tries each of the host's addresses in turn. The timeout covers all the attempts together.
 fn connect(address: &str, timeout: Option<Duration>) -> io::Result<TcpStream> {
     let start = Instant::now();
     let mut outcome = Err(ErrorKind::AddrNotAvailable.into());
