@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from types import ModuleType
 
-from conformance.testing import shapes, start
+from conformance.testing import shapes, startup
 from conformance.testing.shapes import Path, Step
 
 
@@ -36,7 +36,7 @@ def _targets_in(file: str | None) -> list[Path]:
     """Those outside any function but a hook or `main`."""
     return [
         target
-        for statement in start.statements_in(file)
+        for statement in startup.statements_in(file)
         if getattr(statement, "name", "main").startswith(("pytest_", "main"))
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from conformance.testing import imports, shapes, start
+from conformance.testing import imports, shapes, startup
 from conformance.testing.changes import Change, ModuleComparison, Shapes
 from conformance.testing.shapes import Scope
 
@@ -83,7 +83,7 @@ def _is_bare_package(name: str, value: object) -> bool:
     if type(value) is not ModuleType or any(type(part) is not ModuleType for part in members):
         return False
     return any(
-        other.startswith(f"{name}.") and start.imported(other) for other in list(sys.modules)
+        other.startswith(f"{name}.") and startup.imported(other) for other in list(sys.modules)
     )
 
 

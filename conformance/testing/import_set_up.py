@@ -15,11 +15,11 @@ from typing import Any
 import pytest
 
 from conformance.system.unpatched import posix
-from conformance.testing import baseline, imports, shapes, start
+from conformance.testing import baseline, imports, shapes, startup
 from conformance.testing.changes import Absent, is_cache
-from conformance.testing.crossing import Packer, Unpacker, find
 from conformance.testing.parcel import Refusal
 from conformance.testing.patches import Need, Patches, is_data, is_submodule
+from conformance.testing.pickling import Packer, Unpacker, find
 from conformance.testing.shapes import CONTENT, Path
 
 
@@ -76,10 +76,10 @@ def _current() -> SetUp:
         if not (change.is_doubtful or CONTENT in change.path or is_submodule(change))
         if is_data(change.value) or not is_cache(change, module.value)
     }
-    now, folder = dict(start.ENVIRON), posix.getcwd()
+    now, folder = dict(startup.ENVIRON), posix.getcwd()
     return SetUp(
-        {name: now.get(name) for name, _ in now.items() ^ start.VARIABLES.items()},
-        None if folder == start.FOLDER else folder,
+        {name: now.get(name) for name, _ in now.items() ^ startup.VARIABLES.items()},
+        None if folder == startup.FOLDER else folder,
         _packed({**values, **dict(_stated(modules))}, modules),
     )
 
@@ -123,7 +123,7 @@ def repeated(set_up: SetUp, spare_folder: str) -> Iterator[None]:
             loaded.append((find(path[:-1]), path[-1], value))
     with pytest.MonkeyPatch.context() as patch:
         for name, text in set_up.variables.items():
-            _patch(patch, start.ENVIRON, (name,), Absent if text is None else text)
+            _patch(patch, startup.ENVIRON, (name,), Absent if text is None else text)
         if set_up.folder:
             patch.chdir(set_up.folder if posix.access(set_up.folder, 0) else spare_folder)
         for owner, step, value in loaded:

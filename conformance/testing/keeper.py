@@ -7,16 +7,27 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import wait
 
+import psutil
+
+from conformance.system.fork_server import ForkServer
 from conformance.system.leases import Lease
 from conformance.system.limits import descriptor_limit
-from conformance.testing.channel import Channel
-from conformance.testing.outcome import Explanation, Finished, Order, RankAssignment, RankEnding
-from conformance.testing.process import RankProcess
-from conformance.testing.server import RankServers
+from conformance.system.processes import reaper
+from conformance.system.reaper import MARK_VARIABLE, kill_marked
+from conformance.testing.messages import (
+    Channel,
+    Explanation,
+    Order,
+    RankAssignment,
+    RankEnding,
+    WorldReport,
+)
+from conformance.testing.rank_process import RankProcess
 from conformance.testing.stacks import DUMP_AND_DIE
 
 # For joining and importing, which on a slow host must not use up a short timeout.
@@ -27,6 +38,15 @@ _GRACE_SECONDS = 1.0
 _DUMP_SECONDS = 5.0
 _ECHO_SECONDS = 0.1
 _LIFTED_LIMITS = ("AS", "CPU", "DATA", "FSIZE", "NPROC")
+_PRELOADED = (
+    "conformance.testing.rank",
+    "conformance.testing.marker",
+    "numpy.random",
+    "numpy.testing",
+)
+# A fork has its server's hash seed, so each rank needs a server, which takes about 30 MB.
+_MOST_SERVERS = 32
+_KEPT_SERVERS = 8
 
 
 def main() -> None:
@@ -59,7 +79,41 @@ def _drop_inherited_settings() -> None:
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
 
 
-def _run(order: Order, servers: RankServers, caller: Channel) -> Finished:
+class RankServers:
+    def __init__(self) -> None:
+        self._mark = f"{reaper().mark}-{uuid.uuid4().hex}"
+        self.variables = {MARK_VARIABLE: self._mark}
+        # By the value of PYTHONHASHSEED.
+        self._servers: dict[str, list[ForkServer]] = {}
+        self._preloaded: tuple[str, ...] = ()
+
+    @contextmanager
+    def for_world(self, order: Order) -> Iterator[list[ForkServer]]:
+        """A server for each rank. Afterwards, kill the descendants that have left their group."""
+        if self._preloaded != order.preloaded:
+            for servers in self._servers.values():
+                _keep(servers, 0)
+            self._preloaded = order.preloaded
+        servers = self._servers.setdefault(order.hash_seed, [])
+        count = min(order.size, _MOST_SERVERS) if order.hash_seed == "random" else 1
+        variables = {**self.variables, "PYTHONHASHSEED": order.hash_seed}
+        modules = (*_PRELOADED, *order.preloaded)
+        while len(servers) < count:
+            servers.append(ForkServer(reaper(), *modules, variables=variables))
+        older_pids = {os.getpid(), *psutil.pids()}
+        try:
+            yield [servers[number % count] for number in range(order.size)]
+        finally:
+            kill_marked(self._mark, older_pids)
+            _keep(servers, _KEPT_SERVERS)
+
+
+def _keep(servers: list[ForkServer], count: int) -> None:
+    while len(servers) > count:
+        servers.pop().stop()
+
+
+def _run(order: Order, servers: RankServers, caller: Channel) -> WorldReport:
     with ExitStack() as cleanup:
         forks = cleanup.enter_context(servers.for_world(order))
         lease = Lease()
@@ -71,7 +125,7 @@ def _run(order: Order, servers: RankServers, caller: Channel) -> Finished:
             ranks.append(RankProcess(order, place, server, cleanup))
         allowed = _watch(ranks, order, caller)
         _stop(ranks)
-        return Finished([rank.report() for rank in ranks], allowed, _new_lines(ranks, True))
+        return WorldReport([rank.report() for rank in ranks], allowed, _new_lines(ranks, True))
 
 
 def _watch(ranks: Sequence[RankProcess], order: Order, caller: Channel) -> float:

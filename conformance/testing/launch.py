@@ -5,13 +5,13 @@ import sys
 from pickle import dumps, loads
 from typing import Any
 
-from conformance.testing import measuring, mocks, preferences, remote, report, start, verdict
+from conformance.testing import keeper_client, mocks, preferences, rank_coverage, startup, verdict
 from conformance.testing.baseline import Survey, SurveyJob, loaded_modules
-from conformance.testing.crossing import RankFunction
 from conformance.testing.failure import RankFailure
-from conformance.testing.outcome import Finished, Order
+from conformance.testing.messages import Order, WorldReport
 from conformance.testing.parcel import pack_parcel
-from conformance.testing.surroundings import Job, Surroundings
+from conformance.testing.pickling import RankFunction
+from conformance.testing.surroundings import RankJob, Surroundings
 
 # Slow to import and known to survive a fork, so preloaded once the caller uses them. The user's
 # own modules never are: each rank imports them, as it would under a launcher.
@@ -25,11 +25,11 @@ def launch(call: RankFunction, world_size: int, timeout: float | None) -> list[A
     parcel, originals = pack_parcel(
         call, world_size, modules, lambda job: _survey(job, surroundings)
     )
-    job = Job(parcel, preferences.current, measuring.current_settings())
+    job = RankJob(parcel, preferences.current, rank_coverage.current_settings())
     is_live = _is_live()
     finished = _run("rank", world_size, (surroundings, job), float(timeout or math.inf), is_live)
     if is_live or not verdict.is_failure(finished.ranks):
-        remote.echo(finished.output)
+        keeper_client.echo(finished.output)
     for rank in finished.ranks:
         mocks.record_calls(originals, rank.records.mock_calls)
     return verdict.conclude(finished.ranks, finished.allowed)
@@ -39,13 +39,13 @@ def _survey(job: SurveyJob, surroundings: Surroundings) -> list[Survey]:
     __tracebackhide__ = True
     finished = _run("survey", 2, (surroundings, job), math.inf, False)
     if verdict.is_failure(finished.ranks):
-        first = report.in_order_of_blame(finished.ranks)[:1]
+        first = verdict.in_order_of_blame(finished.ranks)[:1]
         problem = "a new process could not import the test's modules"
-        raise RankFailure(f"{problem}\n\n{report.sections(first)}", first[0].number)
+        raise RankFailure(f"{problem}\n\n{verdict.sections(first)}", first[0].number)
     return [loads(rank.outcome.payload or b"") for rank in finished.ranks]
 
 
-def _run(module: str, size: int, job: object, timeout: float, is_live: bool) -> Finished:
+def _run(module: str, size: int, job: object, timeout: float, is_live: bool) -> WorldReport:
     __tracebackhide__ = True
     order = Order(
         f"{__package__}.{module}",
@@ -54,14 +54,14 @@ def _run(module: str, size: int, job: object, timeout: float, is_live: bool) -> 
         timeout,
         preferences.current.last_moment or math.inf,
         is_live,
-        tuple(name for name in _PRELOADED_IF_USED if start.imported(name)),
-        start.ENVIRON.get("PYTHONHASHSEED") or "random",
+        tuple(name for name in _PRELOADED_IF_USED if startup.imported(name)),
+        startup.ENVIRON.get("PYTHONHASHSEED") or "random",
     )
-    return remote.carry_out(order)
+    return keeper_client.carry_out(order)
 
 
 def _is_live() -> bool:
     """Whether somebody may be watching the output as it comes."""
     if preferences.current.captures_output is None:
-        return "PYTEST_CURRENT_TEST" not in start.ENVIRON
+        return "PYTEST_CURRENT_TEST" not in startup.ENVIRON
     return not preferences.current.captures_output

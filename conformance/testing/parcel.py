@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 from conformance.testing import baseline, mocks, patches, settings
 from conformance.testing.baseline import Module, Surveyor
-from conformance.testing.crossing import CrossingError, Packer, RankFunction, Unpacker, find, naming
 from conformance.testing.imports import after_import
 from conformance.testing.patches import Need, Patch, Patches
+from conformance.testing.pickling import CrossingError, Packer, RankFunction, Unpacker, find, naming
 
 _PATCH_ADVICE = "Make this change inside the rank."
 

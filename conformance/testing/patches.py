@@ -19,12 +19,12 @@ from weakref import WeakSet
 
 import pytest
 
-from conformance.testing import internals, mocks, shapes, start
+from conformance.testing import internals, mocks, shapes, startup
 from conformance.testing.assignments import assignments
 from conformance.testing.baseline import Module, is_users_module
 from conformance.testing.changes import Absent, Change, Counterpart, assigned_globals, is_cache
-from conformance.testing.crossing import find
-from conformance.testing.leftovers import is_leftover
+from conformance.testing.leftover_caches import is_leftover
+from conformance.testing.pickling import find
 from conformance.testing.shapes import CONTENT, Path, Step
 
 _GLOBAL_GENERATORS = [("random", "_inst"), ("numpy.random.mtrand", "_rand")]
@@ -88,7 +88,7 @@ class Patches:
             if known.path not in differing and not _is_under(known.path, replaced)
         }
         self.references.update(
-            {id(find(path)): path for path in _GLOBAL_GENERATORS if start.imported(path[0])}
+            {id(find(path)): path for path in _GLOBAL_GENERATORS if startup.imported(path[0])}
         )
         self.all = [*found, *(self._rerouted(patch, replaced) for patch in stated)]
 
@@ -112,7 +112,7 @@ class Patches:
 
     def _stated(self) -> Iterator[Patch]:
         for owner, step in _stated_places():
-            if owner is start.ENVIRON or owner is sys.modules or _is_tools(owner, step):
+            if owner is startup.ENVIRON or owner is sys.modules or _is_tools(owner, step):
                 continue
             path = self._path_of(owner)
             place = (*path, step) if path else None

@@ -7,10 +7,16 @@ from typing import Any
 import pytest
 
 from conformance.system.unpatched import time
-from conformance.testing import baseline, leftovers, preferences, seeds
-from conformance.testing.body import RanksTest, TransportPlaceholder
+from conformance.testing import baseline, leftover_caches, preferences, seeds
 from conformance.testing.failure import RankFailure
-from conformance.testing.marker import SIZE_PARAMETER, is_given, read_marker, size_and_timeout
+from conformance.testing.marker import (
+    SIZE_PARAMETER,
+    RanksTest,
+    TransportPlaceholder,
+    is_given,
+    read_marker,
+    size_and_timeout,
+)
 
 _TEST = pytest.StashKey[RanksTest]()
 _NO_TRANSPORT = (
@@ -36,7 +42,7 @@ def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) 
     from conformance.testing import import_set_up, launch  # noqa: F401
 
     baseline.remember_users_modules()
-    leftovers.begin(baseline.loaded_modules().values())
+    leftover_caches.begin(baseline.loaded_modules().values())
     seeds.begin(session, random_state, is_numpy_seeded)
     session.config.add_cleanup(lambda: seeds.release(session))
     session.config.add_cleanup(import_set_up.record())
@@ -44,7 +50,7 @@ def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) 
 
 def pytest_runtest_logstart() -> None:
     """What an earlier test left is no part of this one's set-up."""
-    leftovers.forget_undone()
+    leftover_caches.forget_undone()
     seeds.claim("test")
     seeds.release("test")
 
@@ -97,7 +103,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     __tracebackhide__ = True
     seeds.note_start_of_body()
-    with leftovers.body_of_test():
+    with leftover_caches.body_of_test():
         yield
     if item.get_closest_marker("ranks") and not (_TEST in item.stash and item.stash[_TEST].has_run):
         pytest.fail(

@@ -19,11 +19,9 @@ import pytest
 from conformance.system import shutdown
 from conformance.system.unpatched import LibraryPatches, posix, time
 from conformance.testing import internals, parcel, stacks
-from conformance.testing.channel import Channel
-from conformance.testing.crossing import pack
-from conformance.testing.exceptions import outcome_of
-from conformance.testing.measuring import RankCoverage
-from conformance.testing.outcome import (
+from conformance.testing.error_outcome import outcome_of
+from conformance.testing.messages import (
+    Channel,
     DiffRequest,
     Outcome,
     RankAssignment,
@@ -32,8 +30,10 @@ from conformance.testing.outcome import (
     Records,
     ShownWarning,
 )
+from conformance.testing.pickling import pack
+from conformance.testing.rank_coverage import RankCoverage
 from conformance.testing.shapes import is_examined
-from conformance.testing.surroundings import Job, Surroundings
+from conformance.testing.surroundings import RankJob, Surroundings
 from tcpreduce import PeerClosedError, TcpTransport, TransportError
 
 # What coverage.py and the rendering of a traceback call.
@@ -58,7 +58,11 @@ def _unbuffered(descriptor: int) -> io.TextIOWrapper:
 
 class _Rank:
     def __init__(
-        self, surroundings: Surroundings, job: Job, place: RankAssignment, keeper: "_KeeperChannel"
+        self,
+        surroundings: Surroundings,
+        job: RankJob,
+        place: RankAssignment,
+        keeper: "_KeeperChannel",
     ) -> None:
         self._surroundings, self._job, self._place, self._keeper = surroundings, job, place, keeper
         self._mishaps = _Mishaps()

@@ -29,8 +29,8 @@ def run_ranks(
     is still running after `timeout` seconds.
     """
     __tracebackhide__ = True
-    from conformance.testing.crossing import RankFunction
     from conformance.testing.launch import launch
+    from conformance.testing.pickling import RankFunction
 
     check_function(function)
     check_world_size(world_size)

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy.random
 
-from conformance.testing import start
-from conformance.testing.start import imported
+from conformance.testing import startup
+from conformance.testing.startup import imported
 
 # A state that is further on than this many bytes is taken to have come from a seed.
 _MOST_DRAWN = 2**20
@@ -67,7 +67,7 @@ def _seeded_by(script: object) -> set[str]:
     """By the source of a script or a conftest.py, whose top level may run before `_watch`."""
     return {
         _SEEDING_CALLS[name]
-        for statement in start.statements_in(getattr(script, "__file__", None))
+        for statement in startup.statements_in(getattr(script, "__file__", None))
         if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call)
         if (name := ast.unparse(call.func)) in _SEEDING_CALLS
         if not ast.unparse(call).endswith(("seed()", "seed(None)"))

@@ -18,7 +18,7 @@ from conformance.system.unpatched import posix
 from conformance.testing import seeds, shapes
 from conformance.testing.baseline import is_users_module
 from conformance.testing.stacks import DUMP_AND_DIE
-from conformance.testing.start import imported
+from conformance.testing.startup import imported
 
 Setter = Callable[[], object]
 

@@ -15,17 +15,17 @@ from pickle import loads
 from typing import Any
 
 from conformance.system.unpatched import posix
-from conformance.testing import import_set_up, patches, seeds, start
-from conformance.testing.crossing import find, pack
+from conformance.testing import import_set_up, patches, seeds, startup
 from conformance.testing.imports import AroundImport, SourceFinder, after_import, loaded_sources
-from conformance.testing.measuring import CoverageSettings
-from conformance.testing.outcome import RankAssignment
+from conformance.testing.messages import RankAssignment
+from conformance.testing.pickling import find, pack
 from conformance.testing.preferences import Preferences
+from conformance.testing.rank_coverage import CoverageSettings
 from conformance.testing.shapes import Path
 
 
 @dataclass(frozen=True)
-class Job:
+class RankJob:
     parcel: bytes
     preferences: Preferences
     coverage: CoverageSettings | None
@@ -35,8 +35,8 @@ class Surroundings:
     """Made in the caller, and entered in each rank."""
 
     def __init__(self) -> None:
-        self._now = dict(start.ENVIRON), posix.getcwd()
-        self._at_start = start.VARIABLES, start.FOLDER
+        self._now = dict(startup.ENVIRON), posix.getcwd()
+        self._at_start = startup.VARIABLES, startup.FOLDER
         self._path, self._arguments = list(sys.path), list(sys.argv)
         self._umask = posix.umask(0o077)
         posix.umask(self._umask)

@@ -11,10 +11,9 @@ from pickle import dumps, loads
 from conformance.system.unpatched import time
 from conformance.testing import shapes, stacks
 from conformance.testing.baseline import Module, Survey, SurveyJob
-from conformance.testing.channel import Channel
-from conformance.testing.crossing import Unpacker
 from conformance.testing.imports import after_import
-from conformance.testing.outcome import Outcome, RankAssignment, RankEnding
+from conformance.testing.messages import Channel, Outcome, RankAssignment, RankEnding
+from conformance.testing.pickling import Unpacker
 from conformance.testing.shapes import Path, Scope
 from conformance.testing.surroundings import Surroundings
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from conformance.testing.crossing import pack_error
-from conformance.testing.outcome import Outcome, RankEnding
+from conformance.testing.messages import Outcome, RankEnding
+from conformance.testing.pickling import pack_error
 from conformance.testing.preferences import Preferences
 from conformance.testing.stacks import OUR_FOLDER, TRANSPORT_FOLDER
 from tcpreduce import PeerClosedError

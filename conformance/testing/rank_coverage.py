@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conformance.system.measuring import running_coverage
-from conformance.testing.outcome import Covered
+from conformance.testing.messages import Covered
 
 _OPTIONS = (
     *("branch", "cover_pylib", "include", "omit", "relative_files"),

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import tempfile
 import time
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
@@ -10,8 +11,8 @@ from multiprocessing.connection import wait
 from conformance.system.fork_server import ForkServer
 from conformance.system.processes import reaper
 from conformance.system.reaper import kill_group
-from conformance.testing.channel import Channel
-from conformance.testing.outcome import (
+from conformance.testing.messages import (
+    Channel,
     DiffRequest,
     Order,
     Outcome,
@@ -21,8 +22,9 @@ from conformance.testing.outcome import (
     Ready,
     Records,
 )
-from conformance.testing.output import OutputFile
 from conformance.testing.stacks import Stacks
+
+_MOST_BYTES_SHOWN = 2**16
 
 
 class RankProcess:
@@ -125,3 +127,32 @@ def _describe_exit(status: int, *, is_early: bool) -> str:
         return f"was killed by {signal.Signals(-status).name}"
     except ValueError:
         return f"was killed by signal {-status}"
+
+
+class OutputFile:
+    """A file, which unlike a pipe never fills up and needs no reader."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._echoed = 0
+
+    def tail(self) -> str:
+        size = self._size()
+        start = max(0, size - _MOST_BYTES_SHOWN)
+        text = _decode(os.pread(self.file.fileno(), size - start, start))
+        return f"[{start} earlier bytes are left out]\n{text}" if start else text
+
+    def new_lines(self, prefix: str, *, is_final: bool) -> str:
+        """An unfinished line waits for its end, unless there will be none."""
+        new = os.pread(self.file.fileno(), max(0, self._size() - self._echoed), self._echoed)
+        if not is_final:
+            new = new[: new.rfind(b"\n") + 1]
+        self._echoed += len(new)
+        return "".join(f"{prefix}{line}\n" for line in _decode(new).splitlines())
+
+    def _size(self) -> int:
+        return os.fstat(self.file.fileno()).st_size
+
+
+def _decode(data: bytes) -> str:
+    return data.decode("utf-8", "backslashreplace")

@@ -9,17 +9,23 @@ from pickle import loads
 from typing import Any
 
 from conformance.system.unpatched import posix
-from conformance.testing import internals, report, start
-from conformance.testing.channel import Channel
-from conformance.testing.outcome import DiffRequest, Explanation, Finished, Interruption, Order
+from conformance.testing import internals, startup, verdict
+from conformance.testing.messages import (
+    Channel,
+    DiffRequest,
+    Explanation,
+    Interruption,
+    Order,
+    WorldReport,
+)
 
 _COMMAND = [
-    start.EXECUTABLE,
+    startup.EXECUTABLE,
     # Such as -O and -X dev, which `multiprocessing` passes on in the same way.
     *subprocess._args_from_interpreter_flags(),  # type: ignore[attr-defined]
     "-Pc",
     "import sys; sys.path[:] = sys.argv[1:]; from conformance.testing.keeper import main; main()",
-    *(entry if entry.startswith("/") else f"{start.FOLDER}/{entry}" for entry in start.PATH),
+    *(entry if entry.startswith("/") else f"{startup.FOLDER}/{entry}" for entry in startup.PATH),
 ]
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
@@ -36,7 +42,7 @@ class _KeeperProcess:
         try:
             # In a group of its own, it does not get the terminal's Ctrl-C.
             self._pid = posix.posix_spawn(
-                *(_COMMAND[0], _COMMAND, start.VARIABLES),
+                *(_COMMAND[0], _COMMAND, startup.VARIABLES),
                 file_actions=actions,
                 setpgroup=0,
                 setsigmask=(),
@@ -47,8 +53,8 @@ class _KeeperProcess:
             posix.close(its_output)
         _keepers.append(self)
 
-    def answer(self) -> Finished | OSError:
-        while not isinstance(message := self.channel.receive(), Finished | OSError):
+    def answer(self) -> WorldReport | OSError:
+        while not isinstance(message := self.channel.receive(), WorldReport | OSError):
             if isinstance(message, DiffRequest):
                 self.channel.send(Explanation(message.rank, _explain(message)))
             else:
@@ -74,7 +80,7 @@ _keepers: list[_KeeperProcess] = []
 _idle: list[_KeeperProcess] = []
 
 
-def carry_out(order: Order) -> Finished:
+def carry_out(order: Order) -> WorldReport:
     __tracebackhide__ = True
     keeper = _take_keeper()
     answer, is_sent = None, False
@@ -88,8 +94,8 @@ def carry_out(order: Order) -> Finished:
         # Ctrl-C or pytest-timeout. Both mostly mean a hang, so say where the ranks were.
         if is_sent:
             keeper.channel.send(Interruption())
-            if isinstance(answer := keeper.answer(), Finished):
-                interruption.add_note(report.sections(answer.ranks))
+            if isinstance(answer := keeper.answer(), WorldReport):
+                interruption.add_note(verdict.sections(answer.ranks))
         raise interruption.with_traceback(None)  # noqa: B904
     finally:
         if answer is None:
