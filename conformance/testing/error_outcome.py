@@ -1,15 +1,13 @@
 """In a rank: what its exception means, and how pytest would show it."""
 
-import re
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import pytest
 
+from conformance.testing import internals
 from conformance.testing.messages import Outcome, RankEnding
 from conformance.testing.pickling import pack_error
 from conformance.testing.preferences import Preferences
@@ -64,26 +62,10 @@ def _headline(error: BaseException) -> str:
 
 
 def _render(error: BaseException, style: str, shows_locals: bool) -> str:
-    def users_frames(info: pytest.ExceptionInfo[BaseException]) -> Any:
-        hidden = [OUR_FOLDER] if style == "long" else [OUR_FOLDER, TRANSPORT_FOLDER]
-        frames = info.traceback.filter(info).filter(lambda it: Path(it.path).parent not in hidden)
-        if style == "auto":
-            # As pytest does: only the first and the last are shown in full.
-            frames[1:-1] = [frame.with_repr_style("short") for frame in frames[1:-1]]
-        return frames
-
     if style != "native":
-        # It reads files, and the rank may have run out of descriptors or memory.
+        hidden = [OUR_FOLDER] if style == "long" else [OUR_FOLDER, TRANSPORT_FOLDER]
+        # pytest reads source files, and the rank may have run out of descriptors or memory.
         with suppress(Exception):
-            info = pytest.ExceptionInfo.from_exception(error)
-            if not users_frames(info):
-                return "".join(traceback.format_exception(type(error), error, None))
-            shown = info.getrepr(
-                showlocals=shows_locals,
-                style="long" if style in ("auto", "long") else "short",
-                tbfilter=users_frames,
-                funcargs=True,
-            )
-            # `str` strips the margin of a first line of source.
-            return re.sub(r"^(?=@|def )", "    ", str(shown))
+            shown = internals.format_traceback(error, style, shows_locals, hidden)
+            return shown or "".join(traceback.format_exception(type(error), error, None))
     return "".join(traceback.format_exception(error))

@@ -261,7 +261,7 @@ def _is_package(owner: object) -> bool:
 
 def _is_tools(owner: object, step: Step) -> bool:
     """A script's globals are copied with the functions that use them."""
-    is_hypothesis_test = isinstance(step, str) and step.startswith("_hypothesis")
+    is_hypothesis_test = isinstance(step, str) and step.startswith(internals.HYPOTHESIS_PREFIX)
     return is_hypothesis_test or shapes.belongs_to_tool(owner) or owner is sys.modules["__main__"]
 
 

@@ -20,19 +20,15 @@ from typing import Any
 import cloudpickle
 import pytest
 
-from conformance.testing import mocks, shapes
+from conformance.testing import internals, mocks, shapes
 from conformance.testing.baseline import is_users_module
 from conformance.testing.shapes import Path
 
 _ADVICE = "Make it inside the rank, or pass plain data in its place."
 # These pickle, at least at times, but their copies would do nothing. By package and class name.
 _BOUND_TO_THEIR_PROCESS = {
-    "_pytest": {
-        *("Cache", "CaptureFixture", "Config", "FixtureRequest", "LogCaptureFixture"),
-        *("MonkeyPatch", "Node", "Pytester", "Subtests", "WarningsRecorder"),
-    },
+    **internals.PROCESS_BOUND_CLASSES,
     "conformance": {"World"},
-    "hypothesis": {"ConjectureData", "DataObject"},
     "multiprocessing": {"Connection"},
     "threading": {"Condition"},
 }

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from conformance.system.unpatched import time
-from conformance.testing import baseline, leftover_caches, preferences, seeds
+from conformance.testing import baseline, internals, leftover_caches, preferences, seeds
 from conformance.testing.failure import RankFailure
 from conformance.testing.marker import (
     SIZE_PARAMETER,
@@ -124,13 +124,7 @@ def pytest_runtest_makereport(
     elif isinstance(error, RankFailure) and _TEST in item.stash:
         assert call.excinfo is not None
         # The frames of this process say nothing, and the message has those of the ranks.
-        shown: Any = call.excinfo.getrepr(style="value", chain=False)
-        shown.reprcrash.message = str(error)
-        shown.reprcrash.path, line, _ = map(str, item.reportinfo())
-        shown.reprcrash.lineno = int(line) + 1
-        if notes := getattr(error, "__notes__", None):
-            shown.addsection("Notes", "\n".join(notes))
-        report.longrepr = shown
+        report.longrepr = internals.longrepr_without_traceback(call.excinfo, item)
         if error.error is not None and not _expects_rank_failure(item):
             # What `xfail(raises=...)` is about to look at.
             call.excinfo = pytest.ExceptionInfo.from_exc_info(

@@ -18,6 +18,8 @@ from threading import Thread, local
 from typing import Any
 from zlib import crc32
 
+from conformance.testing import internals
+
 # An attribute's name, a key or an index in a tuple, or CONTENT.
 Step = str | tuple[Hashable, ...]
 # A module's name, and then steps.
@@ -35,7 +37,8 @@ ORDER = " in order "
 
 # They run the tests. Their state stays behind, and so does whatever they have put elsewhere.
 _TOOLS = {
-    *("_pytest", "pytest", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "py"),
+    internals.PYTEST_PACKAGE,
+    *("pytest", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "py"),
     *("conformance", "cloudpickle", "pytest_cov", "pytest_mock", "pytest_timeout", "pydevd"),
     *("debugpy", "_distutils_hack", "_virtualenv"),
     # These two are carried as settings.
@@ -52,7 +55,8 @@ _BOOKKEEPING = {
     *("__package__", "__path__", "__spec__", "__warningregistry__", "__dict__", "__weakref__"),
     *("__module__", "__slotnames__", "__annotations__", "__annotations_cache__", "__annotate__"),
     *("__annotate_func__", "__conditional_annotations__", "__static_attributes__", "_abc_impl"),
-    *("__dataclass_fields__", "_value2member_map_", "pytestmark", "@py_builtins", "@pytest_ar"),
+    *("__dataclass_fields__", "_value2member_map_", "pytestmark"),
+    *internals.REWRITING_GLOBALS,
 }
 # Each process has its own, or they are carried as settings.
 _OWN_STATE = {
@@ -90,7 +94,7 @@ Look = tuple[str, Parts | None]
 
 def is_tool(module: str) -> bool:
     package = module.partition(".")[0]
-    return package in _TOOLS or package.startswith(("_pydev", "_hypothesis"))
+    return package in _TOOLS or package.startswith(("_pydev", internals.HYPOTHESIS_PREFIX))
 
 
 def is_examined(module: str) -> bool:
