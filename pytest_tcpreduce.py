@@ -1,7 +1,7 @@
-"""The pytest plugin that every session loads. It loads the real one if a test needs ranks.
+"""The small pytest plugin that every session loads. It loads the full plugin if a test needs it.
 
-It is outside both packages: `tcpreduce` imports numpy, and a project may have a `conformance` of
-its own.
+This module is outside both packages, because importing `tcpreduce` would load numpy, and because a
+project may have its own package called `conformance`.
 """
 
 import sys
@@ -12,7 +12,7 @@ from random import getstate
 import pytest
 
 _PLUGIN = "conformance.testing.plugin"
-# By these, `conformance.testing.seeds` tells whether a conftest.py has set a seed.
+# `conformance.testing.seeds` uses these two to tell whether a conftest.py has set a seed.
 FIRST_RANDOM_STATE = getstate()
 _GENERATORS = pytest.StashKey[tuple[object, bool]]()
 
@@ -54,7 +54,10 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 
 def _note_generators(config: pytest.Config) -> None:
-    """As conftest.py left them. A seed that a test module sets is not meant for the others."""
+    """Record the global random generators as the conftest.py files have left them.
+
+    They are not read after collection, because one test module's seed is not meant for the others.
+    """
     # `numpy.random.seed` removes the generator's seed sequence.
     generator = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
     is_numpy_seeded = generator is not None and generator._bit_generator._seed_seq is None
@@ -62,14 +65,16 @@ def _note_generators(config: pytest.Config) -> None:
 
 
 def _load(config: pytest.Config) -> bool:
+    """Load the full plugin if that is possible, and return whether it is loaded."""
     if not config.pluginmanager.has_plugin(_PLUGIN) and not _name_clash():
         config.pluginmanager.import_plugin(_PLUGIN)
     return config.pluginmanager.has_plugin(_PLUGIN)
 
 
 def _name_clash() -> str | None:
+    """Return an error message if another `conformance` hides this project's package."""
     spec = find_spec("conformance")
     origin = spec.origin if spec else None
     if origin and Path(origin).resolve().parent.parent == Path(__file__).resolve().parent:
         return None
-    return f"it needs tcpreduce's package `conformance`, which {origin} hides"
+    return f"the marker needs tcpreduce's package `conformance`, which {origin} hides"

@@ -1,6 +1,7 @@
-"""What a conftest.py or a script assigns to other modules before any fixture has run.
+"""Finds the assignments to attributes and items in the source of a conftest.py or a script.
 
-Its source shows that, even where a comparison with a fresh import cannot.
+A comparison with a fresh import cannot tell whether a value such as a pid was assigned, since the
+value differs between imports anyway. The source shows the assignment.
 """
 
 import ast
@@ -15,12 +16,15 @@ from conformance.testing.shapes import Path, Step
 
 
 def assignments() -> Iterator[tuple[Path | None, object, Step]]:
-    """Each with its owner and last step, and its path if it starts at a module."""
+    """Yield the path, the owner and the last step of each assignment's target.
+
+    The path starts at the last module on the way to the target, and is None if there is no module.
+    """
     scripts = [name for name in list(sys.modules) if name.endswith(("conftest", "__main__"))]
-    for names in [shapes.attributes_of(sys.modules[name]) for name in scripts]:
-        for first, *steps in _targets_in(names.get("__file__")):
+    for namespace in [shapes.attributes_of(sys.modules[name]) for name in scripts]:
+        for first, *steps in _targets_in(namespace.get("__file__")):
             with suppress(LookupError, AttributeError, TypeError):
-                root = names[first] if first in names else sys.modules[first]
+                root = namespace[first] if first in namespace else sys.modules[first]
                 path = None
                 owners = [root]
                 for step in steps[:-1]:
@@ -33,10 +37,11 @@ def assignments() -> Iterator[tuple[Path | None, object, Step]]:
 
 @cache
 def _targets_in(file: str | None) -> list[Path]:
-    """Those outside any function but a hook or `main`."""
+    """Return the targets that the file assigns at top level, in a pytest hook or in `main`."""
     return [
         target
         for statement in startup.statements_in(file)
+        # Only a function or a class has a name, so the default admits every other statement.
         if getattr(statement, "name", "main").startswith(("pytest_", "main"))
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
@@ -45,6 +50,7 @@ def _targets_in(file: str | None) -> list[Path]:
 
 
 def _target(node: ast.expr) -> Path | None:
+    """Return a target such as `a.b[0]` as a path, or None if a part of it is computed."""
     match node:
         case ast.Name(name):
             return (name,)

@@ -1,7 +1,10 @@
-"""The modules of this process as a new process would have them, and how they differ from that.
+"""Tracks the caller's modules, each with its baseline: its state as a new process imports it.
 
-Two new processes import each module once and describe it: a survey. What the two disagree on, such
-as a pid or the order of a set, is each process's own.
+To get a baseline, two new processes import the module and describe it. That is a *survey*, and it
+is done once for each module. A value on which the two disagree, such as a pid or the order of a
+set, belongs to each process and is not a patch.
+
+A *fake* is an entry of `sys.modules` that no import would make, such as a mock.
 """
 
 import sys
@@ -18,23 +21,29 @@ from conformance.testing.shapes import Scope
 
 @dataclass(frozen=True)
 class SurveyJob:
+    """The names of the library modules and of the user's modules that a survey must import."""
+
     libraries: list[str]
     users: list[str]
-    # Each entry of `sys.modules` that no import would make, with its tag and its pickle.
+    # The tag and the pickle of each fake, by name. The pickle is None if pickling failed.
     fakes: dict[str, tuple[str, bytes | None]]
 
 
 @dataclass
 class Survey:
+    """The answer of one survey process."""
+
     modules: dict[str, Shapes] = field(default_factory=dict)
-    # The supposed fakes that a library turned out to make, as `six` does.
-    natural: set[str] = field(default_factory=set)
+    # These entries looked like fakes, but a library's import makes them, as that of `six` does.
+    made_by_libraries: set[str] = field(default_factory=set)
 
 
 Surveyor = Callable[[SurveyJob], list[Survey]]
 
 
 class Module:
+    """One entry of the caller's `sys.modules`, with its baseline once it has been surveyed."""
+
     def __init__(self, name: str, value: object) -> None:
         self.value = value
         spec = shapes.attributes_of(value).get("__spec__")
@@ -43,13 +52,16 @@ class Module:
         self.is_fake = self.is_fake and not _is_bare_package(name, value)
         self.file = imports.users_file(spec) if is_module and not self.is_fake else None
         self.scope = Scope(name, self.file is not None)
-        # A test module or a conftest.py, which no process imports unless the call needs it.
+        # A new process imports a test module or a conftest.py only if the call needs it.
         self.is_test = self.file is not None and imports.is_test_file(spec, self.file)
         self.is_surveyed = False
+        # The baseline: the module's shapes in each of the two survey processes.
         self.fresh: tuple[Shapes, Shapes] | None = None
-        # The test modules that importing this one imports.
-        self.brings: set[str] = set()
+        # The test modules that were imported in the same survey as this module.
+        self.imported_tests: set[str] = set()
         self._spec = spec
+        # The shapes of a user's module when this process first examined it. Under pytest, that is
+        # before any fixture has run, unless the module is imported later.
         self.early: Shapes | None = None
         self._comparison: ModuleComparison | None = None
 
@@ -62,7 +74,7 @@ class Module:
             self.early = self.scope.describe(self.value, lambda value, _: value)
 
     def changes_since_collection(self) -> list[Change]:
-        """These need no survey."""
+        """Return how the module differs from its `early` shapes, which needs no survey."""
         if self.early is None:
             return []
         return ModuleComparison(
@@ -78,8 +90,14 @@ class Module:
 
 
 def _is_bare_package(name: str, value: object) -> bool:
-    """With `--import-mode=importlib`, pytest makes up the packages above a test module."""
-    members = [part for key, part in shapes.attributes_of(value).items() if key[:2] != "__"]
+    """True if this is a package that holds nothing but imported submodules.
+
+    With `--import-mode=importlib`, pytest makes such packages above a test module. They have no
+    loader, but are not fakes.
+    """
+    members = [
+        part for key, part in shapes.attributes_of(value).items() if not key.startswith("__")
+    ]
     if type(value) is not ModuleType or any(type(part) is not ModuleType for part in members):
         return False
     return any(
@@ -87,6 +105,7 @@ def _is_bare_package(name: str, value: object) -> bool:
     )
 
 
+# Threads that call `run_ranks` at the same time share the surveys and the comparisons.
 lock = threading.RLock()
 _known: dict[str, Module] = {}
 
@@ -103,7 +122,10 @@ def loaded_modules() -> dict[str, Module]:
 
 
 def remember_users_modules() -> None:
-    """Where a survey cannot tell whether a value was replaced, this earlier look can."""
+    """Record the `early` shapes of the user's modules.
+
+    They show whether a value was replaced later, even if the two surveys disagree on that value.
+    """
     for module in loaded_modules().values():
         module.remember()
 
@@ -114,7 +136,7 @@ def survey_new(
     pack_fake: Callable[[str], bytes | None],
     surveyor: Surveyor,
 ) -> None:
-    """Survey these test modules and all other modules, unless that has been done."""
+    """Survey the modules that lack a survey. Of the test modules, take only those in `tests`."""
     new = {
         name: module
         for name, module in modules.items()
@@ -123,24 +145,25 @@ def survey_new(
     }
     if not new:
         return
-    real = {name: module.scope.is_users for name, module in new.items() if not module.is_fake}
+    real = [name for name, module in new.items() if not module.is_fake]
+    libraries = [name for name in real if not new[name].scope.is_users]
+    users = [name for name in real if new[name].scope.is_users]
     fakes = {
         name: (module.scope.look(module.value)[0], pack_fake(name))
         for name, module in modules.items()
         if module.is_fake
     }
-    libraries = [name for name, is_users in real.items() if not is_users]
-    first, second = surveyor(SurveyJob(libraries, [name for name in real if real[name]], fakes))
+    first, second = surveyor(SurveyJob(libraries, users, fakes))
     described = {**first.modules, **second.modules}.keys() & modules.keys()
-    brought = {name for name in described if modules[name].is_test}
+    imported_tests = {name for name in described if modules[name].is_test}
     for name in described | new.keys():
         module = modules[name]
         if not module.is_surveyed and name in described and not module.is_fake:
-            # An import that takes a port or a lock works in only one of the two.
+            # An import that takes a TCP port or a file lock may succeed in only one survey process.
             both = [survey.modules[name] for survey in (first, second) if name in survey.modules]
-            module.fresh, module.brings = (both[0], both[-1]), brought
+            module.fresh, module.imported_tests = (both[0], both[-1]), imported_tests
         module.is_surveyed = True
-    for name in first.natural:
+    for name in first.made_by_libraries:
         modules[name].is_fake = False
 
 

@@ -1,4 +1,4 @@
-"""In a rank: what its exception means, and how pytest would show it."""
+"""Turns an exception in a rank into that rank's outcome, with a traceback in pytest's style."""
 
 import sys
 import traceback
@@ -35,18 +35,18 @@ def outcome_of(error: BaseException, time: float, preferences: Preferences) -> O
 
 
 def _is_a(error: BaseException, module: str, name: str) -> bool:
-    """Without importing the module."""
+    """True if the error is a `module.name`. This does not import the module."""
     return isinstance(error, getattr(sys.modules.get(module), name, ()))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
-    """The exception, those that it came from, and those that it groups."""
+    """Yield the exception, its causes and contexts, and the members of any group among them."""
     pending, seen = [error], set()
     while pending:
         if id(link := pending.pop()) not in seen:
             seen.add(id(link))
             yield link
-            pending += [it for it in (link.__cause__, link.__context__) if it is not None]
+            pending += [cause for cause in (link.__cause__, link.__context__) if cause is not None]
             if isinstance(link, BaseExceptionGroup):
                 pending += link.exceptions
 

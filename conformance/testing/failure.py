@@ -1,4 +1,4 @@
-"""The error of a run of ranks."""
+"""Defines `RankFailure`, the public exception of `run_ranks`."""
 
 
 class RankFailure(Exception):  # noqa: N818
@@ -8,6 +8,7 @@ class RankFailure(Exception):  # noqa: N818
     raised, or None if it raised none or the exception could not be copied.
     """
 
+    # Tracebacks and pickles then use the public name.
     __module__ = "conformance.testing"
 
     def __init__(self, report: str, rank: int, error: BaseException | None = None) -> None:

@@ -1,6 +1,8 @@
-"""A module that was imported under a test's set-up is imported under it again in a new process.
+"""Records the set-up under which each of the user's modules was imported, and repeats it.
 
-Its code may write or delete files, and the set-up may be all that keeps it from the real ones.
+A *set-up* is the patches, environment variables and working folder that were in force. A module's
+top-level code runs again in each rank and survey process. That code may write or delete files, and
+a fixture's set-up may be all that keeps it away from the real files.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,16 +20,18 @@ from conformance.system.unpatched import posix
 from conformance.testing import baseline, imports, shapes, startup
 from conformance.testing.changes import Absent, is_cache
 from conformance.testing.parcel import Refusal
-from conformance.testing.patches import Need, Patches, is_data, is_submodule
+from conformance.testing.patches import Fallback, Patches, is_data, is_submodule
 from conformance.testing.pickling import Packer, Unpacker, find
 from conformance.testing.shapes import CONTENT, Path
 
 
 @dataclass(frozen=True)
 class SetUp:
-    """How the process differed from its start. A variable that was removed is None."""
+    """How the caller differed from its state at start-up when it imported a module."""
 
+    # A variable that was removed has the value None.
     variables: dict[str, str | None]
+    # None if the working folder had not changed.
     folder: str | None
     patches: dict[Path, bytes]
 
@@ -36,20 +40,21 @@ by_module: dict[str, SetUp] = {}
 
 
 def record() -> Callable[[], None]:
-    """From the end of collection, until the returned function is called."""
-    # Until now, only a conftest.py can have patched anything for the modules that followed it.
+    """Start recording set-ups in `by_module`, and return a function that stops the recording."""
+    # Collection has just ended, so any patch in force is taken to be a conftest.py's. It applies to
+    # the user's modules that were imported after the first conftest.py.
     modules = baseline.loaded_modules()
     later = dropwhile(lambda name: not name.endswith("conftest"), modules)
     names = [name for name in later if modules[name].file and not name.endswith("conftest")]
-    if stated := {path: value for path, value in _stated(modules) if path[0] not in names}:
-        by_module.update(dict.fromkeys(names, SetUp({}, None, _packed(stated, modules))))
+    if recorded := {path: value for path, value in _recorded(modules) if path[0] not in names}:
+        by_module.update(dict.fromkeys(names, SetUp({}, None, _packed(recorded, modules))))
 
     create = SourceFileLoader.create_module
-    # To copy a value may import a module, even the one that is being recorded.
+    # Pickling a patch may import a module, even the module that is being recorded.
     recording: set[str] = set()
 
     def create_module(loader: SourceFileLoader, spec: ModuleSpec) -> ModuleType | None:
-        # The import may be any test's, and must not fail because of us.
+        # The import may belong to a test without ranks, so recording must never break it.
         with suppress(Exception):
             if imports.users_file(spec) and spec.name not in recording:
                 recording.add(spec.name)
@@ -57,7 +62,7 @@ def record() -> Callable[[], None]:
         recording.discard(spec.name)
         return create(loader, spec)
 
-    # Unlike a finder, this also sees a file that is loaded by its path.
+    # Unlike a finder on `sys.meta_path`, this hook also sees a file that is loaded by its path.
     install = partial(setattr, SourceFileLoader, "create_module")
     install(create_module)
     return partial(install, create)
@@ -65,6 +70,7 @@ def record() -> Callable[[], None]:
 
 def _current() -> SetUp:
     modules = baseline.loaded_modules()
+    # A nested import shares the set-up of the module that is importing it.
     for name in by_module.keys() & modules.keys():
         if modules[name].is_being_imported:
             return by_module[name]
@@ -76,21 +82,23 @@ def _current() -> SetUp:
         if not (change.is_doubtful or CONTENT in change.path or is_submodule(change))
         if is_data(change.value) or not is_cache(change, module.value)
     }
-    now, folder = dict(startup.ENVIRON), posix.getcwd()
+    variables, folder = dict(startup.ENVIRON), posix.getcwd()
     return SetUp(
-        {name: now.get(name) for name, _ in now.items() ^ startup.VARIABLES.items()},
+        {name: variables.get(name) for name, _ in variables.items() ^ startup.VARIABLES.items()},
         None if folder == startup.FOLDER else folder,
-        _packed({**values, **dict(_stated(modules))}, modules),
+        _packed({**values, **dict(_recorded(modules))}, modules),
     )
 
 
-def _stated(modules: dict[str, baseline.Module]) -> Iterator[tuple[Path, object]]:
+def _recorded(modules: dict[str, baseline.Module]) -> Iterator[tuple[Path, object]]:
     for patch in Patches(modules).all:
-        if patch.path and patch.need is Need.REFUSED:
+        if patch.path and patch.fallback is Fallback.REFUSE:
             yield patch.path, patch.value
 
 
 def _packed(values: dict[Path, object], modules: dict[str, baseline.Module]) -> dict[Path, bytes]:
+    """Pickle each value separately. A value that cannot be pickled becomes a `Refusal`."""
+
     def pack(path: Path, value: object) -> bytes:
         packer = Packer({}, lambda name: modules[name].early if name in modules else None, {})
         packer.add("patch", f"the patch of {shapes.name_of(path)}", value)
@@ -105,16 +113,20 @@ def _packed(values: dict[Path, object], modules: dict[str, baseline.Module]) -> 
     return packed
 
 
+# A nested import must not apply the same set-up a second time.
 _in_force: list[SetUp] = []
 
 
 @contextmanager
 def repeated(set_up: SetUp, spare_folder: str) -> Iterator[None]:
-    """In a new process, while the module runs."""
+    """Put the set-up in force in a new process while a module's top-level code runs.
+
+    `spare_folder` is the working folder if the recorded folder has been removed.
+    """
     if set_up in _in_force:
         yield
         return
-    # Every value is loaded before the first patch can change what its name leads to.
+    # Load all values and owners first, since a patch may change what a name leads to.
     loaded = []
     _in_force.append(set_up)
     for path, packed in set_up.patches.items():

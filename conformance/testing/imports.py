@@ -1,6 +1,7 @@
-"""A rank imports the files that its parent did, with the same asserts rewritten.
+"""Import hooks with which a new process imports the user's modules as the caller did.
 
-Under `--import-mode=importlib`, `sys.path` alone would not find them.
+A module comes from the same file, and its asserts are rewritten if pytest rewrote them in the
+caller. Under `--import-mode=importlib`, `sys.path` alone would not find the files.
 """
 
 import ast
@@ -35,6 +36,8 @@ _LIBRARY_FOLDERS = tuple(
 
 @dataclass(frozen=True)
 class Source:
+    """Where the caller found a module, and whether pytest rewrote its asserts."""
+
     # None for a package that has no `__init__.py`.
     file: str | None
     package_path: list[str] | None
@@ -42,7 +45,7 @@ class Source:
 
 
 def users_file(spec: ModuleSpec) -> str | None:
-    """The module's source file, unless it is a library's."""
+    """Return the module's source file, or None if the module is a library's or has no source."""
     is_source = isinstance(spec.loader, SourceFileLoader) or rewrites_asserts(spec.loader)
     file = spec.origin or ""
     is_installed = file.startswith(_LIBRARY_FOLDERS) or "-packages/" in file
@@ -56,11 +59,12 @@ def is_test_file(spec: ModuleSpec, file: str) -> bool:
     return name == "conftest.py" or (rewrites_asserts(spec.loader) and "test" in name)
 
 
+# The cached result of `_source_of` for each name, with the module that it is valid for.
 _sources: dict[str, tuple[object, Source | None]] = {}
 
 
 def _source_of(module: object) -> Source | None:
-    # Any other way to read it would load a lazy module.
+    # An ordinary read of `__spec__` would load a lazy module.
     with suppress(AttributeError):
         spec = object.__getattribute__(module, "__dict__").get("__spec__")
         is_rewritten = rewrites_asserts(spec.loader)
@@ -71,7 +75,7 @@ def _source_of(module: object) -> Source | None:
 
 
 def loaded_sources() -> dict[str, Source]:
-    """The user's modules in this process, and the packages above them."""
+    """Return the sources of the user's and the rewritten modules, and of their packages."""
     modules, sources = sys.modules.copy(), {}
     for name, module in modules.items():
         if name not in _sources or _sources[name][0] is not module:
@@ -86,7 +90,10 @@ def loaded_sources() -> dict[str, Source]:
 
 
 class SourceFinder:
-    """For `sys.meta_path`. Rewritten code is kept in the folder `cache`, for later ranks."""
+    """A finder for `sys.meta_path` that loads each module from its `Source`.
+
+    Rewritten code is kept in the folder `cache`, so that later ranks need not rewrite it again.
+    """
 
     def __init__(self, sources: Mapping[str, Source], cache: str) -> None:
         self._sources = sources
@@ -115,7 +122,7 @@ Context = Callable[[], AbstractContextManager[object]]
 
 
 class AroundImport:
-    """For `sys.meta_path`. It runs each of these modules inside its context."""
+    """A finder for `sys.meta_path` that runs each named module inside its context manager."""
 
     def __init__(self, contexts: Mapping[str, Context]) -> None:
         self._contexts = contexts
@@ -126,13 +133,13 @@ class AroundImport:
         if name in self._contexts:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 if spec := finder.find_spec(name, path, target):
-                    spec.loader = _Surrounding(spec, self._contexts[name])
+                    spec.loader = _ContextLoader(spec, self._contexts[name])
                     return spec
         return None
 
 
 def after_import(functions: Mapping[str, Callable[[], object]]) -> None:
-    """Call a module's function as soon as that module has been run."""
+    """Arrange to call each named module's function as soon as that module has been imported."""
 
     @contextmanager
     def then_call(name: str) -> Iterator[None]:
@@ -142,8 +149,8 @@ def after_import(functions: Mapping[str, Callable[[], object]]) -> None:
     sys.meta_path.insert(0, AroundImport({name: partial(then_call, name) for name in functions}))
 
 
-class _Surrounding(Loader):
-    """Stands in for a loader until the module has been made."""
+class _ContextLoader(Loader):
+    """Runs a module inside a context manager, and leaves the module with its real loader."""
 
     def __init__(self, spec: ModuleSpec, context: Context) -> None:
         self._spec, self._context = spec, context
@@ -153,7 +160,8 @@ class _Surrounding(Loader):
         return getattr(self._loader, name)
 
     def create_module(self, spec: ModuleSpec) -> Any:
-        return self._loader and self._loader.create_module(spec)
+        # A namespace package has no loader.
+        return self._loader.create_module(spec) if self._loader else None
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
@@ -176,7 +184,7 @@ class _RewritingLoader(SourceFileLoader):
         tree = ast.parse(text, self.path)
         rewrite_asserts(tree, text, self.path)
         code = compile(tree, self.path, "exec", dont_inherit=True)
-        # The other ranks are doing the same, and none may read half a file.
+        # Write and then rename, so that another rank never reads half a file.
         with suppress(OSError):
             draft = cached.with_suffix(f".{os.getpid()}")
             draft.write_bytes(marshal.dumps(code))

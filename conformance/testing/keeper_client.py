@@ -1,4 +1,7 @@
-"""The caller's side of the keeper. It calls nothing that a test could have patched."""
+"""Starts keeper processes for the caller, and sends them orders.
+
+This module runs under the test's patches, so it makes its system calls through `unpatched`.
+"""
 
 import atexit
 import signal
@@ -21,7 +24,7 @@ from conformance.testing.messages import (
 
 _COMMAND = [
     startup.EXECUTABLE,
-    # Such as -O and -X dev, which `multiprocessing` passes on in the same way.
+    # Pass on flags such as -O and -X dev, as `multiprocessing` does.
     *subprocess._args_from_interpreter_flags(),  # type: ignore[attr-defined]
     "-Pc",
     "import sys; sys.path[:] = sys.argv[1:]; from conformance.testing.keeper import main; main()",
@@ -32,15 +35,15 @@ _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 class _KeeperProcess:
     def __init__(self) -> None:
-        its_input, writing = posix.pipe()
-        reading, its_output = posix.pipe()
+        keeper_input, writing = posix.pipe()
+        reading, keeper_output = posix.pipe()
         self.channel = Channel(reading, writing)
         actions: Any = [
-            (posix.POSIX_SPAWN_DUP2, its_input, 0),
-            (posix.POSIX_SPAWN_DUP2, its_output, 1),
+            (posix.POSIX_SPAWN_DUP2, keeper_input, 0),
+            (posix.POSIX_SPAWN_DUP2, keeper_output, 1),
         ]
         try:
-            # In a group of its own, it does not get the terminal's Ctrl-C.
+            # The keeper has its own process group, so that the terminal's Ctrl-C does not reach it.
             self._pid = posix.posix_spawn(
                 *(_COMMAND[0], _COMMAND, startup.VARIABLES),
                 file_actions=actions,
@@ -49,11 +52,12 @@ class _KeeperProcess:
                 setsigdef=_SIGNALS,
             )
         finally:
-            posix.close(its_input)
-            posix.close(its_output)
+            posix.close(keeper_input)
+            posix.close(keeper_output)
         _keepers.append(self)
 
     def answer(self) -> WorldReport | OSError:
+        """Wait for the result of an order. Meanwhile, echo output and answer requests for diffs."""
         while not isinstance(message := self.channel.receive(), WorldReport | OSError):
             if isinstance(message, DiffRequest):
                 self.channel.send(Explanation(message.rank, _explain(message)))
@@ -62,7 +66,7 @@ class _KeeperProcess:
         return message
 
     def is_alive(self) -> bool:
-        """A test may have killed all the children of its process."""
+        """True if the keeper still runs. A test may have killed all of the caller's children."""
         try:
             return posix.waitpid(self._pid, posix.WNOHANG)[0] == 0
         except ChildProcessError:
@@ -76,7 +80,7 @@ class _KeeperProcess:
 
 
 _keepers: list[_KeeperProcess] = []
-# A keeper runs one world at a time, so each thread that is waiting for a world has its own.
+# A keeper runs one world at a time, so a thread takes an idle keeper or starts a new keeper.
 _idle: list[_KeeperProcess] = []
 
 
@@ -91,7 +95,7 @@ def carry_out(order: Order) -> WorldReport:
     except (EOFError, BrokenPipeError):
         raise ChildProcessError("the process that runs the ranks has died") from None
     except BaseException as interruption:
-        # Ctrl-C or pytest-timeout. Both mostly mean a hang, so say where the ranks were.
+        # This is Ctrl-C or pytest-timeout. Both usually mean a hang, so add the ranks' stacks.
         if is_sent:
             keeper.channel.send(Interruption())
             if isinstance(answer := keeper.answer(), WorldReport):
@@ -123,9 +127,9 @@ def echo(lines: str) -> None:
         sys.stdout.flush()
 
 
-def _explain(comparison: DiffRequest) -> str | None:
+def _explain(request: DiffRequest) -> str | None:
     with suppress(Exception):
-        return internals.explain(comparison.operator, *loads(comparison.operands))
+        return internals.explain(request.operator, *loads(request.operands))
     return None
 
 
@@ -136,7 +140,7 @@ def _dismiss_all() -> None:
 
 
 def _disown_all() -> None:
-    """A keeper ends when its pipe closes, so a forked process must not hold that open."""
+    """Close the keepers' pipes in a forked child, since a keeper ends only when its pipe closes."""
     _idle.clear()
     while _keepers:
         _keepers.pop().channel.close()

@@ -1,4 +1,9 @@
-"""The caches that earlier tests have filled. They are no part of a later test's set-up."""
+"""Recognises the caches that the body of an earlier test filled, so that ranks do not get them.
+
+Such a *leftover* is no part of a later test's set-up, and may be wrong in another process. Each
+place that looks like a cache is a *slot*. A slot that changes while a test's body runs holds a
+leftover until it changes again.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,7 +13,7 @@ from typing import Any
 
 from conformance.testing import shapes
 from conformance.testing.baseline import Module
-from conformance.testing.changes import assigned_globals
+from conformance.testing.changes import lazy_globals
 from conformance.testing.shapes import Scope
 
 
@@ -32,11 +37,12 @@ class _Slot:
 
 
 _slots: dict[tuple[int, object], _Slot] = {}
-# Those that still hold what an earlier test's body, and nothing since, has put there.
+# The keys of the slots that a test's body filled. A key is the owner's id and the attribute's name.
 _filled: set[tuple[int, object]] = set()
 
 
 def begin(modules: Iterable[Module]) -> None:
+    """Find the slots in the user's modules, and note their values."""
     for module in modules:
         if module.scope.is_users:
             for owner, name in _lazy_attributes(module):
@@ -45,7 +51,10 @@ def begin(modules: Iterable[Module]) -> None:
 
 
 def forget_undone() -> None:
-    """Between tests. A later fixture may assign the same value, and mean it."""
+    """Between tests, forget the leftovers that have been changed or removed.
+
+    A later fixture may assign the same value on purpose, and that value must reach the ranks.
+    """
     for key, slot in _slots.items():
         if not slot.is_as_noted():
             _filled.discard(key)
@@ -55,6 +64,7 @@ def forget_undone() -> None:
 
 @contextmanager
 def body_of_test() -> Iterator[None]:
+    """Mark the slots that change inside this block as leftovers."""
     untouched = {key: slot for key, slot in _slots.items() if slot.is_as_noted()}
     try:
         yield
@@ -70,13 +80,17 @@ def is_leftover(owner: object, step: object) -> bool:
 
 
 def _lazy_attributes(module: Module) -> Iterator[tuple[object, str]]:
-    yield from ((module.value, name) for name in assigned_globals(module.value)[0])
+    yield from ((module.value, name) for name in lazy_globals(module.value))
     for owner in list(shapes.attributes_of(module.value).values()):
         if issubclass(type(owner), type) and owner.__module__ == module.scope.name:
-            # A singleton's `_instance`.
+            # A class attribute that is None, and that a class method or a static method uses, may
+            # be a singleton's `_instance`.
             members = vars(owner)
-            makers = [
-                m.__func__ for m in members.values() if type(m) in (classmethod, staticmethod)
-            ]
-            used = {n for f in makers if type(f) is FunctionType for n in f.__code__.co_names}
-            yield from ((owner, name) for name in used if members.get(name, owner) is None)
+            used = {
+                name
+                for member in members.values()
+                if type(member) in (classmethod, staticmethod)
+                if type(member.__func__) is FunctionType
+                for name in member.__func__.__code__.co_names
+            }
+            yield from ((owner, name) for name in used if name in members and members[name] is None)

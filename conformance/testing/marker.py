@@ -1,4 +1,4 @@
-"""Reading `@pytest.mark.ranks`, and refusing the tests that it cannot run."""
+"""Reads and checks `@pytest.mark.ranks`, and makes a marked test run its body in the ranks."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ import pytest
 from conformance.testing import internals
 from conformance.testing.run import TIMEOUT, check_function, check_timeout, check_world_size
 
-# The hidden parameter that makes one test of each world size.
+# A marked test is parametrized with this hidden parameter, to make one test for each world size.
 SIZE_PARAMETER = "tcpreduce_world_size"
 
 
@@ -24,9 +24,9 @@ class Marker:
 
 def read_marker(mark: pytest.Mark) -> Marker:
     if unknown := sorted(mark.kwargs.keys() - {"timeout"}):
-        raise TypeError(f"its only keyword is timeout, got {', '.join(unknown)}")
+        raise TypeError(f"the only keyword is timeout, got {', '.join(unknown)}")
     if not mark.args:
-        raise TypeError("it needs a world size, as in ranks(2) or ranks(2, 4)")
+        raise TypeError("the marker needs a world size, as in ranks(2) or ranks(2, 4)")
     for size in mark.args:
         check_world_size(size)
     timeout = mark.kwargs.get("timeout", TIMEOUT)
@@ -35,24 +35,33 @@ def read_marker(mark: pytest.Mark) -> Marker:
 
 
 def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float | None]:
-    """Raise a TypeError or a ValueError unless this test can run in ranks."""
+    """Return the test's world size and timeout.
+
+    Raise a TypeError or a ValueError if the marker is wrong, or if the test cannot run in ranks.
+    """
     marker = read_marker(mark)
-    # pytest leaves the calling of a TestCase's methods to unittest.
+    # unittest calls a TestCase's methods itself, so their bodies cannot be replaced.
     if not isinstance(item, pytest.Function) or hasattr(item.cls, "skipTest"):
-        raise TypeError("it needs a plain test function or method; elsewhere, call run_ranks")
+        raise TypeError(
+            "the marker needs a plain test function or method; elsewhere, call run_ranks"
+        )
     check_function(item.obj.hypothesis.inner_test if is_given(item) else item.obj)
     owners = [node for node, _ in item.iter_markers_with_node("ranks")]
     if owners.count(owners[0]) > 1:
-        raise ValueError("the test has two of them; give all the sizes in one, as in ranks(2, 4)")
+        raise ValueError(
+            "the test is marked twice; give all the sizes in one marker, as in ranks(2, 4)"
+        )
     parameters = parameters_of(item)
     if "transport" in parameters:
         raise ValueError(
-            "it provides `transport`, so the test cannot have a parameter of that name"
+            "the marker provides `transport`, so the test cannot have a parameter of that name"
         )
     size = parameters.get(SIZE_PARAMETER)
     if size not in marker.sizes:
         if len(marker.sizes) > 1:
-            raise ValueError("on a parameter, or added after collection, it takes only one size")
+            raise ValueError(
+                "a marker that is on a parameter, or is added after collection, takes only one size"
+            )
         size = marker.sizes[0]
     assert isinstance(size, int)
     return size, marker.timeout
@@ -63,7 +72,7 @@ def parameters_of(item: pytest.Item) -> dict[str, object]:
 
 
 def is_given(item: pytest.Function) -> bool:
-    """Whether it is a Hypothesis test."""
+    """True if the test has Hypothesis's `@given`."""
     return hasattr(getattr(item.obj, "hypothesis", None), "inner_test")
 
 
@@ -76,12 +85,15 @@ class TransportPlaceholder:
 
 @dataclass
 class RanksTest:
+    """The state of one marked test."""
+
     world_size: int
     timeout: float | None
     has_run: bool = False
 
     @contextmanager
     def installed(self, item: pytest.Function) -> Iterator[None]:
+        """Replace the test's body, inside this block, with one that runs it in the ranks."""
         function = getattr(item.obj, "__func__", item.obj)
         with pytest.MonkeyPatch.context() as patch:
             if is_given(item):
@@ -116,22 +128,25 @@ class RanksTest:
             except CrossingError as error:
                 raise pytest.fail.Exception(str(error), pytrace=False) from None
             self.has_run = True
-            # pytest and Hypothesis both object to a test that returns something.
+            # Pass on any value, so that pytest or Hypothesis can object to it as usual.
             return next((value for value in values if value is not None), None)
 
         return run_in_ranks
 
 
 def _label(item: pytest.Function, name: str) -> str:
+    """Return the name that an error message gives to this argument of the test."""
     parameters = parameters_of(item)
     if name not in item.funcargs:
         return f"argument {name!r}"
-    # An indirect parameter is a fixture's, and differs from the value that the test gets.
+    # An indirect parameter goes to a fixture, and the test gets the fixture's value instead.
     is_direct = name in parameters and parameters[name] is item.funcargs[name]
     return f"{'parameter' if is_direct else 'fixture'} {name!r}"
 
 
 def _call_test(transport: object, body: Any, /, *args: object, **kwargs: object) -> object:
+    """Call the test's body in a rank, with the real transport in place of its placeholder."""
+
     def filled(value: object) -> object:
         return transport if isinstance(value, TransportPlaceholder) else value
 
@@ -140,7 +155,10 @@ def _call_test(transport: object, body: Any, /, *args: object, **kwargs: object)
 
 @dataclass(frozen=True)
 class _NamedTest:
-    """A test as its class or module holds it. A copy of the function would copy its globals too."""
+    """A test function that a rank looks up in its class or module.
+
+    Pickling the function itself could copy its globals too.
+    """
 
     owner: object
     name: str
@@ -155,5 +173,6 @@ class _NamedTest:
 
 
 def _by_name(item: pytest.Function, function: object) -> _NamedTest | None:
+    """Return a reference to the test by name, or None if the name leads to another function."""
     named = _NamedTest(item.cls or item.module, item.originalname, is_given(item))
     return named if named.find() is function else None

@@ -1,4 +1,8 @@
-"""Copying a call into the ranks, and values and exceptions back."""
+"""Pickles a call for the ranks, and pickles values and exceptions for the way back.
+
+This extends cloudpickle to mocks, log handlers, fake modules and patched functions. It also refuses
+some objects whose copies would be useless.
+"""
 
 import functools
 import inspect
@@ -25,7 +29,7 @@ from conformance.testing.baseline import is_users_module
 from conformance.testing.shapes import Path
 
 _ADVICE = "Make it inside the rank, or pass plain data in its place."
-# These pickle, at least at times, but their copies would do nothing. By package and class name.
+# These classes can sometimes be pickled, but a copy would do nothing. The keys are packages.
 _BOUND_TO_THEIR_PROCESS = {
     **internals.PROCESS_BOUND_CLASSES,
     "conformance": {"World"},
@@ -37,17 +41,17 @@ _LOCK, _REENTRANT_LOCK = type(Lock()), type(RLock())
 
 
 class CrossingError(TypeError):
-    """Something cannot be copied into another process."""
+    """A value cannot be copied into a rank's process."""
 
 
 @dataclass(frozen=True)
 class RankFunction:
-    """`function(transport, *args, **kwargs)`."""
+    """The call that each rank makes: `function(transport, *args, **kwargs)`."""
 
     function: Callable[..., Any]
     args: Sequence[object] = ()
     kwargs: Mapping[str, object] = field(default_factory=dict)
-    # How an error names an argument, by its position or keyword.
+    # The name that an error message gives to each argument, by position or keyword.
     labels: Mapping[int | str, str] = field(default_factory=dict)
     # The module of the test that makes the call, if that is known.
     module: str = ""
@@ -59,6 +63,7 @@ class RankFunction:
         return cls(parts[None], args, kwargs)
 
     def parts(self) -> dict[int | str | None, object]:
+        """Return the arguments by position or keyword, and the function under the key None."""
         return {None: self.function, **dict(enumerate(self.args)), **self.kwargs}  # type: ignore[dict-item]
 
 
@@ -69,19 +74,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if kind.__name__ in _BOUND_TO_THEIR_PROCESS.get(package, ()):
                 raise TypeError(f"a {kind.__name__} works only in the process that made it")
         if type(value) is CodeType:
-            # cloudpickle may drop the file's name, which tracebacks and coverage need.
+            # cloudpickle may drop the code's file name, which tracebacks and coverage need.
             return _load_code, (_dump_code(value),)
         if value is pytest.fail.Exception:
-            # It claims to be a builtin, so cloudpickle would make a second class of it.
+            # This class gives `builtins` as its module, so cloudpickle would make a copy of it.
             return operator.attrgetter("fail.Exception"), (pytest,)
         if type(value) is _ABC_CACHE:
-            # `autospec` keeps every attribute of a class, this one included.
+            # A mock from `autospec` holds every attribute of its class, even this unpicklable one.
             return object, ()
         if issubclass(type(value), Handler):
             return _reduce_handler(value)
         return mocks.reduce(value) or super().reducer_override(value)
 
 
+# The function is bound on import, before a test can patch it.
 _dump_code = marshal.dumps
 
 
@@ -90,7 +96,7 @@ def _load_code(data: bytes) -> Any:
 
 
 def _reduce_handler(handler: Handler) -> tuple[Any, ...]:
-    """The copy has a lock of its own, and appends to the same file."""
+    """Reduce a log handler to a copy that has its own lock and appends to the same file."""
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     if isinstance(handler, FileHandler):
         state.update(stream=None, mode="a")
@@ -110,7 +116,11 @@ def pack(value: object) -> bytes:
 
 
 class Packer(_Pickler):
-    """Packs named entries for a rank, which loads them all before it applies any patch."""
+    """Writes a series of named entries as one pickle stream, which an `Unpacker` reads.
+
+    A rank loads all the entries before it applies any patch. So a name in the stream must mean what
+    it means in a new process, and not what it means in the patched caller.
+    """
 
     def __init__(
         self,
@@ -118,12 +128,17 @@ class Packer(_Pickler):
         baseline_of: Callable[[str], Any],
         fakes: Mapping[str, object],
     ) -> None:
-        """`references` gives, by their ids, the objects of which a rank has its own."""
+        """Start an empty stream.
+
+        `references` gives, by id, the path of each object that a rank has too. Such an object is
+        sent as its path and is not copied. `baseline_of` returns a module's unpatched shapes, or
+        None. `fakes` has the fake modules by name.
+        """
         self._stream = BytesIO()
         super().__init__(self._stream)
         self._references, self._baseline_of = references, baseline_of
         self._fakes = {id(value): name for name, value in fakes.items()}
-        # The modules that a rank will import, and the mocks that it will have copies of.
+        # These collect the modules that the stream names, and the root mocks that it copies.
         self.modules: set[str] = set()
         self.mocks: list[Any] = []
         self._is_in_patch = False
@@ -138,7 +153,7 @@ class Packer(_Pickler):
             raise _cannot_cross(name, error, advice) from None
 
     def add_call(self, call: RankFunction) -> None:
-        """Part by part, so that an error can name one."""
+        """Add the function and each argument as separate entries, so an error can name one."""
         __tracebackhide__ = True
         for key, value in call.parts().items():
             try:
@@ -160,20 +175,22 @@ class Packer(_Pickler):
         return path
 
     def reducer_override(self, value: Any) -> Any:
-        kind, fake = type(value), self._fakes.get(id(value))
+        kind, fake_name = type(value), self._fakes.get(id(value))
         is_free_lock = kind in (_LOCK, _REENTRANT_LOCK) and repr(value).startswith("<unlocked")
         if is_free_lock and self._is_in_patch:
-            # A module's lock guards one process. An argument's may be meant to guard all ranks.
+            # A lock in a patch guards one process, so each rank gets a new lock. A lock in an
+            # argument may be meant to guard all ranks, so it is left to fail.
             return _new_lock, (kind is _REENTRANT_LOCK,)
         if mocks.is_root(value):
             self.mocks.append(value)
-        if fake is not None and shapes.is_mock(value):
+        if fake_name is not None and shapes.is_mock(value):
             make, arguments, *rest = super().reducer_override(value)
-            return _installed, (fake, make, *arguments), *rest
+            return _installed, (fake_name, make, *arguments), *rest
         if issubclass(kind, ModuleType):
             name = shapes.module_of(value)
-            if fake is not None and (fake == name or name not in sys.modules):
-                return _installed, (fake, kind, name), _own_names(value), None, None, _fill_module
+            if fake_name is not None and (fake_name == name or name not in sys.modules):
+                state = {key: part for key, part in vars(value).items() if key != "__builtins__"}
+                return _installed, (fake_name, kind, name), state, None, None, _fill_module
             self.modules.add(name)
         elif issubclass(kind, type | FunctionType | BuiltinFunctionType | shapes.CACHED_FUNCTION):
             self.modules.add(str(value.__module__))
@@ -182,7 +199,11 @@ class Packer(_Pickler):
         return super().reducer_override(value)
 
     def _reduce_if_patched(self, value: Any) -> Any:
-        """pickle goes by a function's name, which a patch may have given to another function."""
+        """Reduce a function or class whose name leads to something else here or in a rank.
+
+        pickle sends these by name, and a patch may have given the name to another object. Return
+        None if pickling by name is right.
+        """
         if isinstance(value, FunctionType) and _has_borrowed_name(value):
             return self._dynamic_function_reduce(value)
         path = (str(value.__module__), *value.__qualname__.split("."))
@@ -191,6 +212,7 @@ class Packer(_Pickler):
             if (shape := (shape[1] or {}).get(step)) is None:
                 return None
         tag = shapes.Scope(path[0], False).look(value)[0]
+        # A rank has this very value at the path, even if a patch has displaced it here.
         if shape[0] == tag:
             return (find, (path,)) if _named(path) is not value else None
         is_method = shape[0].endswith(f"method {tag}")
@@ -204,7 +226,10 @@ def _new_lock(is_reentrant: bool) -> object:
 
 
 def _has_borrowed_name(function: FunctionType) -> bool:
-    """As has a mock from `autospec`, and a user's wrapper of a library's function."""
+    """True if the function's `__module__` is missing, or names a library for the user's code.
+
+    Examples are a mock from `autospec`, and a user's wrapper of a library's function.
+    """
     claimed: str | None = function.__module__
     if claimed is None:
         return True
@@ -212,24 +237,25 @@ def _has_borrowed_name(function: FunctionType) -> bool:
 
 
 def find(path: Path) -> Any:
+    """Return the object at this path, importing its module if necessary."""
     module = sys.modules.get(path[0]) or import_module(path[0])
     return functools.reduce(shapes.follow, path[1:], module)
 
 
 def _named(path: Path) -> object:
+    """Return what pickle would find under this name in this process, or None."""
     with suppress(AttributeError, KeyError):
         return functools.reduce(getattr, path[1:], sys.modules[path[0]])
     return None
 
 
 def _installed(name: str, make: Callable[..., Any], *arguments: object) -> object:
-    """A fake module is in place before it is filled, which may import a module that needs it."""
+    """Make a fake module, and put it in `sys.modules` before its attributes are unpickled.
+
+    Unpickling the attributes may import a module that needs the fake.
+    """
     fake = sys.modules[name] = make(*arguments)
     return fake
-
-
-def _own_names(module: object) -> dict[str, object]:
-    return {key: value for key, value in vars(module).items() if key != "__builtins__"}
 
 
 def _fill_module(module: object, names: dict[str, object]) -> None:
@@ -244,14 +270,16 @@ class Unpacker(Unpickler):
         return find(path)
 
     def entries(self) -> Iterator[tuple[str, str, Any]]:
+        """Yield the kind, the name and the value of each entry."""
         while (heading := self.load())[0] is not None:
-            with naming(heading[1]):
+            with blaming(heading[1]):
                 value = self.load()
             yield *heading, value
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
+def blaming(name: str) -> Iterator[None]:
+    """Turn any exception into a `CrossingError` that blames the value of this name."""
     try:
         yield
     except Exception as error:
@@ -259,11 +287,11 @@ def naming(name: str) -> Iterator[None]:
 
 
 def pack_error(error: BaseException) -> bytes:
-    """As much of an exception as survives the trip: all, its type and text, or nothing."""
+    """Pickle as much of the exception as loads again: all of it, its type and text, or None."""
     kind = type(error)
     for make in (
         lambda: error,
-        # An `__init__` with arguments of its own fails when it is unpickled.
+        # Unpickling calls `__init__` with `args`, which fails if it takes other arguments.
         lambda: _BareError(kind, error.args, vars(error)),
         lambda: _BareError(kind, (str(error),), {}),
     ):
@@ -276,7 +304,7 @@ def pack_error(error: BaseException) -> bytes:
 
 @dataclass(frozen=True)
 class _BareError:
-    """Is unpickled as an exception whose `__init__` has not run."""
+    """Unpickles as an exception of the given type, without a call of its `__init__`."""
 
     kind: type[BaseException]
     args: tuple[object, ...]

@@ -1,4 +1,4 @@
-"""The hooks behind the `ranks` marker. `pytest_tcpreduce` loads them when a test needs them."""
+"""The pytest hooks behind the `ranks` marker. `pytest_tcpreduce` loads them on demand."""
 
 from collections.abc import Generator
 from contextlib import suppress
@@ -26,7 +26,7 @@ _NO_TRANSPORT = (
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    # Sessions can nest, as under pytester.
+    # Sessions can nest, as under pytester, so restore the outer session's preferences afterwards.
     outer = preferences.current
     config.add_cleanup(lambda: setattr(preferences, "current", outer))
     preferences.current = preferences.Preferences(
@@ -37,8 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) -> None:
-    """Once the tests are collected, and before any fixture has run."""
-    # Under a fixture's patches, the import of the harness could fail or pick up a fake.
+    """Record the state of the process after collection, before any fixture has run."""
+    # Import these now. Under a fixture's patches, the import could fail or pick up a fake.
     from conformance.testing import import_set_up, launch  # noqa: F401
 
     baseline.remember_users_modules()
@@ -49,7 +49,7 @@ def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) 
 
 
 def pytest_runtest_logstart() -> None:
-    """What an earlier test left is no part of this one's set-up."""
+    """Forget the previous test's seeds and undone caches, which are not this test's set-up."""
     leftover_caches.forget_undone()
     seeds.claim("test")
     seeds.release("test")
@@ -57,6 +57,7 @@ def pytest_runtest_logstart() -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object]) -> Generator[None, object, object]:
+    """Make a seed that a fixture sets count for as long as that fixture lives."""
     __tracebackhide__ = True
     seeds.claim("test")
     value = yield
@@ -75,7 +76,7 @@ def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """This runs after the skip marks are evaluated, and before the fixtures are made."""
+    """Check the marker. This runs after the skip marks are evaluated, and before the fixtures."""
     if (mark := item.get_closest_marker("ranks")) is None:
         return
     try:
@@ -83,10 +84,10 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     except (TypeError, ValueError) as error:
         raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
     assert isinstance(item, pytest.Function)
-    # Not a fixture, so that other tests can have one of this name.
+    # `transport` is not a fixture, so that unmarked tests can have a fixture of that name.
     item.funcargs["transport"] = TransportPlaceholder()
     if is_given(item):
-        # By this mark, Hypothesis knows to keep the tests of one function apart.
+        # Hypothesis treats the tests of one function separately only if they have this mark.
         item.add_marker(pytest.mark.parametrize(SIZE_PARAMETER, [item.stash[_TEST].world_size]))
 
 
@@ -123,10 +124,10 @@ def pytest_runtest_makereport(
         report.sections.append(("tcpreduce", _NO_TRANSPORT))
     elif isinstance(error, RankFailure) and _TEST in item.stash:
         assert call.excinfo is not None
-        # The frames of this process say nothing, and the message has those of the ranks.
+        # The caller's traceback is of no use, and the message has the ranks' tracebacks.
         report.longrepr = internals.longrepr_without_traceback(call.excinfo, item)
         if error.error is not None and not _expects_rank_failure(item):
-            # What `xfail(raises=...)` is about to look at.
+            # `xfail(raises=...)` looks at this next, and should see the rank's own exception.
             call.excinfo = pytest.ExceptionInfo.from_exc_info(
                 (type(error.error), error.error, call.excinfo.tb)
             )
@@ -143,7 +144,10 @@ def _expects_rank_failure(item: pytest.Item) -> bool:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_timeout_set_timer(settings: Any) -> None:
-    """The thread method exits at once, so the ranks' stacks must be taken just before."""
+    """Have the ranks stopped just before pytest-timeout's thread method would end this process.
+
+    That method exits at once, which would lose the ranks' stacks.
+    """
     if settings.method == "thread":
         margin = min(settings.timeout / 10, 1)
         preferences.current.last_moment = time.monotonic() + settings.timeout - margin

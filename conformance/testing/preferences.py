@@ -1,4 +1,4 @@
-"""What the plugin tells `run_ranks` about the pytest session, where there is one."""
+"""The options of the pytest session that affect ranks. Without the plugin, the defaults apply."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 class Preferences:
     traceback_style: str = "auto"
     shows_locals: bool = False
-    # None without the plugin.
+    # None if the plugin is not loaded.
     captures_output: bool | None = None
-    # When pytest-timeout's thread method is about to end this process, by `time.monotonic`.
+    # A `time.monotonic` just before pytest-timeout's thread method will end this process.
     last_moment: float | None = None
 
 

@@ -1,6 +1,6 @@
-"""The life of one rank: take on the test's set-up, join, call the function, report and exit.
+"""The main program of a rank: join, repeat the test's set-up, call the function, report and exit.
 
-Once the test's patches are in force, this module calls only what they cannot reach.
+Once the test's patches are in force, this module must call only functions that they cannot reach.
 """
 
 import io
@@ -36,7 +36,7 @@ from conformance.testing.shapes import is_examined
 from conformance.testing.surroundings import RankJob, Surroundings
 from tcpreduce import PeerClosedError, TcpTransport, TransportError
 
-# What coverage.py and the rendering of a traceback call.
+# coverage.py and the formatting of tracebacks call these modules, and may need them unpatched.
 _PATCHES = LibraryPatches(
     *("builtins", "linecache", "os", "pathlib", "posixpath", "random", "socket", "threading"),
     *("tokenize", "traceback"),
@@ -45,10 +45,11 @@ _PATCHES = LibraryPatches(
 
 def main(orders: tuple[bytes, RankAssignment], channel: int, stack_file: int) -> None:
     stacks.dump_on_signals(stack_file)
-    # Unbuffered, so that a rank that is killed loses nothing.
+    # The streams are unbuffered, so that a rank that is killed loses no output.
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
-    surroundings, job = loads(orders[0])
-    _Rank(surroundings, job, orders[1], _KeeperChannel(channel, orders[1].number)).live()
+    packed, assignment = orders
+    surroundings, job = loads(packed)
+    _Rank(surroundings, job, assignment, _KeeperChannel(channel, assignment.number)).run()
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
@@ -61,17 +62,18 @@ class _Rank:
         self,
         surroundings: Surroundings,
         job: RankJob,
-        place: RankAssignment,
+        assignment: RankAssignment,
         keeper: "_KeeperChannel",
     ) -> None:
-        self._surroundings, self._job, self._place, self._keeper = surroundings, job, place, keeper
-        self._mishaps = _Mishaps()
+        self._surroundings, self._job = surroundings, job
+        self._assignment, self._keeper = assignment, keeper
+        self._problems = _ProblemCollector()
         self._mock_calls: Callable[[Any], list[Any]] = lambda _: []
-        surroundings.enter(place)
+        surroundings.enter(assignment)
         internals.explain_with(keeper.explain)
         self._measurement = RankCoverage(job.coverage)
 
-    def live(self) -> None:
+    def run(self) -> None:
         pid = posix.getpid()
         with ExitStack() as joined:
             try:
@@ -80,46 +82,51 @@ class _Rank:
                 if posix.getpid() != pid:
                     raise
                 outcome = self._outcome_of(error)
-            # A process that the function forked does not speak for the rank.
+            # A child that the function forked also gets here, and must not report as the rank.
             if posix.getpid() != pid:
                 return
-            self._mishaps.has_function_ended = True
+            self._problems.has_function_ended = True
             if outcome.ending is not RankEnding.RETURNED:
-                # It may be stopped before it can exit.
+                # After a failure, the keeper may stop this rank before it can exit.
                 shutdown.flush_files()
                 self._send_records()
-            # Before the transport closes, so that the keeper hears of a cause before its effects.
+            # Report before the transport closes, so that the keeper learns of a failure before the
+            # peers' failures that follow from it.
             self._keeper.ask(outcome)
         shutdown.finish_work()
         self._send_records()
-        errors = [*parcel.refusals, *self._mishaps.errors]
+        errors = [*parcel.refusals, *self._problems.errors]
         if errors and outcome.ending is not RankEnding.FAILED:
             self._keeper.ask(self._outcome_of(errors[0]))
         shutdown.drop_modules([name for name in self._surroundings.sources if is_examined(name)])
         shutdown.leave()
 
     def _join(self) -> TcpTransport:
-        # The keeper has the only deadline, and shows the stacks when it passes.
-        number, size, address = self._place.number, self._place.size, self._place.address
+        # The transport gets no timeouts: the keeper has the deadline, and shows the stacks then.
+        number, size, address = (
+            self._assignment.number,
+            self._assignment.size,
+            self._assignment.address,
+        )
         if number:
             return TcpTransport.worker(address, number, size, join_timeout=None, timeout=None)
         return TcpTransport.coordinator(address, size, join_timeout=None, timeout=None)
 
     def _call(self, transport: TcpTransport) -> object:
-        # A worker has joined as soon as it connects, and must not end before the others are in.
+        # A worker's join returns once it connects. It must not end before the others have joined.
         transport.barrier()
-        # What the imports warn of, the caller has already been told.
+        # The caller has already shown the warnings that these imports give.
         warnings.simplefilter("ignore")
         call, put_in_force, calls = parcel.unpack_parcel(self._job.parcel)
         self._mock_calls = calls.new_calls
         self._surroundings.filter_warnings()
-        self._mishaps.install()
+        self._problems.install()
         put_in_force()
         self._keeper.tell(Ready())
         value = call.function(transport, *call.args, **call.kwargs)
         if isawaitable(value) or isgenerator(value) or isasyncgen(value):
             raise TypeError(f"the function returned {value!r}, whose body a rank does not run")
-        for error in (*parcel.refusals, *self._mishaps.errors):
+        for error in (*parcel.refusals, *self._problems.errors):
             raise error
         return value
 
@@ -128,7 +135,8 @@ class _Rank:
         with warnings.catch_warnings(action="ignore"):
             with suppress(Exception):
                 return outcome_of(error, failed_at, self._job.preferences)
-            # This is the second choice, since other threads lose the patches for that long too.
+            # A patch may have broken the formatting. Lifting the patches is the last resort,
+            # because the rank's other threads lose them too.
             with _PATCHES.lifted():
                 return outcome_of(error, failed_at, self._job.preferences)
 
@@ -137,7 +145,7 @@ class _Rank:
         if self._measurement.is_running:
             with _PATCHES.lifted():
                 covered = self._measurement.so_far()
-        self._keeper.tell(Records(self._mishaps.warnings, covered, self._mock_calls(pack)))
+        self._keeper.tell(Records(self._problems.warnings, covered, self._mock_calls(pack)))
 
 
 def _returned(value: object) -> Outcome:
@@ -145,16 +153,18 @@ def _returned(value: object) -> Outcome:
     try:
         return Outcome(RankEnding.RETURNED, now, "returned", payload=pack(value))
     except Exception as error:
-        problem = f"returned a {type(value).__name__} that cannot cross to the parent: {error}"
+        problem = f"returned a {type(value).__name__} that cannot cross back to the caller: {error}"
         return Outcome(RankEnding.FAILED, now, problem)
 
 
 class _KeeperChannel:
+    """A rank's channel to the keeper, which all of the rank's threads may use."""
+
     def __init__(self, descriptor: int, number: int) -> None:
         self._channel = Channel(descriptor, descriptor)
         self._number = number
         self._lock = threading.Lock()
-        # A child that held it open would delay the news of our death.
+        # If a forked child kept the channel open, the keeper would learn late of this rank's death.
         posix.register_at_fork(after_in_child=self._channel.close)
 
     def tell(self, message: Ready | Records) -> None:
@@ -167,7 +177,7 @@ class _KeeperChannel:
             return self._channel.receive()
 
     def explain(self, operator: str, left: object, right: object) -> str | None:
-        """With None, the assert shows its operands but no diff."""
+        """Ask the caller for a failed assert's diff. Return None if no diff can be had."""
         if not self._channel.is_closed:
             with suppress(Exception):
                 diff: str | None = self.ask(
@@ -177,8 +187,8 @@ class _KeeperChannel:
         return None
 
 
-class _Mishaps:
-    """Keeps the warnings, and the exceptions that nobody can catch."""
+class _ProblemCollector:
+    """Collects a rank's warnings, and the errors of its threads, finalizers and exit handlers."""
 
     def __init__(self) -> None:
         self.warnings: list[ShownWarning] = []
@@ -189,26 +199,27 @@ class _Mishaps:
         warnings.showwarning = self._keep
         threading.excepthook = self._thread_failed
         sys.unraisablehook = self._unraisable
-        # Last, so that a user's own filter for this warning wins.
+        # This filter goes last, so that a user's own filter for the warning wins.
         category = pytest.PytestUnhandledThreadExceptionWarning
         warnings.filterwarnings("error", category=category, append=True)
 
-    def _keep(self, message: object, category: type[Warning], *place: Any, **_: Any) -> None:
+    def _keep(self, message: object, category: type[Warning], *location: Any, **_: Any) -> None:
         with suppress(Exception):
-            self.warnings.append(ShownWarning(str(message), pack(category), *place[:2]))
+            self.warnings.append(ShownWarning(str(message), pack(category), *location[:2]))
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
-        # A daemon thread that waits for a peer is woken when either of the two ranks ends.
-        waking = TransportError if self.has_function_ended else PeerClosedError
-        is_woken = isinstance(failure.exc_value, waking)
+        # A daemon thread that waits for a peer gets an error when either rank ends. That error is
+        # not a failure.
+        expected = TransportError if self.has_function_ended else PeerClosedError
+        is_expected = isinstance(failure.exc_value, expected)
         if failure.exc_type is SystemExit or (
-            is_woken and getattr(failure.thread, "daemon", False)
+            is_expected and getattr(failure.thread, "daemon", False)
         ):
             return
         self._warn(pytest.PytestUnhandledThreadExceptionWarning, failure)
 
     def _unraisable(self, failure: Any) -> None:
-        """An exit handler's exception is a failure. A finalizer's is a warning, as in pytest."""
+        """Treat an exit handler's exception as a failure, and a finalizer's as a warning."""
         if "atexit" not in (failure.err_msg or ""):
             self._warn(pytest.PytestUnraisableExceptionWarning, failure)
         elif failure.exc_type is not SystemExit:
@@ -219,6 +230,6 @@ class _Mishaps:
         try:
             warnings.warn(category("".join([lines[-1], "\n", *lines])), stacklevel=1)
         except category as error:
-            # Its text has the traceback already.
+            # The warning's text already has the traceback.
             error.__suppress_context__ = True
             self.errors.append(error)

@@ -1,4 +1,4 @@
-"""Lines that run in a rank count towards the parent's coverage, with no configuration."""
+"""Measures the lines that run in a rank, and adds them to the caller's coverage.py data."""
 
 import atexit
 import contextlib
@@ -18,11 +18,12 @@ _OPTIONS = (
 @dataclass(frozen=True)
 class CoverageSettings:
     options: dict[str, Any]
-    # Where the measurement began. Paths in the options are relative to it.
+    # Paths in the options are relative to this folder, where the caller's measurement began.
     folder: str
 
 
 def current_settings() -> CoverageSettings | None:
+    """Return the settings of the caller's measurement, or None if it is not being measured."""
     if (running := running_coverage()) is None:
         return None
     from coverage.exceptions import CoverageException
@@ -30,21 +31,22 @@ def current_settings() -> CoverageSettings | None:
 
     options = {}
     for name in _OPTIONS:
-        # An older release lacks some.
+        # An older release of coverage.py lacks some of the options.
         with contextlib.suppress(CoverageException):
             options[name] = running.get_option(f"run:{name}")
     return CoverageSettings(options, relative_directory())
 
 
 class RankCoverage:
-    """A rank's side."""
+    """The measurement of coverage inside one rank."""
 
     def __init__(self, settings: CoverageSettings | None) -> None:
-        # A project that measures its subprocesses has been measuring this one from the start.
+        # If the project measures its subprocesses, this process is already being measured.
         self._inherited = running_coverage()
         self._own = None
         if self._inherited:
-            # `so_far` saves the data. This handler would do so under the test's patches.
+            # `so_far` saves the data. coverage.py's exit handler would save it again, with the
+            # test's patches in force.
             atexit.unregister(self._inherited._atexit)
         if settings and not self._inherited:
             from coverage import Coverage
@@ -60,6 +62,7 @@ class RankCoverage:
         return bool(self._inherited or self._own)
 
     def so_far(self) -> Covered:
+        """Return the coverage to send to the caller. An inherited measurement is saved instead."""
         with warnings.catch_warnings(action="ignore"):
             if self._inherited:
                 self._inherited.save()
@@ -67,12 +70,13 @@ class RankCoverage:
                 return {}
             data = self._own.get_data()
         read = data.arcs if data.has_arcs() else data.lines
-        return {file: found for file in data.measured_files() if (found := read(file))}
+        return {file: covered for file in data.measured_files() if (covered := read(file))}
 
 
 def add_to_current(covered: Covered) -> None:
     if covered and (running := running_coverage()):
-        # It would warn of whatever has not been measured so far.
+        # `get_data` warns about modules that have not been measured yet.
         with warnings.catch_warnings(action="ignore"):
             data = running.get_data()
-        (data.add_arcs if running.get_option("run:branch") else data.add_lines)(covered)
+        add = data.add_arcs if running.get_option("run:branch") else data.add_lines
+        add(covered)

@@ -1,4 +1,4 @@
-"""One rank's process, as the keeper sees it."""
+"""The keeper's handle on one rank: its process, its messages and its output."""
 
 import os
 import signal
@@ -29,34 +29,36 @@ _MOST_BYTES_SHOWN = 2**16
 
 class RankProcess:
     def __init__(
-        self, order: Order, place: RankAssignment, server: ForkServer, cleanup: ExitStack
+        self, order: Order, assignment: RankAssignment, server: ForkServer, cleanup: ExitStack
     ) -> None:
-        self.number = place.number
+        self.number = assignment.number
         self.is_ready = self.awaits_release = self.has_exited = False
         self.outcome: Outcome | None = None
         self._records = Records()
         self.output, self._dump = OutputFile(), OutputFile()
         cleanup.enter_context(self.output.file)
         cleanup.enter_context(self._dump.file)
-        our_end, its_end = socket.socketpair()
-        descriptor = our_end.detach()
+        keeper_end, child_end = socket.socketpair()
+        descriptor = keeper_end.detach()
         self._channel = Channel(descriptor, descriptor)
         cleanup.callback(self._channel.close)
-        with its_end, open(os.devnull, "rb") as nothing:  # noqa: PTH123
-            files = nothing, self.output.file, self.output.file, its_end, self._dump.file
+        with child_end, open(os.devnull, "rb") as devnull:  # noqa: PTH123
+            files = devnull, self.output.file, self.output.file, child_end, self._dump.file
             descriptors = [file.fileno() for file in files]
-            self.child = server.fork(order.module, (order.job, place), descriptors)
+            self.child = server.fork(order.module, (order.job, assignment), descriptors)
         cleanup.callback(self._dispose)
         reaper().watch_group(self.child.pid)
         self._last_seen = time.monotonic()
 
     @property
-    def news(self) -> list[int]:
-        """What becomes readable when there is something to `check`."""
-        return [self.child.sentinel, *([] if self._channel.is_closed else [self._channel.fileno()])]
+    def descriptors(self) -> list[int]:
+        """The descriptors that become readable when `check` has work to do."""
+        if self._channel.is_closed:
+            return [self.child.sentinel]
+        return [self.child.sentinel, self._channel.fileno()]
 
     def check(self, caller: Channel) -> None:
-        """Take in what the rank has sent, or find that it has ended."""
+        """Handle the messages that the rank has sent, and its exit if it has exited."""
         now, status = time.monotonic(), self.child.poll()
         while not self._channel.is_closed and wait([self._channel.fileno()], 0):
             try:
@@ -70,7 +72,6 @@ class RankProcess:
         if status is not None:
             self.has_exited = True
             if status or self.outcome is None:
-                # The status comes late. Dated so, a death comes before the failures that it causes.
                 self._fail(RankEnding.DIED, _describe_exit(status, is_early=self.outcome is None))
 
     def tell(self, answer: str | None) -> None:
@@ -79,12 +80,12 @@ class RankProcess:
                 self._channel.send(answer)
 
     def release(self) -> None:
-        """Let a rank that has reported close its transport and exit."""
+        """Let the rank close its transport and exit. It waits for this after sending an outcome."""
         self.awaits_release = False
         self.tell(None)
 
     def record_stacks(self) -> None:
-        """Once the process has been made to dump them."""
+        """Record that the keeper stopped this rank, with the stacks that the rank has dumped."""
         self._fail(RankEnding.STILL_RUNNING, "was still running")
 
     def report(self) -> RankReport:
@@ -102,6 +103,7 @@ class RankProcess:
             self.outcome, self.awaits_release = message, True
 
     def _fail(self, ending: RankEnding, summary: str) -> None:
+        """Record an ending that the keeper saw, unless the rank's own outcome explains more."""
         if self.outcome is not None:
             if self.outcome.ending is RankEnding.FAILED:
                 return
@@ -110,11 +112,13 @@ class RankProcess:
             summary += " after its function had ended"
         stacks = Stacks(self._dump.tail())
         text, is_in_transport = str(stacks), stacks.is_in_transport
+        # An exit status arrives late, so a death is dated when the rank was last seen alive. That
+        # puts it before the failures that it causes.
         self.outcome = Outcome(ending, self._last_seen, summary, text, text, None, is_in_transport)
 
     def _dispose(self) -> None:
         kill_group(self.child.pid)
-        # It may not have made its group yet.
+        # The rank may not have made its process group yet.
         self.child.kill()
         self.child.wait()
         reaper().release_group(self.child.pid)
@@ -130,7 +134,7 @@ def _describe_exit(status: int, *, is_early: bool) -> str:
 
 
 class OutputFile:
-    """A file, which unlike a pipe never fills up and needs no reader."""
+    """A temporary file that a rank writes to. A pipe could fill up and block the rank."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -143,7 +147,7 @@ class OutputFile:
         return f"[{start} earlier bytes are left out]\n{text}" if start else text
 
     def new_lines(self, prefix: str, *, is_final: bool) -> str:
-        """An unfinished line waits for its end, unless there will be none."""
+        """Return the lines since the last call. Hold back an unfinished line unless `is_final`."""
         new = os.pread(self.file.fileno(), max(0, self._size() - self._echoed), self._echoed)
         if not is_final:
             new = new[: new.rfind(b"\n") + 1]

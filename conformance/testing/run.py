@@ -1,4 +1,7 @@
-"""`run_ranks`, and the checks of its arguments. The plugin imports this, so keep it light."""
+"""Defines `run_ranks` and the checks of its arguments.
+
+This module is imported with the package, so it leaves `launch`, which loads pytest, until a call.
+"""
 
 import math
 import numbers
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 TIMEOUT = 30.0
-# Far more than a test needs, and few enough that a slip cannot bring the host down.
+# This is far more than a test needs, and few enough that a typo cannot bring the host down.
 _MOST_RANKS = 256
 
 
@@ -25,8 +28,8 @@ def run_ranks(
 ) -> list[Result]:
     """Call `function(transport, *args)` in `world_size` new processes that have joined a world.
 
-    Return their values in rank order. Raise `RankFailure` if one raises, exits or dies, or if one
-    is still running after `timeout` seconds.
+    Return their values in rank order. Raise `RankFailure` if a rank raises, exits or dies, or is
+    still running after `timeout` seconds.
     """
     __tracebackhide__ = True
     from conformance.testing.launch import launch

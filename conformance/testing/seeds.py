@@ -1,6 +1,11 @@
-"""The global random generators. Ranks get one's state only if the test's set-up has seeded it.
+"""Gives the ranks the state of a global random generator, but only if the test seeded it.
 
-Otherwise each rank has its own: the same random weights everywhere would hide a missing broadcast.
+Otherwise each rank has its own state: the same random weights in all ranks would hide a missing
+broadcast.
+
+A state does not show whether it came from a seed, so this module watches the calls that seed
+`random` and `numpy.random`. Each seed is *claimed* by an owner: the session, a fixture or the
+current test. The seed counts until that owner ends and is *released*.
 """
 
 import _random
@@ -16,24 +21,28 @@ import numpy.random
 from conformance.testing import startup
 from conformance.testing.startup import imported
 
-# A state that is further on than this many bytes is taken to have come from a seed.
+# A state that drawing this many bytes does not reach is taken to have come from a seed.
 _MOST_DRAWN = 2**20
-# Without a seed, PyTorch takes one far above this.
+# The seed that PyTorch chooses for itself is far above this.
 _LARGEST_TORCH_SEED = 2**32
 _SEEDING_CALLS = {
     **dict.fromkeys(["random.seed", "random.setstate"], "random"),
     **dict.fromkeys(["np.random.set_state", "numpy.random.set_state"], "numpy.random"),
 }
 
-# The generators that were seeded, by who did it: the session, a fixture or the current test.
+# The names of the seeded generators, by owner.
 _seeded: dict[object, set[str]] = {}
 _unclaimed: set[str] = set()
+# The result of `setters` as the test's body began, before Hypothesis could seed anything.
 _before_the_body: dict[str, Callable[[], object]] = {}
 
 
 class _Watcher(_random.Random):
     def seed(self, value: object = None, /) -> None:
-        (_unclaimed.discard if value is None else _unclaimed.add)("random")
+        if value is None:
+            _unclaimed.discard("random")
+        else:
+            _unclaimed.add("random")
         super().seed(value)
 
     def setstate(self, state: Any, /) -> None:
@@ -42,14 +51,18 @@ class _Watcher(_random.Random):
 
 
 class _WatchedRandom(random.Random, _Watcher):  # type: ignore[misc]
-    """`random.seed` calls its base class, so this sees it under any name."""
+    """The class that the global generator is given, so that `_Watcher` sees each seed.
+
+    `random.Random` calls `_Watcher` through `super()`. So this works even for a function that was
+    bound earlier, as by `from random import seed`.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return random.Random, (), self.getstate()
 
 
 def _watch() -> None:
-    """A state does not show whether it came from a seed or from draws."""
+    """Start watching for seeds, and note any seed that was set before this module was imported."""
     vars(random)["_inst"].__class__ = _WatchedRandom
     if _was_seeded_before(random.getstate()):
         _unclaimed.add("random")
@@ -64,7 +77,10 @@ def _watch() -> None:
 
 
 def _seeded_by(script: object) -> set[str]:
-    """By the source of a script or a conftest.py, whose top level may run before `_watch`."""
+    """Return the generators that a script or a conftest.py seeds at the top level of its source.
+
+    That code may have run before `_watch`.
+    """
     return {
         _SEEDING_CALLS[name]
         for statement in startup.statements_in(getattr(script, "__file__", None))
@@ -75,7 +91,7 @@ def _seeded_by(script: object) -> set[str]:
 
 
 def _was_seeded_before(state: Any) -> bool:
-    """For the time before `_watch`: whether no draws lead here from where pytest began."""
+    """True if `random` must have been seeded to get from its state at pytest's start to `state`."""
     first_state = getattr(sys.modules.get("pytest_tcpreduce"), "FIRST_RANDOM_STATE", state)
     if first_state == state:
         return False
@@ -86,29 +102,31 @@ def _was_seeded_before(state: Any) -> bool:
 
 
 def was_seeded(then: Any, now: Any) -> bool:
-    """Whether no draws lead from one copy of a generator to the other. It uses both up."""
+    """True if drawing from the generator `then` does not lead to `now`. This may advance both."""
     if hasattr(now, "randbytes"):
         return now.randbytes(16) not in then.randbytes(_MOST_DRAWN)
     if hasattr(now, "seed"):
         return now.bytes(16) not in then.bytes(_MOST_DRAWN)
     # No draw changes the increment of numpy's default generator.
-    states = [getattr(found, "bit_generator", found).state["state"] for found in (then, now)]
+    states = [getattr(copy, "bit_generator", copy).state["state"] for copy in (then, now)]
     return bool(states[0].get("inc") != states[1].get("inc"))
 
 
 def begin(session: object, random_state: object, is_numpy_seeded: bool) -> None:
-    """Take the session's seeds from the generators as conftest.py left them."""
+    """Give the session the seeds that the conftest.py files set, but none of a test module's."""
     claim(session)
-    found = {"random": _was_seeded_before(random_state), "numpy.random": is_numpy_seeded}
-    _seeded[session] = {name for name in found if found[name]}
+    is_seeded = {"random": _was_seeded_before(random_state), "numpy.random": is_numpy_seeded}
+    _seeded[session] = {name for name in is_seeded if is_seeded[name]}
     for name in [name for name in sys.modules if name.endswith("conftest")]:
         _seeded[session] |= _seeded_by(sys.modules[name])
 
 
 def claim(owner: object) -> None:
-    """Lay the seeds since the last claim to this owner."""
-    if _is_numpy_seeded(module := numpy.random):
-        # The same state in a new generator, so that the next seed shows too.
+    """Give this owner the seeds that have been set since the last claim."""
+    module: Any = numpy.random
+    # `numpy.random.seed` removes the generator's seed sequence.
+    if module.get_bit_generator().seed_seq is None:
+        # Move the state to a new generator, which has a sequence, so the next seed shows too.
         state = module.get_state(legacy=False)
         module.set_bit_generator(type(module.get_bit_generator())())
         module.set_state(state)
@@ -127,35 +145,31 @@ def note_start_of_body() -> None:
 
 
 def setters() -> dict[str, Callable[[], object]]:
-    """For each seeded generator, a function that gives a rank its state."""
+    """Return, for each seeded generator, a function that gives a rank the generator's state."""
     claim("test")
-    seeded, found = set[str]().union(*_seeded.values()), {}
+    seeded, by_name = set[str]().union(*_seeded.values()), {}
     hypothesis = imported("hypothesis")
     is_example = hypothesis and hypothesis.currently_in_test_context()
     for name in sorted(seeded):
         module = sys.modules[name]
-        # Hypothesis gives each example the seed 0.
+        # Hypothesis seeds each example with 0, which is not the test's own choice.
         if is_example and _has_seed_zero(module):
-            found.update({name: _before_the_body[name]} if name in _before_the_body else {})
+            if name in _before_the_body:
+                by_name[name] = _before_the_body[name]
         else:
             state = random.getstate() if module is random else module.get_state(legacy=False)
-            found[name] = partial(_set_state, name, state)
+            by_name[name] = partial(_set_state, name, state)
     torch = imported("torch")
     if torch and torch.initial_seed() < _LARGEST_TORCH_SEED:
-        found["torch"] = partial(_set_state, "torch", torch.get_rng_state())
-    return found
+        by_name["torch"] = partial(_set_state, "torch", torch.get_rng_state())
+    return by_name
 
 
 def reseed() -> None:
-    """In a new rank. Python reseeds its own generator after a fork."""
+    """Give a new rank its own random state. Python itself reseeds `random` after a fork."""
     numpy.random.seed()
     if torch := imported("torch"):
         torch.default_generator.seed()
-
-
-def _is_numpy_seeded(module: Any) -> bool:
-    """`numpy.random.seed` removes the generator's seed sequence."""
-    return module.get_bit_generator().seed_seq is None
 
 
 def _has_seed_zero(module: Any) -> bool:

@@ -1,4 +1,8 @@
-"""The settings of this process that no module's attributes show, and how a rank takes them on."""
+"""Reads the settings of the caller's process that do not show in any module's attributes.
+
+Each setting becomes a *setter*: a function that can be pickled, and that a rank calls to take on
+the setting.
+"""
 
 import logging
 import resource
@@ -22,8 +26,8 @@ from conformance.testing.startup import imported
 
 Setter = Callable[[], object]
 
-# A module, the function that reads a setting, and the one that takes what that returns.
-_PAIRS = [
+# Each row has a module, the getter of a setting, and the setter that takes the getter's result.
+_ACCESSORS = [
     ("sys", "getrecursionlimit", "setrecursionlimit"),
     ("sys", "getswitchinterval", "setswitchinterval"),
     ("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
@@ -39,26 +43,26 @@ _PAIRS = [
     ("torch", "is_grad_enabled", "set_grad_enabled"),
     ("torch", "are_deterministic_algorithms_enabled", "use_deterministic_algorithms"),
 ]
-# The functions of these modules, before a test can patch them.
+# These copies of the modules are made before a test can patch them.
 _ORIGINALS: dict[str, Any] = {
     name: SimpleNamespace(**vars(import_module(name)))
-    for name in {"_locale", *(pair[0] for pair in _PAIRS)} - {"torch"}
+    for name in {"_locale", *(row[0] for row in _ACCESSORS)} - {"torch"}
 }
 _LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
-# pytest's faulthandler and the rank's own have these.
+# These signals cannot be handled, or belong to `faulthandler` in the caller and in a rank.
 _UNCARRIED_SIGNALS = {"SIGKILL", "SIGSTOP", "SIGSEGV", "SIGFPE", "SIGABRT", "SIGBUS", "SIGILL"}
 _FREEZEGUN_STACKS = ("freeze_factories", "tz_offsets", "ignore_lists", "tick_flags")
 
 
 def current(world_size: int) -> dict[str, Setter]:
-    """By name, the functions that a rank must call."""
-    found = {f"the seed of {name}": setter for name, setter in seeds.setters().items()}
-    found.update([*_of_libraries(), *_of_logging(), *_of_clocks(), *_of_process(world_size)])
-    return found
+    """Return the setters for a rank, each under the name that an error message gives it."""
+    setters = {f"the seed of {name}": setter for name, setter in seeds.setters().items()}
+    setters.update([*_of_libraries(), *_of_logging(), *_of_clocks(), *_of_process(world_size)])
+    return setters
 
 
 def _of_libraries() -> Iterator[tuple[str, Setter]]:
-    for name, getter, setter in _PAIRS:
+    for name, getter, setter in _ACCESSORS:
         if module := (imported(name) if name == "torch" else _ORIGINALS[name]):
             value = getattr(module, getter)()
             yield f"the value of {name}.{getter}()", partial(_call, name, setter, value)
@@ -80,8 +84,10 @@ def _call(module: str, function: str, value: Any) -> None:
     setter = getattr(_ORIGINALS.get(module) or import_module(module), function)
     if isinstance(value, dict):
         setter(**value)
+    elif isinstance(value, tuple):
+        setter(*value)
     else:
-        setter(*value if isinstance(value, tuple) else [value])
+        setter(value)
 
 
 def _add_finder(finder: Any) -> None:
@@ -96,16 +102,16 @@ def _of_process(world_size: int) -> Iterator[tuple[str, Setter]]:
     for number in Signals:
         handler = getsignal(number)
         is_ours = number is DUMP_AND_DIE or number.name in _UNCARRIED_SIGNALS
-        # A handler that a module sets as it is imported must outlast our default.
+        # The default handler, 0, is not sent: it would replace one that a rank's imports set.
         if handler and not is_ours and (not callable(handler) or _is_users(handler)):
-            yield f"the handler of {number.name}", partial(_handle, int(number), handler)
+            yield f"the handler of {number.name}", partial(_set_handler, int(number), handler)
     blocked = pthread_sigmask(SIG_BLOCK, []) - {DUMP_AND_DIE}
     yield "the signal mask", partial(pthread_sigmask, SIG_SETMASK, blocked)
     limits = {number: getrlimit(number) for number in _LIMITS}
-    # A large world needs the descriptors that the keeper has asked for.
+    # If the caller's limit is too low for this world, keep the limit that the keeper raised.
     if 0 <= limits[resource.RLIMIT_NOFILE][0] < 2 * world_size:
         del limits[resource.RLIMIT_NOFILE]
-    yield "a resource limit", partial(_limit, limits)
+    yield "a resource limit", partial(_set_limits, limits)
     yield "the priority", partial(_renice, posix.getpriority(posix.PRIO_PROCESS, 0))
     if sys.platform == "linux":
         yield (
@@ -114,11 +120,11 @@ def _of_process(world_size: int) -> Iterator[tuple[str, Setter]]:
         )
 
 
-def _handle(number: int, handler: Any) -> None:
+def _set_handler(number: int, handler: Any) -> None:
     signal(number, handler if callable(handler) else SIG_IGN)
 
 
-def _limit(limits: dict[int, tuple[int, int]]) -> None:
+def _set_limits(limits: dict[int, tuple[int, int]]) -> None:
     for number, limit in limits.items():
         if getrlimit(number) != limit:
             setrlimit(number, limit)
@@ -134,30 +140,33 @@ def _call_posix(function: str, value: object) -> None:
 
 
 def _of_logging() -> Iterator[tuple[str, Setter]]:
-    """Handlers that only print are left out, since a rank prints its log anyway."""
+    """Yield the loggers' settings. Handlers that only print are left out: a rank prints its log."""
     yield "logging.disable", partial(_call, "logging", "disable", logging.root.manager.disable)
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
         if isinstance(logger, Logger):
             handlers = [handler for handler in logger.handlers if _keeps_records(handler)]
-            filters = [found for found in logger.filters if _is_users(found)]
+            filters = [log_filter for log_filter in logger.filters if _is_users(log_filter)]
             if logger.level or logger.disabled or handlers or filters or not name:
-                state = {"level": logger.level, "disabled": logger.disabled}
-                yield f"the logger {name!r}", partial(_set_logger, name, state, handlers, filters)
+                state = logger.level, logger.disabled, handlers, filters
+                yield f"the logger {name!r}", partial(_set_logger, name, *state)
 
 
 def _keeps_records(handler: logging.Handler) -> bool:
+    """True if the handler is of the user's own class, or writes to a file or a `StringIO`."""
     if shapes.belongs_to_tool(handler):
         return False
     is_file = isinstance(handler, FileHandler)
     return is_file or _is_users(handler) or type(getattr(handler, "stream", None)) is StringIO
 
 
-def _set_logger(name: str, state: dict[str, Any], handlers: list[Any], filters: list[Any]) -> None:
+def _set_logger(
+    name: str, level: int, disabled: bool, handlers: list[Any], filters: list[Any]
+) -> None:
     logger = getLogger(name)
-    logger.setLevel(state["level"])
-    logger.disabled = state["disabled"]
+    logger.setLevel(level)
+    logger.disabled = disabled
     logger.filters[:] = filters or logger.filters
-    # These copies take the place of any that an import has made.
+    # The caller's handlers replace those that the rank's imports made, or records would be doubled.
     logger.handlers[:] = [*(own for own in logger.handlers if not _keeps_records(own)), *handlers]
 
 
@@ -168,9 +177,7 @@ def _of_clocks() -> Iterator[tuple[str, Setter]]:
         yield "freezegun's clock", partial(_freeze, stacks)
     time_machine = imported("time_machine")
     if time_machine and time_machine.escape_hatch.is_travelling():
-        # The stack got its present name in release 3.
-        stack = getattr(time_machine, "traveller_stack", None) or time_machine.coordinates_stack
-        yield "time-machine's clock", partial(_travel, stack[-1])
+        yield "time-machine's clock", partial(_travel, _travellers(time_machine)[-1])
 
 
 def _freeze(stacks: list[list[Any]]) -> None:
@@ -183,5 +190,9 @@ def _freeze(stacks: list[list[Any]]) -> None:
 def _travel(traveller: object) -> None:
     time_machine = import_module("time_machine")
     time_machine.travel(0).start()
-    stack = getattr(time_machine, "traveller_stack", None) or time_machine.coordinates_stack
-    stack[-1] = traveller
+    _travellers(time_machine)[-1] = traveller
+
+
+def _travellers(time_machine: Any) -> Any:
+    # Releases of time-machine before 3 use the second name.
+    return getattr(time_machine, "traveller_stack", None) or time_machine.coordinates_stack

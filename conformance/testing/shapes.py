@@ -1,7 +1,13 @@
-"""A module's state as a tree that can be compared between processes.
+"""Describes a module's state as a tree that can be compared between processes.
 
-`look` gives a value a tag and, if it has any, parts. Two values are alike if their tags are equal
-and their parts are alike.
+- A value's *tag* is a string that is the same in every process that has an equal value.
+- Its *parts* are the attributes or items that are compared separately, if it has any.
+- A *step* leads from a value, the *owner*, to one of its parts.
+- A *path* is a module's name followed by steps.
+- A *shape* is a tag together with the shapes of the parts.
+
+Two values are alike if their tags are equal and their parts are alike. `Scope.look` returns a
+value's tag and parts, using the *looker* function for the value's type.
 """
 
 import collections
@@ -20,36 +26,58 @@ from zlib import crc32
 
 from conformance.testing import internals
 
-# An attribute's name, a key or an index in a tuple, or CONTENT.
+# A step is an attribute's name, a 1-tuple that holds a key or an index, or CONTENT.
 Step = str | tuple[Hashable, ...]
-# A module's name, and then steps.
 Path = tuple[Any, ...]
 Parts = dict[Step, Any]
-# A tag, the shapes of the parts, and whatever `describe` was asked to note.
+# The third item of a shape is a note, which the caller of `describe` chooses.
 Shape = tuple[str, dict[Step, Any] | None, Any]
 
-# The step into a context variable, or to the value that a cached function holds.
+# This step leads to the value of a context variable, or to the result that a function has cached.
 CONTENT: Step = ()
-# The first letter of a tag. Only its identity tells an opaque value from another of its type.
+# These prefixes mark the tags of opaque values, random generators and mocks. The tag of an opaque
+# value, such as a socket, does not tell it from another value of its type.
 OPAQUE, RANDOM, MOCK = "?", "~", "!"
-# Between a sequence's tag without its order, and the checksum of that order.
+# In the tag of a plain sequence, this separates the part that ignores order from the part that does
+# not.
 ORDER = " in order "
 
-# They run the tests. Their state stays behind, and so does whatever they have put elsewhere.
+# These packages are the *test tools*. A rank gets neither their state nor the objects that they
+# have put in other modules.
 _TOOLS = {
     internals.PYTEST_PACKAGE,
     *("pytest", "pluggy", "xdist", "execnet", "coverage", "hypothesis", "py"),
     *("conformance", "cloudpickle", "pytest_cov", "pytest_mock", "pytest_timeout", "pydevd"),
     *("debugpy", "_distutils_hack", "_virtualenv"),
-    # These two are carried as settings.
+    # `settings` sends the clocks of these two.
     *("freezegun", "time_machine"),
 }
-# The state of these is the process's own, or is carried as a setting.
-_UNEXAMINED = {"logging", "os", "typing", "weakref", "_weakrefset", "importlib", "abc", "_abc"}
-_VALUES = {"pathlib", "datetime", "decimal", "fractions", "re", "uuid", "ipaddress", "zoneinfo"}
+# Objects from these packages are compared only by type. Their state belongs to each process, or is
+# sent by `settings`.
+_COMPARED_BY_TYPE = {
+    "logging",
+    "os",
+    "typing",
+    "weakref",
+    "_weakrefset",
+    "importlib",
+    "abc",
+    "_abc",
+}
+_COMPARED_BY_REPR = {
+    "pathlib",
+    "datetime",
+    "decimal",
+    "fractions",
+    "re",
+    "uuid",
+    "ipaddress",
+    "zoneinfo",
+}
 _LOCKS = {"lock", "RLock"}
 _GENERATORS = {"Random", "RandomState", "Generator", "BitGenerator"}
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range}
+# Python and pytest maintain these attributes, so they are never parts.
 _BOOKKEEPING = {
     *("__builtins__", "__cached__", "__doc__", "__file__", "__loader__", "__name__", "__all__"),
     *("__package__", "__path__", "__spec__", "__warningregistry__", "__dict__", "__weakref__"),
@@ -58,7 +86,7 @@ _BOOKKEEPING = {
     *("__dataclass_fields__", "_value2member_map_", "pytestmark"),
     *internals.REWRITING_GLOBALS,
 }
-# Each process has its own, or they are carried as settings.
+# These globals are not compared. They belong to each process, or reach a rank by other means.
 _OWN_STATE = {
     "sys": {
         *("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__", "modules", "path"),
@@ -77,6 +105,7 @@ _OWN_STATE = {
     "posix": {"environ"},
     "threading": {"excepthook"},
 }
+# These types have read-only parts. The first part is the function that the object wraps.
 _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -85,7 +114,9 @@ _FIXED_PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 CACHED_FUNCTION: Any = type(functools.cache(len))
+# This bit of `__flags__` is set for a class that was made at run time, as by a class statement.
 _HEAP_TYPE = 1 << 9
+# A larger dictionary of plain values gets one checksum instead of a part for each item.
 _MOST_PLAIN_PARTS = 100
 _DEPTH, _LIBRARY_DEPTH = 9, 4
 
@@ -98,13 +129,16 @@ def is_tool(module: str) -> bool:
 
 
 def is_examined(module: str) -> bool:
-    """A script's globals are copied with the functions that use them."""
+    """True if this module is compared with its baseline.
+
+    `__main__` is not, because a script's globals are copied with the functions that use them.
+    """
     is_own = module.startswith(("__", "$", "pytest_", "multiprocessing.", "importlib._"))
     return not (is_own or is_tool(module))
 
 
 def module_of(value: Any) -> str:
-    """The module whose code this value is, or is an instance of."""
+    """Return the name of the module that defines this function, class or instance's class."""
     kind = type(value)
     if kind is types.FunctionType:
         return str(value.__globals__.get("__name__"))
@@ -124,7 +158,7 @@ def is_mock(value: object) -> bool:
 
 
 def attributes_of(value: Any) -> Any:
-    """Any other way to read them would load a lazy module or a proxy."""
+    """Return the value's `__dict__`, without loading a lazy module or resolving a proxy."""
     if issubclass(type(value), local | type):
         return vars(value)
     try:
@@ -133,8 +167,8 @@ def attributes_of(value: Any) -> Any:
         return {}
 
 
-def is_fixed(value: object) -> bool:
-    """Whether its parts cannot be replaced."""
+def has_fixed_parts(value: object) -> bool:
+    """True if the value's parts cannot be assigned to."""
     kind = type(value)
     return kind in _FIXED_PARTS or issubclass(kind, tuple | types.BuiltinMethodType)
 
@@ -149,14 +183,21 @@ def follow(owner: Any, step: Step) -> Any:
 
 
 def name_of(path: Path) -> str:
+    """Return the path as Python source, such as `trainer.OPTIONS['steps']`."""
+
     def text(step: Step) -> str:
-        return f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" if step else "()"
+        if isinstance(step, str):
+            return f".{step}"
+        return "()" if step == CONTENT else f"[{step[0]!r}]"
 
     return str(path[0]) + "".join(map(text, path[1:]))
 
 
 class Scope:
-    """How closely one module is examined. A library has far more state, and is patched less."""
+    """Examines one module: in depth if it is the user's, and less closely if it is a library's.
+
+    A library has far more state, and is patched less often.
+    """
 
     def __init__(self, name: str, is_users: bool) -> None:
         self.name, self.is_users = name, is_users
@@ -173,13 +214,17 @@ class Scope:
         return {name: part for name, part in parts.items() if name not in own}
 
     def enters(self, path: Path) -> bool:
+        """True if the parts of the value at this path are described too."""
         if self.is_users:
             return len(path) < _DEPTH
         step = path[-1]
         is_private = isinstance(step, str) and step.startswith("_")
-        return len(path) < _LIBRARY_DEPTH and not (is_private and (self.is_standard or path[2:]))
+        if is_private and (self.is_standard or len(path) > 2):
+            return False
+        return len(path) < _LIBRARY_DEPTH
 
     def describe(self, module: object, note: Callable[[object, Path], object]) -> dict[Step, Shape]:
+        """Return the shapes of the module's globals. `note` gives the note of each shape."""
         seen: dict[int, tuple[object, Shape]] = {}
 
         def shape_of(value: object, path: Path) -> Shape:
@@ -198,12 +243,13 @@ class Scope:
         return {step: shape_of(part, (self.name, step)) for step, part in parts.items()}
 
 
-def changes_unseen(value: object) -> bool:
-    """Whether it can change while the garbage collector sees the same objects in it."""
+def can_change_unseen(value: object) -> bool:
+    """True if the value can change while `gc.get_referents` returns the same objects for it."""
     kind = type(value)
     return _looker(kind) in (_pickled, _context_variable) or issubclass(kind, local)
 
 
+# The key is a type's id, since a metaclass may make the type unhashable.
 _lookers: dict[int, tuple[type, Callable[[Any, Scope], Look]]] = {}
 
 
@@ -218,7 +264,7 @@ def _choose_looker(kind: type) -> Callable[[Any, Scope], Look]:
     package = module.partition(".")[0]
     choices: list[tuple[bool, Callable[[Any, Scope], Look]]] = [
         ("NonCallableMock" in names, _mock),
-        (kind in _PLAIN or package in _VALUES or issubclass(kind, enum.Enum), _plain),
+        (kind in _PLAIN or package in _COMPARED_BY_REPR or issubclass(kind, enum.Enum), _plain),
         (kind is types.FunctionType, _function),
         (kind is types.BuiltinFunctionType, _builtin),
         (issubclass(kind, type), _class),
@@ -228,7 +274,7 @@ def _choose_looker(kind: type) -> Callable[[Any, Scope], Look]:
         (kind is contextvars.ContextVar, _context_variable),
         (kind is types.CellType, _cell),
         (bool(names & _GENERATORS) and package != "collections", _generator),
-        (package in _UNEXAMINED or kind.__name__ in _LOCKS or kind is object, _type_only),
+        (package in _COMPARED_BY_TYPE or kind.__name__ in _LOCKS or kind is object, _type_only),
         (is_tool(module), _type_only),
         (issubclass(kind, dict), _mapping),
         (issubclass(kind, list | tuple | collections.deque), _sequence),
@@ -273,7 +319,7 @@ def _mock(value: object, scope: Scope) -> Look:
 
 
 def _generator(value: object, scope: Scope) -> Look:
-    """Its whole state is in the tag, for telling a new seed from further draws."""
+    """Put a user's generator in the tag whole, so that a seed can be told from further draws."""
     return RANDOM + (dumps(value).hex() if scope.is_users else ""), None
 
 
@@ -285,7 +331,7 @@ def _opaque(value: object, scope: Scope) -> Look:
 def _pickled(value: object, scope: Scope) -> Look:
     if not scope.is_users:
         return f"{_type_name(value)} {getattr(value, '__name__', '')}", None
-    # An array's bytes are read where they are.
+    # Out-of-band buffers give the checksum of an array without a copy of its bytes.
     buffers: list[Any] = []
     checksum = crc32(dumps(value, 5, buffer_callback=buffers.append))
     return f"{_type_name(value)} {[checksum, *(crc32(data.raw()) for data in buffers)]}", None
@@ -309,20 +355,19 @@ def _function(value: types.FunctionType, scope: Scope) -> Look:
         tag += f" around {scope.look(wrapped)[0]}"
     if not scope.is_users or is_tool(module) or module.startswith(("unittest.", "dataclasses")):
         return tag, None
-    names = [name for name in vars(value) if name[:1] != "_" and name not in _MARKS]
+    names = [name for name in vars(value) if not name.startswith("_") and name not in _MARKS]
     return tag, {name: getattr(value, name) for name in (*_FUNCTION_PARTS, *names)}
 
 
 _FUNCTION_PARTS = ("__defaults__", "__kwdefaults__", "__closure__")
-# What the decorators of `mock.patch` and pytest leave on a function.
+# The decorators of `mock.patch` and pytest leave these attributes on a function.
 _MARKS = {"patchings", "pytestmark"}
 
 
 def _builtin(value: types.BuiltinFunctionType, scope: Scope) -> Look:
     is_bound = isinstance(value.__self__, list | dict | set | collections.deque)
-    return f"def {value.__module__}.{value.__name__}", {
-        "__self__": value.__self__
-    } if is_bound else None
+    parts: Parts | None = {"__self__": value.__self__} if is_bound else None
+    return f"def {value.__module__}.{value.__name__}", parts
 
 
 def _fixed(value: object, scope: Scope) -> Look:
@@ -332,7 +377,7 @@ def _fixed(value: object, scope: Scope) -> Look:
 
 
 def _cached_function(value: Any, scope: Scope) -> Look:
-    """One without parameters holds a single object, as `get_settings()` does."""
+    """Give a cached function with no parameters, such as `get_settings`, its result as a part."""
     tag = f"def cached {scope.look(value.__wrapped__)[0]}"
     code = getattr(value.__wrapped__, "__code__", None)
     if not scope.is_users or code is None or code.co_argcount or code.co_kwonlyargcount:
@@ -352,7 +397,7 @@ def _cell(value: types.CellType, scope: Scope) -> Look:
 def _mapping(value: dict[Any, Any], scope: Scope) -> Look:
     items, name = dict(dict.items(value)), _type_name(value)
     if "__spec__" in items:
-        # A module's globals, which are examined as that module.
+        # This dictionary is a module's globals, which are examined with that module.
         return name, None
     if not _PLAIN.issuperset(map(type, items)):
         if not scope.is_users:
@@ -389,7 +434,7 @@ def _instance(value: object, scope: Scope) -> Look:
 
 
 def deep_tag(value: object, scope: Scope, depth: int = 3) -> str:
-    """One tag for a value and its parts, where no path can lead to them."""
+    """Return one tag that covers the value and its parts, for a value that is compared whole."""
     tag, parts = scope.look(value)
     if not (parts and depth) or callable(value):
         return tag

@@ -1,4 +1,7 @@
-"""Stacks from `faulthandler`, which needs no GIL and so also shows a rank that is stuck in C."""
+"""Has a rank dump its stacks when it crashes or is stopped, and formats the dump.
+
+The dump comes from `faulthandler`, which needs no GIL and so works even if a rank is stuck in C.
+"""
 
 import faulthandler
 import linecache
@@ -8,7 +11,7 @@ import signal
 from importlib.util import find_spec
 from pathlib import Path
 
-# Hardly a program uses it. By default it ends the process, with no core file.
+# Few programs use this signal, and by default it ends a process without a core file.
 DUMP_AND_DIE = signal.SIGVTALRM
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -25,19 +28,20 @@ def dump_on_signals(descriptor: int) -> None:
 
 
 class Stacks:
-    """A dump, laid out as a traceback: with source lines, and the innermost call last."""
+    """A parsed dump. As a string it reads like a traceback, with the innermost call last."""
 
     def __init__(self, dump: str) -> None:
         self._threads: list[list[tuple[str, int, str]]] = []
         for line in dump.splitlines():
             if _THREAD.fullmatch(line):
+                # The dump has the main thread last, and this list has it first.
                 self._threads.insert(0, [])
             elif self._threads and (frame := _FRAME.fullmatch(line)):
                 self._threads[0].append((frame[1], int(frame[2]), frame[3]))
 
     @property
     def is_in_transport(self) -> bool:
-        """Whether the main thread was in a call of the transport, waiting for other ranks."""
+        """True if the main thread was inside a call of the transport, waiting for other ranks."""
         frames = self._threads[0] if self._threads else []
         return any(Path(file).parent == TRANSPORT_FOLDER for file, _, _ in frames)
 
@@ -53,8 +57,11 @@ class Stacks:
 
 
 def _users_frames(frames: list[tuple[str, int, str]]) -> list[tuple[str, int, str]]:
-    """Leave out how the rank was started, and the insides of the transport."""
+    """Drop the frames that started the rank, and the frames of this package and the transport.
+
+    The innermost frame comes first. If no frame would be left, all are kept.
+    """
     folders = [Path(file).parent for file, _, _ in frames]
     end = len(frames) - folders[::-1].index(OUR_FOLDER) if OUR_FOLDER in folders else len(frames)
     hidden = OUR_FOLDER, TRANSPORT_FOLDER
-    return [frames[it] for it in range(end) if folders[it] not in hidden] or frames
+    return [frames[index] for index in range(end) if folders[index] not in hidden] or frames

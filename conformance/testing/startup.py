@@ -1,4 +1,7 @@
-"""This process as it was when it imported the package, which under pytest is before any fixture."""
+"""Records the process's state on import of this package, which is before any fixture has run.
+
+It also has two helpers that `seeds` needs at that time.
+"""
 
 import ast
 import os
@@ -8,7 +11,7 @@ from typing import Any
 
 from conformance.system.unpatched import posix
 
-# The mapping itself, in case a test puts another in its place.
+# This is the live mapping, in case a test replaces `os.environ`. `VARIABLES` is a copy.
 ENVIRON = os.environ
 VARIABLES = dict(ENVIRON)
 FOLDER = posix.getcwd()
@@ -17,12 +20,13 @@ EXECUTABLE = sys.executable
 
 
 def imported(name: str) -> Any:
-    """A library that this process has imported, or None. A fake of it does not count."""
+    """Return the library if this process has imported it, or None if it is absent or a fake."""
     module = sys.modules.get(name)
     return module if type(getattr(module, "__file__", None)) is str else None
 
 
 def statements_in(file: str | None) -> list[ast.stmt]:
+    """Return the file's top-level statements, or none if it cannot be read or parsed."""
     try:
         with FileIO(file or "") as stream:
             return ast.parse(stream.read()).body

@@ -1,4 +1,8 @@
-"""What a new process takes on before it imports anything. Its fork server's own is stale."""
+"""Copies the caller's environment, folder, `sys.path` and import hooks into a new process.
+
+A new process is forked from a server that started earlier, so what it inherits is out of date. It
+must take on the caller's *surroundings* before it imports any of the user's modules.
+"""
 
 import logging
 import multiprocessing
@@ -26,13 +30,15 @@ from conformance.testing.shapes import Path
 
 @dataclass(frozen=True)
 class RankJob:
+    """What a rank is sent in addition to its surroundings."""
+
     parcel: bytes
     preferences: Preferences
     coverage: CoverageSettings | None
 
 
 class Surroundings:
-    """Made in the caller, and entered in each rank."""
+    """The caller makes this snapshot, and each rank and survey process calls `enter` on it."""
 
     def __init__(self) -> None:
         self._now = dict(startup.ENVIRON), posix.getcwd()
@@ -46,38 +52,44 @@ class Surroundings:
         }
         self._early_values = patches.early_values()
         self._start_method = get_start_method(allow_none=True)
-        self._key = bytes(current_process().authkey)
+        self._authkey = bytes(current_process().authkey)
         self._warning_filters = []
         for entry in warnings.filters:
             with suppress(Exception):
                 self._warning_filters.append(pack(entry))
 
-    def enter(self, place: RankAssignment) -> None:
-        self.set_environment(place, as_at_start=False)
+    def enter(self, assignment: RankAssignment) -> None:
+        self.set_environment(assignment, as_at_start=False)
         sys.path[:], sys.argv[:] = self._path, self._arguments
         os.umask(self._umask)
-        sys.meta_path.insert(0, SourceFinder(self.sources, place.cache))
+        sys.meta_path.insert(0, SourceFinder(self.sources, assignment.cache))
         contexts = {
-            name: partial(import_set_up.repeated, set_up, place.cache)
+            name: partial(import_set_up.repeated, set_up, assignment.cache)
             for name, set_up in self._set_ups.items()
         }
         sys.meta_path.insert(0, AroundImport(contexts))
-        after_import({name: partial(_assign, found) for name, found in self._early_values.items()})
+        after_import(
+            {name: partial(_assign, values) for name, values in self._early_values.items()}
+        )
         multiprocessing.set_start_method(self._start_method, force=True)
-        current_process().authkey = self._key
+        current_process().authkey = self._authkey
         logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", force=True)
         seeds.reseed()
 
-    def set_environment(self, place: RankAssignment, *, as_at_start: bool) -> None:
+    def set_environment(self, assignment: RankAssignment, *, as_at_start: bool) -> None:
         variables, folder = self._at_start if as_at_start else self._now
-        wanted = {**variables, **place.variables}
+        wanted = {**variables, **assignment.variables}
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
         os.environ.update(wanted.items() - os.environ.items())
         time.tzset()
         tempfile.tempdir = None
-        with suppress(*[FileNotFoundError] if as_at_start else []):
+        try:
             os.chdir(folder)
+        except FileNotFoundError:
+            # The folder in which the caller started may have been removed since.
+            if not as_at_start:
+                raise
 
     def filter_warnings(self) -> None:
         entries: list[Any] = []
@@ -87,12 +99,12 @@ class Surroundings:
                 entries.append(loads(packed))
         warnings.resetwarnings()
         warnings.filters[:] = entries  # type: ignore[index]
-        # The caller runs Hypothesis, and gets the rejection from us.
+        # Hypothesis runs in the caller, which repeats a rank's rejection of an example.
         warnings.filterwarnings("ignore", "Using `(assume|reject)` outside a property-based test")
 
 
 def _assign(values: list[tuple[Path, object]]) -> None:
     for path, value in values:
-        # If another patch has made its owner, the value comes later, with that patch.
+        # If the owner comes from another patch, that patch brings this value with it later.
         with suppress(LookupError, AttributeError):
-            patches.apply(find(path[:-1]), path[-1], value, is_stated=True)
+            patches.apply(find(path[:-1]), path[-1], value, is_recorded=True)

@@ -1,4 +1,4 @@
-"""A process that imports modules and describes them as they are before anybody patches them."""
+"""The main program of a survey process: import modules, and describe their unpatched state."""
 
 import sys
 import warnings
@@ -20,15 +20,16 @@ from conformance.testing.surroundings import Surroundings
 
 def main(orders: tuple[bytes, RankAssignment], channel: int, stack_file: int) -> None:
     stacks.dump_on_signals(stack_file)
-    surroundings, job = loads(orders[0])
+    packed, assignment = orders
+    surroundings, job = loads(packed)
     warnings.simplefilter("ignore")
-    payload = dumps(_survey(job, surroundings, orders[1]))
+    payload = dumps(_survey(job, surroundings, assignment))
     Channel(channel, channel).send(Outcome(RankEnding.RETURNED, time.monotonic(), payload=payload))
-    # The modules' threads and exit handlers are of no interest here.
+    # Exit at once, without waiting for the modules' threads or running their exit handlers.
     _exit(0)
 
 
-def _survey(job: SurveyJob, surroundings: Surroundings, place: RankAssignment) -> Survey:
+def _survey(job: SurveyJob, surroundings: Surroundings, assignment: RankAssignment) -> Survey:
     survey = Survey()
     homes: dict[int, tuple[object, Path]] = {}
 
@@ -37,14 +38,15 @@ def _survey(job: SurveyJob, surroundings: Surroundings, place: RankAssignment) -
         return None if is_plain else homes.setdefault(id(value), (value, path))[1]
 
     def describe(name: str) -> None:
-        module = sys.modules.get(name)
-        if Module(name, module).scope.is_users and shapes.is_examined(name):
-            survey.modules[name] = Scope(name, True).describe(module, home_of)
+        module = Module(name, sys.modules.get(name))
+        if module.scope.is_users and shapes.is_examined(name):
+            survey.modules[name] = module.scope.describe(module.value, home_of)
 
-    surroundings.enter(place)
+    surroundings.enter(assignment)
     # The caller imported most modules before its fixtures changed the environment.
-    surroundings.set_environment(place, as_at_start=True)
-    # Each is described at once, since a module that patches it may not be imported in a rank.
+    surroundings.set_environment(assignment, as_at_start=True)
+    # Describe each of the user's modules as soon as it is imported. A later import may patch it,
+    # and a rank may not repeat that import.
     after_import({name: partial(describe, name) for name in surroundings.sources})
     _import_all(job.libraries)
     for name in job.libraries:
@@ -52,18 +54,19 @@ def _survey(job: SurveyJob, surroundings: Surroundings, place: RankAssignment) -
             survey.modules[name] = Scope(name, False).describe(sys.modules[name], lambda *_: None)
     for name, (tag, packed) in job.fakes.items():
         if name in sys.modules and Scope(name, False).look(sys.modules[name])[0] == tag:
-            survey.natural.add(name)
+            survey.made_by_libraries.add(name)
         elif packed is not None:
             with suppress(Exception):
                 sys.modules[name] = Unpacker(packed).load()
     _import_all(job.users)
-    surroundings.set_environment(place, as_at_start=False)
+    # Try again with the test's environment, for the modules that could not be imported without it.
+    surroundings.set_environment(assignment, as_at_start=False)
     _import_all(job.users)
     return survey
 
 
 def _import_all(names: list[str]) -> None:
     for name in names:
-        # A rank that needs the module will fail in the same way, and say so.
+        # If a rank needs the module, its import will fail there too and be reported.
         with suppress(BaseException):
             import_module(name)

@@ -1,4 +1,7 @@
-"""From the ranks' outcomes to the caller's: their values, a failure, a skip or an xfail."""
+"""Turns the ranks' outcomes into the caller's result: values, a skip, an xfail or a failure.
+
+The report of a failure has a headline, and then a section for each rank in order of blame.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -13,44 +16,46 @@ from conformance.testing.failure import RankFailure
 from conformance.testing.messages import RankEnding, RankReport
 
 _FAILURES = {RankEnding.FAILED, RankEnding.DIED, RankEnding.STILL_RUNNING}
-# Each excuses the ranks that then lose their peer. The earliest here wins.
-_WAYS_OUT = (RankEnding.REJECTED, RankEnding.XFAILED, RankEnding.SKIPPED)
+# These endings are no failure, and they excuse the peers that lose the rank. If ranks end in
+# several of these ways, the first in this table decides. The values are the words for the report.
+_EXCUSES = {
+    RankEnding.REJECTED: "rejected the example",
+    RankEnding.XFAILED: "xfailed",
+    RankEnding.SKIPPED: "skipped",
+}
+# A rank with a lower level comes earlier in the report.
 _BLAME = {
     RankEnding.FAILED: 0,
     RankEnding.DIED: 0,
     RankEnding.STILL_RUNNING: 1,
     RankEnding.LOST_PEER: 2,
 }
-_WITHOUT_A_RESULT = {
-    RankEnding.SKIPPED: "skipped",
-    RankEnding.XFAILED: "xfailed",
-    RankEnding.REJECTED: "rejected the example",
-}
 
 
 def is_failure(ranks: Sequence[RankReport]) -> bool:
     endings = {rank.outcome.ending for rank in ranks}
-    is_unexcused = RankEnding.LOST_PEER in endings and endings.isdisjoint(_WAYS_OUT)
+    is_unexcused = RankEnding.LOST_PEER in endings and endings.isdisjoint(_EXCUSES)
     return is_unexcused or not endings.isdisjoint(_FAILURES)
 
 
 def conclude(ranks: Sequence[RankReport], timeout: float) -> list[Any]:
+    """Pass on the ranks' coverage and warnings, and then return their values or end the test."""
     __tracebackhide__ = True
     for rank in ranks:
         rank_coverage.add_to_current(rank.records.covered)
     _show_warnings(ranks)
     if is_failure(ranks):
         first = in_order_of_blame(ranks)[0]
-        text = f"{headline(ranks, timeout)}\n\n{sections(ranks)}"
+        text = f"{_headline(ranks, timeout)}\n\n{sections(ranks)}"
         raise RankFailure(text, first.number, _load_or(first.outcome.payload, None))
-    for ending in _WAYS_OUT:
+    for ending in _EXCUSES:
         for rank in ranks:
             if rank.outcome.ending is ending:
-                _leave(ending, rank.outcome.summary)
+                _end_without_result(ending, rank.outcome.summary)
     return [_value_of(rank) for rank in ranks]
 
 
-def _leave(ending: RankEnding, reason: str) -> NoReturn:
+def _end_without_result(ending: RankEnding, reason: str) -> NoReturn:
     __tracebackhide__ = True
     if ending is RankEnding.REJECTED:
         import hypothesis
@@ -66,17 +71,17 @@ def _value_of(rank: RankReport) -> Any:
     try:
         return loads(rank.outcome.payload or b"")
     except Exception as error:
-        problem = f"rank {rank.number} returned a value that the parent cannot load: {error!r}"
+        problem = f"rank {rank.number} returned a value that the caller cannot load: {error!r}"
         raise RankFailure(problem, rank.number) from error
 
 
 def _show_warnings(ranks: Sequence[RankReport]) -> None:
-    """Each once. They have already passed the filters."""
-    for it in dict.fromkeys(shown for rank in ranks for shown in rank.records.warnings):
-        category, message = _load_or(it.category, UserWarning), it.text
+    """Show each distinct warning once. The ranks have already applied the filters."""
+    for warning in dict.fromkeys(shown for rank in ranks for shown in rank.records.warnings):
+        category, message = _load_or(warning.category, UserWarning), warning.text
         with suppress(Exception):
-            message = category(it.text)
-        warnings.showwarning(message, category, it.file, it.line)
+            message = category(warning.text)
+        warnings.showwarning(message, category, warning.file, warning.line)
 
 
 def _load_or(packed: bytes | None, default: Any) -> Any:
@@ -91,19 +96,21 @@ def in_order_of_blame(ranks: Sequence[RankReport]) -> list[RankReport]:
         outcome = rank.outcome
         level = _BLAME.get(outcome.ending, len(_BLAME))
         if outcome.ending is RankEnding.STILL_RUNNING:
-            # A rank inside the transport is only waiting for one that is not.
+            # A rank inside the transport is only waiting for another rank, so it comes later.
             return level, outcome.is_in_transport, rank.number
-        # Among those that lost a peer, rank 0 is first: it is the only peer of the others.
+        # Failures and deaths go by time. The rest go by rank, which puts rank 0 first among the
+        # ranks that lost a peer: it is the only peer of the others.
         return level, outcome.time if level == 0 else 0, rank.number
 
     return sorted(ranks, key=blame)
 
 
-def headline(ranks: Sequence[RankReport], timeout: float) -> str:
+def _headline(ranks: Sequence[RankReport], timeout: float) -> str:
     first, size = in_order_of_blame(ranks)[0], len(ranks)
     if first.outcome.ending is RankEnding.STILL_RUNNING:
-        running = [it.number for it in ranks if it.outcome.ending is RankEnding.STILL_RUNNING]
-        return f"timed out after {round(timeout, 2):g} s, with {_list(running)} of {size} running"
+        running = [rank.number for rank in ranks if rank.outcome.ending is RankEnding.STILL_RUNNING]
+        allowed = f"{round(timeout, 2):g} s"
+        return f"timed out after {allowed}, with {_name_ranks(running)} of {size} running"
     if first.outcome.ending is RankEnding.LOST_PEER:
         gone = [
             peer.number
@@ -112,7 +119,7 @@ def headline(ranks: Sequence[RankReport], timeout: float) -> str:
         ]
         if gone:
             return (
-                f"{_list(gone)} of {size} had returned "
+                f"{_name_ranks(gone)} of {size} had returned "
                 f"when rank {first.number} {first.outcome.summary}"
             )
     return f"rank {first.number} of {size} {first.outcome.summary}"
@@ -120,17 +127,19 @@ def headline(ranks: Sequence[RankReport], timeout: float) -> str:
 
 def sections(ranks: Sequence[RankReport]) -> str:
     blocks: list[str] = []
-    first_with: dict[str, int] = {}
+    first_rank_by_traceback: dict[str, int] = {}
     for rank in in_order_of_blame(ranks):
         outcome = rank.outcome
         summary = outcome.summary
-        if verb := _WITHOUT_A_RESULT.get(outcome.ending):
+        if verb := _EXCUSES.get(outcome.ending):
             summary = f"{verb}: {summary}" if summary else verb
         lines = [f"--- rank {rank.number} {summary}"]
         if outcome.short_traceback:
-            twin = first_with.setdefault(outcome.short_traceback, rank.number)
+            first = first_rank_by_traceback.setdefault(outcome.short_traceback, rank.number)
+            # Only the leading rank gets its full traceback.
             text = outcome.short_traceback if blocks else outcome.traceback
-            lines.append(text.strip("\n") if twin == rank.number else f"As in rank {twin}.")
+            repeated = f"The traceback is the same as in rank {first}."
+            lines.append(text.strip("\n") if first == rank.number else repeated)
         if rank.output:
             lines.append(f"Output of rank {rank.number}:")
             lines += [f"  {line}" for line in rank.output.splitlines()]
@@ -138,5 +147,5 @@ def sections(ranks: Sequence[RankReport]) -> str:
     return "\n\n".join(blocks)
 
 
-def _list(numbers: Sequence[int]) -> str:
+def _name_ranks(numbers: Sequence[int]) -> str:
     return f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"

@@ -1,4 +1,4 @@
-"""The `world` fixture as users' own cases see it: one adapter among scripted peers."""
+"""The public part of the `world` fixture: one adapter among scripted peers that a test drives."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,8 @@ Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _SHOWN_EVENTS = 40
-# The harness runs in pytest's process. `-p` loads this module before any conftest.py can patch.
+# The harness runs in pytest's process, so each call lifts the user's patches of these packages.
+# `-p` imports this module before any conftest.py can patch them.
 PATCHES = LibraryPatches(
     *("builtins", "fcntl", "io", "multiprocessing", "os", "pathlib", "psutil", "resource"),
     *("select", "selectors", "signal", "socket", "subprocess", "tempfile", "time", "uuid"),
@@ -29,7 +30,7 @@ PATCHES = LibraryPatches(
 
 
 def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Make a violation an ordinary failure, on the user's own line."""
+    """Run a step without the user's patches, and turn a violation into an `AssertionError`."""
 
     @functools.wraps(step)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
@@ -40,20 +41,21 @@ def _asserting(step: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
         except ViolationError as error:
             report = error.violation.report
             message = printable(f"{error} ({report.finding if report else error.violation.kind})")
+        # Raising outside the handler keeps the harness's frames out of the user's traceback.
         raise AssertionError(message)
 
     return checked
 
 
 class PortCall:
-    """A call that the port is making. A crash or a hang fails the test, and is never an error."""
+    """A call that the port is making. A crash or a hang fails the test, even in `error`."""
 
     def __init__(self, call: rank.AdapterCall) -> None:
         self._call = call
 
     @_asserting
     def result(self) -> NDArray[np.float32] | None:
-        """Wait for success. `recv` and `allreduce` give their values."""
+        """Wait for the call to succeed. Return the values of a `recv` or an `allreduce`."""
         if self._call.verb in ("recv", "allreduce"):
             return floats(self._call.values())
         self._call.expect_ok()
@@ -66,12 +68,12 @@ class PortCall:
 
     @_asserting
     def is_waiting(self) -> bool:
-        """Whether it has still not ended once the port has done all that it can."""
+        """Return True if the call is still unfinished once the port has done all that it can."""
         return not self._call.rank.loop.await_idle(0.002, until=self._call.has_replied)
 
 
 class Peer:
-    """A socket of the suite's that plays another rank."""
+    """A scripted peer: a socket that the test drives in place of another rank."""
 
     def __init__(self, peer: ScriptedPeer) -> None:
         self._peer = peer
@@ -83,13 +85,13 @@ class Peer:
 
     @_asserting
     def write(self, data: bytes) -> None:
-        """Any bytes. The port gets to read them before the next are written."""
+        """Write any bytes. The port gets time to read them before the next write."""
         self._peer.write(bytes(memoryview(data)))
         self._peer.settle()
 
     @_asserting
     def recv(self) -> NDArray[np.float32]:
-        """Wait for the port's next frame."""
+        """Wait for the port's next frame, and return its values."""
         return floats(take_frame(self._peer).copy())
 
     @_asserting
@@ -98,13 +100,13 @@ class Peer:
 
     @_asserting
     def wait_closed(self) -> None:
-        """Wait until the port ends the connection, with nothing more sent."""
+        """Wait until the port closes the connection. Unread bytes fail the test."""
         expect_end(self._peer)
         expect_silence(self._peer)
 
 
 class WorldFixture:
-    """Each join closes the transport and the peers of the one before."""
+    """The value of the `world` fixture. A new join closes the previous transport and its peers."""
 
     def __init__(self, inner: world.World) -> None:
         self._world = inner
@@ -114,7 +116,7 @@ class WorldFixture:
     @_asserting
     def coordinator(self, world_size: int) -> list[Peer]:
         """Join the port as rank 0, and return the workers in rank order."""
-        port = self._new_scene("rank 0")
+        port = self._start_afresh("rank 0")
         joined = ScriptedWorld.join(self._world, world_size, rank=port, role="coordinator")
         return [Peer(peer) for peer in joined.peers]
 
@@ -123,20 +125,20 @@ class WorldFixture:
         """Join the port as this rank, and return its coordinator."""
         if not 0 < rank < world_size:
             raise ValueError(f"a world of {world_size} has no worker of rank {rank}")
-        port = self._new_scene(f"rank {rank}")
+        port = self._start_afresh(f"rank {rank}")
         joined = ScriptedWorld.join(self._world, world_size, number=rank, rank=port, role="worker")
         return Peer(joined.peers[0])
 
     @_asserting
     def start_coordinator(self, world_size: int) -> PortCall:
         """Begin a join, for which you `connect` the workers yourself."""
-        joining = self._world.start_coordinator(world_size, self._new_scene("rank 0"))
+        joining = self._world.start_coordinator(world_size, self._start_afresh("rank 0"))
         self._takes_workers = True
         return PortCall(joining)
 
     @_asserting
     def connect(self) -> Peer:
-        """A connection to the joining coordinator, which has announced no rank."""
+        """Return a peer that has connected to the joining coordinator and has sent nothing."""
         if not self._takes_workers:
             raise RuntimeError("there is no join to connect to: call start_coordinator first")
         return Peer(self._world.connect("scripted peer"))
@@ -157,13 +159,13 @@ class WorldFixture:
     def close(self) -> PortCall:
         return PortCall(self._free_rank().close())
 
-    def _new_scene(self, name: str) -> rank.Rank:
+    def _start_afresh(self, name: str) -> rank.Rank:
         self._world.finish()
         self._rank, self._takes_workers = self._world.spawn(name), False
         return self._rank
 
     def _free_rank(self) -> rank.Rank:
-        """An adapter makes one call at a time, so the last one must end first."""
+        """Return the port's rank once its last call has ended. An adapter makes one at a time."""
         if self._rank is None:
             raise RuntimeError("join first: call coordinator, worker or start_coordinator")
         if self._rank.pending:
@@ -173,12 +175,13 @@ class WorldFixture:
 
 @_asserting
 def finish(inner: world.World) -> None:
-    """After a test that went well, check that the adapter outlived its last reply."""
+    """Check, after a test has passed, that the adapter did not die after its last reply."""
     inner.finish()
 
 
 @_asserting
 def evidence(inner: world.World) -> str:
+    """Return the last events and the port's log, for the report of a failed test."""
     events = list(inner.recorder.events)
     lines = transcript_of(events[-_SHOWN_EVENTS:], len(events[:-_SHOWN_EVENTS]))
     lines += [f"| {line}" for line in inner.log().splitlines()]

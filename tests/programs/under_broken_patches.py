@@ -1,4 +1,4 @@
-"""A user's test that breaks all that the harness might call."""
+"""A user's test that breaks every library function that the harness might call."""
 
 import pkgutil
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""The `world` fixture, as docs/own-cases.md describes it."""
+"""Tests of the `world` fixture, as docs/own-cases.md describes it."""
 
 import re
 import select
@@ -11,7 +11,7 @@ import pytest
 
 from tests.command import ROOT, greeting_then, pytest_session
 
-UNANSWERED = """
+FAILING_TEST = """
 def test_a_call_that_fails(world):
     world.worker(1, 2).close()
     world.recv(0).result()
@@ -22,7 +22,7 @@ def test_the_page_passes_a_right_port_and_fails_a_wrong_one(tmp_path):
     page = (ROOT / "docs/own-cases.md").read_text()
     (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     (tmp_path / "test_page.py").write_text(code)
-    (tmp_path / "test_other.py").write_text(UNANSWERED)
+    (tmp_path / "test_other.py").write_text(FAILING_TEST)
     right = pytest_session(tmp_path, "-p", "conformance.plugin").stdout
     assert "1 failed, 3 passed" in right
     assert "E       AssertionError: expected `recv` to succeed, but rank 1 replied @error" in right

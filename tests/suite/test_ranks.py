@@ -1,4 +1,4 @@
-"""`run_ranks`: values, what crosses, and which rank a failure is laid to."""
+"""Tests of `run_ranks`: its values, what is copied into a rank, and which rank gets the blame."""
 
 import atexit
 import contextlib
@@ -40,7 +40,9 @@ def headline(failure):
 
 
 def section(failure, rank):
-    [found] = [it for it in str(failure).split("\n--- ")[1:] if it.startswith(f"rank {rank} ")]
+    [found] = [
+        text for text in str(failure).split("\n--- ")[1:] if text.startswith(f"rank {rank} ")
+    ]
     return found
 
 
@@ -61,7 +63,9 @@ def test_a_closure_runs_in_joined_processes_and_values_come_in_rank_order(monkey
 
 def test_large_values_cross_both_ways_and_shared_ones_stay_shared():
     data = np.arange(2**21)
-    results = run_ranks(lambda transport, a, b: (a is b, a + transport.rank), 2, data, data)
+    results = run_ranks(
+        lambda transport, left, right: (left is right, left + transport.rank), 2, data, data
+    )
     for rank, (is_shared, result) in enumerate(results):
         assert is_shared
         assert (result == data + rank).all()
@@ -86,7 +90,7 @@ def test_a_rank_sees_the_surroundings_as_they_are_now(monkeypatch, tmp_path):
 
         return os.environ["ADDED"], "HOME" in os.environ, Path.cwd(), beside.NAME
 
-    run_ranks(lambda _: None, 1)  # The server is older than the changes.
+    run_ranks(lambda _: None, 1)  # This starts the fork server before the changes.
     (tmp_path / "beside.py").write_text("NAME = 'beside'")
     monkeypatch.setenv("ADDED", "1")
     monkeypatch.delenv("HOME", raising=False)
@@ -102,7 +106,7 @@ def test_warnings_follow_the_filters_and_come_back_once():
     assert isinstance(failure_of(warn, 1).error, DeprecationWarning)
     with pytest.warns(DeprecationWarning, match="old") as shown:
         run_ranks(warn, 2)
-    assert [it.filename for it in shown] == [__file__]
+    assert [warning.filename for warning in shown] == [__file__]
 
 
 def test_an_exception_in_a_thread_fails_the_test_unless_its_warning_is_ignored():
@@ -155,7 +159,7 @@ def fail_an_assert(_):
 
 
 def fail_after_closing(transport):
-    """Its peers fail, and report, before it does."""
+    """Close the transport and fail later, so that the peers report their failures first."""
     transport.close()
     time.sleep(0.2)
     raise KeyError("late")
@@ -179,7 +183,9 @@ def crash(_):
     ids=["assert", "closed", "crash", "kill", "sys.exit", "os._exit"],
 )
 def test_the_rank_at_fault_leads_those_that_lose_their_peer(mistake, summary, detail):
-    failure = failure_of(lambda it: mistake(it) if it.rank == 2 else it.barrier(), 3)
+    failure = failure_of(
+        lambda transport: mistake(transport) if transport.rank == 2 else transport.barrier(), 3
+    )
     assert (failure.rank, headline(failure)) == (2, f"rank 2 of 3 {summary}")
     assert detail in section(failure, 2)
     assert str(failure).split("\n--- ")[1].startswith("rank 2 ")
@@ -190,7 +196,7 @@ def test_the_rank_at_fault_leads_those_that_lose_their_peer(mistake, summary, de
     [(fail_an_assert, lambda _: os._exit(3)), (lambda _: os._exit(3), fail_an_assert)],
     ids=["death-after-failure", "failure-after-death"],
 )
-def test_the_cause_leads_even_if_the_peer_hides_that_it_lost_it(cause, answer):
+def test_the_first_failure_leads_even_if_the_peer_swallows_its_transport_error(cause, answer):
     def play(transport):
         if transport.rank:
             cause(transport)
@@ -220,7 +226,10 @@ class CrashesWhenDropped:
     ids=["thread", "thread-exits", "thread-raises", "atexit", "atexit-raises", "C", "finalizer"],
 )
 def test_a_crash_after_the_function_has_returned_is_a_failure(leave_behind, summary):
-    assert summary in headline(failure_of(lambda _: leave_behind() and None, 1))
+    def return_normally(_):
+        leave_behind()
+
+    assert summary in headline(failure_of(return_normally, 1))
 
 
 def test_a_rank_ends_as_a_program_does(tmp_path):
@@ -238,13 +247,15 @@ def test_a_rank_ends_as_a_program_does(tmp_path):
 
 
 def test_the_coordinator_leads_when_it_finds_a_mismatch():
-    failure = failure_of(lambda it: it.allreduce_sum(np.ones(1 + it.rank // 2, np.float32)), 3)
+    failure = failure_of(
+        lambda transport: transport.allreduce_sum(np.ones(1 + transport.rank // 2, np.float32)), 3
+    )
     assert (failure.rank, type(failure.error)) == (0, LengthMismatchError)
     assert pickle.loads(pickle.dumps(failure)).rank == 0
 
 
 def test_a_rank_that_returns_too_soon_is_named():
-    failure = failure_of(lambda it: it.rank == 2 or it.barrier(), 3)
+    failure = failure_of(lambda transport: None if transport.rank == 2 else transport.barrier(), 3)
     assert headline(failure).startswith("rank 2 of 3 had returned when rank 0 lost its peer")
     assert "lost its peer" in section(failure, 1)
 
@@ -254,7 +265,7 @@ def test_a_hang_shows_every_stack_and_leads_with_the_rank_that_the_others_wait_f
         if transport.rank == 1:
             return
         if transport.rank == 2:
-            ctypes.PyDLL(None).sleep(300)  # It keeps the GIL.
+            ctypes.PyDLL(None).sleep(300)  # This call holds the GIL.
         transport.recv(1)
 
     failure = failure_of(hang, 3, timeout=1)
@@ -265,7 +276,9 @@ def test_a_hang_shows_every_stack_and_leads_with_the_rank_that_the_others_wait_f
 
 
 def test_a_failure_does_not_wait_for_a_rank_that_hangs():
-    failure = failure_of(lambda it: 1 / 0 if it.rank else time.sleep(600), 2, timeout=None)
+    failure = failure_of(
+        lambda transport: 1 / 0 if transport.rank else time.sleep(600), 2, timeout=None
+    )
     assert headline(failure).startswith("rank 1 of 2 failed: ZeroDivisionError")
     assert section(failure, 0).startswith("rank 0 was still running")
 
@@ -307,9 +320,9 @@ class Unloadable:
     ("function", "args", "message"),
     [
         (lambda _: threading.Lock(), [], "returned a lock that cannot cross"),
-        (lambda _: Unloadable(), [], "returned a value that the parent cannot load"),
-        (lambda _, it: None, [Unloadable()], "args[0] cannot cross"),
-        (lambda _: (it for it in [1]), [], "whose body a rank does not run"),
+        (lambda _: Unloadable(), [], "returned a value that the caller cannot load"),
+        (lambda _, argument: None, [Unloadable()], "args[0] cannot cross"),
+        (lambda _: (number for number in [1]), [], "whose body a rank does not run"),
     ],
 )
 def test_a_value_that_does_not_arrive_is_a_failure(function, args, message):
@@ -365,7 +378,7 @@ def test_no_descendant_and_no_descriptor_is_left():
             time.sleep(300)
         os.close(writing)
         os.read(reading, 1)
-        # Or each would warn that it is still running.
+        # Without a return code, each `Popen` would warn that its process is still running.
         without_environment.returncode = outside_the_group.returncode = 0
         return os.getpid(), without_environment.pid, outside_the_group.pid, forked
 
@@ -392,5 +405,5 @@ def test_a_rank_can_use_multiprocessing():
 
 @settings(max_examples=3, deadline=None, database=None)
 @given(st.integers())
-def test_it_works_inside_given(number):
-    assert run_ranks(lambda it: number + it.rank, 2) == [number, number + 1]
+def test_run_ranks_works_inside_given(number):
+    assert run_ranks(lambda transport: number + transport.rank, 2) == [number, number + 1]

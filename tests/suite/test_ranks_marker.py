@@ -1,4 +1,7 @@
-"""`@pytest.mark.ranks`, in pytest sessions inside this process, which share its fork server."""
+"""Tests of `@pytest.mark.ranks`.
+
+The inner pytest sessions run in this process, so that they share its keeper and fork servers.
+"""
 
 import importlib
 import re
@@ -8,7 +11,8 @@ import pytest
 from tests.command import ROOT
 
 pytest_plugins = ["pytester"]
-# pytester unloads what a session has imported, and each session would start a new server.
+# pytester unloads the modules that an inner session imports, and each session would then start new
+# fork servers. Importing these first keeps them loaded.
 for name in ("conformance.testing.launch", "hypothesis", "numpy.random"):
     importlib.import_module(name)
 
@@ -17,7 +21,7 @@ PRELUDE = "import os, signal, socket, time, unittest, pytest\nranks = pytest.mar
 
 @pytest.fixture
 def session(pytester, monkeypatch):
-    """Runs some tests, and returns each one's outcome and report by its name."""
+    """Return a function that runs test source, and gives each test's outcome and text by name."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(source, *options, path="test_inner", plugins=()):
@@ -30,7 +34,9 @@ def session(pytester, monkeypatch):
         for report in recorded.getreports("pytest_runtest_logreport"):
             if report.when == "call" or not report.passed:
                 outcome = "xfailed" if hasattr(report, "wasxfail") else report.outcome
-                text = "\n".join([report.longreprtext, *(it for _, it in report.sections)])
+                text = "\n".join(
+                    [report.longreprtext, *(content for _, content in report.sections)]
+                )
                 results[report.head_line] = outcome, text
         return results
 
@@ -84,7 +90,7 @@ def test_the_body_runs_in_every_rank_of_every_size(session, pytester):
     """)
     assert [*outcomes(results).values()] == ["passed"] * 8
     assert "TestClass.test_method[2ranks]" in results
-    assert {it.stem for it in pytester.path.glob("*.ran")} == {
+    assert {path.stem for path in pytester.path.glob("*.ran")} == {
         *(f"{letter}-6-{place}" for letter in "ab" for place in ("1-0", "2-0", "2-1")),
         *("method-0", "method-1", "static", "late-0", "late-1"),
     }
@@ -160,8 +166,8 @@ def test_misuse_fails_the_one_test_and_names_the_cause(session, pytester):
         @ranks(2)
         @ranks(3)
         def test_twice(): pass
-        @pytest.mark.parametrize("it", [pytest.param(0, marks=ranks(2, 3))])
-        def test_late(it): pass
+        @pytest.mark.parametrize("value", [pytest.param(0, marks=ranks(2, 3))])
+        def test_late(value): pass
         @ranks(2)
         @pytest.mark.parametrize("transport", [0])
         def test_clash(transport): pass
@@ -175,7 +181,7 @@ def test_misuse_fails_the_one_test_and_names_the_cause(session, pytester):
         @ranks(2)
         def test_patch(monkeypatch): pass
         @ranks(2)
-        @pytest.mark.parametrize("steps", [(it for it in [])])
+        @pytest.mark.parametrize("steps", [(step for step in [])])
         def test_parameter(steps): pass
         @ranks(2)
         def test_fixture(model): pass
@@ -189,7 +195,7 @@ def test_misuse_fails_the_one_test_and_names_the_cause(session, pytester):
         "test_zero": "from 1 to 256, got 0",
         "test_keyword": "got timout",
         "test_timeout": "above 0",
-        "test_twice": "two of them",
+        "test_twice": "marked twice",
         "test_late": "only one size",
         "test_clash": "cannot have a parameter of that name",
         "test_async": "cannot run an async function",
@@ -220,7 +226,7 @@ def test_asserts_have_their_detail_in_every_import_mode(session, mode):
 
         @ranks(1)
         @pytest.mark.parametrize("shape", [Shape(1)])
-        def test_it(shape):
+        def test_shape(shape):
             hidden = 6 * 7
             assert isinstance(shape, Shape)
             assert shape == Shape(5)
@@ -272,7 +278,7 @@ def test_hypothesis_gives_all_ranks_one_example_and_shrinks(session):
 
 
 def test_pytest_timeout_shows_the_stacks_by_either_method(session, pytester):
-    # The thread method's real timer would end this process if it won the race.
+    # This hook disables the thread method's real timer, which could end this process.
     pytester.makeconftest("""
         def pytest_timeout_set_timer(settings):
             return settings.method == "thread" or None

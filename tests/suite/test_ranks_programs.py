@@ -1,4 +1,4 @@
-"""Ranks under programs of their own: a plain script, coverage, xdist, and one that is killed."""
+"""Tests of ranks whose caller is a separate program: a script, or pytest with its plugins."""
 
 import os
 import signal
@@ -20,7 +20,10 @@ def write(path, source):
 
 
 def plain_environment():
-    """Without a sign of this test, or our coverage settings, which measure ranks by other means."""
+    """Return the environment without pytest's variables, the hash seed or the coverage settings.
+
+    This project's coverage settings would measure the ranks by another route than the one tested.
+    """
     ours = "COV", "PYTEST", "PYTHONHASHSEED"
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
@@ -231,7 +234,7 @@ def test_a_session_without_ranks_loads_nothing_and_keeps_its_own_names(tmp_path)
     assert "conformance.py hides" in output
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda it: it.name)
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_no_process_outlives_a_parent_that_is_interrupted_or_killed(tmp_path, ending):
     write(
         tmp_path / "script.py",

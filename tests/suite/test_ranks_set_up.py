@@ -1,4 +1,4 @@
-"""What a test did to its process is in force in the ranks, and never disables the harness."""
+"""Tests that a test's set-up is in force in its ranks, and that no patch breaks the harness."""
 
 import datetime
 import decimal
@@ -35,7 +35,7 @@ def undo():
 
 
 def assign(undo, owner, name, value):
-    """A plain assignment, of which no list is kept."""
+    """Make a plain assignment, which neither monkeypatch nor mock records, and undo it later."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
@@ -62,7 +62,7 @@ def test_monkeypatches_are_in_force_until_they_are_undone(monkeypatch, tmp_path)
         patch.setitem(trainer.OPTIONS["optimizer"], "name", "adam")
         patch.delitem(trainer.OPTIONS, "resume")
         patch.delattr(trainer, "MASK")
-        patch.setattr(trainer.Model, "fit", lambda _: "fake")
+        patch.setattr(trainer.Perceptron, "fit", lambda _: "fake")
         patch.setattr(trainer.CONFIG, "rate", 2)
         patch.setattr(trainer.settings(), "rate", 3)
         patch.setattr(time, "time", lambda: real_time() + 1e11)
@@ -82,9 +82,9 @@ def test_assignments_and_mutations_are_in_force(undo):
         ]
 
     run_ranks(look, 1)
-    assign(undo, trainer, "SHAPE", trainer.Shape(2))
+    assign(undo, trainer, "SHAPE", trainer.LayerShape(2))
     assign(undo, trainer.CONFIG, "rate", 3)
-    assign(undo, trainer.Model, "layers", 4)
+    assign(undo, trainer.Perceptron, "layers", 4)
     assign(undo, trainer, "OWNER", 7)
     assign(undo, trainer.save, "format", "npz")
     assign(undo, socket, "gethostname", lambda: "node")
@@ -96,7 +96,7 @@ def test_assignments_and_mutations_are_in_force(undo):
 
 def test_mocks_cross_and_their_calls_come_back(undo):
     save = undo.enter_context(mock.patch.object(trainer, "save", side_effect=["first"]))
-    fit = undo.enter_context(mock.patch.object(trainer.Model, "fit", autospec=True))
+    fit = undo.enter_context(mock.patch.object(trainer.Perceptron, "fit", autospec=True))
     undo.enter_context(mock.patch.dict(trainer.OPTIONS, {"only": 1}, clear=True))
     undo.enter_context(mock.patch("builtins.open", mock.mock_open(read_data="text")))
     fit.return_value = "fake"
@@ -132,7 +132,7 @@ def test_a_patch_that_has_the_name_of_what_it_replaces_is_in_force(undo, monkeyp
 
 
 def test_a_patch_of_a_replacement_with_a_lock_leaves_the_original_alone(monkeypatch):
-    monkeypatch.setattr(trainer, "CONFIG", trainer.Config())
+    monkeypatch.setattr(trainer, "CONFIG", trainer.TrainingConfig())
     monkeypatch.setattr(trainer.CONFIG, "rate", 2)
 
     def look(_):
@@ -217,12 +217,12 @@ def test_a_patch_that_cannot_cross_is_refused_by_name(monkeypatch, undo):
             run_ranks(lambda _: None, 1)
     with (
         mock.patch.object(trainer.config_for("test"), "rate"),
-        pytest.raises(TypeError, match=r"Config>\.rate"),
+        pytest.raises(TypeError, match=r"TrainingConfig>\.rate"),
     ):
         run_ranks(lambda _: None, 1)
 
     # No rank could see this object, so its patch does not matter.
-    monkeypatch.setattr(trainer.Config(), "rate", sock)
+    monkeypatch.setattr(trainer.TrainingConfig(), "rate", sock)
 
     def swallow(_):
         try:
@@ -269,7 +269,9 @@ def test_a_stopped_clock_is_in_force_and_the_timeout_still_passes(stop):
 
 
 def test_no_patch_disables_the_harness():
-    # The patches would break coverage.py as well, so they get a process that it does not measure.
-    unmeasured = {name: it for name, it in os.environ.items() if not name.startswith("COVERAGE_")}
+    # The patches would also break coverage.py, so they run in a process that it does not measure.
+    unmeasured = {
+        name: value for name, value in os.environ.items() if not name.startswith("COVERAGE_")
+    }
     command = [sys.executable, "-m", "pytest", "tests/programs/under_broken_patches.py"]
     subprocess.run(command, cwd=ROOT, env=unmeasured, check=True)

@@ -1,4 +1,4 @@
-"""A user's module, with each kind of state that tests patch."""
+"""An example of a user's module, with each kind of state that a test may patch."""
 
 import abc
 import contextvars
@@ -14,17 +14,17 @@ import numpy as np
 
 
 @dataclasses.dataclass
-class Config:
+class TrainingConfig:
     rate: float = 0.1
     lock: object = dataclasses.field(default_factory=threading.Lock)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Shape:
+class LayerShape:
     width: int = 1
 
 
-class Model:
+class Perceptron:
     layers = 1
 
     def fit(self):
@@ -37,9 +37,9 @@ class Dataset(abc.ABC):
 
 
 FOLDER = Path("checkpoints")
-CONFIG, MODEL = Config(), Model()
+CONFIG, MODEL = TrainingConfig(), Perceptron()
 FIRST_CONFIG = CONFIG
-SHAPE = DEFAULT_SHAPE = Shape()
+SHAPE = DEFAULT_SHAPE = LayerShape()
 OPTIONS = {"optimizer": {"name": "sgd"}, "resume": True}
 SAVED = []
 SHUFFLER = random.Random()
@@ -67,7 +67,7 @@ def pool():
 
 @functools.cache
 def config_for(name):
-    return Config()
+    return TrainingConfig()
 
 
 def worker_name():
@@ -79,4 +79,4 @@ def worker_name():
 
 @functools.cache
 def settings():
-    return Config()
+    return TrainingConfig()
