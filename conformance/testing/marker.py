@@ -16,13 +16,8 @@ from conformance.testing.run import TIMEOUT, check_function, check_timeout, chec
 SIZE_PARAMETER = "tcpreduce_world_size"
 
 
-@dataclass(frozen=True)
-class Marker:
-    sizes: tuple[int, ...]
-    timeout: float | None
-
-
-def read_marker(mark: pytest.Mark) -> Marker:
+def read_marker(mark: pytest.Mark) -> tuple[tuple[int, ...], float | None]:
+    """Check the marker's arguments, and return its distinct world sizes and its timeout."""
     if unknown := sorted(mark.kwargs.keys() - {"timeout"}):
         raise TypeError(f"the only keyword is timeout, got {', '.join(unknown)}")
     if not mark.args:
@@ -31,7 +26,7 @@ def read_marker(mark: pytest.Mark) -> Marker:
         check_world_size(size)
     timeout = mark.kwargs.get("timeout", TIMEOUT)
     check_timeout(timeout)
-    return Marker(tuple(dict.fromkeys(map(int, mark.args))), timeout)
+    return tuple(dict.fromkeys(map(int, mark.args))), timeout
 
 
 def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float | None]:
@@ -39,7 +34,7 @@ def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float |
 
     Raise a TypeError or a ValueError if the marker is wrong, or if the test cannot run in ranks.
     """
-    marker = read_marker(mark)
+    sizes, timeout = read_marker(mark)
     # unittest calls a TestCase's methods itself, so their bodies cannot be replaced.
     if not isinstance(item, pytest.Function) or hasattr(item.cls, "skipTest"):
         raise TypeError(
@@ -57,14 +52,14 @@ def size_and_timeout(item: pytest.Item, mark: pytest.Mark) -> tuple[int, float |
             "the marker provides `transport`, so the test cannot have a parameter of that name"
         )
     size = parameters.get(SIZE_PARAMETER)
-    if size not in marker.sizes:
-        if len(marker.sizes) > 1:
+    if size not in sizes:
+        if len(sizes) > 1:
             raise ValueError(
                 "a marker that is on a parameter, or is added after collection, takes only one size"
             )
-        size = marker.sizes[0]
+        size = sizes[0]
     assert isinstance(size, int)
-    return size, marker.timeout
+    return size, timeout
 
 
 def parameters_of(item: pytest.Item) -> dict[str, object]:
@@ -112,7 +107,8 @@ class RanksTest:
         from conformance.testing.launch import launch
         from conformance.testing.pickling import CrossingError, RankFunction
 
-        body = _by_name(item, function) or function
+        named = _NamedTest(item.cls or item.module, item.originalname, is_given(item))
+        body = named if named.find() is function else function
 
         @functools.wraps(function)
         def run_in_ranks(*args: object, **kwargs: object) -> object:
@@ -170,9 +166,3 @@ class _NamedTest:
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self.find()(*args, **kwargs)
-
-
-def _by_name(item: pytest.Function, function: object) -> _NamedTest | None:
-    """Return a reference to the test by name, or None if the name leads to another function."""
-    named = _NamedTest(item.cls or item.module, item.originalname, is_given(item))
-    return named if named.find() is function else None

@@ -327,7 +327,7 @@ def _label(call: RankFunction, key: int | str | None) -> str:
 
 
 def _culprit_in(function: Callable[..., Any]) -> str:
-    """Name the variable that keeps a closure from being pickled."""
+    """Name the variable that keeps a closure from being pickled, or else the function itself."""
     with suppress(TypeError, ValueError):
         variables = inspect.getclosurevars(function)
         for name, value in {**variables.nonlocals, **variables.globals}.items():

@@ -70,7 +70,7 @@ def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
     if mark := metafunc.definition.get_closest_marker("ranks"):
         # A bad marker is reported at set-up, where it fails one test and not the whole module.
         with suppress(TypeError, ValueError):
-            sizes = read_marker(mark).sizes
+            sizes, _ = read_marker(mark)
             metafunc.fixturenames.append(SIZE_PARAMETER)
             metafunc.parametrize(SIZE_PARAMETER, sizes, ids=[f"{size}ranks" for size in sizes])
 

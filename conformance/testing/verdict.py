@@ -16,7 +16,7 @@ from conformance.testing.failure import RankFailure
 from conformance.testing.messages import RankEnding, RankReport
 
 _FAILURES = {RankEnding.FAILED, RankEnding.DIED, RankEnding.STILL_RUNNING}
-# These endings are no failure, and they excuse the peers that lose the rank. If ranks end in
+# These endings are not failures, and they excuse a rank that then loses its peer. If ranks end in
 # several of these ways, the first in this table decides. The values are the words for the report.
 _EXCUSES = {
     RankEnding.REJECTED: "rejected the example",
