@@ -1,4 +1,4 @@
-"""The scenes in which the program is the coordinator, and probe its workers."""
+"""The steps of the scenes in which the program is the coordinator and probe plays its workers."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,20 @@ import numpy as np
 from conformance.harness.expect import setup, take_frame
 from conformance.harness.program_peer import ProgramPeer
 from conformance.harness.program_world import ProgramWorld
-from conformance.model.violation import Check, Kind, fail
+from conformance.model.violation import Check, fail
 from conformance.spec.arrays import Bits, differences, show_element
 from conformance.spec.decoder import HEADER_BYTES
 from conformance.spec.oracle import frame, u32
 from conformance.tools.probe import watching
 from conformance.tools.probe.script import LONGEST_ROUND, Script
 
-# The check that every worker gets the same result. Only probe compares two workers' results.
+# The check that all workers get the same result. `Check` has no member for it, since only probe
+# compares two workers' results.
 AGREEMENT = Check.ASSERTION
 
 
 class Coordinator:
-    """The program as rank 0, with scripted workers that have connected in this order."""
+    """The program started as rank 0, with scripted workers that connect in the given `order`."""
 
     def __init__(self, world: ProgramWorld, size: int = 2, order: Sequence[int] = (1,)) -> None:
         self.world = world
@@ -29,11 +30,11 @@ class Coordinator:
             self.peers[rank] = world.join(self.program, rank)
             if len(order) > 1:
                 self.peers[rank].announce(rank)
-        # In a world of 2, the scene decides how it announces itself.
+        # A lone worker has not announced its rank yet, since some scenes test the announcement.
         self.peer = self.peers[order[0]]
 
     def reach(self, script: Script, index: int) -> None:
-        """Join, and play the rounds before this one."""
+        """Finish the join, and play the script's rounds before round `index`."""
         with setup():
             if len(self.peers) == 1:
                 self.peer.announce(1)
@@ -44,12 +45,12 @@ class Coordinator:
                 self.results(len(frames[0]))
 
     def send(self, frames: Sequence[Bits]) -> None:
-        """Write each worker's frame. They are given in rank order."""
+        """Write each worker's frame. `frames` is in rank order."""
         for rank, peer in self.peers.items():
             peer.send_frame(frames[rank - 1])
 
     def await_result(self, peer: ProgramPeer, length: int) -> None:
-        """Until a frame of this length is whole. Any other bytes, or none, are a violation."""
+        """Wait until `peer` has a whole frame of `length` elements. Fail on anything else."""
         due = u32(length)
         self.world.loop.wait(lambda: len(peer.inbox) >= HEADER_BYTES or peer.ended)
         if peer.inbox.startswith(due):
@@ -57,13 +58,15 @@ class Coordinator:
         if peer.inbox.startswith(due) and peer.decoder.peek():
             return
         self.world.loop.await_idle(until=lambda: peer.ended)
-        # It may write the count of a result before it has what to add.
+        # A coordinator may write a result's count early, so a count alone is a missing result and
+        # not a wrong frame.
         if due.startswith(peer.inbox) or (peer.ended and is_only_a_count(peer.inbox)):
             seen = f"it {watching.what_it_did(self.program, peer)}"
             expected = f"a result of {length:,} elements at {peer.name}"
-            has_finished = (ending := self.program.exit()) and not (ending.status or peer.inbox)
-            kind: Kind = "wrong" if has_finished else "error" if peer.ended else "hang"
-            fail(Check.SUCCESS, kind, expected, seen)
+            ending = self.program.exit()
+            if ending and ending.status == 0 and not peer.inbox:
+                fail(Check.SUCCESS, "wrong", expected, seen)
+            fail(Check.SUCCESS, "error" if peer.ended else "hang", expected, seen)
         size = HEADER_BYTES + 4 * length
         self.fail_on_bytes(Check.FRAME, peer, f"{size:,} bytes that start with {due.hex()}", due)
 
@@ -72,7 +75,7 @@ class Coordinator:
         return take_frame(peer)
 
     def results(self, length: int) -> Bits:
-        """Return the result of a round, which every worker must get alike."""
+        """Return the round's result. Fail unless every worker gets the same one."""
         first, *others = self.peers.values()
         result = self.result(first, length)
         for peer in others:
@@ -87,7 +90,9 @@ class Coordinator:
         return result
 
     def fail_on_bytes(self, check: Check, peer: ProgramPeer, expected: str, due: bytes) -> None:
-        seen = f"it wrote {watching.record_burst(peer)}" + ", and closed" * peer.ended
+        seen = f"it wrote {watching.record_burst(peer)}"
+        if peer.ended:
+            seen += ", and closed"
         fail(check, "wrong", f"{expected} at {peer.name}", seen, stream=peer.stream(due))
 
     def expect_no_result(self, after: str, peers: Sequence[ProgramPeer]) -> None:
@@ -95,14 +100,13 @@ class Coordinator:
             peer.receive()
             if peer.decoder.peek():
                 take_frame(peer)
-                fail(Check.NO_FRAME, "wrong", f"no result after {after}", f"{peer.name} got one")
+                fail(
+                    Check.NO_FRAME, "wrong", f"no result after {after}", f"{peer.name} got a result"
+                )
 
     def expect_giving_up(self, after: str, length: int) -> None:
+        """Expect the program to exit with an error, having written at most part of a result."""
         watching.expect_failure(self.program, after)
-        self.expect_nothing_written(after, length)
-
-    def expect_nothing_written(self, after: str, length: int) -> None:
-        """After an error, a worker may have got only the start of a result."""
         self.expect_no_result(after, self.program.peers)
         for peer in self.program.peers:
             if not u32(length).startswith(peer.inbox[:HEADER_BYTES]):
@@ -110,14 +114,13 @@ class Coordinator:
 
 
 def is_only_a_count(data: bytes | bytearray) -> bool:
-    """Whether these bytes may be the count of a result that has yet to be worked out."""
+    """True if `data` is four bytes that could be the count of a result still to come."""
     return len(data) == HEADER_BYTES and 0 < int.from_bytes(data, "little") <= LONGEST_ROUND
 
 
 def replay(world: ProgramWorld, script: Script, index: int) -> None:
-    """The control of the scenes: nothing but right rounds, up to and with this one."""
-    size = script.world_size
-    coordinator = Coordinator(world, size, range(1, size))
+    """Play correct rounds up to and including round `index`, as the control of a scene."""
+    coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
     coordinator.reach(script, index + 1)
 
 
@@ -132,11 +135,13 @@ def split_rank(world: ProgramWorld, script: Script) -> None:
 
 def coalesced(world: ProgramWorld, script: Script, *, with_rank: bool) -> None:
     coordinator = Coordinator(world)
-    frames = [script.frame(index) for index in range(1 if with_rank else 2)]
-    if not with_rank:
+    if with_rank:
+        frames = [script.frame(0)]
+        coordinator.peer.write(u32(1) + frame(frames[0]), "rank 1 and a frame")
+    else:
+        frames = [script.frame(0), script.frame(1)]
         coordinator.reach(script, 0)
-    meaning = "rank 1 and a frame" if with_rank else "two frames"
-    coordinator.peer.write(u32(1) * with_rank + b"".join(map(frame, frames)), meaning)
+        coordinator.peer.write(b"".join(map(frame, frames)), "two frames")
     for values in frames:
         coordinator.results(len(values))
 
@@ -144,17 +149,17 @@ def coalesced(world: ProgramWorld, script: Script, *, with_rank: bool) -> None:
 def wrong_length(world: ProgramWorld, script: Script, change: int, rank: int = 1) -> None:
     coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
     coordinator.reach(script, script.first)
-    frames, odd = list(script.rounds[script.first]), coordinator.peers[rank]
+    frames, culprit = list(script.rounds[script.first]), coordinator.peers[rank]
     length = len(frames[0])
     frames[rank - 1] = np.resize(frames[rank - 1], length + change)
     coordinator.send(frames)
-    odd.await_effect()
-    odd.half_close()
+    culprit.await_effect()
+    culprit.half_close()
     coordinator.expect_giving_up(f"a frame of {length + change} elements for {length}", length)
 
 
 def cut_frame(world: ProgramWorld, script: Script, kept: int) -> None:
-    """A negative number of bytes to keep counts from the end."""
+    """End the last worker's stream after `kept` bytes of a frame, counted as in a slice."""
     coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
     coordinator.reach(script, script.first)
     *others, last = coordinator.peers.values()
@@ -169,7 +174,11 @@ def cut_frame(world: ProgramWorld, script: Script, kept: int) -> None:
 
 
 def bad_rank(world: ProgramWorld, script: Script, rank: int, *, may_go_on: bool) -> None:
-    """A real worker follows, so that a join that has not ended shows itself."""
+    """Announce a `rank` that is out of range, and expect that connection to get no result.
+
+    A valid worker joins afterwards, to show whether the join is still open. The coordinator may
+    serve that worker if `may_go_on`, and must otherwise exit with an error.
+    """
     coordinator = Coordinator(world)
     stray, values = coordinator.peer, script.frame(0)
     stray.write(u32(rank), f"rank {rank}")
@@ -190,7 +199,7 @@ def bad_rank(world: ProgramWorld, script: Script, rank: int, *, may_go_on: bool)
 
 
 def duplicate_rank(world: ProgramWorld, script: Script) -> None:
-    """Rank 1 comes twice and the last rank never, so a result is of a world that is too small."""
+    """Announce rank 1 twice and the last rank never, and expect no result."""
     size = script.world_size
     coordinator = Coordinator(world, size, range(1, size - 1))
     program = coordinator.program
@@ -205,6 +214,6 @@ def duplicate_rank(world: ProgramWorld, script: Script) -> None:
     )
     after = "rank 1 came twice, and one rank never"
     coordinator.expect_no_result(after, program.peers)
-    # It may also drop one of the two, and go on waiting for the last rank.
+    # Instead of giving up, the coordinator may drop one duplicate and wait for the last rank.
     if program.exit() or all(peer.ended for peer in program.peers):
         coordinator.expect_giving_up(after, len(script.frame(0)))

@@ -1,4 +1,4 @@
-"""The scenes in which the program is a worker, and probe its coordinator."""
+"""The steps of the scenes in which the program is a worker and probe plays its coordinator."""
 
 import time
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from conformance.tools.probe.trials import TRIALS
 
 
 class ProbedWorker:
-    """The program, joined as a worker."""
+    """A copy of the program that has connected as a worker. Creating this checks its rank."""
 
     def __init__(
         self, world: ProgramWorld, program: Program, rank: int, length: int | None = None
@@ -28,12 +28,15 @@ class ProbedWorker:
         self.world, self.program, self.length = world, program, length
         (self.peer,) = program.peers
         self.round = 0
-        # Of its latest frame: whether it was empty, and whether its stream ended right after it.
+        # Whether the latest frame was empty, and whether the stream ended right after that frame.
         self._is_last_frame_empty = self._has_shut_early = False
         self._expect_announcement(rank)
 
     def next_frame(self) -> Bits | None:
-        """None if it stops between frames. It must send exactly one, and then wait."""
+        """Return the worker's next frame, or None if no bytes come.
+
+        Fail unless the worker writes exactly one frame and then waits.
+        """
         peer = self.peer
         if self._has_shut_early:
             self._expect_result_taken()
@@ -49,7 +52,7 @@ class ProbedWorker:
         return take_frame(peer)
 
     def go_on(self, after: str) -> Bits | None:
-        """Its next frame, or None if it has finished well."""
+        """Return the worker's next frame, or None if it exits with status 0. Fail otherwise."""
         if (values := self.next_frame()) is not None:
             return values
         expected = f"its next frame, or exit status 0, after {after}"
@@ -66,7 +69,7 @@ class ProbedWorker:
         return values
 
     def reach(self, script: Script, index: int) -> Bits:
-        """Play the rounds before this one. Return the right result for its frame in this one."""
+        """Play the rounds before round `index`, and return the result that is due in that round."""
         with setup():
             result = result_for(self.expect_frame("its rank"), script, 0)
             for played in range(1, index + 1):
@@ -75,7 +78,10 @@ class ProbedWorker:
         return result
 
     def _expect_result_taken(self) -> None:
-        """A stream that ends after a frame was only half closed if the result is still read."""
+        """Check that a worker which ended its stream after a frame still reads the result.
+
+        A half-close is legal. A full close shows as a reset once the result is written.
+        """
         self.peer.flush()
         self.world.loop.await_idle()
         if not self.peer.was_reset():
@@ -102,24 +108,27 @@ class ProbedWorker:
         peer.decoder.advance(message)
 
     def _refuse_burst(self) -> None:
+        """Raise the error that best describes bytes which are not exactly one frame."""
         peer = self.peer
         burst, lengths = watching.burst_at(peer), watching.frame_lengths(peer.inbox)
         if self.round == 1 and not burst.count and burst.size > HEADER_BYTES:
-            # Four more zeros after a small rank are the rest of a wide one.
+            # Four zeros after the rank are the upper half of an 8-byte rank, not an empty frame.
             peer.inbox[:0] = u32(1)
             self._fail_on_bytes(Check.ANNOUNCEMENT, "four bytes as its rank", u32(1))
         if lengths and (all(lengths) or not misencoded_frame(burst, self.length)):
             what = "as a worker it sends several frames without waiting for a result"
             raise beyond_rounds(what, self.world.log())
-        is_short = burst.size < peer.decoder.size_of(burst.count)
-        if is_short and not (peer.is_over and self.round > 1 and burst.size <= 2 * HEADER_BYTES):
-            size = peer.decoder.size_of(burst.count)
+        size = peer.decoder.size_of(burst.count)
+        is_goodbye = peer.is_over and self.round > 1 and burst.size <= 2 * HEADER_BYTES
+        if burst.size < size and not is_goodbye:
             self._fail_on_bytes(Check.FRAME, f"{size:,} bytes, as its count is {burst.count:,}")
         self._fail_on_bytes(Check.SILENCE, "whole frames, one for each round")
 
     def _fail_on_bytes(self, check: Check, expected: str, due: bytes = b"") -> None:
         burst = watching.record_burst(self.peer)
-        seen = f"it wrote {burst} in round {self.round}" + ", and closed" * self.peer.is_over
+        seen = f"it wrote {burst} in round {self.round}"
+        if self.peer.is_over:
+            seen += ", and closed"
         fail(check, "wrong", expected, seen, stream=self.peer.stream(due))
 
 
@@ -136,7 +145,7 @@ def start_worker(world: ProgramWorld, rank: int = 1, size: int = 2) -> ProbedWor
 
 
 def result_for(values: Bits, script: Script, index: int) -> Bits:
-    """Return the true sum if the worker insists on it, or else the sum of two ranks like it."""
+    """Return the result to send: the script's if the worker checks sums, else twice `values`."""
     if script.checks_sums and index < len(script) and len(script.results[index]) == len(values):
         return script.results[index]
     with np.errstate(all="ignore"):
@@ -144,9 +153,18 @@ def result_for(values: Bits, script: Script, index: int) -> Bits:
 
 
 def plain_run(
-    world: ProgramWorld, script: Script, true: Script, length: int | None, *, to_the_end: bool
+    world: ProgramWorld,
+    script: Script,
+    real_script: Script,
+    length: int | None,
+    *,
+    to_the_end: bool,
 ) -> None:
-    """Fill the script. `true` has the rounds of a real world, if the worker needs their results."""
+    """Run the program as a worker with correct results, and record its rounds in `script`.
+
+    `real_script` is empty, or holds the results of a real world for a worker that checks its sums.
+    With `to_the_end`, the run continues for a while after `script` is full.
+    """
     worker = ProbedWorker(world, world.start_as_workers([1], 2)[0], 1, length)
     values = worker.next_frame()
     if values is None:
@@ -154,19 +172,19 @@ def plain_run(
     world.expect_no_connection("only one connection from a worker")
     if length not in (None, len(values)):
         cause = f"--length is {length}, but the program's first round has {len(values)}"
-        raise NoVerdictError(cause, "leave --length out: a worker shows its lengths")
+        raise NoVerdictError(cause, "omit --length: probe learns the lengths from the worker")
     start = time.monotonic()
     while values is not None:
-        result = result_for(values, true, script.played)
+        result = result_for(values, real_script, script.played)
         script.add([values], result, time.monotonic() - start)
-        is_past_truth = script.played == len(true) and true.is_full
-        if is_past_truth or script.is_long_enough(world.loop.timeout * to_the_end):
+        is_out_of_results = script.played == len(real_script) and real_script.is_full
+        if is_out_of_results or script.is_long_enough(world.loop.timeout if to_the_end else 0):
             return
         start = time.monotonic()
         worker.peer.send_frame(result)
         values = worker.go_on(f"a right result in round {worker.round}")
     world.expect_no_connection("only one connection from a worker")
-    script.has_ended = script.is_whole = True
+    script.has_ended = script.ends_by_itself = True
 
 
 def _no_round(worker: ProbedWorker) -> NoVerdictError:
@@ -179,7 +197,10 @@ def _no_round(worker: ProbedWorker) -> NoVerdictError:
 
 
 def replay(world: ProgramWorld, script: Script, index: int, seconds: float = 0) -> Bits | None:
-    """The control of the scenes: this round's result comes whole, after a pause."""
+    """Play up to round `index`, and send its result whole after `seconds`, as a scene's control.
+
+    Return the worker's next frame, or None if it has finished.
+    """
     worker = start_worker(world)
     result = worker.reach(script, index)
     world.loop.pause(seconds)
@@ -188,12 +209,14 @@ def replay(world: ProgramWorld, script: Script, index: int, seconds: float = 0) 
 
 
 def split_result(world: ProgramWorld, script: Script) -> None:
+    """Send a result in pieces, and check that the worker's next frame is the usual one."""
     index = script.longest
     values, seconds = _after_pieces(world, script)
     if values is None or index + 1 == len(script) or same(values, script.frame(index + 1)):
         return
-    # What it made of a result shows only in its next frame, and only if that is repeatable.
-    # The control takes as long as the pieces did, since its values may depend on the time.
+    # A misread result shows only in the worker's next frame, and only if that frame is the same in
+    # every run. The values may depend on the time, so the control waits at least as long as the
+    # pieces took.
     events, usual = list(world.recorder.events), script.frame(index + 1)
     for _ in range(TRIALS):
         world.clear()
@@ -207,15 +230,21 @@ def split_result(world: ProgramWorld, script: Script) -> None:
             return
     world.recorder.clear()
     world.recorder.events.extend(events)
-    seen = "it sent other values than it does whenever that result comes whole"
+    seen = "its values differ from those that it sends when the result comes whole"
     fail(Check.VALUES, "wrong", "its usual next frame after a result that came in pieces", seen)
 
 
 def coalesced_results(world: ProgramWorld, script: Script, *, is_control: bool = False) -> None:
-    """The second result comes before its round's frame, as it may in `run`."""
+    """Send the first two results in one write, before the worker has sent its second frame.
+
+    The control sends each result after its frame.
+    """
     worker = start_worker(world)
     peer, first, second = worker.peer, frame(worker.reach(script, 0)), frame(script.results[1])
-    peer.write(first + second * (not is_control), "a result" if is_control else "two results")
+    if is_control:
+        peer.write(first, "a result")
+    else:
+        peer.write(first + second, "two results")
     after = "two results in one write"
     for index in range(1, min(len(script), 3)):
         watching.await_message(worker.program, peer)
@@ -227,7 +256,8 @@ def coalesced_results(world: ProgramWorld, script: Script, *, is_control: bool =
         length = len(take_frame(peer))
         if index == 1 and length != len(script.results[1]):
             fail(Check.SUCCESS, "wrong", "its usual second round", f"it has {length} elements")
-        peer.write(second * (is_control and index == 1), None)
+        if is_control and index == 1:
+            peer.write(second, None)
     if len(script) == 2:
         worker.go_on(after)
 
@@ -235,7 +265,7 @@ def coalesced_results(world: ProgramWorld, script: Script, *, is_control: bool =
 def wrong_length(world: ProgramWorld, script: Script, change: int) -> None:
     worker = start_worker(world)
     right = worker.reach(script, script.first)
-    # Its length may differ from run to run, and so be 0 this time.
+    # The length may vary between runs and be 0 in this one, so `change` could take it below 0.
     length = abs(len(right) + change)
     worker.peer.send_frame(np.resize(right, length))
     worker.peer.await_effect()
@@ -243,7 +273,7 @@ def wrong_length(world: ProgramWorld, script: Script, change: int) -> None:
 
 
 def cut_result(world: ProgramWorld, script: Script, kept: int) -> None:
-    """A negative number of bytes to keep counts from the end."""
+    """End the stream after `kept` bytes of a result, counted as in a slice. Never send it all."""
     worker = start_worker(world)
     whole = frame(worker.reach(script, script.first))
     part = whole[:-1][:kept] if kept >= 0 else whole[:kept]
@@ -262,11 +292,12 @@ def _expect_giving_up(worker: ProbedWorker, after: str) -> None:
 
 
 def _after_pieces(world: ProgramWorld, script: Script) -> tuple[Bits | None, float]:
-    """Return the worker's next frame after a result in pieces, and how long the pieces took."""
+    """Send a result in pieces. Return the worker's next frame and the seconds the pieces took."""
     worker, index = start_worker(world), script.longest
     data, peer = frame(worker.reach(script, index)), worker.peer
     start = time.monotonic()
-    # A round's time runs from the result before it, so a sleep before this read is in the next.
+    # A round is timed from the sending of the previous result, so a sleep before the worker reads
+    # this result counts towards the next round.
     patience = script.patience(min(index + 1, len(script) - 1))
     for written in watching.write_in_pieces(peer, data, patience):
         peer.receive()
@@ -280,5 +311,5 @@ def _after_pieces(world: ProgramWorld, script: Script) -> tuple[Bits | None, flo
 
 
 def _what_follows(worker: ProbedWorker, script: Script, index: int, after: str) -> Bits | None:
-    """Return its next frame. It must send one unless this round was the script's last."""
+    """Return the worker's frame after round `index`. It may exit only after the script's last."""
     return worker.go_on(after) if index + 1 == len(script) else worker.expect_frame(after)

@@ -1,4 +1,4 @@
-"""The order in which a coordinator is judged, once its plain run in a world of 2 is known."""
+"""Runs the coordinator's scenes in order, once its plain run in a world of 2 has passed."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,14 +15,15 @@ from conformance.tools.probe.scenes import Scene
 from conformance.tools.probe.script import Script
 from conformance.tools.probe.stage import Stage
 
-# Five tells more orders apart. A program that shares out its data may need a power of two.
+# A world of 5 tells more orders of addition apart. A world of 4 is the fallback for a program that
+# needs a power of two to divide its data.
 _LARGER_WORLDS = (5, 4)
 _REFUSALS = (Check.CONNECTION, Check.LISTENER, Check.SUCCESS)
 
 
 class CoordinatorRole:
     def __init__(self, stage: Stage, worker: Script | None, length: int | None) -> None:
-        """`worker` has the rounds of the program as a worker, unless only a `length` is known."""
+        """`worker` is the program's script as a worker. If it is None, `length` is given."""
         self._stage, self._world = stage, stage.world
         self._worker, self._length = worker, length
 
@@ -39,7 +40,7 @@ class CoordinatorRole:
             self._judge_larger_world(larger)
 
     def judge_sum(self, script: Script) -> bool:
-        """Return whether the simplest sum can be judged, and is right."""
+        """Run the basic test of the sum. Return True if it could be judged and passed."""
         if not script.filled:
             cause = "all of the program's rounds are empty, so no sum can be judged"
             self._stage.doubts.append(NoVerdictError(cause, "give it some values to add"))
@@ -47,8 +48,8 @@ class CoordinatorRole:
         scene = scenes.of_sum(script)
         if sums.is_swamped(script.results[script.longest]).all():
             return self._stage.judge(scene, partial(self._explain_sum, script))
-        if script.world_size == 2 and experiments.swaps_values(self._world, script):
-            seen = "it takes or gives them reversed"
+        if experiments.swaps_values(self._world, script):
+            seen = "it reads or writes them with their bytes reversed"
             violation = Violation(Check.VALUES, "wrong", "little-endian values", seen)
             self._stage.record(scene, violation, SWAPPED_VALUES)
         else:
@@ -56,22 +57,26 @@ class CoordinatorRole:
         return False
 
     def _explain_sum(self, script: Script, violation: Violation) -> Diagnosis | None:
+        """Return the cause of a wrong sum if an experiment finds one. No sum at all is a doubt."""
         if violation.check is not Check.SUCCESS:
-            is_swapped = script.world_size == 2 and experiments.swaps_values(self._world, script)
-            return SWAPPED_VALUES if is_swapped else None
-        # The program may look at a sum before it passes it on, and stop if training diverges.
+            return SWAPPED_VALUES if experiments.swaps_values(self._world, script) else None
+        # A correct program may check a sum before sending it, and stop if training diverges.
         text = f"the coordinator gives no result for huge or non-finite values: {violation}"
-        raise NoVerdictError(text, "let it send each result before it checks it", violation.log)
+        raise NoVerdictError(
+            text, "make it send each result before checking the values", violation.log
+        )
 
     def _judge_own_values(self, script: Script) -> bool:
-        """Return whether nothing about them is odd."""
+        """Report anything odd about rank 0's own values. Return True if there is nothing."""
         real = self._worker is not None
         oddity = own_values.wild_results(script, has_real_workers=real)
         oddity = oddity or own_values.left_out(self._world, script, has_real_workers=real)
         if oddity is None:
             return True
-        variant = oddity.variant + f"-in-a-world-of-{script.world_size}" * (script.world_size > 2)
-        scene = Scene(("allreduce.star",), "coordinator", variant, lambda _: None)
+        variant = oddity.variant
+        if script.world_size > 2:
+            variant += f"-in-a-world-of-{script.world_size}"
+        scene = Scene(("allreduce.star",), "coordinator", variant)
         violation = Violation(Check.VALUES, "wrong", oddity.expected, oddity.seen)
         if oddity.is_certain:
             self._stage.record(scene, violation, Diagnosis(oddity.diagnosis, None))
@@ -80,40 +85,44 @@ class CoordinatorRole:
         return False
 
     def _judge_later_sums(self, script: Script) -> bool:
-        """Test the sum in every round or, if large sums upset the program, in a few."""
-        surprise = sums.first_surprise(self._world, script)
-        if surprise and surprise[1].check is AGREEMENT:
-            self._stage.record(scenes.of_sum(replace(script, focus=surprise[0])), surprise[1])
+        """Test the sum in every round, or in a few if large sums upset the program.
+
+        Return True if no test failed or left a doubt.
+        """
+        bad_round = sums.first_bad_round(self._world, script)
+        if bad_round and bad_round[1].check is AGREEMENT:
+            self._stage.record(scenes.of_sum(replace(script, focus=bad_round[0])), bad_round[1])
             return False
-        samples = {surprise[0], script.filled[-1]} if surprise else set()
+        samples = {bad_round[0], script.filled[-1]} if bad_round else set()
         if script.world_size == 2 and (later := script.later()):
             samples.add(later.first)
-        # Only one round gets large values in each of these, so a wrong sum is the program's fault.
+        # Each of these runs has large values in only one round, so earlier sums cannot excuse a
+        # wrong result.
         for index in sorted(samples.intersection(script.filled) - {script.longest}):
             if not self.judge_sum(replace(script, focus=index)):
                 return False
-        if surprise is None or self._is_explained(script, *surprise):
+        if bad_round is None or self._is_explained(script, *bad_round):
             return True
-        cause = f"a round goes wrong only after large values in earlier ones: {surprise[1]}"
+        cause = f"a round goes wrong only after large values in earlier ones: {bad_round[1]}"
         hint = "look for something left over from an earlier round, or for a race"
-        self._stage.doubts.append(NoVerdictError(cause, hint, surprise[1].log))
+        self._stage.doubts.append(NoVerdictError(cause, hint, bad_round[1].log))
         return False
 
     def _is_explained(self, script: Script, index: int, violation: Violation) -> bool:
-        """Whether the large sums before this round may have made rank 0 stop, or grow."""
+        """True if large sums before round `index` may have stopped rank 0 or grown its values."""
         if violation.check is not Check.VALUES:
             return violation.check is Check.SUCCESS
         if self._worker is None:
-            again = sums.first_surprise(self._world, script)
+            again = sums.first_bad_round(self._world, script)
             return again is not None and again[0] == index > script.first
         end = min(index, len(self._worker) - 1)
         return experiments.reacts_to_sums(self._world, self._worker, end)
 
     def _larger_world(self) -> Script | None:
-        """Return the rounds of a plain run in a larger world, if it passes."""
+        """Return the script of a plain run in a larger world, or None if no such run passes."""
         for size in _LARGER_WORLDS:
-            real = CoordinatorRun(self._stage, size, self._length)
-            run = real.run
+            attempt = CoordinatorRun(self._stage, size, self._length)
+            run = attempt.run
             if run.doubt:
                 raise run.doubt
             if run.violation is None:
@@ -122,17 +131,16 @@ class CoordinatorRole:
             is_stuck = run.is_unexplained and run.violation.kind == "hang"
             if run.script or is_stuck or run.violation.check not in _REFUSALS:
                 if not (run.is_unexplained and run.script.filled) or self.judge_sum(run.script):
-                    real.confirm()
+                    attempt.confirm()
                     run.record(self._stage)
                 return None
         assert run.violation is not None
         sizes = " or ".join(map(str, sorted(_LARGER_WORLDS)))
-        scene = replace(run.scene, rules=("sum.rank-order",), role="coordinator")
         self._stage.warn(
-            replace(scene, variant=f"world-of-{size}"),
+            Scene(("sum.rank-order",), "coordinator", f"world-of-{size}"),
             run.violation,
             f"the program gives no result in a world of {sizes}",
-            "the order of a sum shows only there; --role worker needs no such world",
+            "only such a world shows the order of a sum; --role worker does not need one",
         )
         return None
 

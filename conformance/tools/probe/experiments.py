@@ -1,4 +1,4 @@
-"""Further runs that explain a failure, such as runs with a wrong encoding on purpose."""
+"""Extra runs that look for a failure's cause, such as runs in a deliberately wrong encoding."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from conformance.diagnosis.cause import Diagnosis
-from conformance.diagnosis.causes.bursts import SWAPPED_VALUES
 from conformance.diagnosis.causes.encodings import TRIED
 from conformance.diagnosis.causes.mistakes import (
     COUNTS,
@@ -27,14 +26,14 @@ from conformance.tools.probe.as_worker import start_worker
 from conformance.tools.probe.script import Script
 from conformance.tools.probe.trials import makes_the_difference, survives
 
-# Most guesses are wrong, and a wrong one may be a hang.
+# Waits are shortened by this factor, since most guesses are wrong and a wrong one may hang.
 _WAIT_SCALE = 0.1
 
 FrameEncoding = Callable[[Bits], bytes]
 
 
 def misread_by_worker(world: ProgramWorld, script: Script) -> Diagnosis | None:
-    """For a worker that stopped at its first result with elements."""
+    """Return the wrong encoding that a worker expects, if its first result with values stops it."""
 
     def goes_on(encode: FrameEncoding) -> None:
         worker = start_worker(world)
@@ -46,25 +45,25 @@ def misread_by_worker(world: ProgramWorld, script: Script) -> Diagnosis | None:
     right = partial(goes_on, frame)
     if len(script) != script.first + 1 or survives(world, right):
         return None
-    for cause, encode in _frames():
+    for cause, encode in _wrong_encodings():
         if makes_the_difference(world, partial(goes_on, encode), right):
             return cause
     return None
 
 
 def misread_by_coordinator(world: ProgramWorld, length: int) -> Diagnosis | None:
-    """For a coordinator that did not answer its first frame."""
+    """Return the wrong encoding that a coordinator expects, if it answers no correct frame."""
 
     def answers(announcement: bytes, encode: FrameEncoding) -> None:
-        it = Coordinator(world)
+        coordinator = Coordinator(world)
         world.loop.wait_scale = _WAIT_SCALE
-        it.peer.write(announcement + encode(noise(length, 0)))
+        coordinator.peer.write(announcement + encode(noise(length, 0)))
         least = HEADER_BYTES + 2 * length
-        world.loop.wait(lambda: len(it.peer.inbox) >= least or it.peer.ended)
-        if len(it.peer.inbox) < least:
+        world.loop.wait(lambda: len(coordinator.peer.inbox) >= least or coordinator.peer.ended)
+        if len(coordinator.peer.inbox) < least:
             fail(Check.SUCCESS, "error", "a result", "none came")
 
-    guesses = [(it, u32(1), encode) for it, encode in _frames()]
+    guesses = [(cause, u32(1), encode) for cause, encode in _wrong_encodings()]
     for mistake in filter(TRIED.__contains__, RANKS):
         cause = of_rank(mistake)
         guesses.append((cause, RANKS[mistake](1), frame))
@@ -79,25 +78,27 @@ def misread_by_coordinator(world: ProgramWorld, length: int) -> Diagnosis | None
     return None
 
 
-def swaps_values(world: ProgramWorld, script: Script) -> Diagnosis | None:
-    """Whether the coordinator reads or writes its values big-endian."""
-    # With its bytes reversed, each of these is next to nothing.
+def swaps_values(world: ProgramWorld, script: Script) -> bool:
+    """True if the coordinator reads or writes its values big-endian. Only a world of 2 can tell."""
+    if script.world_size != 2:
+        return False
+    # A low byte of 5 makes each of these large values tiny when its bytes are reversed.
     large = sums.huge(len(script.frame(script.longest)), 1) & np.uint32(0xFFFFFF00) | np.uint32(5)
 
-    def shows(sent: Bits, *signs: Bits) -> None:
+    def expect_answer(sent: Bits, *accepted: Bits) -> None:
         result = sums.result_of(world, script, sent[None])
-        if not any(np.array_equal(result, it) for it in signs):
-            fail(Check.VALUES, "wrong", "a sign of it", "there is none")
+        if not any(np.array_equal(result, values) for values in accepted):
+            fail(Check.VALUES, "wrong", "the sent values as the result", "it has other values")
 
     swapped = large.byteswap()
-    is_swapped = survives(world, partial(shows, large, swapped)) or makes_the_difference(
-        world, partial(shows, swapped, large, swapped), partial(shows, large, large)
+    writes_swapped = survives(world, partial(expect_answer, large, swapped))
+    return writes_swapped or makes_the_difference(
+        world, partial(expect_answer, swapped, large, swapped), partial(expect_answer, large, large)
     )
-    return SWAPPED_VALUES if is_swapped else None
 
 
 def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
-    """Whether large results in the rounds before `end` make a worker stop or grow."""
+    """True if large results before round `end` stop a worker, or change its lengths or scale."""
 
     def stays_calm() -> None:
         worker = start_worker(world)
@@ -106,12 +107,13 @@ def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
             worker.peer.send_frame(sums.huge(len(values), index))
             values = worker.expect_frame("a large result")
             if not sums.is_swamped(values).all() or len(values) != len(script.frame(index + 1)):
-                fail(Check.VALUES, "wrong", "its usual values", "they are others")
+                fail(Check.VALUES, "wrong", "its usual values", "they have changed")
 
     return not survives(world, stays_calm)
 
 
-def _frames() -> Iterator[tuple[Diagnosis, FrameEncoding]]:
+def _wrong_encodings() -> Iterator[tuple[Diagnosis, FrameEncoding]]:
+    """Yield each wrong frame encoding that is worth trying, after its diagnosis."""
     for mistake in filter(TRIED.__contains__, COUNTS):
         yield of_count(mistake), partial(_with_count, mistake)
     wide = "are written as float64"

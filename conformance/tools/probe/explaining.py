@@ -1,4 +1,4 @@
-"""The cause of a scene's failure, from its evidence alone, and the rule that it breaks."""
+"""Names the cause of a scene's failure and the rule that it breaks, with no further runs."""
 
 import numpy as np
 
@@ -24,14 +24,15 @@ _RULES_OF_CHECKS = {
     Check.ALIVE: "allreduce.star",
     AGREEMENT: "allreduce.star",
 }
-# With rank 0's values lost in the others, to add them in another's place is to leave it out.
+# `rank_replaced` is left out. Rank 0's values vanish in these sums, so adding them in place of a
+# worker's values looks the same as omitting that worker.
 _OF_TERMS = Causes[Comparison](
-    [it for it in [*sums.TERMS, *values.VALUES] if it.test is not sums.rank_replaced]
+    [cause for cause in [*sums.TERMS, *values.VALUES] if cause.test is not sums.rank_replaced]
 )
 
 
 def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosis | None:
-    """`length` is what --length gave."""
+    """Return the cause that the violation's evidence shows, if any. `length` is from --length."""
     if violation.check is AGREEMENT:
         return Diagnosis("the workers get different results", None)
     if violation.in_setup:
@@ -42,7 +43,7 @@ def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosi
         return _of_sum(violation.arrays)
     if violation.check is Check.NO_CONNECTION:
         return Diagnosis("the worker connects more than once", None)
-    # Once a plain run has passed, the encoding is known to be right.
+    # Later scenes need no search for a wrong frame encoding, since the plain run has passed.
     is_of_encoding = scene.rules == PLAIN_RULES or violation.check is Check.ANNOUNCEMENT
     if violation.stream and is_of_encoding:
         return _of_bytes(violation, violation.stream, length)
@@ -65,6 +66,7 @@ def rule_of(scene: Scene, violation: Violation, diagnosis: Diagnosis | None) -> 
 
 
 def _of_bytes(violation: Violation, stream: Stream, length: int | None) -> Diagnosis | None:
+    """Return the wrong encoding or the stray write that explains the bytes received."""
     burst = bursts.Burst(stream.received[:SKIMMED_BYTES], len(stream.received))
     if violation.check is Check.WAITING:
         return bursts.ANSWERED_RANK
@@ -94,15 +96,20 @@ def _is_misrounded(arrays: Arrays) -> bool:
 
 @np.errstate(all="ignore")
 def _of_sum(arrays: Arrays) -> Diagnosis | None:
-    c = _comparison(arrays)
-    if c.is_telling and _is_all_large(c) and (np.abs(c.numbers(c.seen)) < LARGEST_SWAMPED).all():
-        # Beside such values, nothing at all and a little look the same.
-        text = f"in {c.which}, the workers' large values are left out or clipped"
+    """Return the cause of a wrong sum."""
+    comparison = _comparison(arrays)
+    if comparison.is_telling and _has_lost_large_values(comparison):
+        # Beside values this large, probe cannot tell omitting them from clipping them.
+        text = f"in {comparison.which}, the workers' large values are left out or clipped"
         return Diagnosis(text.removeprefix("in the elements, "), RULES["allreduce.star"])
-    is_of_terms = c.is_telling and not sums.is_misrounded(c)
-    return compare(c) or (_OF_TERMS.only(c) if is_of_terms else values.SPECIAL.first(c))
+    if comparison.is_telling and not sums.is_misrounded(comparison):
+        return compare(comparison) or _OF_TERMS.only(comparison)
+    return compare(comparison) or values.SPECIAL.first(comparison)
 
 
-def _is_all_large(c: Comparison) -> bool:
-    sizes = np.abs(c.numbers(c.expected))
-    return bool(((sizes > LARGEST_SWAMPED) & np.isfinite(sizes)).all())
+def _has_lost_large_values(comparison: Comparison) -> bool:
+    """True if every expected element is large and finite, and every element seen is small."""
+    expected = np.abs(comparison.numbers(comparison.expected))
+    seen = np.abs(comparison.numbers(comparison.seen))
+    is_large = (expected > LARGEST_SWAMPED) & np.isfinite(expected)
+    return bool(is_large.all() and (seen < LARGEST_SWAMPED).all())

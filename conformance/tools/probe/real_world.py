@@ -1,7 +1,7 @@
-"""The coordinator's plain run, with the program's own workers and probe passing each frame on.
+"""A real world: the coordinator's plain run, in which the workers are copies of the program too.
 
-Here every sum is true, so a right program has no reason to fail. Lengths, stop flags and the number
-of rounds are whatever the program makes them.
+probe sits between the ranks and forwards each frame. Every sum is therefore a true one, and a
+correct program has no reason to fail. The program decides the lengths and the number of rounds.
 """
 
 import time
@@ -29,14 +29,15 @@ EXIT_HINT = f"probe needs a program that exits with status 0 when all goes well;
 
 
 class RealWorld:
-    """With a `length`, the program cannot be a worker, and the workers are scripted."""
+    """Plays a real world. If `length` is given, scripted workers stand in for the program's own."""
 
     def __init__(self, world: ProgramWorld, size: int, length: int | None) -> None:
         self._world, self._size, self._length = world, size, length
         self.script = Script()
-        # The length of the latest round, and the role that a violation is put down to.
+        # The length of the latest round, and the role to blame if a violation is raised now.
         self.length, self.role = length or 0, "coordinator"
-        # Whether the coordinator was seen to end with the workers, and so was not let down by them.
+        # Whether the coordinator ended by itself when a worker did, so the worker did not end
+        # early.
         self.has_ended_together = False
 
     def play(self) -> None:
@@ -51,15 +52,16 @@ class RealWorld:
         self._start = time.monotonic()
         self._coordinator.reach(self.script, 0)
         self._world.loop.await_idle()
-        # The end of a long run is awaited only once.
-        timeout = self._world.loop.timeout * (self._size == 2)
+        # Only the world of 2 continues past a full script to wait for the program's end.
+        timeout = self._world.loop.timeout if self._size == 2 else 0
         while not self.script.is_long_enough(timeout):
-            if not ((frames := self._next_frames()) and self._round(frames)):
+            frames = self._next_frames()
+            if not frames or not self._round(frames):
                 self.script.has_ended = True
                 return
 
     def _next_frames(self) -> Sequence[Bits]:
-        """Return none once a worker has ended."""
+        """Return each worker's next frame, or an empty list once a worker has finished."""
         if self._length is not None:
             return [_negligible(self._length)] * (self._size - 1)
         self.role = "worker"
@@ -77,7 +79,7 @@ class RealWorld:
         return []
 
     def _round(self, frames: Sequence[Bits]) -> bool:
-        """Return whether there was a result."""
+        """Forward one round. Return False if the coordinator finished instead of answering."""
         coordinator, self.length = self._coordinator, len(frames[0])
         early = [peer for peer in coordinator.peers.values() if self._has_written_early(peer)]
         coordinator.send(frames)
@@ -105,7 +107,10 @@ class RealWorld:
         return f"round {self.script.played}" if self.script else "the join"
 
     def _has_written_early(self, peer: ProgramPeer) -> bool:
-        """Before a round, only the count of its result may have come. True if it is another."""
+        """True if the coordinator wrote a count before the round, and it is not the round's length.
+
+        Fail on early bytes that cannot be a count.
+        """
         peer.receive()
         if not peer.inbox or (self.length and u32(self.length).startswith(peer.inbox)):
             return False
@@ -114,7 +119,11 @@ class RealWorld:
         return True
 
     def _expect_refusal(self, peer: ProgramPeer) -> None:
-        """If those bytes were the count of a round of another length, it now refuses ours."""
+        """Fail if the coordinator answers the round although its early count was another length.
+
+        A coordinator that really expected that length would refuse the frames. So the four bytes
+        were not a count.
+        """
         self._world.loop.wait(lambda: len(peer.inbox) > HEADER_BYTES or peer.ended)
         if len(peer.inbox) > HEADER_BYTES:
             del peer.inbox[HEADER_BYTES:]
@@ -129,9 +138,9 @@ class RealWorld:
         self._coordinator.fail_on_bytes(Check.WAITING, peer, "nothing before the first frame", b"")
 
     def _await_result(self, rank: int, peer: ProgramPeer) -> None:
-        """Until the result is whole, and the coordinator has written whatever follows it."""
+        """Wait until the result at `peer` is whole, and the coordinator has stopped writing."""
         coordinator, loop = self._coordinator, self._world.loop
-        # A count that is far too large would make this wait for values that never come.
+        # The count is checked first, since a wrong one may promise values that never come.
         loop.wait(lambda: len(peer.inbox) >= HEADER_BYTES or peer.ended)
         if peer.decoder.header not in (None, self.length):
             loop.await_idle(until=lambda: peer.ended)
@@ -147,7 +156,11 @@ class RealWorld:
             coordinator.fail_on_bytes(Check.SILENCE, peer, "one frame as the result", due)
 
     def _expect_no_message(self, rank: int, peer: ProgramPeer) -> None:
-        """A whole frame of another length answers `send` or `broadcast`, if the worker takes it."""
+        """Raise if the coordinator answered with whole frames of another length.
+
+        That is a violation if the worker fails on them. Otherwise the program may be using `send`
+        or `broadcast`, and there is no verdict.
+        """
         lengths = watching.frame_lengths(peer.inbox)
         is_misencoded = not all(lengths) and misencoded_frame(watching.burst_at(peer), self.length)
         if not lengths or is_misencoded:
@@ -164,7 +177,10 @@ class RealWorld:
         raise beyond_rounds(what, self._world.log())
 
     def _has_finished(self) -> bool:
-        """Whether a coordinator that gave no result has ended well, and so have its workers."""
+        """True if the coordinator gave no result because it has exited with status 0.
+
+        Fail unless its workers then exit with status 0 too.
+        """
         program = self._coordinator.program
         if not (self.script and self._has_left()):
             return False
@@ -182,24 +198,31 @@ class RealWorld:
                 expected = f"a result after {self._so_far}, or workers that need none"
                 seen = f"it {program.exit()}, and then {worker.program.name} {ending}"
                 fail(Check.SUCCESS, "error", expected, seen)
-        self.script.is_whole, self.script.ends_by_closing = True, bool(self._workers)
+        self.script.ends_by_itself, self.script.ends_by_closing = True, bool(self._workers)
         return True
 
     def _expect_good_end(self) -> None:
-        """A worker has ended well. A coordinator may serve until its workers leave."""
-        self.script.is_whole = self.has_ended_together = self._ends_by_itself()
+        """Expect the coordinator to exit with status 0, now that a worker has done so.
+
+        The connections are half-closed first, since a coordinator may serve until its workers
+        leave.
+        """
+        self.script.ends_by_itself = self.has_ended_together = self._sees_coordinator_leave()
         for peer in self._coordinator.peers.values():
             peer.half_close()
         ending = watching.await_ending(self._coordinator.program, "its workers had finished")
         if ending.status:
-            after = "its last round" if self.script.is_whole else self._so_far
+            after = "its last round" if self.script.ends_by_itself else self._so_far
             expected = f"exit status 0 after {after}, as from its workers"
             fail(Check.SUCCESS, "error", expected, f"it {ending}")
-        self._expect_no_more_bytes(may_have_begun=not self.script.is_whole)
+        self._expect_no_more_bytes(may_have_begun=not self.script.ends_by_itself)
 
     def _compare_endings(self) -> None:
-        """A worker has failed. If the coordinator does too, the failure is the program's choice."""
-        if not self._ends_by_itself():
+        """After a worker's failure, raise NoVerdictError if the coordinator fails by itself too.
+
+        When all ranks fail together, the program has probably chosen to.
+        """
+        if not self._sees_coordinator_leave():
             return
         ending = watching.await_ending(self._coordinator.program, "it hung up")
         if ending.status:
@@ -207,7 +230,7 @@ class RealWorld:
             raise NoVerdictError(cause, EXIT_HINT, self._world.log())
         self.has_ended_together = True
 
-    def _ends_by_itself(self) -> bool:
+    def _sees_coordinator_leave(self) -> bool:
         patience = self.script.patience(-1) if self.script else 0
         return self._world.loop.await_idle(patience, until=self._has_left)
 
@@ -216,7 +239,10 @@ class RealWorld:
         return bool(program.exit() or any(peer.ended for peer in program.peers))
 
     def _expect_no_more_bytes(self, *, may_have_begun: bool) -> None:
-        """One that serves until its workers leave may have written the count of one more result."""
+        """Fail on bytes after the last round. With `may_have_begun`, allow one more count.
+
+        A coordinator that serves until its workers leave may have begun the next result.
+        """
         for peer in self._coordinator.peers.values():
             if peer.inbox and not (may_have_begun and is_only_a_count(peer.inbox)):
                 expected = "no more bytes after the last round"
@@ -224,7 +250,10 @@ class RealWorld:
 
 
 def allowing_for_closes(scenes: Iterable[Scene]) -> Iterator[Scene]:
-    """To exit with status 0 at a close between rounds is right if real peers sometimes leave so."""
+    """Yield the scenes, with another control for the scene that closes between rounds.
+
+    If the program's own ranks sometimes leave that way, it is right to exit with status 0 there.
+    """
     for scene in scenes:
         if scene.variant == BETWEEN_ROUNDS:
             yield replace(scene, control=_end_together, is_optional=True, may_have_stopped=True)
@@ -233,6 +262,7 @@ def allowing_for_closes(scenes: Iterable[Scene]) -> Iterator[Scene]:
 
 
 def _end_together(world: ProgramWorld) -> None:
+    """Play a real world, and fail if one rank leaves before the others."""
     real = RealWorld(world, 2, None)
     real.play()
     if real.script.has_ended and not real.has_ended_together:
@@ -240,5 +270,5 @@ def _end_together(world: ProgramWorld) -> None:
 
 
 def _negligible(length: int) -> Bits:
-    """Too small to disturb a program, and not zeros, which also read as empty frames."""
+    """Return values too small to disturb a program. Zeros would also read as empty frames."""
     return bits(floats(noise(length, 0)) * np.float32(2.0**-70))

@@ -1,4 +1,4 @@
-"""The scenes that follow a plain run: the rule of each, and what its failure means."""
+"""Lists the scenes that follow a plain run, each with its rules, control and diagnoses."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,18 +13,18 @@ from conformance.tools.probe.script import Script
 
 PLAIN = "plain"
 BETWEEN_ROUNDS = "before-the-frame"
-# A plain run shows these, in either role.
+# A plain run tests these rules, in either role.
 PLAIN_RULES = (
     *("join.rank-little-endian", "join.no-answer"),
     *("frame.count-little-endian", "frame.no-extra-bytes", "allreduce.star"),
 )
 
-# The program must give up in the scenes of these rules.
+# The scenes of these rules send bad input, which the program must refuse.
 ERROR_RULES = (
     *("mismatch.is-an-error", "failure.end-of-stream", "mismatch.no-result"),
     *("join.rank-in-range", "join.bad-announcement", "join.duplicate-rank"),
 )
-# A fault under the second rule would also fail the scenes of the first.
+# A rule's scenes are skipped once a rule that it relies on has failed, since they would fail too.
 RELIES_ON = {
     "failure.end-of-stream": ("stream.split",),
     "join.bad-announcement": ("join.rank-in-range",),
@@ -51,9 +51,10 @@ _LENGTH_CHANGES = {"longer": 1, "shorter": -1, "longer-by-2^16": 2**16}
 _CUTS = {BETWEEN_ROUNDS: 0, "in-the-count": 2, "after-the-count": 4, "in-the-last-value": -1}
 _REPEATED = ("result", "longer", "in-the-last-value")
 _OUT_OF_RANGE = {0: "rank 0", 2: "a rank equal to the world size", 3: "a rank above the world size"}
-# Each is rank 1 to a coordinator that reads only its low bytes, or drops its sign.
+# A coordinator that reads only a rank's low bytes, or drops its top bit, takes these for rank 1.
 _FAR_RANKS = (2**16 + 1, 2**31 + 1)
-# Longer than a split takes, so that a program with a time budget runs out of it in the control too.
+# The control of a split pauses for longer than the split takes, so that a program with a time
+# budget runs out of it in both.
 _CONTROL_SECONDS = 0.1
 
 Body = Callable[[ProgramWorld], object]
@@ -61,20 +62,24 @@ Body = Callable[[ProgramWorld], object]
 
 @dataclass(frozen=True)
 class Scene:
-    # All pass if it does. A failure is put under the first, unless its cause says otherwise.
+    """One test of the program."""
+
+    # If the scene passes, all these rules pass. A failure goes under the first, unless `rule_of`
+    # finds a better one.
     rules: tuple[str, ...]
     role: str
     variant: str
-    body: Body
-    # The same steps without what the scene tests. None if a failure needs no confirming.
+    # The default serves a scene that only labels a result, and is never played.
+    body: Body = lambda _: None
+    # The same steps without the one that the scene tests. None if a failure needs no confirming.
     control: Body | None = None
-    # What it means if a check fails, given that the plain run passed.
+    # The diagnosis for each check that may fail. These assume that the plain run passed.
     causes: Mapping[Check, str] = field(default_factory=dict)
-    # Whether it may be left out for a program that seldom gets that far.
+    # Whether the scene may be skipped for a program that often ends before reaching it.
     is_optional: bool = False
     # Whether exit status 0 may mean that the program had finished before the bad input came.
     may_have_stopped: bool = False
-    # A longer form of the body, which gathers evidence once a failure is certain.
+    # A longer form of `body`, which gathers more evidence once a failure is certain.
     at_length: Body | None = None
 
 
@@ -87,14 +92,14 @@ def of_worker(script: Script) -> Iterator[Scene]:
     split = partial(as_worker.split_result, script=script)
     whole = partial(as_worker.replay, script=script, index=script.longest, seconds=_CONTROL_SECONDS)
     yield Scene(("stream.split",), "worker", "result", split, whole, pieces)
-    if len(script) > 2 or (len(script) == 2 and script.is_whole):
+    if len(script) > 2 or (len(script) == 2 and script.ends_by_itself):
         body = partial(as_worker.coalesced_results, script=script)
         lost = scene(
             "stream.coalesced", "two-results", body, {Check.SUCCESS: _LOST.format("frame")}
         )
         yield replace(lost, control=partial(body, is_control=True), is_optional=True)
     for name, change in _length_changes(script).items():
-        # After the last round, a worker that takes the frame exits with status 0.
+        # If the round is the program's last, a worker that accepts the frame exits with status 0.
         checks = (Check.NO_FRAME, Check.ERROR) if script.focus else (Check.NO_FRAME,)
         wrong = partial(as_worker.wrong_length, script=script, change=change)
         yield scene("mismatch.is-an-error", name, wrong, dict.fromkeys(checks, _UNREFUSED))
@@ -107,11 +112,13 @@ def of_coordinator(script: Script) -> Iterator[Scene]:
     scene = partial(_coordinator_scene, script)
     causes = {Check.SUCCESS: "a rank that arrives in pieces is not read correctly"}
     yield scene("stream.split", "rank", as_coordinator.split_rank, causes, 0)
-    for index, what in [(1, "frame"), (0, "rank")][len(script) < 2 :]:
+    for index, what in [(1, "frame"), (0, "rank")]:
+        if index >= len(script):
+            continue
         body = partial(as_coordinator.coalesced, with_rank=what == "rank")
         causes = {Check.SUCCESS: _LOST.format(what)}
         coalesced = scene("stream.coalesced", f"{what}-and-frame", body, causes, index)
-        yield replace(coalesced, is_optional=bool(index))
+        yield replace(coalesced, is_optional=index > 0)
     for rank, words in _OUT_OF_RANGE.items():
         body = partial(as_coordinator.bad_rank, rank=rank, may_go_on=False)
         cause = f"{words} does not end the join with an error"
@@ -130,7 +137,7 @@ def of_coordinator(script: Script) -> Iterator[Scene]:
 
 
 def again_later(scenes_of: Callable[[Script], Iterator[Scene]], script: Script) -> Iterator[Scene]:
-    """The scenes, and a few of them once more in a later round."""
+    """Yield the scenes, and then a few of them again for a later round."""
     yield from scenes_of(script)
     if later := script.later():
         repeated = (scene for scene in scenes_of(later) if scene.variant in _REPEATED)
@@ -138,10 +145,12 @@ def again_later(scenes_of: Callable[[Script], Iterator[Scene]], script: Script) 
 
 
 def in_round(scene: Scene, script: Script) -> Scene:
+    """Return the scene as an optional one that names the script's focused round, if it has one."""
     if script.focus is None:
         return scene
     variant = f"{scene.variant}-in-round-{script.focus + 1}"
-    # A worker shows that it is in the round by sending its frame. A coordinator gives no sign.
+    # A worker proves that it has reached the round by sending its frame. A coordinator gives no
+    # sign, so it may have finished already.
     is_silent = scene.role == "coordinator"
     return replace(scene, variant=variant, is_optional=True, may_have_stopped=is_silent)
 
@@ -158,18 +167,18 @@ def of_larger_world(script: Script) -> Iterator[Scene]:
 
 
 def of_sum(script: Script) -> Scene:
-    """The first test of the sum in a world of the script's size. The others rely on it."""
+    """Return the basic test of the sum for the script's world size. Other tests rely on it."""
     size, length = script.world_size, len(script.results[script.longest])
     if size == 2:
         rules: tuple[str, ...] = ("allreduce.star", "frame.values-little-endian")
         return _sum_scene(script, rules, "large-values", sums.single(length))
     rules = ("sum.rank-order", "sum.float32", "allreduce.star")
-    scene = _sum_scene(script, rules, f"world-of-{size}", sums.telling(size, length))
+    scene = _sum_scene(script, rules, f"world-of-{size}", sums.order_sensitive(size, length))
     return replace(scene, causes={Check.NO_FRAME: _EARLY})
 
 
 def of_another_order(script: Script) -> Scene:
-    """The workers of a larger world connect and send out of rank order, with their usual values."""
+    """Return a scene whose workers connect and send out of rank order, with their usual values."""
     early = replace(script, focus=0)
     body = partial(sums.result_of, script=early, table=np.array(script.rounds[0]))
     text = "it works only if the workers connect and send in rank order"
@@ -214,13 +223,14 @@ def _coordinator_scene(
     causes: Mapping[Check, str],
     index: int,
 ) -> Scene:
-    """`index` is that of the last round that the scene needs."""
+    """Return a scene whose control replays the rounds up to and including round `index`."""
     control = partial(as_coordinator.replay, script=script, index=index)
     played = partial(body, script=script)
     return Scene((rule,), "coordinator", variant, played, control, _with_errors(rule, causes))
 
 
 def _with_errors(rule: str, causes: Mapping[Check, str]) -> Mapping[Check, str]:
+    """Return `causes`, plus the diagnoses of a bad ending if the rule's scenes send bad input."""
     return {**_AFTER_ANY_ERROR, **causes} if rule in ERROR_RULES else causes
 
 
@@ -230,7 +240,10 @@ def _length_changes(script: Script) -> dict[str, int]:
 
 
 def _cuts(script: Script) -> dict[str, int]:
-    """Do not cut between rounds if the program runs until its peer closes."""
+    """Return how many bytes of a frame to keep, for each cut that suits this program.
+
+    Do not cut between rounds if the program runs until its peer closes.
+    """
     has_values = bool(script.filled)
-    wanted = {0: script.is_whole, 2: True, 4: has_values, -1: has_values}
+    wanted = {0: script.ends_by_itself, 2: True, 4: has_values, -1: has_values}
     return {name: size for name, size in _CUTS.items() if wanted[size]}

@@ -1,4 +1,4 @@
-"""The rounds that a program does, as learnt from a plain run."""
+"""The script: a record of the rounds that a program did in a plain run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,15 @@ from conformance.reports.capture import count_of, first_few
 from conformance.spec.arrays import Bits
 
 LONGEST_ROUND = 2**23
-# A script ends at the first of these. A program may well train for hours.
+# A script is full at the first of these three limits, since a program may train for hours.
 MOST_ROUNDS = 1000
 MOST_SECONDS = 3
 _MOST_ELEMENTS = 2**24
-# One plain run goes on beyond its script for up to this many timeouts, to see the program end.
+# Once its script is full, one plain run continues until its rounds have taken this many timeouts,
+# in the hope of seeing the program end.
 FOLLOWED_TIMEOUTS = 2
-# Every other scene starts the program anew, and most play no further than this.
-REACH = 8
+# Each scene restarts the program, so most scenes stay within this many non-empty rounds.
+EARLY_ROUNDS = 8
 _LEAST_PATIENCE = 0.05
 
 SLOW_HINT = "if it is only slow, give a longer --timeout"
@@ -27,21 +28,21 @@ DECODE_HINT = (
 
 @dataclass
 class Script:
-    # In each round: what each worker sends, in rank order, and what all of them get.
+    # For each round: the workers' frames in rank order, and the result that all of them got.
     rounds: list[Sequence[Bits]] = field(default_factory=list)
     results: list[Bits] = field(default_factory=list)
-    # Whether the program was seen to end; and if it did so by itself, not because its peers left.
+    # Whether the program was seen to end, and whether it ended without its peers leaving first.
     has_ended: bool = False
-    is_whole: bool = False
-    # Whether it stops unless the results are its own coordinator's.
+    ends_by_itself: bool = False
+    # Whether the worker stops unless it gets the sums that its real coordinator would send.
     checks_sums: bool = False
-    # Whether the workers of a real world ended well when their coordinator left between rounds.
+    # Whether the workers of a real world exited with status 0 when their coordinator left.
     ends_by_closing: bool = False
-    # The round that scenes work on, if not the usual one.
+    # If set, the round that scenes test, in place of the default `first` and `longest`.
     focus: int | None = None
     # The seconds that each round took.
     seconds: list[float] = field(default_factory=list, repr=False)
-    # These also count the rounds that were played once the script was full.
+    # These three totals include the rounds that were played after the script was full.
     played: int = 0
     _duration: float = field(default=0.0, repr=False)
     _elements: int = field(default=0, repr=False)
@@ -56,14 +57,14 @@ class Script:
         self.played += 1
 
     def is_long_enough(self, timeout: float) -> bool:
-        """Whether a plain run has gone on for so long that probe leaves it."""
+        """True if the plain run should stop although the program has not ended."""
         return self.is_full and self._duration >= FOLLOWED_TIMEOUTS * timeout
 
     def __len__(self) -> int:
         return len(self.rounds)
 
     def frame(self, index: int) -> Bits:
-        """Return what the first worker sends in this round."""
+        """Return the frame that rank 1 sent in round `index`."""
         return self.rounds[index][0]
 
     @property
@@ -74,33 +75,38 @@ class Script:
     def is_full(self) -> bool:
         if len(self) < 2:
             return False
-        is_late = len(self) >= REACH and self._duration > MOST_SECONDS
+        is_late = len(self) >= EARLY_ROUNDS and self._duration > MOST_SECONDS
         return is_late or len(self) >= MOST_ROUNDS or self._elements > _MOST_ELEMENTS
 
     @property
     def filled(self) -> list[int]:
-        """The indices of the rounds that have elements."""
+        """The indices of the non-empty rounds."""
         return [index for index, result in enumerate(self.results) if len(result)]
 
     @property
     def first(self) -> int:
-        """The index of the first round that has elements, if one has."""
+        """The index of the round for tests of bad input: `focus` or the first non-empty one."""
         return next(iter(self.filled), 0) if self.focus is None else self.focus
 
     @property
     def longest(self) -> int:
-        """The index of the early round that has the most room for a test of the sum."""
+        """The index of the round for tests of sums and splits: `focus` or the longest early one."""
         if self.focus is not None:
             return self.focus
-        return max(self.filled[:REACH], key=lambda index: len(self.results[index]), default=0)
+        return max(
+            self.filled[:EARLY_ROUNDS], key=lambda index: len(self.results[index]), default=0
+        )
 
     def later(self) -> "Script | None":
-        """With the last round within reach in focus, for faults that a first round hides."""
-        early = self.filled[:REACH]
+        """Return a copy focused on the last early round, or None if only one round has values.
+
+        Some faults do not show in a program's first round.
+        """
+        early = self.filled[:EARLY_ROUNDS]
         return replace(self, focus=early[-1]) if early[1:] else None
 
     def patience(self, index: int) -> float:
-        """Return how long the program may sleep by itself before it reads in this round."""
+        """Return the seconds for which the program may sleep before it reads in round `index`."""
         return _LEAST_PATIENCE + 2 * self.seconds[index]
 
     def __str__(self) -> str:
@@ -110,9 +116,9 @@ class Script:
 
 
 class BeyondRoundsError(NoVerdictError):
-    """The frames were not all rounds, so no scene can be played."""
+    """The program sends or expects frames outside all-reduce rounds, so no scene can be played."""
 
 
 def beyond_rounds(what: str, log: str, other_hint: str = "") -> NoVerdictError:
-    cause = f"the program does more than all-reduce rounds, it seems: {what}"
+    cause = f"the program seems to do more than all-reduce rounds: {what}"
     return BeyondRoundsError(cause, "; ".join(filter(None, [DECODE_HINT, other_hint])), log)

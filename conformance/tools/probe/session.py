@@ -1,4 +1,4 @@
-"""The order of a probe: a plain run in each role, and then each role's scenes."""
+"""Runs a whole probe: a plain run in each role, and then each role's scenes."""
 
 import shlex
 from collections.abc import Callable
@@ -22,16 +22,16 @@ from conformance.tools.probe.coordinator_role import CoordinatorRole
 from conformance.tools.probe.plain_runs import CoordinatorRun, PlainRun
 from conformance.tools.probe.real_world import allowing_for_closes
 from conformance.tools.probe.scenes import Scene
-from conformance.tools.probe.script import REACH, BeyondRoundsError, Script
+from conformance.tools.probe.script import EARLY_ROUNDS, BeyondRoundsError, Script
 from conformance.tools.probe.stage import Stage
 
-# Its second byte is not 0, and its world's size has many divisors.
-_HIGH_RANK, _ITS_WORLD = 258, 280
-_OF_ANY_ROLE = (
+# This rank needs two bytes. The world size has many divisors, for programs that divide their data.
+_HIGH_RANK, _HIGH_RANK_WORLD_SIZE = 258, 280
+_RULES_OF_ANY_ROLE = (
     *scenes.PLAIN_RULES,
     *("stream.split", "stream.coalesced", "mismatch.is-an-error", "failure.end-of-stream"),
 )
-_OF_A_COORDINATOR = (
+_COORDINATOR_RULES = (
     *("frame.values-little-endian", "join.rank-in-range", "join.bad-announcement"),
     *("sum.rank-order", "sum.float32", "sum.subnormals", "sum.non-finite"),
     *("mismatch.no-result", "join.duplicate-rank"),
@@ -40,6 +40,8 @@ _OF_A_COORDINATOR = (
 
 @dataclass(frozen=True)
 class Wanted:
+    """The program to probe, and the options from the command line."""
+
     command: list[str]
     role: str | None
     length: int | None
@@ -48,9 +50,12 @@ class Wanted:
 
     def as_command(self) -> str:
         words = ["tcpreduce-conformance", "probe"]
-        words += [f"--role={self.role}"] * bool(self.role)
-        words += [f"--length={self.length}"] * (self.length is not None)
-        words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
+        if self.role:
+            words.append(f"--role={self.role}")
+        if self.length is not None:
+            words.append(f"--length={self.length}")
+        if self.timeout != DEFAULT_TIMEOUT:
+            words.append(f"--timeout={self.timeout:g}")
         return shlex.join([*words, "--", *self.command])
 
 
@@ -66,11 +71,11 @@ class Probe:
         self._world = ProgramWorld(wanted.command, wanted.timeout)
         self._stage = Stage(self._world, run, wanted.length, wanted.as_command(), on_result)
         self._endings = EndingJudge(Settings(), lambda *_: wanted.as_command())
-        self._world.on_bad_end = lambda it: self._endings.add(replace(it, origin="the program"))
+        self._world.on_bad_end = lambda end: self._endings.add(replace(end, origin="the program"))
         self._world.on_log = show_log if wanted.shows_log else None
 
     def judge(self) -> None:
-        """Fill the run. Raise NoVerdictError if nothing failed, but something is in doubt."""
+        """Add the results to the run. Raise the first doubt, unless something failed."""
         run, doubts = self._run, self._stage.doubts
         try:
             with self._world:
@@ -87,6 +92,7 @@ class Probe:
         run.remarks.extend(dict.fromkeys(doubt.cause for doubt in doubts))
 
     def _add_findings(self) -> None:
+        """Add the reports of sanitizers and other checkers, or else a pass for each role."""
         results = self._run.results
         if findings := self._endings.failures():
             results[:0] = findings
@@ -110,7 +116,7 @@ class Probe:
         if role != "worker":
             coordinator = self._run_as_the_coordinator(worker)
         if worker and worker.violation:
-            # It may have refused a sum that no real coordinator would have sent.
+            # The worker may have refused a made-up sum, so it is retried with a real world's sums.
             if coordinator is None:
                 return
             worker = self._run_as_a_worker(coordinator)
@@ -123,16 +129,19 @@ class Probe:
         if coordinator is not None:
             self._role(worker).judge(coordinator)
 
-    def _run_as_a_worker(self, true: Script) -> PlainRun:
-        return plain_runs.as_a_worker(self._stage, self._wanted.length, self._wanted.role, true)
+    def _run_as_a_worker(self, real_script: Script) -> PlainRun:
+        return plain_runs.as_a_worker(
+            self._stage, self._wanted.length, self._wanted.role, real_script
+        )
 
     def _run_as_the_coordinator(self, worker: PlainRun | None) -> Script | None:
-        """Return its rounds in a real world of 2, if they go well."""
+        """Do the plain run in a real world of 2. Return its script, or None unless it passes."""
         stage = self._stage
         try:
             real = CoordinatorRun(stage, 2, None if worker else self._wanted.length)
             run = real.explain()
-            # A worker that checks its sums stops at a wrong one, and the fault is not its own.
+            # A worker that checks its sums stops at a wrong one. So the coordinator's sum is tested
+            # before any rank is blamed for stopping.
             is_in_doubt = run.doubt and not isinstance(run.doubt, BeyondRoundsError)
             needs_sum = (run.is_unexplained or is_in_doubt) and run.script.filled
             if needs_sum and not self._role(worker).judge_sum(run.script):
@@ -149,7 +158,7 @@ class Probe:
         if run.violation:
             return None
         if not run.script:
-            stage.doubts.append(NoVerdictError("the program did no round in a real world"))
+            stage.doubts.append(NoVerdictError("copies of the program did no round together"))
             return None
         self._tell("the coordinator", run.script, is_followed=True)
         return run.script
@@ -160,26 +169,27 @@ class Probe:
         return CoordinatorRole(self._stage, worker.script, None)
 
     def _judge_worker(self, script: Script, real: Script | None) -> None:
-        """`real` has the rounds of a real world, if there was one."""
+        """Run the worker's scenes. `real` is the script of a real world, if one was played."""
         self._tell("a worker", script, is_followed=self._wanted.role == "worker")
-        early = [script.frame(index)[:256] for index in script.filled[:REACH]]
-        # Short frames tell only together.
+        early = [script.frame(index)[:256] for index in script.filled[:EARLY_ROUNDS]]
+        # A short frame has too few values to show their byte order, so the frames are also pooled.
         if early and (any(map(looks_swapped, early)) or looks_swapped(np.concatenate(early), 2)):
-            scene = Scene(("frame.values-little-endian",), "worker", scenes.PLAIN, lambda _: None)
+            scene = Scene(("frame.values-little-endian",), "worker", scenes.PLAIN)
             seen = "its values are ordinary numbers only with their bytes reversed"
             violation = Violation(Check.VALUES, "wrong", "little-endian values", seen)
-            hint = "if they are meant so, judge the transport with `run`"
+            hint = "if these values are intended, judge the transport with `run`"
             self._stage.warn(scene, violation, SWAPPED_VALUES.text, hint)
         if not script.filled and self._wanted.role == "worker":
             cause = "all of the program's rounds are empty, so its frames show nothing"
             self._stage.doubts.append(NoVerdictError(cause, "give it some values to add"))
         self._judge_high_rank()
         if real and real.ends_by_closing:
-            script = replace(script, is_whole=False)
+            script = replace(script, ends_by_itself=False)
         others = scenes.again_later(scenes.of_worker, script)
         self._stage.judge_each(allowing_for_closes(others) if real else others)
 
     def _tell(self, role: str, script: Script, *, is_followed: bool) -> None:
+        """Print the rounds that the program does. Note if probe waited for its end in vain."""
         self._say(f"as {role} it does {script}")
         if is_followed and not script.has_ended:
             self._run.remarks.append(
@@ -188,38 +198,38 @@ class Probe:
             )
 
     def _judge_high_rank(self) -> None:
-        body = partial(as_worker.start_worker, rank=_HIGH_RANK, size=_ITS_WORLD)
+        body = partial(as_worker.start_worker, rank=_HIGH_RANK, size=_HIGH_RANK_WORLD_SIZE)
         scene = Scene(("join.rank-little-endian",), "worker", f"rank-{_HIGH_RANK}", body)
         violation = self._stage.play(scene)
         if violation and violation.stream and violation.stream.received[:4] == b"\1\0\0\0":
             text = "the program announces rank 1 whatever it is told"
             self._stage.warn(scene, violation, text, "pass it {rank}, or make it read RANK")
-        # It is free to refuse such a world.
+        # A program may refuse so large a world, so only a wrong rank or a crash is a failure.
         elif not violation or violation.check in (Check.ANNOUNCEMENT, Check.ALIVE):
             self._stage.record(scene, violation)
 
     def _require_evidence(self) -> None:
-        """No rule that probe can judge may go without a case, in either role."""
+        """Raise NoVerdictError if the run would pass with no result for a required rule."""
         if self._stage.doubts or any(map(self._run.gates, self._run.results)):
             return
         judged = {(result.case.role, result.case.rule.id) for result in self._run.results}
-        # Two results in one write need a second round.
-        needed = [("worker", rule) for rule in _OF_ANY_ROLE if rule != "stream.coalesced"]
-        needed += [("coordinator", rule) for rule in _OF_ANY_ROLE + _OF_A_COORDINATOR]
+        # A worker with only one round cannot be sent two results in one write.
+        needed = [("worker", rule) for rule in _RULES_OF_ANY_ROLE if rule != "stream.coalesced"]
+        needed += [("coordinator", rule) for rule in _RULES_OF_ANY_ROLE + _COORDINATOR_RULES]
         for role, rule in needed:
             if self._wanted.role in (None, role) and (role, rule) not in judged:
                 cause = f"as the {role}, the program never got far enough to show {rule}"
                 raise NoVerdictError(cause, "make it do at least one round in a world of any size")
 
     def _reasons(self) -> dict[str, str]:
-        """Return why a rule that probe knows how to judge may have no result."""
+        """Return, for each rule that probe can judge, the reason to give if it has no result."""
         doubts = self._stage.doubts
         reason = "the program's rounds are too few"
         if any(result.is_problem for result in self._run.results):
             reason = "a check that they rely on failed"
         elif doubts:
             reason = "a check that they rely on has no verdict"
-        reasons = dict.fromkeys(_OF_ANY_ROLE + _OF_A_COORDINATOR, reason)
+        reasons = dict.fromkeys(_RULES_OF_ANY_ROLE + _COORDINATOR_RULES, reason)
         if self._wanted.role == "worker":
-            reasons |= dict.fromkeys(_OF_A_COORDINATOR, "only a coordinator shows them")
+            reasons |= dict.fromkeys(_COORDINATOR_RULES, "only a coordinator shows them")
         return reasons

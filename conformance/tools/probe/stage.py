@@ -1,4 +1,4 @@
-"""Playing scenes, and putting their outcomes into a run."""
+"""Plays scenes, and records their outcomes in a run."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -18,11 +18,12 @@ from conformance.tools.probe.scenes import ERROR_RULES, RELIES_ON, Scene
 from conformance.tools.probe.script import DECODE_HINT, SLOW_HINT
 from conformance.tools.probe.trials import Unsettled, settle
 
-# No right program does these, however it varies from run to run.
+# One failure of these checks is proof, however much the program varies from run to run.
 _ALWAYS_WRONG = (Check.ALIVE, Check.ANNOUNCEMENT, Check.FRAME, AGREEMENT)
-# A worker's scenes follow its lengths, so these are beyond doubt too.
+# A worker's scenes adapt to the lengths that it sends, so in a worker these are proof too.
 _WRONG_IN_A_WORKER = (Check.SILENCE, Check.NO_FRAME, Check.VALUES)
-# The program noticed the bad input, perhaps, and it is the way it then ends that is wrong.
+# These checks concern how a program ends after bad input, and not whether it noticed the input.
+# After one of them fails, all other scenes with bad input are skipped.
 _BAD_ENDINGS = (Check.ALIVE, Check.ERROR, Check.END, Check.SILENCE)
 
 
@@ -38,13 +39,13 @@ class Stage:
         self.world, self.run = world, run
         self._length, self._rerun, self._on_result = length, rerun, on_result
         self._seconds = 0.0
-        # Each is a reason why the program cannot pass, although it may be right.
+        # The reasons why the program cannot pass, although it may be correct.
         self.doubts: list[NoVerdictError] = []
-        # The pairs of a role and a rule whose other scenes would only tell the same again.
+        # The (role, rule) pairs whose remaining scenes are skipped, as they would repeat a failure.
         self._closed: set[tuple[str, str]] = set()
 
     def play(self, scene: Scene) -> Violation | None:
-        """Play it once, without recording it."""
+        """Play the scene once, without recording a result."""
         start = time.monotonic()
         violation = self.world.attempt(partial(scene.body, self.world))
         self._seconds = time.monotonic() - start
@@ -53,7 +54,11 @@ class Stage:
     def judge(
         self, scene: Scene, explain: Callable[[Violation], Diagnosis | None] = lambda _: None
     ) -> bool:
-        """Return whether it passed, or could be left out. `explain` may raise NoVerdictError."""
+        """Play the scene until its outcome is settled, and record the result or the doubt.
+
+        Return True if the scene passed, or is optional and the program ended before it. `explain`
+        diagnoses a confirmed failure, and may raise NoVerdictError.
+        """
         rule = scene.rules[0]
         if any((scene.role, other) in self._closed for other in (rule, *RELIES_ON.get(rule, ()))):
             return False
@@ -105,7 +110,7 @@ class Stage:
         self._add(result)
 
     def warn(self, scene: Scene, violation: Violation, diagnosis: str, hint: str) -> None:
-        """Record something that a fault would cause, and that a right program could cause too."""
+        """Record a warning and a doubt, for a sign of a fault that a correct program may show."""
         self.record(scene, violation, Diagnosis(diagnosis, None), is_uncertain=True)
         self.doubts.append(NoVerdictError(f"{diagnosis}: {violation}", hint, violation.log))
 
@@ -131,7 +136,7 @@ class Stage:
 
 
 def _is_stop(scene: Scene, violation: Violation) -> bool:
-    """Whether the program did only what one with fewer rounds would: it ended with status 0."""
+    """True if the program only exited with status 0, as one with fewer rounds would."""
     if violation.check is Check.ERROR:
         return scene.may_have_stopped
     return violation.check is Check.SUCCESS and violation.kind == "wrong"
@@ -139,6 +144,8 @@ def _is_stop(scene: Scene, violation: Violation) -> bool:
 
 def _doubt_of(scene: Scene, violation: Violation) -> NoVerdictError:
     case = Case(RULES[scene.rules[0]], scene.role, scene.variant)
-    cause = f"the program does not do the same in every run, so {case.id} is undecided: {violation}"
+    cause = (
+        f"the program behaves differently from run to run, so {case.id} is undecided: {violation}"
+    )
     hint = f"fix its seeds and its number of rounds; {DECODE_HINT}"
     return NoVerdictError(cause, SLOW_HINT if violation.kind == "hang" else hint, violation.log)

@@ -1,10 +1,12 @@
-"""Testing a sum whose first term, rank 0's, is unknown.
+"""Tests the coordinator's sum although its first term, rank 0's values, is unknown.
 
-The workers' values are near 1e30, so the first addition loses rank 0's entirely, and the right
-result is known to the bit. Where small values matter, the first two workers' cancel each other.
+The workers send values near 1e30. The first addition *swamps* rank 0's values: it rounds them away
+entirely, so the right result is known to the bit. To test small values, ranks 1 and 2 send large
+values that cancel each other, and the higher ranks send the small ones.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
@@ -21,28 +23,34 @@ from conformance.tools.probe import watching
 from conformance.tools.probe.as_coordinator import Coordinator
 from conformance.tools.probe.script import Script
 
-# A row for each worker, and a column for each element.
+# The values that the workers send: a row for each worker, and a column for each element.
 Table = Bits
 
-# Less than half the spacing of float32 at the workers' smallest value, 2^97.
+# Values below this are swamped: it is under half the spacing of float32 at 2^97, the smallest value
+# that `huge` gives.
 LARGEST_SWAMPED = 1e20
 WILD_HINT = "probe can judge sums only while the program's values are finite and small"
-# By the world's size: the order of connecting, and that of the frames. Neither is rank order.
+# For each world size: the order in which the workers connect, and the order in which they send. In
+# the larger worlds, neither is rank order.
 ORDERS = {2: ((1,), (1,)), 4: ((2, 3, 1), (3, 1, 2)), 5: ((2, 4, 1, 3), (3, 1, 4, 2))}
 _EXPONENT_SHIFT = np.uint32(96 << 23)
 _POOL = 256
-# A short round holds few columns, so it takes several starts. A failure is worth more of them.
+# Each start of the program tests only as many columns as its round has elements. After a wrong sum,
+# probe gathers this many columns for the diagnosis, in at most this many starts.
 _EVIDENCE_COLUMNS, _MOST_STARTS = 64, 16
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The values for one test of the sum."""
+
     table: Table
-    # How many of the first must be tried.
+    # How many of the first columns must be tried. The others fill up a longer round.
     needed: int
 
 
 def huge(length: int, seed: int) -> Bits:
+    """Return random values of either sign, near 1e30."""
     return noise(length, seed) + _EXPONENT_SHIFT
 
 
@@ -53,18 +61,20 @@ def is_swamped(values: Bits) -> NDArray[np.bool_]:
 
 
 def single(length: int) -> Columns:
+    """Return large values for the single worker of a world of 2."""
     return Columns(huge(max(length, _EVIDENCE_COLUMNS), 1)[None], 1)
 
 
-def telling(size: int, length: int) -> Columns:
-    """Its first columns tell rank order from every other order, and float32 from float64."""
-    pool = _telling_pool(size)
+def order_sensitive(size: int, length: int) -> Columns:
+    """Return columns that tell rank order from any other order, and float32 from float64."""
+    pool = _order_sensitive_pool(size)
     more = np.array([huge(length, size + rank) for rank in range(1, size)])
     return Columns(np.hstack([pool.table, more]), pool.needed)
 
 
 @functools.cache
-def _telling_pool(size: int) -> Columns:
+def _order_sensitive_pool(size: int) -> Columns:
+    """Return random columns, led by a few that together expose every wrong way of summing."""
     table = np.array([huge(_POOL, rank) for rank in range(1, size)])
     rivals = [rank_order_sum(order) for order in permutations(table)]
     rivals.append(bits(floats(table).astype(np.float64).sum(axis=0)))
@@ -78,10 +88,12 @@ def _telling_pool(size: int) -> Columns:
 
 
 def after_cancelling(size: int, *columns: tuple[int, ...]) -> Columns:
-    """The values of ranks 3 and up are given, and -0 where they are not."""
+    """Return columns in which ranks 1 and 2 cancel each other.
+
+    Each tuple has the bits that ranks 3 and up send. Ranks beyond its end send -0.
+    """
     big = int(huge(1, 0)[0])
-    rows = [[big, big ^ SIGN, *column, SIGN, SIGN][: size - 1] for column in columns]
-    return Columns(patterns(rows).T, len(columns))
+    return _from_columns(size, [(big, big ^ SIGN, *column) for column in columns])
 
 
 def non_finite(size: int) -> Columns:
@@ -92,7 +104,13 @@ def non_finite(size: int) -> Columns:
         (largest, infinity | arrays.QUIET),
         (infinity, largest, infinity | SIGN),
     ]
-    return Columns(patterns([[*it, SIGN, SIGN][: size - 1] for it in columns]).T, len(columns))
+    return _from_columns(size, columns)
+
+
+def _from_columns(size: int, columns: Sequence[tuple[int, ...]]) -> Columns:
+    """Return the columns, each cut or padded with -0 to one value for each worker."""
+    padded = [[*column, SIGN, SIGN][: size - 1] for column in columns]
+    return Columns(patterns(padded).T, len(columns))
 
 
 def check_sum(
@@ -103,7 +121,10 @@ def check_sum(
     in_pieces: bool = False,
     at_length: bool = False,
 ) -> None:
-    """`at_length` goes on after a wrong sum, until there are enough values to name its cause."""
+    """Send the needed columns, restarting the program for each round's worth. Fail on a wrong sum.
+
+    With `at_length`, continue after a wrong sum until there are enough values to find its cause.
+    """
     length = len(script.results[script.longest])
     tried: list[Table] = []
     seen: list[Bits] = []
@@ -127,17 +148,20 @@ def check_sum(
 
 
 def check_scale(world: ProgramWorld, script: Script) -> None:
-    """The control of a sum: with the workers' usual values, rank 0's show, and are small."""
+    """Check that rank 0's values are small enough to be swamped, as the control of a sum.
+
+    The workers send their usual values, so huge values of rank 0 would show in the result.
+    """
     table = np.array(script.rounds[script.longest])
     if not is_swamped(result_of(world, script, table, in_rank_order=True)).all():
         seen = "they are huge or not finite in some runs"
         fail(Check.VALUES, "wrong", "rank 0's values to be small", seen)
 
 
-def first_surprise(world: ProgramWorld, script: Script) -> tuple[int, Violation] | None:
-    """Send large values in every round. Return the first round that goes wrong, and how.
+def first_bad_round(world: ProgramWorld, script: Script) -> tuple[int, Violation] | None:
+    """Send large values in every round. Return the first bad round's index and violation, if any.
 
-    That need not be a fault: rank 0's values may grow with the sums before, or it may stop.
+    A bad round need not be a fault: earlier sums may have made rank 0 stop, or grown its values.
     """
     size, reached = script.world_size, 0
 
@@ -150,9 +174,7 @@ def first_surprise(world: ProgramWorld, script: Script) -> tuple[int, Violation]
             table = huge(length * (size - 1), reached).reshape(size - 1, length)
             coordinator.send(list(table))
             if not arrays.same(_sum_of(table), coordinator.results(length)):
-                fail(
-                    Check.VALUES, "wrong", f"the right sum in round {reached + 1}", "it is another"
-                )
+                fail(Check.VALUES, "wrong", f"the right sum in round {reached + 1}", "it is wrong")
 
     violation = world.attempt(body)
     return (reached, violation) if violation else None
@@ -166,9 +188,10 @@ def result_of(
     in_pieces: bool = False,
     in_rank_order: bool = False,
 ) -> Bits:
-    """What the workers get, when they send these rows in the longest round."""
+    """Start a coordinator, send `table` in the script's `longest` round, and return the result."""
     size = len(table) + 1
-    order, arrival = (tuple(range(1, size)),) * 2 if in_rank_order else ORDERS[size]
+    ranks = tuple(range(1, size))
+    order, arrival = (ranks, ranks) if in_rank_order else ORDERS[size]
     coordinator = Coordinator(world, size, order)
     coordinator.reach(script, script.longest)
     patience = script.patience(script.longest)
@@ -178,7 +201,8 @@ def result_of(
         )
         data, peer = frame(table[rank - 1]), coordinator.peers[rank]
         if in_pieces:
-            list(watching.write_in_pieces(peer, data, patience))
+            for _ in watching.write_in_pieces(peer, data, patience):
+                pass
         else:
             peer.write(data, None)
         if rank != arrival[-1]:
@@ -191,7 +215,7 @@ def _sum_of(table: Table) -> Bits:
 
 
 def _addends(table: Table) -> tuple[Bits, ...]:
-    """With 1 for rank 0's values. Any other small number would give the same sum."""
+    """Return all terms of the sum. Ones stand in for rank 0's values, which are swamped anyway."""
     return bits(np.ones(table.shape[1])), *table
 
 

@@ -1,4 +1,4 @@
-"""What probe expects of a program in either role."""
+"""Waits and checks that probe applies to a program in either role."""
 
 from collections.abc import Iterator
 from signal import SIGABRT
@@ -16,20 +16,19 @@ _MOST_FRAMES = 100
 _LONGEST_FRAME = HEADER_BYTES + 4 * LONGEST_ROUND
 
 
-def await_message(program: Program, peer: ProgramPeer) -> bool:
-    """Wait for a whole message, or for the end. False if neither came in time."""
+def await_message(program: Program, peer: ProgramPeer) -> None:
+    """Wait until a whole message has come, the program has closed or exited, or time is up."""
 
     def is_whole() -> bool:
-        return len(peer.inbox) >= min(peer.decoder.size_of(peer.decoder.header or 0), too_long)
+        size = peer.decoder.size_of(peer.decoder.header or 0)
+        return len(peer.inbox) >= size or len(peer.inbox) > _LONGEST_FRAME
 
-    too_long = _LONGEST_FRAME + 1
-    in_time = peer.loop.wait(lambda: is_whole() or peer.is_over or program.exit())
+    peer.loop.wait(lambda: is_whole() or peer.is_over or program.exit())
     while program.exit() and peer.receive():
         pass
-    if len(peer.inbox) >= too_long and (peer.decoder.header or 0) > LONGEST_ROUND:
-        cause = f"a frame has {peer.decoder.header:,} elements, and probe takes {LONGEST_ROUND:,}"
+    if len(peer.inbox) > _LONGEST_FRAME and (peer.decoder.header or 0) > LONGEST_ROUND:
+        cause = f"a frame has {peer.decoder.header:,} elements, over the limit of {LONGEST_ROUND:,}"
         raise NoVerdictError(cause, f"run the program on less data; {DECODE_HINT}")
-    return in_time
 
 
 def burst_at(peer: ProgramPeer) -> Burst:
@@ -37,6 +36,7 @@ def burst_at(peer: ProgramPeer) -> Burst:
 
 
 def record_burst(peer: ProgramPeer) -> Burst:
+    """Add the unread bytes at `peer` to the transcript, and return them."""
     burst = burst_at(peer)
     if burst.size:
         peer.recorder.add(BytesRead(peer.name, burst.start, burst.size, f"{burst.size:,} bytes"))
@@ -44,7 +44,7 @@ def record_burst(peer: ProgramPeer) -> Burst:
 
 
 def frame_lengths(data: bytes | bytearray) -> list[int]:
-    """Those of the first frames, if these bytes are nothing but whole frames."""
+    """Return the lengths of the first frames in `data`, or [] if it ends inside one of them."""
     decoder = Decoder(from_worker=False)
     lengths: list[int] = []
     decoder.feed(bytes(data))
@@ -55,14 +55,14 @@ def frame_lengths(data: bytes | bytearray) -> list[int]:
 
 
 def what_it_did(program: Program, peer: ProgramPeer) -> str:
-    """For a wait that has ended without a message."""
+    """Describe what the program did instead of sending a message, as a phrase to follow "it"."""
     if peer.is_over or program.exit():
         return str(program.await_exit() or "closed the connection")
     return f"did nothing for {peer.loop.last_wait}"
 
 
 def await_ending(program: Program, after: str) -> Exited:
-    """Return how it ends. Without an exit status, nobody can say whether it ends well."""
+    """Return the program's exit. Raise NoVerdictError if it does not exit in time."""
     if ending := program.await_exit():
         return ending
     waited = program.peers[0].loop.last_wait
@@ -71,9 +71,9 @@ def await_ending(program: Program, after: str) -> Exited:
 
 
 def expect_failure(program: Program, after: str) -> None:
-    """The program gives up: it exits with another status than 0.
+    """Expect the program to exit with a non-zero status, and not to crash.
 
-    Return early if it writes a frame instead, which the caller reports.
+    Return early if it writes a frame instead. The caller must report that frame.
     """
 
     def has_written() -> bool:
@@ -98,15 +98,12 @@ def expect_failure(program: Program, after: str) -> None:
 
 
 def write_in_pieces(peer: ProgramPeer, data: bytes, patience: float) -> Iterator[int]:
-    """Write each piece once the last was read. Between pieces, yield the bytes written so far."""
-    cuts = cuts_in(len(data))
-    for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True):
-        peer.write(data[start:end], f"bytes {start} to {end - 1} of {len(data)}")
-        if end < len(data):
+    """Write each piece once the previous one was read. Between pieces, yield the bytes so far."""
+    # Cut inside the count, after it, inside the first value, halfway, and before the last byte.
+    size = len(data)
+    cuts = sorted({cut for cut in (1, 3, 4, 6, size // 2 + 1, size - 1) if 0 < cut < size})
+    for start, end in zip([0, *cuts], [*cuts, size], strict=True):
+        peer.write(data[start:end], f"bytes {start} to {end - 1} of {size}")
+        if end < size:
             peer.await_effect(patience)
             yield end
-
-
-def cuts_in(size: int) -> list[int]:
-    """Inside the count, after it, inside the first value, halfway, and before the last byte."""
-    return sorted({cut for cut in (1, 3, 4, 6, size // 2 + 1, size - 1) if 0 < cut < size})
