@@ -2,10 +2,13 @@
 --
 --     tshark -X lua_script:tcpreduce.lua -r capture.pcap -Y tcpreduce
 --
--- The bytes have no markers, so only a position in the stream says what they mean. TCP shows a
--- dissector neither the handshake nor resent segments, and the first pass of `tshark -2` has no
--- sequence numbers. So the dissector only claims connections, and a postdissector reads them.
--- That keeps just the start of each frame, and never asks TCP to reassemble anything.
+-- The protocol has no markers, so only a byte's position in the stream says what it means.
+-- Wireshark's TCP layer shows a dissector neither the handshake nor resent segments, and gives it
+-- no sequence numbers in the first pass of `tshark -2`. So the dissector `protocol` only claims
+-- connections, and the postdissector `reader` reads them. The reader keeps only the start of each
+-- frame, and never asks the TCP layer to reassemble anything.
+--
+-- A "message" is an announcement or a frame. A "reading" is what the reader found in one packet.
 
 local protocol = Proto("tcpreduce", "tcpreduce all-reduce")
 local reader = Proto("tcpreduce_reader", "tcpreduce stream reader")
@@ -14,11 +17,11 @@ local ANNOUNCEMENT, FROM_WORKER, FROM_COORDINATOR = 1, 2, 3
 local TYPES = { "Announcement", "Frame from worker", "Frame from coordinator" }
 local WORD = 4
 local WRAP, HALF_WRAP = 0x100000000, 0x80000000
--- The reference's limits.
+-- The largest rank and count that the reference accepts.
 local MAX_RANK, MAX_COUNT = 0xFFFFFF, 0x10000000
--- A number up to this is likelier to be meant than to be an accident.
+-- A number up to this is probably a real rank or count, and not arbitrary bytes.
 local MAX_SMALL = 0xFFFF
--- A gap that stays open for this many segments is a hole in the capture.
+-- If this many segments wait behind a gap, the missing bytes are taken to be lost.
 local MAX_HELD = 1024
 
 local fields = {
@@ -55,7 +58,7 @@ for _, name in ipairs({ "stream", "flags", "seq_raw", "ack_raw", "len", "payload
     tcp[name] = Field.new("tcp." .. name)
 end
 
--- The last, since a tunnel may be TCP too.
+-- Return the field of the innermost TCP header, since a tunnel may use TCP too.
 local function tcp_field(name)
     local found = { tcp[name]() }
     return found[#found]
@@ -66,7 +69,8 @@ local function tcp_payload()
     return field and field.range
 end
 
--- By TCP stream; and by packet, what was read from it, so that every visit shows the same.
+-- Connections are keyed by TCP stream, and readings by packet number. Wireshark revisits packets
+-- in any order, so each reading is kept and shown again.
 local connections, readings = {}, {}
 
 function protocol.init()
@@ -83,6 +87,7 @@ local function current_connection()
     end
 end
 
+-- Return true for one direction of a connection, and false for the other.
 local function direction(pinfo)
     if pinfo.src_port == pinfo.dst_port then
         return pinfo.src < pinfo.dst
@@ -109,7 +114,7 @@ local function note_handshake(connection, way, acknowledges)
     end
 end
 
--- Sequence numbers wrap, so take the position nearest to the flow's.
+-- Return this packet's position in the flow. Sequence numbers wrap, so take the nearest.
 local function position(flow)
     local ahead = tcp_field("seq_raw").value - flow.origin - flow.at
     return flow.at + (ahead + HALF_WRAP) % WRAP - HALF_WRAP
@@ -120,7 +125,7 @@ local function read_header(connection, message)
     local number = ((d * 256 + c) * 256 + b) * 256 + a
     local swapped = ((a * 256 + b) * 256 + c) * 256 + d
     local announces = message.type == ANNOUNCEMENT
-    -- The smallest counts are within the limit even when they are big-endian.
+    -- A small big-endian count reads as a number within the limit, so it is tested separately.
     message.large = number > (announces and MAX_RANK or MAX_COUNT)
         or (number > MAX_RANK and swapped <= MAX_SMALL)
     message.swapped = message.large and swapped <= MAX_RANK and swapped
@@ -154,7 +159,7 @@ local function consume(connection, flow, segment, reading)
     while flow.at < segment.stop and not connection.stray do
         local message = flow.message
         local upto = math.min(segment.stop, message.stop or message.start + WORD)
-        -- After a packet that was cut short, later bytes would land in the wrong place.
+        -- Stop keeping bytes after a cut packet, since later ones would land in the wrong place.
         if message.start + #message.bytes == flow.at then
             local last = math.min(upto, end_of_shown(message)) - segment.start
             message.bytes = message.bytes .. segment.bytes:sub(flow.at - segment.start + 1, last)
@@ -166,7 +171,7 @@ local function consume(connection, flow, segment, reading)
                 return
             end
             read_header(connection, message)
-            -- Show it now, since its values may never come.
+            -- Show an implausible message now, since its values may never come.
             if message.large then
                 table.insert(reading, { message = message, size = WORD })
             end
@@ -180,7 +185,7 @@ local function consume(connection, flow, segment, reading)
     end
 end
 
--- A gap does no harm among values that are not shown.
+-- Return whether the segment can be read now. A gap among values that are not shown does no harm.
 local function can_consume(flow, segment)
     local message = flow.message
     local past_shown = message.stop and flow.at >= end_of_shown(message)
@@ -220,7 +225,7 @@ local function read_packet(pinfo)
     if not (connection and flags and length) then
         return nil
     end
-    -- Arithmetic, since the Lua versions share no bit operations.
+    -- The SYN and ACK bits are tested with arithmetic, since Lua versions share no bit operations.
     local synchronises, acknowledges = flags.value % 4 >= 2, flags.value % 32 >= 16
     if synchronises then
         note_handshake(connection, direction(pinfo), acknowledges)
@@ -324,7 +329,7 @@ function reader.dissector(_, pinfo, tree)
     if readings[pinfo.number] then
         show(readings[pinfo.number], tcp_payload(), pinfo, tree)
     end
-    -- Nothing is consumed, which keeps the reader out of every packet's list of protocols.
+    -- Consuming no bytes keeps the reader out of every packet's list of protocols.
     return 0
 end
 
@@ -350,7 +355,7 @@ protocol:register_heuristic("tcp", function(tvb, pinfo)
     end
     local rank, connection = tvb(0, WORD):le_uint(), current_connection()
     local flow = connection and connection.flows[direction(pinfo)]
-    -- Not `position`, which depends on how far the flow has been read.
+    -- `position` is no use here, since it depends on how far the flow has been read.
     local opens = flow and flow.announces and flow.origin % WRAP == tcp_field("seq_raw").value
     if not opens or rank == 0 or rank > MAX_SMALL then
         return false

@@ -1,16 +1,14 @@
-"""The bytes of a capture file that may be compressed."""
+"""Unpacks a capture file that is compressed with gzip, and refuses other compressions."""
 
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from conformance.model.errors import NoVerdictError
 
 _GZIP = b"\x1f\x8b"
-# How a file starts, and the program that unpacks it with -dc.
+# Maps a file's magic bytes to the program that unpacks it with -dc.
 _UNPACKERS = {
     b"\x04\x22\x4d\x18": "lz4",
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -21,7 +19,10 @@ _BUFFER_BYTES = 2**16
 
 
 class _Gunzipped(io.RawIOBase):
-    """A file whose writer was killed ends early, like a plain one, and loses nothing more."""
+    """Reads gzip data, and treats a truncated file as one that ends early.
+
+    The packets before the cut can then be read, as in a plain file whose writer was killed.
+    """
 
     def __init__(self, file: io.BufferedReader) -> None:
         self._file = gzip.GzipFile(fileobj=file)
@@ -39,15 +40,10 @@ class _Gunzipped(io.RawIOBase):
             raise NoVerdictError(cause, "copy it again, as a binary file") from None
 
 
-@contextmanager
-def unpacked(file: io.BufferedReader) -> Iterator[BinaryIO]:
+def unpacked(file: io.BufferedReader) -> BinaryIO:
     start = file.peek()
     for magic, program in _UNPACKERS.items():
         if start.startswith(magic):
             hint = f"unpack it: {program} -dc CAPTURE | tcpreduce-conformance decode -"
             raise NoVerdictError(f"it is compressed with {program}", hint)
-    if start.startswith(_GZIP):
-        with io.BufferedReader(_Gunzipped(file), _BUFFER_BYTES) as inner:
-            yield inner
-    else:
-        yield file
+    return io.BufferedReader(_Gunzipped(file), _BUFFER_BYTES) if start.startswith(_GZIP) else file

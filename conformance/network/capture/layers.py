@@ -1,4 +1,4 @@
-"""The TCP segment in any packet: behind tags, options and tunnels, or in IP fragments."""
+"""Finds the TCP segment in any packet: behind tags, options and tunnels, or in IP fragments."""
 
 import struct
 
@@ -9,7 +9,7 @@ from conformance.network.capture.segments import ETHERNET, LINKS, Segment
 _IP = (0x0800, 0x86DD)
 _VLAN_TAGS = (0x8100, 0x88A8, 0x9100, 0x9200)
 _MPLS, _PPPOE, _BRIDGED = 0x8847, 0x8864, 0x6558
-# Those of GRE for a switch's mirror port (ERSPAN), and the size of the header that follows.
+# GRE's types for a switch's mirror port (ERSPAN), each with the size of the header that follows.
 _MIRRORS = {0x88BE: 8, 0x22EB: 12}
 # IP protocols.
 _TCP, _UDP, _FRAGMENT, _GRE, _ESP, _AUTHENTICATION = 6, 17, 44, 47, 50, 51
@@ -27,6 +27,8 @@ _MOST_IP_HEADERS = 8
 
 
 class _Datagram:
+    """An IP datagram whose fragments are being put together."""
+
     def __init__(self) -> None:
         self.stream = Reassembly(-1)
         self.pieces: list[bytes] = []
@@ -34,9 +36,9 @@ class _Datagram:
 
 
 class Layers:
-    """It remembers what it could not read, since that may be why a capture gives no verdict.
+    """Unwraps packets, and remembers what it could not read, which may explain a lack of verdict.
 
-    The methods take a layer's bytes, and the number of bytes that the capture cut off its end.
+    Each method takes one layer's `data`, and `cut`: how many bytes the capture cut off its end.
     """
 
     def __init__(self) -> None:
@@ -58,7 +60,8 @@ class Layers:
         try:
             return self._link(link, data, cut)
         except (struct.error, IndexError):
-            # Unless it was cut, it is malformed, and its receiver has dropped it too.
+            # A short packet that the capture did not cut is malformed, so its receiver dropped it
+            # too.
             self.has_cut_headers |= cut > 0
             return None
 
@@ -73,7 +76,7 @@ class Layers:
         while ether_type in _VLAN_TAGS:
             ether_type, at = _short(data, at + 2), at + 4
         if ether_type == _MPLS:
-            # The last label has this bit.
+            # This bit marks the last MPLS label.
             while not data[at + 2] & 1:
                 at += 4
             at += 4
@@ -90,30 +93,32 @@ class Layers:
             return None
         # Offloading and BIG TCP leave a length of 0, which means the whole packet.
         if length := _short(data, 2 if version == 4 else 4):
-            length += 40 * (version == 6)
+            if version == 6:
+                # IPv6 does not count its fixed header.
+                length += 40
             data, cut = data[:length], max(0, length - len(data))
         if version == 4:
             hosts, protocol, at = data[12:20], data[9], 4 * (data[0] & 0xF)
-            name, bits = data[4:6], _short(data, 6)
+            identifier, bits = data[4:6], _short(data, 6)
             offset, has_more = 8 * (bits & 0x1FFF), bool(bits & 0x2000)
         else:
             hosts, protocol, at = data[8:40], data[6], 40
-            name, offset, has_more = b"", 0, False
+            identifier, offset, has_more = b"", 0, False
             while protocol in _IPV6_EXTENSIONS:
                 protocol, at = data[at], at + 8 + 8 * data[at + 1]
             if protocol == _FRAGMENT:
-                name, bits = data[at + 4 : at + 8], _short(data, at + 2)
+                identifier, bits = data[at + 4 : at + 8], _short(data, at + 2)
                 protocol, at, offset, has_more = data[at], at + 8, bits & 0xFFF8, bool(bits & 1)
         data = data[at:]
-        # The first fragment, if it is cut, is read like any other packet that is cut.
+        # A first fragment that the capture cut is read like any other cut packet.
         if offset or (has_more and not cut):
-            key = hosts + name + bytes([protocol])
+            key = hosts + identifier + bytes([protocol])
             if cut or not (data := self._defragmented(key, offset, data, has_more)):
                 return None
         return self._carried(protocol, hosts, data, cut)
 
     def _defragmented(self, key: bytes, offset: int, data: bytes, has_more: bool) -> bytes:
-        """The whole datagram, or nothing if a part is still to come."""
+        """Add a fragment. Return the whole datagram, or b"" if a part is still missing."""
         datagram = self._datagrams.setdefault(key, _Datagram())
         datagram.pieces += datagram.stream.add(offset, data)
         if not has_more:
@@ -127,6 +132,7 @@ class Layers:
         return b""
 
     def _carried(self, protocol: int, hosts: bytes, data: bytes, cut: int) -> Segment | None:
+        """Return the segment in an IP packet's payload, which may be TCP itself or a tunnel."""
         if protocol == _AUTHENTICATION:
             protocol, data = data[0], data[8 + 4 * data[1] :]
         if protocol == _TCP:
@@ -166,4 +172,5 @@ class Layers:
 
 
 def _short(data: bytes, at: int) -> int:
+    """Return the big-endian 16-bit number at this offset."""
     return data[at] << 8 | data[at + 1]

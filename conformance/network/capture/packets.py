@@ -1,7 +1,7 @@
-"""The packets of a pcap or pcapng file.
+"""Reads the packets of a pcap or pcapng file.
 
-It walks the records itself, since dpkt's readers trust every length in the file, and know only a
-pcapng's first interface.
+dpkt is not used, since its readers trust every length in the file and know only the first interface
+of a pcapng file.
 """
 
 import heapq
@@ -13,27 +13,28 @@ from typing import BinaryIO
 from conformance.model.errors import NoVerdictError
 
 MAX_CAPTURE_BYTES = 16 * 2**30
-# The packets of several interfaces wait for earlier ones until they take this much memory.
+# Packets from several interfaces are buffered and sorted by time, in at most this much memory.
 MAX_SORTED_BYTES = 2**25
-# Seconds since 1970 if the file says, the type of link, the bytes, and the size before any cut.
+# A packet's time in seconds since 1970 (None if the file has none), its link type, its bytes, and
+# its size before the capture cut it.
 Packet = tuple[float | None, int, bytes, int]
 
 _LONGEST_RECORD = 2**24
 _MOST_INTERFACES = 2**12
 _LINK_TYPE_BITS = 0xFFFF
-# By a pcap file's magic number, a record's header and its unit of time.
+# Maps a pcap file's magic number to the layout of a record's header, and to its unit of time.
 _PCAP_LAYOUTS = {0xA1B2C3D4: ("4I", 1e-6), 0xA1B23C4D: ("4I", 1e-9), 0xA1B2CD34: ("4I8x", 1e-6)}
 _PCAP_HEADER = 24
 _SECTION_START = b"\n\r\r\n"
 _BYTE_ORDERS = {struct.pack(f"{order}I", 0x1A2B3C4D): order for order in "<>"}
-# A block's type, its size, and the first word of its body.
+# The size of a pcapng block's start: its type, its size, and the first word of its body.
 _BLOCK_START = 12
 _PACKET_BLOCK_HEADER = 16
 _INTERFACE_BLOCK, _OBSOLETE_BLOCK, _SIMPLE_BLOCK, _ENHANCED_BLOCK = 1, 2, 3, 6
 _TIMED_BLOCKS = (_ENHANCED_BLOCK, _OBSOLETE_BLOCK)
 # The codes of an interface's options.
 _TIME_RESOLUTION, _TIME_OFFSET = 9, 14
-# What Python needs to hold a packet, beside its bytes.
+# Python's memory for one buffered packet, apart from the packet's bytes.
 _OVERHEAD = 256
 _HOW_TO_CAPTURE = (
     "give the file that `tcpdump -w FILE` or Wireshark has saved, not the text that they print;"
@@ -53,16 +54,16 @@ class _Interface:
     snap_length: int
     ticks_per_second: int
     first_second: int
-    # The latest time of any of its packets so far.
+    # The latest time of this interface's packets so far.
     latest: float = 0.0
 
 
 class CaptureFile:
-    """It only reads forwards, so the file may be a pipe."""
+    """Iterates over a capture's packets. It never seeks, so the file may be a pipe."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.position = 0
-        # As when tcpdump was killed. The packets before the cut are still good.
+        # Whether the file ends inside a packet, as when tcpdump is killed.
         self.is_cut_short = False
         self._file = file
         self._interface_count = 0
@@ -79,6 +80,7 @@ class CaptureFile:
         raise NoVerdictError(cause, _HOW_TO_CAPTURE)
 
     def _records(self, start: bytes, order: str, layout: str, tick: float) -> Iterator[Packet]:
+        """Yield the packets of a pcap file, whose first bytes `start` are already read."""
         header = struct.Struct(order + layout)
         start += self._file.read(_PCAP_HEADER - len(start))
         self.position = len(start)
@@ -91,7 +93,8 @@ class CaptureFile:
             if (size := fields[2]) > _LONGEST_RECORD:
                 raise self._damaged()
             if len(data := read(size)) < size:
-                # A damaged size would otherwise hide the rest of the file.
+                # A size above the packet's original size is damage, not a file that was cut short.
+                # Ignoring it would hide the rest of the file.
                 if size > fields[3]:
                     raise self._damaged()
                 break
@@ -100,12 +103,14 @@ class CaptureFile:
         self.is_cut_short = bool(start)
 
     def _blocks(self, start: bytes) -> Iterator[tuple[_Interface, Packet]]:
+        """Yield the packets of a pcapng file, each after its interface."""
         order, read = "<", self._file.read
         interfaces: list[_Interface] = []
         while len(start) == _BLOCK_START:
             if start[:4] == _SECTION_START:
                 order, interfaces = _BYTE_ORDERS.get(start[8:], order), []
-                block_start, packet_header = (struct.Struct(order + f) for f in ("3I", "4I"))
+                block_start = struct.Struct(order + "3I")
+                packet_header = struct.Struct(order + "4I")
             kind, size, first_word = block_start.unpack(start)
             if not _BLOCK_START <= size <= _LONGEST_RECORD or size % 4:
                 raise self._damaged()
@@ -137,7 +142,7 @@ class CaptureFile:
         self.is_cut_short = bool(start)
 
     def _in_order(self, packets: Iterator[tuple[_Interface, Packet]]) -> Iterator[Packet]:
-        """Merge the interfaces by time, since dumpcap writes a batch from each in turn.
+        """Merge the interfaces' packets by time, since dumpcap writes a batch from each in turn.
 
         The packets of one interface keep their order, even if its clock is set back.
         """
@@ -165,7 +170,7 @@ class CaptureFile:
 
 
 def _interface(body: bytes, order: str) -> _Interface:
-    """Only the two options that concern time matter here."""
+    """Parse an interface block. Of its options, only the two about time are needed."""
     link, snap_length = struct.unpack_from(order + "H2xI", body)
     options, at = {}, 8
     while at < len(body):

@@ -1,9 +1,9 @@
-"""One direction of a TCP connection, from segments in any order to each byte once."""
+"""Reassembles one direction of a TCP connection from segments that repeat or are out of order."""
 
 import heapq
 
 _SPAN = 2**32
-# What Python needs to hold a segment, so that a flood of tiny ones is counted too.
+# Python's memory for one held segment. Counting it bounds a flood of tiny segments too.
 _OVERHEAD = 128
 
 
@@ -11,7 +11,7 @@ class Reassembly:
     def __init__(self, initial_sequence: int) -> None:
         self.initial_sequence = initial_sequence
         self.delivered = 0
-        # The memory of the segments that wait for an earlier one.
+        # The bytes of memory taken by segments that wait for an earlier one.
         self.held = 0
         # The other side's last acknowledgement number.
         self.acknowledged: int | None = None
@@ -19,7 +19,7 @@ class Reassembly:
         self._end: int | None = None
 
     def add(self, sequence: int, payload: bytes) -> list[bytes]:
-        """The pieces of the stream that this segment makes available, in order."""
+        """Add a segment, and return the pieces of the stream that are now available, in order."""
         offset = self._offset(sequence)
         if offset == self.delivered and not self._early:
             self.delivered += len(payload)
@@ -47,18 +47,18 @@ class Reassembly:
 
     @property
     def has_lost_bytes(self) -> bool:
-        """Once the capture has ended: whether it lacks bytes that were sent and would have come.
+        """True if the finished capture lacks bytes that a FIN or an acknowledgement proves.
 
         A gap that nobody has acknowledged may only be waiting for a retransmission.
         """
         if self._end is not None and self._end > self.delivered:
             return True
-        # A FIN takes one number, and may itself be what the capture lacks.
-        slack = not self._early
+        # A FIN takes one sequence number, and may be all that the capture lacks.
+        slack = 0 if self._early else 1
         acknowledged = 0 if self.acknowledged is None else self._offset(self.acknowledged)
         return acknowledged > self.delivered + slack
 
     def _offset(self, sequence: int) -> int:
-        """Sequence numbers wrap, so the one that is meant is the nearest."""
+        """Return a sequence number's offset in the stream. Numbers wrap, so take the nearest."""
         ahead = sequence - self.initial_sequence - 1 - self.delivered
         return self.delivered + (ahead + _SPAN // 2) % _SPAN - _SPAN // 2

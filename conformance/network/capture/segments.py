@@ -1,14 +1,15 @@
-"""TCP segments, and a quick way to the one in an ordinary packet."""
+"""Defines flows and TCP segments, and has the fast path that parses an ordinary packet."""
 
 import ipaddress
 import struct
 
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 
-# Source address, destination address, source port and destination port, as on the wire.
+# A flow is one direction of a connection: the source address, destination address, source port and
+# destination port, as on the wire.
 Flow = bytes
 # The flow, the sequence number, the acknowledgement number, the flags, the payload, and how many
-# more bytes the payload had before the capture cut it. A tuple, since there are millions.
+# bytes the capture cut off the payload. A plain tuple is quickest, and there are millions.
 Segment = tuple[Flow, int, int, int, bytes, int]
 
 _IPV4 = struct.Struct("!BxH2xHxB2x12sIIBB6x")
@@ -20,8 +21,8 @@ _TCP = 6
 _ETHER_TYPES = (b"\x08\x00", b"\x86\xdd")
 
 ETHERNET = 1
-# By the number that files give a type of link: the size of its header, and where in that header
-# an EtherType names the protocol that follows.
+# Maps a link type's number to the size of its header, and to the offset of the EtherType in that
+# header, if it has one.
 LINKS: dict[int, tuple[int, int | None]] = {
     ETHERNET: (14, 12),
     # Linux cooked, versions 1 and 2.
@@ -35,7 +36,10 @@ LINKS: dict[int, tuple[int, int | None]] = {
 
 
 def plain_segment(link: int, data: bytes) -> Segment | None:
-    """For a whole packet with no tag, IP option or tunnel. `Layers` reads the others."""
+    """Return the segment of an uncut packet with no tag, IP option or tunnel.
+
+    Return None for any other packet, which `Layers` must then read.
+    """
     if link not in LINKS:
         return None
     start, type_at = LINKS[link]
@@ -69,4 +73,5 @@ def ports_of(flow: Flow) -> tuple[int, int]:
 
 def source_of(flow: Flow) -> str:
     host = ipaddress.ip_address(flow[: (len(flow) - 4) // 2])
-    return f"{f'[{host}]' if host.version == 6 else host}:{ports_of(flow)[0]}"
+    port = ports_of(flow)[0]
+    return f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"

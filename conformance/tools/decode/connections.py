@@ -1,4 +1,4 @@
-"""Following every TCP connection of a capture, and noticing what the capture lacks."""
+"""Follows every TCP connection of a capture, and notices which packets the capture lacks."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -25,17 +25,19 @@ from conformance.tools.decode.world import Allowance
 
 MAX_CONNECTIONS = 10_000
 MAX_HELD_BYTES = 2**27
-# A smaller first sequence number may be one that a simple TCP stack uses every time.
+# An initial sequence number below this may be a constant that a simple TCP stack always uses.
 _SURELY_RANDOM = 2**24
 
 
 @dataclass(slots=True)
 class _Side:
+    """One direction of a connection."""
+
     conversation: Conversation
     is_client: bool
     flow: Flow
     opened: float
-    # None until its SYN is seen.
+    # The stream is None until this side's SYN is seen.
     stream: Reassembly | None = None
     other: "_Side | None" = None
 
@@ -45,12 +47,13 @@ class Connections:
         self.ports: dict[int, Port] = {}
         # Both ports of each connection that began before the capture.
         self.already_open: set[int] = set()
-        # The lower port of such a connection, if one of its segments is exactly a frame.
+        # The lower port of such a connection, if one of its segments looks like a whole frame.
         self.open_with_frames: int | None = None
         self.refused: Counter[int] = Counter()
         self._only_port, self._layers = only_port, layers
         self._sides: dict[Flow, _Side] = {}
-        # By a connection's first sequence numbers and bytes: its flow, and when those bytes came.
+        # Maps a connection's initial sequence numbers and first bytes to its flow and the time of
+        # those bytes. `_is_copy` recognises a connection by them.
         self._openings: dict[tuple[int, int, bytes], tuple[Flow, float]] = {}
         self._allowance = Allowance()
         self._count = self._held = 0
@@ -73,11 +76,11 @@ class Connections:
         if stream is None:
             self._before_reply(side, flags, has_payload=bool(payload))
             return
-        # What a reset carries is a remark, and no part of the stream.
+        # The payload of a reset is diagnostic text, and not part of the stream.
         if payload and not flags & RST:
             self._deliver(side, stream, sequence, payload, time)
         size = len(payload) + missing
-        # The bytes that are cut off do not matter if another copy of the packet has had them.
+        # Bytes that the snap length cut off do not matter if another copy has delivered them.
         if missing and conversation.is_followed and not stream.has_reached(sequence + size):
             self._spoil(side, doubts.cut_segment(len(payload), size))
         elif flags & (FIN | RST):
@@ -109,16 +112,17 @@ class Connections:
             self._spoil(side, self._lost(side))
 
     def _is_copy(self, client: _Side, stream: Reassembly, data: bytes, time: float) -> bool:
-        """Whether this connection was seen before with other addresses, as around NAT."""
+        """True if the capture has this connection under other addresses too, as around NAT."""
         if not (client.other and client.other.stream):
             return False
         numbers = stream.initial_sequence, client.other.stream.initial_sequence
         flow = client.flow
-        first, began = self._openings.setdefault((*numbers, data[:HEADER_BYTES]), (flow, time))
-        has_other_host = first[:-4] != flow[:-4]
+        first_flow, began = self._openings.setdefault((*numbers, data[:HEADER_BYTES]), (flow, time))
+        has_other_host = first_flow[:-4] != flow[:-4]
         if client.opened <= began:
-            return has_other_host or ports_of(first)[1] != ports_of(flow)[1]
-        # The copies are far apart if they come from two machines, each with its own clock.
+            return has_other_host or ports_of(first_flow)[1] != ports_of(flow)[1]
+        # Copies from two machines may be far apart in time, since their clocks differ. Then only
+        # sequence numbers that are surely random prove a copy.
         return has_other_host and min(numbers) >= _SURELY_RANDOM
 
     def _handshake(
@@ -153,10 +157,11 @@ class Connections:
         return client
 
     def _before_reply(self, server: _Side, flags: int, *, has_payload: bool) -> None:
-        """A packet from a server whose SYN is not in the capture."""
+        """Handle a packet from a server with no captured SYN: a refusal, or a sign of loss."""
         if flags & RST and server.other and server.other.stream:
             if not server.other.stream.delivered:
-                # A worker that retries makes many of these, and they are no connections.
+                # A worker that retries is refused many times, so refusals do not count towards the
+                # limit on connections.
                 self.refused[server.conversation.port.number] += 1
                 self._count -= 1
                 self._sides.pop(server.flow)
@@ -176,6 +181,7 @@ class Connections:
             side.conversation.finish()
 
     def _release(self, side: _Side) -> None:
+        """Drop the out-of-order segments that this side holds."""
         if side.stream:
             self._held -= side.stream.held
             side.stream.drop_held()
@@ -187,6 +193,7 @@ class Connections:
             self.open_with_frames = min(ports)
 
     def _spoil(self, side: _Side, problem: NoVerdictError) -> None:
+        """Stop following the connection, because the capture lacks some of its bytes."""
         if side.conversation.is_followed:
             side.conversation.spoil(problem)
         self._release(side)

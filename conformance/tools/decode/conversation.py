@@ -1,4 +1,9 @@
-"""One connection: whether its client is a worker, and what is wrong if it announces no rank."""
+"""Reads the start of one connection, to decide whether its client is a worker.
+
+The *opening* is all that the client writes before the server does. If it starts with a plausible
+rank, the client becomes a CapturedWorker, which gets all further bytes. If it looks like a wrong
+rank, the port gets a finding. Any other connection is a *stray*, and is left out.
+"""
 
 import functools
 
@@ -14,24 +19,23 @@ from conformance.tools.decode.findings import Finding, burst_events
 from conformance.tools.decode.port import Port, Sign
 from conformance.tools.decode.streams import CapturedWorker, StreamEnding
 
-# From here on, four bytes are more likely the start of another protocol.
+# A first number this large is more likely the start of another protocol than a rank.
 _FAR_RANK = 2**16
 _MOST_EARLY_BYTES = 2**16
 
 
 class Conversation:
-    """It takes the bytes of each side in order."""
+    """The reassembled bytes of both sides of one connection."""
 
     def __init__(self, port: Port, from_client: Flow) -> None:
         self.port = port
         self.is_followed = True
         self._flow = from_client
         self._worker: CapturedWorker | None = None
-        # The opening is all that the client writes before the server does.
         self._opening = Burst(b"", 0)
         self._is_opening = True
         self._opened = 0.0
-        # The first bytes, if they are no rank that a coordinator could take.
+        # The client's first bytes, if they are not a rank that a coordinator could accept.
         self._refused: Burst | None = None
         self._early_answer: list[tuple[bytes, float]] = []
 
@@ -57,7 +61,7 @@ class Conversation:
         elif self._refused:
             self._end_opening(is_answered=True)
         else:
-            # A capture can hold the two directions out of step.
+            # A capture can hold the server's bytes before the client's rank, so keep them for now.
             self._early_answer.append((data, time))
             held = sum(len(piece) + SKIMMED_BYTES for piece, _ in self._early_answer)
             if held > _MOST_EARLY_BYTES:
@@ -69,7 +73,7 @@ class Conversation:
             stream.ending = stream.ending or ending
 
     def spoil(self, problem: NoVerdictError) -> None:
-        """The capture lacks some of the bytes."""
+        """Stop following this connection, because the capture lacks some of its bytes."""
         self.port.problem = self.port.problem or problem
         if self._worker:
             self._worker.is_whole = False
@@ -80,7 +84,7 @@ class Conversation:
     def finish(self) -> None:
         if not (self.is_followed and self._is_opening):
             return
-        # One to three bytes that end in zeros may be the start of a right rank.
+        # A short opening counts as a wrong rank only if it cannot be the start of a rank below 256.
         if not (self._worker or self._refused) and any(self._opening.start[1:]):
             self._refused = self._opening
         self._end_opening(is_answered=False)
@@ -92,6 +96,7 @@ class Conversation:
             self.port.world_of[worker].frames_came(worker, worker.sends, had_none=had_none)
 
     def _read_rank(self, before: Burst, data: bytes, time: float) -> None:
+        """Look for a rank in the opening, which was `before` until `data` came."""
         if not before.size:
             self._opened = time
         opening = self._opening
@@ -101,7 +106,7 @@ class Conversation:
             return
         elif 0 < opening.count < _FAR_RANK:
             addresses = source_of(self._flow), source_of(reverse(self._flow))
-            self._worker = worker = CapturedWorker(opening.count, *addresses, time)
+            worker = self._worker = CapturedWorker(opening.count, *addresses, time)
             worker.is_announced_alone = opening.size == HEADER_BYTES
             self.port.join(worker)
             while self._early_answer:
@@ -114,6 +119,7 @@ class Conversation:
             self._leave_out()
 
     def _end_opening(self, *, is_answered: bool, is_whole: bool = True) -> None:
+        """Judge the complete opening: note a wrong rank, or signs of another protocol."""
         self._is_opening, opening, refused = False, self._opening, self._refused
         if self._worker:
             rank = self._worker.rank
@@ -138,6 +144,7 @@ class Conversation:
             self.port.sign_of_findings = max(self.port.sign_of_findings, sign)
 
     def _finding_of(self, first: Burst) -> Finding | None:
+        """Return the wrong announcement that the client's `first` bytes look like, if any."""
         address = source_of(self._flow)
         if found := _misencoding(first):
             return _misencoded(found, first, address, self._opened)
@@ -153,18 +160,25 @@ class Conversation:
 
 
 def _is_rank_short(size: int, data: bytes) -> bool:
-    """Whether a count follows one or two bytes, where a small rank would have zeros."""
+    """True if the first `size` bytes were a rank of one or two bytes.
+
+    That shows when `data`, the next write, is a count or a frame and lacks the zeros that would
+    complete a small rank.
+    """
     sizes = HEADER_BYTES, HEADER_BYTES + 4 * Message(data).header
     return size in (1, 2) and len(data) in sizes and any(data[: HEADER_BYTES - size])
 
 
 def _is_length(number: int, width: int, opening: Burst) -> bool:
-    """Whether the opening is a message of that size, with or without the number's own bytes."""
+    """True if `number`, of `width` bytes, is the opening's size with or without those bytes.
+
+    Many other protocols start with such a length prefix.
+    """
     return opening.size > width and opening.size in (number, width + number)
 
 
 def _has_frame(burst: Burst, at: int) -> bool:
-    """Whether the bytes from here on are one frame with values, its count in either byte order."""
+    """True if the bytes from `at` on are one non-empty frame, with a count in either byte order."""
     count = burst.start[at : at + HEADER_BYTES]
     sizes = [HEADER_BYTES + 4 * int.from_bytes(count, order) for order in ("little", "big")]
     return any(count) and burst.size - at in sizes
@@ -172,7 +186,7 @@ def _has_frame(burst: Burst, at: int) -> bool:
 
 @functools.cache
 def _ranks_by_spelling() -> dict[bytes, int]:
-    """Zeros alone are left out: they are rank 0 as they stand."""
+    """Map each known wrong encoding of a rank to that rank. All zeros are left to mean rank 0."""
     spellings = {
         encode(rank): rank for encode in RANKS.values() for rank in range(MAX_WORLD_SIZE, 0, -1)
     }
@@ -180,7 +194,7 @@ def _ranks_by_spelling() -> dict[bytes, int]:
 
 
 def _misencoding(burst: Burst) -> Misencoding | None:
-    """A rank alone, or before one whole frame."""
+    """Return the mistake if the burst is a wrongly encoded rank, alone or before one frame."""
     for size in (8, 4, 3, 2, 1):
         rank = _ranks_by_spelling().get(burst.start[:size])
         if rank and (burst.size == size or burst.start[size:] == u32(0) or _has_frame(burst, size)):

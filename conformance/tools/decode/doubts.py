@@ -1,4 +1,7 @@
-"""Each reason for which a capture gives no verdict, with the command that helps."""
+"""The reasons why a capture may give no verdict, each with a hint.
+
+In these messages, "it" is the capture, whose name the command prints before them.
+"""
 
 from conformance.model.errors import NoVerdictError
 from conformance.network.capture.layers import Layers
@@ -43,7 +46,7 @@ def lost_packets(flow: Flow, offset: int, layers: Layers) -> NoVerdictError:
     cause = f"it lacks packets from {source_of(flow)}, after {offset:,} bytes of that stream"
     if layers.lacks_fragments:
         hint = "a filter on ports drops IP fragments, so filter with `host ADDRESS`"
-        return NoVerdictError(f"{cause}, and has IP fragments without their rest", hint)
+        return NoVerdictError(f"{cause}, and has incomplete IP fragments", hint)
     larger = "if packets were dropped, give tcpdump -B 262144, or dumpcap -B 256 -C 256000000"
     return NoVerdictError(cause, f"{larger}; {_BOTH_DIRECTIONS}; {_ALL_FILES}")
 
@@ -58,7 +61,7 @@ def unknown_link(link: int) -> NoVerdictError:
 
 
 def encrypted(tunnel: str) -> NoVerdictError:
-    cause = f"it shows no worker, and has an encrypted tunnel ({tunnel}) that may hide them"
+    cause = f"it shows no workers, and has an encrypted tunnel ({tunnel}) that may hide them"
     return NoVerdictError(cause, "capture inside the tunnel: tcpdump -i any tcp port N")
 
 
@@ -81,13 +84,15 @@ def no_rank(ports: str) -> NoVerdictError:
 
 
 def beside_others(doubt: NoVerdictError) -> NoVerdictError:
-    """For traffic that may be no world's at all."""
+    """Return the doubt with a hint to use --port, for traffic that may belong to no world."""
     return NoVerdictError(doubt.cause, f"{doubt.hint}; or leave it out: {_GIVE_PORT}")
 
 
 def maybe_coordinator(port: int) -> NoVerdictError:
     cause = f"port {port} has what may be a worker's rank, and no frame after it"
-    return NoVerdictError(cause, f"--port {port} judges that port, and any other leaves it out")
+    return NoVerdictError(
+        cause, f"--port {port} judges that port, and any other --port leaves it out"
+    )
 
 
 def other_protocol(ports: str) -> NoVerdictError:
@@ -96,7 +101,7 @@ def other_protocol(ports: str) -> NoVerdictError:
 
 
 def split_world(ranks: list[int], ports: tuple[int, int], *, is_in_order: bool) -> NoVerdictError:
-    cause = f"{ranks_in_words(ranks)} on port {ports[1]} may belong to the world before"
+    cause = f"{ranks_in_words(ranks)} on port {ports[1]} may belong to the previous world"
     if ports[0] != ports[1]:
         hint = "capture on the coordinator's own interface, behind any NAT"
         return NoVerdictError(f"{cause}, whose port {ports[0]} NAT may have changed", hint)

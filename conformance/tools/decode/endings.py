@@ -1,4 +1,4 @@
-"""Judging how a world's streams end, once the whole capture has been read."""
+"""Judges a world's partial frames and its unfinished round, once the whole capture is read."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,8 @@ from conformance.tools.decode.findings import Finding, burst_events, lane
 from conformance.tools.decode.rounds import Exchange, different_lengths
 from conformance.tools.decode.streams import CapturedWorker, FrameStream, StreamEnding, Suspect
 
-# A right frame that is written in chunks can be caught at exactly a quarter or a half.
+# A correct frame that is written in multiples of this many bytes can be captured with exactly a
+# quarter or a half of its values. That looks like a count in bytes, or like float16 values.
 _CHUNK = 512
 _LONGEST_ANSWER = 8
 _VERBS = {"close": "closed", "reset": "reset"}
@@ -22,6 +23,8 @@ _VERBS = {"close": "closed", "reset": "reset"}
 
 @dataclass(frozen=True)
 class Direction:
+    """One direction of a worker's connection, with the ranks at its two ends."""
+
     sender: int
     receiver: int
     stream: FrameStream
@@ -34,7 +37,8 @@ class Direction:
     def events(self, suspect: Suspect, due: bytes = b"", meaning: str = "") -> list[Event]:
         shown = burst_events(self.sender, self.receiver, suspect.burst, suspect.time, due, meaning)
         for rank, stream in ((self.sender, self.stream), (self.receiver, self.opposite)):
-            shown += [_event(rank, stream.ending)] if stream.ending else []
+            if stream.ending:
+                shown.append(_event(rank, stream.ending))
         return shown
 
 
@@ -47,42 +51,60 @@ def directions(workers: Sequence[CapturedWorker]) -> Iterator[Direction]:
 def misframings(
     workers: Sequence[CapturedWorker], last_round: int, *, is_amiss: bool
 ) -> list[Finding]:
-    """A stream that ends in step is looked at only if something else is amiss."""
-    whole = Counter(it.stream.frames[0].length for it in directions(workers) if it.stream.frames)
+    """Return the known wrong encodings in the workers' streams.
+
+    A stream that ends with a whole frame is examined only if something else `is_amiss`.
+    """
+    whole = Counter(
+        direction.stream.frames[0].length
+        for direction in directions(workers)
+        if direction.stream.frames
+    )
     lengths = {last_round: whole.most_common(1)[0][0]} if whole else {}
-    suspected = [it for it in directions(workers) if it.stream.remainder or is_amiss]
-    return [found for it in suspected if (found := _misframing(it, lengths))]
+    suspected = [
+        direction for direction in directions(workers) if direction.stream.remainder or is_amiss
+    ]
+    return [found for direction in suspected if (found := _misframing(direction, lengths))]
 
 
 def of_last_round(workers: Sequence[CapturedWorker], unfinished: Exchange | None) -> list[Finding]:
-    """Once a round has failed or one rank has gone, the others may stop anywhere."""
+    """Return the findings about leftover bytes, and about the `unfinished` round.
+
+    Once a round has failed or one rank has left, the other ranks may stop at any byte.
+    """
     is_mismatch = unfinished is not None and unfinished.kind() == "mismatch"
-    ends = [it.stream.ending.time for it in directions(workers) if it.stream.ending]
+    ends = [
+        direction.stream.ending.time for direction in directions(workers) if direction.stream.ending
+    ]
     first_end = min(ends, default=0.0)
-    # Rank 0 may have lost a worker that the capture does not show, or shows by another clock.
+    # Rank 0 may have stopped because it lost a worker. The capture may not show that worker, or may
+    # time its close by another machine's clock.
     may_have_lost_one = bool(absent_ranks(workers)) or any(map(_has_walked_out, workers))
     findings = []
-    for it in directions(workers):
-        is_late = it.stream.ending is not None and it.stream.ending.time > first_end
-        has_refused = is_mismatch and it.opposite.next_frame is not None
-        is_first = bool(it.sender) or not may_have_lost_one
-        findings.append(_leftover(it, is_excused=is_late or has_refused, is_surely_first=is_first))
-    # Bytes that are no frame have no length to differ in.
-    has_junk = any(it and it.rule.id == "frame.no-extra-bytes" for it in findings)
+    for direction in directions(workers):
+        is_late = direction.stream.ending is not None and direction.stream.ending.time > first_end
+        has_refused = is_mismatch and direction.opposite.next_frame is not None
+        is_first = direction.sender != 0 or not may_have_lost_one
+        findings.append(
+            _leftover(direction, is_excused=is_late or has_refused, is_surely_first=is_first)
+        )
+    # Bytes that are not a frame have no real length, so they are not reported as a mismatch.
+    has_junk = any(found and found.rule.id == "frame.no-extra-bytes" for found in findings)
     if unfinished and is_mismatch and not has_junk:
         findings.append(different_lengths(unfinished))
     elif unfinished:
         findings.append(_abandonment(unfinished, workers))
-    return [it for it in findings if it]
+    return [found for found in findings if found]
 
 
 def absent_ranks(workers: Sequence[CapturedWorker]) -> list[int]:
+    """Return the ranks below the highest worker's that never joined."""
     ranks = {worker.rank for worker in workers}
     return [rank for rank in range(1, max(ranks, default=0)) if rank not in ranks]
 
 
 def awaited(workers: Sequence[CapturedWorker], last: Exchange) -> tuple[int, str]:
-    """The rank to charge with an unfinished round's wait, and what it waits for in words."""
+    """Return the rank to blame for an unfinished round's wait, and words for what is awaited."""
     is_joining = last.number == 1 and not last.answers
     silent = [worker.rank for worker in workers if worker.rank not in last.sent]
     writing = [worker.rank for worker in workers if not worker.sends.frames]
@@ -90,118 +112,132 @@ def awaited(workers: Sequence[CapturedWorker], last: Exchange) -> tuple[int, str
         return 0, f"{ranks_in_words(absent)} to join"
     if silent:
         return silent[0], ranks_in_words(silent)
-    or_join = "; rank 0 may be waiting for a higher rank to join" * is_joining
+    or_join = "; rank 0 may be waiting for a higher rank to join" if is_joining else ""
     if writing:
-        # A large frame stalls in the same way when nobody reads it.
+        # If every worker is stuck inside its frame, the likelier cause is that rank 0 is not
+        # reading.
         slowest = writing[0] if len(writing) < len(workers) else 0
         return slowest, f"rank 0 to read, or {ranks_in_words(writing)} to write, the rest{or_join}"
     return 0, f"the answer of rank 0{or_join}"
 
 
 def first_reset(workers: Sequence[CapturedWorker]) -> int | None:
-    """The first rank to reset a connection that the other side had not closed."""
+    """Return the first rank that reset a connection which the other side had not ended."""
     resets = [
-        (ending.time, way.sender)
-        for way in directions(workers)
-        if (ending := way.stream.ending) and ending.how == "reset"
-        if not (way.opposite.ending and way.opposite.ending.time <= ending.time)
+        (ending.time, direction.sender)
+        for direction in directions(workers)
+        if (ending := direction.stream.ending) and ending.how == "reset"
+        if not (direction.opposite.ending and direction.opposite.ending.time <= ending.time)
     ]
     return min(resets)[1] if resets else None
 
 
 def _has_walked_out(worker: CapturedWorker) -> bool:
-    """Whether it ended its connection before rank 0 did, with no whole answer."""
+    """True if the worker ended its connection before rank 0 did, and without a whole answer."""
     own, other = worker.sends.ending, worker.gets.ending
     return bool(own and not worker.gets.frames and not (other and other.time <= own.time))
 
 
-def _misframing(it: Direction, lengths: dict[int, int]) -> Finding | None:
-    """A known wrong encoding. `lengths` has what the other ranks sent, by round."""
-    last = it.stream.last_suspect
-    for suspect in filter(None, [*it.stream.suspects, last]):
-        if found := _wrong_encoding(it, suspect, lengths.get(suspect.number), suspect is last):
+def _misframing(direction: Direction, lengths: dict[int, int]) -> Finding | None:
+    """Return the first wrong encoding, or answer to a rank, among the stream's suspect bursts.
+
+    `lengths` maps a round's number to the usual length of its whole frames.
+    """
+    last = direction.stream.last_suspect
+    for suspect in filter(None, [*direction.stream.suspects, last]):
+        if found := _wrong_encoding(
+            direction, suspect, lengths.get(suspect.number), suspect is last
+        ):
             return found
-        is_first = (it.sender, suspect.number) == (0, 1) and suspect is not last
-        if is_first and suspect.burst.size < _LONGEST_ANSWER and _is_answer(it, suspect):
+        is_first = (direction.sender, suspect.number) == (0, 1) and suspect is not last
+        if is_first and suspect.burst.size < _LONGEST_ANSWER and _is_answer(direction, suspect):
             return Finding(
                 RULES["join.no-answer"],
                 suspect.time,
                 [0],
                 "nothing but frames from rank 0",
-                f"it answered the announcement of rank {it.receiver} with {suspect.burst}",
-                it.events(suspect),
+                f"it answered the announcement of rank {direction.receiver} with {suspect.burst}",
+                direction.events(suspect),
                 bursts.ANSWERED_RANK.text,
             )
     return None
 
 
 def _wrong_encoding(
-    it: Direction, suspect: Suspect, length: int | None, is_last: bool
+    direction: Direction, suspect: Suspect, length: int | None, is_last: bool
 ) -> Finding | None:
-    burst, rest = suspect.burst, it.stream.remainder
+    """Return a finding if the suspect is a frame in a known wrong encoding.
+
+    `length` is the round's length, if other frames show it.
+    """
+    burst, rest = suspect.burst, direction.stream.remainder
     has_junk = rest is not None and rest.burst.count >= bursts.IMPLAUSIBLE_COUNT
     found = bursts.misencoded_frame(burst, length)
     if not found and is_last:
         found = bursts.swapped_count(burst, length, leads_to_junk=has_junk)
     if not found or not found.diagnosis.rule:
         return None
-    # Otherwise it may be a right frame, of which just that much has come.
+    # Without such proof, the burst may be a correct frame of which only this part has come.
     is_proven = has_junk or length == found.meant != burst.count
-    is_round_size = (burst.size - HEADER_BYTES) % _CHUNK == 0 and burst.count <= MAX_ELEMENTS
+    is_whole_chunks = (burst.size - HEADER_BYTES) % _CHUNK == 0 and burst.count <= MAX_ELEMENTS
     is_half = found.meant == burst.count and burst.size < HEADER_BYTES + 4 * burst.count
-    if not is_proven and (suspect.is_unremarkable or (is_round_size and (is_half or not is_last))):
+    if not is_proven and (
+        suspect.is_unremarkable or (is_whole_chunks and (is_half or not is_last))
+    ):
         return None
     is_too_long = burst.size > HEADER_BYTES + 4 * burst.count
     due, meaning = u32(found.meant), f"count {found.meant}"
     return Finding(
         found.diagnosis.rule,
         suspect.time,
-        [it.sender],
+        [direction.sender],
         f"{HEADER_BYTES + 4 * found.meant:,} bytes that start with {due.hex()} ({meaning})",
-        f"rank {it.sender} wrote {burst} as frame {suspect.number}",
-        it.events(suspect, due, meaning),
+        f"rank {direction.sender} wrote {burst} as frame {suspect.number}",
+        direction.events(suspect, due, meaning),
         found.diagnosis.text,
-        is_certain=is_proven or is_too_long or it.has_ended or not is_round_size,
+        is_certain=is_proven or is_too_long or direction.has_ended or not is_whole_chunks,
     )
 
 
-def _is_answer(it: Direction, suspect: Suspect) -> bool:
-    """As opposed to the count of a result, sent early."""
-    first = it.opposite.first_count
-    return first is not None and not suspect.burst.start.startswith(
-        u32(first)[: suspect.burst.size]
-    )
+def _is_answer(direction: Direction, suspect: Suspect) -> bool:
+    """True if rank 0's first burst is not just the count of the first result, sent early."""
+    count, burst = direction.opposite.first_count, suspect.burst
+    return count is not None and not burst.start.startswith(u32(count)[: burst.size])
 
 
-def _leftover(it: Direction, *, is_excused: bool, is_surely_first: bool) -> Finding | None:
-    """Bytes after the last whole frame. A frame may be cut short because its round had failed."""
-    rest, ending = it.stream.remainder, it.stream.ending
+def _leftover(direction: Direction, *, is_excused: bool, is_surely_first: bool) -> Finding | None:
+    """Return a finding for the bytes after the stream's last whole frame, if they are a fault.
+
+    A cut frame `is_excused` if its round had already failed. `is_surely_first` says that no unseen
+    event can have made the sender stop.
+    """
+    rest, ending = direction.stream.remainder, direction.stream.ending
     if rest is None:
         return None
-    # A reset may come from the network, and discards what its sender had already written.
+    # Only a close is proof. A reset may come from the network, and discards written bytes.
     has_closed = bool(ending and ending.how == "close")
     is_junk = rest.burst.count >= bursts.IMPLAUSIBLE_COUNT
     if is_junk or (rest.burst.size < HEADER_BYTES and ending and not is_excused):
         return Finding(
             RULES["frame.no-extra-bytes" if is_junk else "failure.end-of-stream"],
             rest.time,
-            [it.sender],
-            f"frame {rest.number} from rank {it.sender}, or nothing",
-            f"it wrote {rest.burst}, which are no frame",
-            it.events(rest),
+            [direction.sender],
+            f"frame {rest.number} from rank {direction.sender}, or nothing",
+            f"it wrote {rest.burst}, which are not a frame",
+            direction.events(rest),
             is_certain=(has_closed and is_surely_first) or (is_junk and rest.burst.size < _CHUNK),
             needs_clock=not is_junk,
         )
     if ending is None or is_excused:
         return None
-    size = HEADER_BYTES + 4 * rest.burst.count
+    count, size = rest.burst.count, HEADER_BYTES + 4 * rest.burst.count
     return Finding(
         RULES["failure.end-of-stream"],
         ending.time,
-        [it.sender],
-        f"{size:,} bytes (count {rest.burst.count}) as frame {rest.number} from rank {it.sender}",
+        [direction.sender],
+        f"{size:,} bytes (count {count}) as frame {rest.number} from rank {direction.sender}",
         f"it {_VERBS[ending.how]} the connection after {rest.burst}",
-        it.events(rest),
+        direction.events(rest),
         "a stream ends inside a frame",
         is_certain=has_closed and is_surely_first,
         needs_clock=True,
@@ -209,17 +245,19 @@ def _leftover(it: Direction, *, is_excused: bool, is_surely_first: bool) -> Find
 
 
 def _abandonment(exchange: Exchange, workers: Sequence[CapturedWorker]) -> Finding | None:
-    """The first rank to leave while its frame for this round was due."""
-    due = [it for it in directions(workers) if not it.stream.frames]
-    left = [(it.stream.ending, it.sender) for it in due if it.stream.ending]
+    """Return a warning about the first rank that left while its frame for this round was due."""
+    due = [direction for direction in directions(workers) if not direction.stream.frames]
+    left = [
+        (direction.stream.ending, direction.sender) for direction in due if direction.stream.ending
+    ]
     if not left:
         return None
-    ending, rank = min(left, key=lambda it: it[0].time)
+    ending, rank = min(left, key=lambda pair: pair[0].time)
     is_all_in = all(worker.sends.frames for worker in workers)
     if rank or not is_all_in:
-        seen, diagnosis = "without sending its own", "a rank leaves during a round"
+        seen, diagnosis = "without sending its frame", "a rank leaves during a round"
     else:
-        seen = "without answering, as it does if its own length is another"
+        seen = "without answering, as it would if its own length differed"
         diagnosis = "the coordinator gives up on a round"
     return Finding(
         RULES["allreduce.star"],

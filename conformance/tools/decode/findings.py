@@ -1,4 +1,4 @@
-"""Something that went wrong in a capture, and the events that show it."""
+"""A finding, which is a fault or a warning in a capture, and the events that show it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -20,15 +20,15 @@ _SHOWN_BYTES = 20
 class Finding:
     rule: Rule
     time: float
-    # Those that it points to.
+    # The ranks that seem to be at fault.
     ranks: list[int]
     expected: str
     seen: str
     events: Iterable[Event]
     diagnosis: str | None = None
-    # False if it is a fault only on an assumption, such as that the frames were a round.
+    # False for a warning: a fault only on an assumption, such as that the frames were a round.
     is_certain: bool = True
-    # Whether it rests on the order of events on different connections.
+    # Whether the finding depends on the order of events on different connections.
     needs_clock: bool = False
 
     @property
@@ -64,12 +64,12 @@ def frame_event(sender: int, receiver: int, frame: CapturedFrame) -> Event:
 def burst_events(
     sender: int, receiver: int, burst: Burst, time: float, due: bytes = b"", meaning: str = ""
 ) -> list[Event]:
-    """With the first byte that differs from `due` marked, if one does."""
+    """Return the events that show a burst, and mark its first byte that differs from `due`."""
     what = f"{burst.size:,} bytes to rank {receiver}"
     events: list[Event] = [BytesWritten(lane(sender), burst.start, burst.size, what, time=time)]
-    pairs = enumerate(zip(due, burst.start, strict=False))
-    if (at := next((at for at, (a, b) in pairs if a != b), None)) is not None:
-        remark = f"byte {at} should be {due[at]:02x} ({meaning})"
-        window = burst.start[:_SHOWN_BYTES]
-        events.append(WrongByte(lane(receiver), window, 0, at, remark, time=time))
+    for at, (right, seen) in enumerate(zip(due, burst.start, strict=False)):
+        if seen != right:
+            remark = f"byte {at} should be {right:02x} ({meaning})"
+            window = burst.start[:_SHOWN_BYTES]
+            return [*events, WrongByte(lane(receiver), window, 0, at, remark, time=time)]
     return events

@@ -1,4 +1,4 @@
-"""The connections to one port: whether it is a coordinator's, and each worker's world."""
+"""Groups the workers on one TCP port into worlds, and weighs whether it is a coordinator's port."""
 
 from enum import IntEnum
 
@@ -13,28 +13,33 @@ from conformance.tools.decode.world import Allowance, WorldDecoder
 
 
 class Sign(IntEnum):
-    """What shows that a port is a coordinator's. Many protocols start with a small number."""
+    """How strong the evidence is that a port is a coordinator's.
+
+    A rank alone is weak evidence, since many protocols start with a small number.
+    """
 
     NONE = 0
-    # What may be a rank, and nothing that speaks against it.
+    # A client sent what may be a rank, and nothing suggests another protocol.
     RANK = 1
-    # A rank and a frame, right or in a known wrong encoding.
+    # A client sent a rank and a frame, correctly or in a known wrong encoding.
     FRAME = 2
 
 
 class Port:
+    """The connections to one TCP port."""
+
     def __init__(self, number: int, allowance: Allowance) -> None:
         self.number = number
         self.worlds: list[WorldDecoder] = []
         self.world_of: dict[CapturedWorker, WorldDecoder] = {}
-        # Of announcements that belong to no world.
+        # The findings about wrong announcements, which belong to no world.
         self.findings: list[Finding] = []
         self.sign_of_findings = Sign.NONE
         self.strays = 0
-        # Why a connection cannot be read. It matters only if this is the coordinator's port.
+        # Why some connection cannot be read. This matters only on a coordinator's port.
         self.problem: NoVerdictError | None = None
         self._allowance = allowance
-        # By the coordinator's address, and of all.
+        # The latest world at each coordinator address, and the latest at any address.
         self._latest: dict[str, WorldDecoder] = {}
         self._newest: WorldDecoder | None = None
 
@@ -42,19 +47,19 @@ class Port:
         address = worker.coordinator
         world = self._world_for(worker)
         if (first := world.worker_of(worker.rank)) and first.coordinator != address:
-            # The two addresses were two coordinators after all.
+            # One rank has joined at two addresses, so they are two coordinators after all.
             moved, world = world.release(address), self._new_world(address)
             for other in moved:
                 self._admit(other, world)
         self._latest[address] = self._newest = world
         if first := world.worker_of(worker.rank):
             world.note(_duplicate(first, worker))
-            # Its frames belong to no round of that world, and their layout is still judged.
+            # The duplicate gets a world of its own, so that its framing is still judged.
             world = self._new_world(address)
         self._admit(worker, world)
 
     def sign(self) -> Sign:
-        """Call it once the worlds are finished."""
+        """Return the strongest sign on this port. The worlds must be finished first."""
         if self.problem and not (self.worlds or self.strays):
             return max(Sign.RANK, self.sign_of_findings)
         signs = [_sign_of(worker, world) for worker, world in self.world_of.items()]
@@ -91,7 +96,7 @@ def _sign_of(worker: CapturedWorker, world: WorldDecoder) -> Sign:
         return Sign.FRAME
     sent, answer = worker.sends.next_frame, worker.gets.next_frame
     count = sent.length if sent and sent.length <= MAX_ELEMENTS else None
-    # A coordinator that gets no frame waits or hangs up, where another server would reply.
+    # A coordinator that gets no whole frame waits or hangs up. Other servers reply.
     has_replied = worker.gets.remainder and not (answer and answer.length == count)
     is_plausible = worker.is_announced_alone or count is not None
     return Sign.RANK if is_plausible and not has_replied else Sign.NONE
@@ -106,9 +111,13 @@ def _duplicate(first: CapturedWorker, second: CapturedWorker) -> Finding:
         f"both {first.address} and {second.address} announced it",
         [
             BytesWritten(
-                lane(it.rank), u32(it.rank), HEADER_BYTES, f"from {it.address}", time=it.joined
+                lane(worker.rank),
+                u32(worker.rank),
+                HEADER_BYTES,
+                f"from {worker.address}",
+                time=worker.joined,
             )
-            for it in (first, second)
+            for worker in (first, second)
         ],
         "two workers announce the same rank",
         is_certain=False,

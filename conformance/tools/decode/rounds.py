@@ -1,4 +1,4 @@
-"""Reading a world's frames as rounds: what kind each is, who was last, and what is amiss."""
+"""Classifies the frames of one round, and finds who was slowest and what went wrong."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from conformance.spec.rules import RULES
 from conformance.tools.decode.findings import Finding, frame_event
 from conformance.tools.decode.streams import CapturedFrame
 
-# A coordinator that answers in under this share of a lone worker's time was waiting for it.
+# With one worker, a round waited for that worker if the coordinator's delay was under this share of
+# the worker's.
 _PROMPT_SHARE = 0.1
 
 
 class Exchange(NamedTuple):
-    """The frames of one round, by the worker's rank."""
+    """The frames of one round in each direction, keyed by the worker's rank."""
 
     number: int
     sent: dict[int, CapturedFrame]
@@ -27,15 +28,18 @@ class Exchange(NamedTuple):
         answered = {frame.length for frame in self.answers.values()}
         if len(asked | answered) == 1:
             return "barrier" if 0 in asked else "all-reduce"
-        # Each worker asks with an empty frame. `check_layout` starts in the same way.
+        # A broadcast or a `check_layout` starts with an empty frame from each worker.
         return "broadcast" if asked == {0} and len(answered) == 1 else "mismatch"
 
     def is_layout(self) -> bool:
-        """Whether this broadcast starts a `check_layout`, which needs no barrier after it."""
+        """True if this broadcast starts a `check_layout`, which needs no barrier after it."""
         return all(frame.start.startswith(b"layout\n", 4) for frame in self.answers.values())
 
     def slowest(self, since: float) -> tuple[int, float]:
-        """The rank that the others waited for, and how long. The last round ended at `since`."""
+        """Return the rank that the others waited for, and the seconds that they waited.
+
+        `since` is when the previous round ended.
+        """
         starts = sorted([(frame.began, rank) for rank, frame in self.sent.items()])
         all_in = max([frame.ended for frame in self.sent.values()])
         delay = max(0.0, min([frame.began for frame in self.answers.values()]) - all_in)
@@ -47,11 +51,14 @@ class Exchange(NamedTuple):
         return (rank, last - since) if delay < _PROMPT_SHARE * (last - since) else (0, delay)
 
     def is_agreement(self) -> bool:
-        """Whether it ends a `check_layout` well. Release 0.2.0 says so with an empty frame."""
+        """True if these answers end a `check_layout` in agreement.
+
+        Release 0.2.0 sends an empty frame in place of "ok".
+        """
         return all(frame.start[4:] in (b"", b"ok\0\0") for frame in self.answers.values())
 
     def overtaken_rank(self) -> int | None:
-        """A worker whose frame began only after an answer was complete, which no round allows."""
+        """Return a worker whose frame began after an answer was complete, which no round allows."""
         answered = min([frame.ended for frame in self.answers.values()])
         for rank, frame in self.sent.items():
             if frame.began > answered:
@@ -59,15 +66,15 @@ class Exchange(NamedTuple):
         return None
 
     def usual_length(self) -> int:
-        """The coordinator's if it has answered, and otherwise that of most workers."""
+        """Return the commonest length of the answers, or of the workers' frames if none came."""
         lengths = Counter(frame.length for frame in (self.answers or self.sent).values())
         return lengths.most_common(1)[0][0] if lengths else 0
 
     def as_round(self, kind: RoundKind, slowest: int, wait: float) -> Round:
         frames = [*self.sent.values(), *self.answers.values()]
-        start, end = min(it.began for it in frames), max(it.ended for it in frames)
+        start, end = min(frame.began for frame in frames), max(frame.ended for frame in frames)
         sent, answers = (
-            {rank: Transfer(it.length, it.began, it.ended) for rank, it in side.items()}
+            {rank: Transfer(frame.length, frame.began, frame.ended) for rank, frame in side.items()}
             for side in (self.sent, self.answers)
         )
         length = self.usual_length()
@@ -89,7 +96,7 @@ def different_lengths(exchange: Exchange) -> Finding:
     odd = [rank for rank, frame in side.items() if frame.length != usual]
     others = [rank for rank, frame in (exchange.sent or side).items() if frame.length == usual]
     if is_among_workers:
-        # With as many on one side as on the other, either may be the wrong one.
+        # Without a majority or an answer, any of the workers may have the wrong length.
         ranks = odd if len(others) > len(odd) or exchange.answers else sorted(side)
         did = f"rank {odd[0]} sent"
     else:
@@ -109,7 +116,7 @@ def different_lengths(exchange: Exchange) -> Finding:
 
 def different_answers(exchange: Exchange) -> Finding:
     (first, usual), *rest = exchange.answers.items()
-    rank, frame = next(it for it in rest if it[1].checksum != usual.checksum)
+    rank, frame = next((rank, frame) for rank, frame in rest if frame.checksum != usual.checksum)
     return Finding(
         RULES["allreduce.star"],
         frame.began,
@@ -132,7 +139,7 @@ def swapped_values(exchange: Exchange) -> Iterator[Finding]:
                 frame.began,
                 [sender],
                 f"little-endian values in round {exchange.number}",
-                f"those of rank {sender} are ordinary numbers only with their bytes reversed",
+                f"the values of rank {sender} are ordinary numbers only with their bytes reversed",
                 [frame_event(sender, receiver, frame)],
                 SWAPPED_VALUES.text,
                 is_certain=False,

@@ -1,4 +1,4 @@
-"""From a capture file to a run: which ports are judged, and whether there is a verdict."""
+"""Decodes a capture file into a run: chooses the ports to judge, and reaches the verdict."""
 
 import io
 import math
@@ -21,12 +21,13 @@ from conformance.tools.decode.port import Port, Sign
 from conformance.tools.decode.world import CaptureEnd
 
 _BYTES_PER_STEP = 2**22
-# Packets that two processors handle at once may be this far out of order.
+# Timestamps may be this far out of order when two processors handle packets at once.
 _JITTER_SECONDS = 1e-3
 _NO_SUM = "rank 0's own values are never on the wire"
 _UNSEEN = "this capture does not show it"
-# Where the bytes are out of step, what seemed to be frames says nothing of these.
-_OF_FRAMES = ("frame.count-little-endian", "frame.no-extra-bytes")
+# These rules pass only if there is no certain fault, since what looks like frames after a fault may
+# be misaligned bytes.
+_FRAMING_RULES = ("frame.count-little-endian", "frame.no-extra-bytes")
 
 
 class Decoding:
@@ -42,13 +43,12 @@ class Decoding:
     def read(
         self, file: io.BufferedReader, on_progress: Callable[[int], None] = lambda _: None
     ) -> None:
-        """Fill the run. Raise NoVerdictError if it neither fails nor has the evidence to pass.
+        """Add the results to the run. Raise NoVerdictError if it can neither fail nor pass.
 
         `on_progress` is told how many bytes have been read, after any decompression.
         """
-        with unpacked(file) as stream:
-            capture = CaptureFile(stream)
-            duration = self._follow(capture, on_progress)
+        capture = CaptureFile(unpacked(file))
+        duration = self._follow(capture, on_progress)
         self._connections.finish()
         if capture.is_cut_short:
             self._run.remarks.append("the file ends inside a packet, as when tcpdump is killed")
@@ -65,12 +65,12 @@ class Decoding:
         self._conclude()
 
     def _follow(self, capture: CaptureFile, on_progress: Callable[[int], None]) -> float:
-        """Return the time of the last packet."""
+        """Pass each packet's TCP segment to the connections. Return the last packet's time."""
         add, next_step = self._connections.add, _BYTES_PER_STEP
         count, origin, time, is_timed = 0, None, 0.0, True
         for count, (stamp, link, data, size) in enumerate(capture, 1):  # noqa: B007 - used below
             if stamp is None:
-                # Which connection ended first still matters.
+                # Each untimed packet gets a slightly later time, to keep the order of endings.
                 time, is_timed = math.nextafter(time, math.inf), False
             elif origin is None:
                 origin = stamp - time
@@ -93,6 +93,7 @@ class Decoding:
         return time
 
     def _lack_on(self, port: Port) -> NoVerdictError | None:
+        """Return the doubt to raise if the capture lacks some of this port's traffic."""
         if self._layers.has_cut_headers:
             return doubts.cut_headers()
         if port.number in self._connections.already_open:
@@ -100,7 +101,10 @@ class Decoding:
         return port.problem
 
     def _splits(self, ports: list[Port]) -> dict[int, NoVerdictError]:
-        """The ports on which two worlds may be one. Two whole worlds would both have a rank 1."""
+        """Return a doubt for each port on which one world may have been mistaken for two.
+
+        Two complete worlds would share a rank, since each has a rank 1.
+        """
         worlds = [world for port in ports for world in port.worlds]
         worlds.sort(key=lambda world: world.workers[0].joined)
         neighbours = [pair for port in ports for pair in pairwise(port.worlds)]
@@ -120,6 +124,7 @@ class Decoding:
         return splits
 
     def _coordinators(self, ports: list[Port]) -> list[Port]:
+        """Return the ports to judge, and add a doubt or a remark for each near miss."""
         if self._port:
             return [port for port in ports if port.worlds or port.findings]
         signs = {port: port.sign() for port in ports}
@@ -141,6 +146,7 @@ class Decoding:
         return found
 
     def _why_nothing(self, ports: list[Port]) -> NoVerdictError:
+        """Return the likeliest reason why the capture shows no coordinator."""
         connections, layers = self._connections, self._layers
         if layers.has_cut_headers:
             return doubts.cut_headers()
@@ -173,8 +179,10 @@ class Decoding:
         has_frames = any(worker.sends.frame_count for world in worlds for worker in world.workers)
         is_in_step = not any(finding.is_certain for finding, _ in findings)
         passed = ["join.rank-little-endian"] if worlds else []
-        passed += _OF_FRAMES * (has_frames and is_in_step)
-        passed += ["allreduce.star"] * (not findings and not self._doubts)
+        if has_frames and is_in_step:
+            passed += _FRAMING_RULES
+        if not findings and not self._doubts:
+            passed.append("allreduce.star")
         run.results += [CaseResult(case_of(rule), "pass") for rule in passed if rule not in failed]
         run.leave_unjudged({rule: _NO_SUM for rule in RULES if rule.startswith("sum.")}, _UNSEEN)
 
@@ -199,19 +207,22 @@ class Decoding:
         return found
 
     def _conclude(self) -> None:
-        """A failure stands, whatever else is in doubt."""
+        """Raise the first doubt, unless the run has failed. The other doubts become remarks."""
         run = self._run
         causes = list(dict.fromkeys(doubt.cause for doubt in self._doubts))
         if run.verdict == "fail" or not causes:
             run.remarks += causes
             return
         run.remarks += causes[1:]
-        hints = [doubts.SORT] * (not self._is_in_order) + [self._doubts[0].hint]
+        hints = ["" if self._is_in_order else doubts.SORT, self._doubts[0].hint]
         raise NoVerdictError(causes[0], "; ".join(filter(None, hints)))
 
 
 def _first_of_each_rule(findings: list[tuple[Finding, int]]) -> list[CaseResult]:
-    """A rule's first certain fault, or else its first warning. Each comes with its port."""
+    """Return a result for each rule: its first certain fault, or else its first warning.
+
+    Each finding is paired with its port's number.
+    """
     chosen: dict[str, tuple[Finding, int]] = {}
     for finding, port in sorted(findings, key=lambda pair: (not pair[0].is_certain, pair[0].time)):
         chosen.setdefault(finding.rule.id, (finding, port))

@@ -1,4 +1,9 @@
-"""What each side of a captured connection wrote, in bounded memory."""
+"""Cuts each direction of a captured connection into frames, in bounded memory.
+
+Only the first bytes and a checksum of a frame are kept. A *piece* is the bytes of one call to
+`feed`, usually one TCP segment. A burst that stops inside a frame is kept as a *suspect*: it may be
+a whole frame in a wrong encoding, which `endings` decides.
+"""
 
 from collections import deque
 from typing import Literal, NamedTuple
@@ -12,7 +17,7 @@ _CRUMB_BYTES = 8
 
 
 class CapturedFrame(NamedTuple):
-    """A frame, or as much of one as has come."""
+    """A whole or partial frame: its count, its first bytes, and when it began and ended."""
 
     length: int
     start: bytes
@@ -30,9 +35,10 @@ class Suspect(NamedTuple):
 
     burst: Burst
     time: float
-    # The number of its frame in the stream, from 1.
+    # The position of the burst's first frame in the stream, counted from 1.
     number: int
-    # Whether its writer may stop at any byte, or has sent whole frames of this count before.
+    # Whether there is an innocent reason for the stop: TCP cut the write, the writer sends tiny
+    # pieces, or it has sent a whole frame of this count before.
     is_unremarkable: bool = False
 
 
@@ -42,7 +48,7 @@ class StreamEnding(NamedTuple):
 
 
 class FrameStream:
-    """One direction, after the announcement."""
+    """The frames in one direction of a connection, after the announcement."""
 
     def __init__(self) -> None:
         # Whole frames that no round has taken yet.
@@ -53,19 +59,20 @@ class FrameStream:
         self.suspects: list[Suspect] = []
         self._skimmer = Skimmer(from_worker=False)
         self._began = self._last = self._burst_time = 0.0
-        # The bytes since the other side last wrote, if that was between two frames.
+        # The current burst. It is aligned if it began between two frames.
         self._burst_start = b""
         self._burst_size = self._burst_number = 0
         self._is_burst_aligned = True
         # The sizes of the last two pieces.
         self._sizes = 0, 0
-        # The last pieces in a row that were tiny; the count of the last frame to end a piece.
+        # How many tiny pieces have just come in a row.
         self._crumbs = 0
+        # The count of the latest frame that ended exactly with a piece, which proves that count.
         self._proven_count: int | None = None
         self._has_proven_values = False
 
     def feed(self, data: bytes, time: float) -> bool:
-        """Return whether a frame was completed."""
+        """Take the next piece of the stream. Return True if it completes a frame."""
         if self._burst_size < SKIMMED_BYTES:
             if not self._burst_size:
                 self._burst_time, self._burst_number = time, self.frame_count + 1
@@ -88,17 +95,13 @@ class FrameStream:
             self._proven_count = outlines[0][0]
             if self._proven_count:
                 self._has_proven_values = True
-            # It was whole after all: the other side had only begun to answer early.
-            if (
-                self.suspects
-                and self.suspects[-1].number == self.frame_count
-                and self._proven_count
-            ):
-                self.suspects.pop()
+                # The suspect was a correct frame. The other side had only begun to answer early.
+                if self.suspects and self.suspects[-1].number == self.frame_count:
+                    self.suspects.pop()
         return bool(outlines)
 
     def end_burst(self) -> None:
-        """The other side has written."""
+        """End the current burst, because the other side has written."""
         if self._burst_size:
             if self._skimmer.arrived and len(self.suspects) < _KEPT_SUSPECTS:
                 self.suspects += filter(None, [self.last_suspect])
@@ -107,11 +110,12 @@ class FrameStream:
 
     @property
     def is_framed(self) -> bool:
-        """Whether it has stopped at the end of a frame, as other protocols hardly do."""
+        """True if the stream has stopped exactly at a frame's end, as other protocols rarely do."""
         return self._has_proven_values or (self.frame_count > 0 and not self._skimmer.arrived)
 
     @property
     def last_suspect(self) -> Suspect | None:
+        """The current burst, if it began between frames and has stopped inside one."""
         if not (self._skimmer.arrived and self._burst_size and self._is_burst_aligned):
             return None
         burst = Burst(self._burst_start, self._burst_size)
@@ -130,7 +134,7 @@ class FrameStream:
 
     @property
     def next_frame(self) -> CapturedFrame | None:
-        """The first that no round has taken, even if only its count has come."""
+        """The first frame that no round has taken, even if only its count has come."""
         if self.frames:
             return self.frames[0]
         if (rest := self.remainder) and rest.burst.size >= HEADER_BYTES:
@@ -139,17 +143,17 @@ class FrameStream:
 
 
 class CapturedWorker:
-    """A connection that has announced a rank."""
+    """A connection whose client has announced a rank, with the frames that it sends and gets."""
 
     def __init__(self, rank: int, address: str, coordinator: str, joined: float) -> None:
         self.rank, self.address, self.joined = rank, address, joined
-        # The address that it connected to.
+        # The address that the worker connected to.
         self.coordinator = coordinator
         self.sends, self.gets = FrameStream(), FrameStream()
         self.is_announced_alone = False
-        # Whether its rank is also the size of its first message, as in many other protocols.
+        # Whether the rank could be the length prefix of another protocol's first message.
         self.may_be_length = False
-        # Whether the capture has all of its bytes.
+        # Whether the capture has all of the connection's bytes.
         self.is_whole = True
 
     @property

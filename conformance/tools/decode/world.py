@@ -1,4 +1,7 @@
-"""One world of a capture: its workers' frames become rounds as they arrive."""
+"""Groups the frames of one captured world into rounds as they arrive, and judges the world.
+
+A round is taken as soon as every stream of the world has a whole frame waiting.
+"""
 
 from collections import deque
 from typing import NamedTuple
@@ -12,26 +15,28 @@ from conformance.tools.decode.findings import Finding, frame_event
 from conformance.tools.decode.rounds import Exchange
 from conformance.tools.decode.streams import CapturedWorker, FrameStream
 
-# Of all worlds together: a round counts once for each of its workers.
+# The limit on listed rounds, for all worlds together. A round counts once for each of its workers.
 LISTED_ROUNDS = 50_000
 LAST_ROUNDS = 10
 MOST_UNANSWERED = 256
-# Looking for a wrong byte order costs more than all the rest. So it is done in the first rounds,
-# and then at each power of two, since the first values may all be zeros.
+# Checking the values' byte order costs more than all other work on a round. So only the first
+# all-reduces are checked, and then each power of two, since the first values may all be zeros.
 _ROUNDS_LOOKED_INTO = 4
 _STALL_SECONDS = 1.0
 
 
 class CaptureEnd(NamedTuple):
+    """What is known about the capture once it has been read to its end."""
+
     time: float
-    # Whether the file ends inside a packet, which shows that the traffic went on.
+    # Whether the file ends inside a packet, which shows that the traffic continued.
     is_cut_short: bool
-    # Whether all its packets came in the order of their times.
+    # Whether all packets were in the order of their times.
     is_in_order: bool
 
 
 class Allowance:
-    """How many more rounds may be listed."""
+    """How many more rounds the reports may list. All worlds share one allowance."""
 
     def __init__(self) -> None:
         self.rounds = LISTED_ROUNDS
@@ -45,18 +50,19 @@ class WorldDecoder:
         self.good_rounds = 0
         # The length and checksum of the first result with values.
         self.first_answer: tuple[int, int] | None = None
-        # Once it is finished: the first certain fault with the warnings before it, and the reason
+        # `finish` sets these: the first certain fault with the warnings before it, and the reason
         # why the world cannot pass, if there is one.
         self.findings: list[Finding] = []
         self.doubt: NoVerdictError | None = None
         self._allowance = allowance
         self._members = {0: self.shown.members[0]}
-        # The first of each kind.
+        # The earliest finding for each rule, diagnosis and certainty.
         self._findings: dict[tuple[str, str | None, bool], Finding] = {}
         self._last: deque[tuple[Exchange, RoundKind, int, float]] = deque(maxlen=LAST_ROUNDS)
         self._open_broadcast: Exchange | None = None
         self._idle_since = 0.0
         self._all_reduces = 0
+        # How many streams have no frame waiting.
         self._lacking = 0
         self._is_rounds = True
         self._last_kind: RoundKind | None = None
@@ -70,28 +76,32 @@ class WorldDecoder:
         return any(rule == "join.duplicate-rank" for rule, _, _ in self._findings)
 
     def may_take(self, rank: int) -> bool:
-        """Whether a worker that announces itself now belongs to this join, and not to a new one."""
-        if self.shown.round_count or all(it.has_ended for it in self.workers):
+        """True if a worker that announces `rank` now belongs to this join, and not a new one."""
+        if self.shown.round_count or all(worker.has_ended for worker in self.workers):
             return False
         may_be_over = any(worker.has_ended or not worker.is_whole for worker in self.workers)
         return not (rank in self._members and may_be_over)
 
     def worker_of(self, rank: int) -> CapturedWorker | None:
-        return next(it for it in self.workers if it.rank == rank) if rank in self._members else None
+        return (
+            next(worker for worker in self.workers if worker.rank == rank)
+            if rank in self._members
+            else None
+        )
 
     def admit(self, worker: CapturedWorker) -> None:
         self.workers.append(worker)
         self._members[worker.rank] = Member(worker.rank, worker.address, worker.joined)
         self._idle_since = worker.joined
-        self._lacking += (not worker.sends.frames) + (not worker.gets.frames)
+        self._lacking += _empty_streams([worker])
 
     def release(self, coordinator: str) -> list[CapturedWorker]:
-        """Give up the workers that connected to this address. No round has been taken yet."""
+        """Remove and return the workers that connected to this address, before any round."""
         released = [worker for worker in self.workers if worker.coordinator == coordinator]
         for worker in released:
             self.workers.remove(worker)
             del self._members[worker.rank]
-            self._lacking -= (not worker.sends.frames) + (not worker.gets.frames)
+        self._lacking -= _empty_streams(released)
         self._members[0].address = self.workers[0].coordinator
         return released
 
@@ -101,40 +111,47 @@ class WorldDecoder:
             self._findings[kind] = finding
 
     def frames_came(self, worker: CapturedWorker, stream: FrameStream, *, had_none: bool) -> None:
+        """Take each round that the stream's new frames complete.
+
+        `had_none` says that no frame was waiting in the stream before them.
+        """
         if not self._is_rounds:
             stream.frames.clear()
             return
-        self._lacking -= had_none
+        if had_none:
+            self._lacking -= 1
         while not self._lacking:
             self._take_round()
         if len(stream.frames) > MOST_UNANSWERED:
             self._give_up_rounds(worker, stream)
 
     def finish(self, end: CaptureEnd, lack: NoVerdictError | None) -> None:
-        """`lack` says why the capture may show only a part of this world."""
-        self.workers.sort(key=lambda it: it.rank)
+        """Set `findings` and `doubt`. `lack` says why part of the world may not be captured."""
+        self.workers.sort(key=lambda worker: worker.rank)
         if self._far_ahead and end.is_in_order:
             self.note(self._far_ahead)
         unfinished = self._judge_endings(end)
-        # Who stopped first is known only if all ranks were seen, and by one clock.
+        # Which rank stopped first is known only if all ranks were captured, by one clock.
         doubt = lack or self._early_answer
-        findings = [it for it in self._findings.values() if not (doubt and it.needs_clock)]
-        findings.sort(key=lambda it: (it.time, not it.is_certain))
-        last = next((index for index, it in enumerate(findings) if it.is_certain), len(findings))
-        self.findings = findings = findings[: last + 1]
-        if not (findings and findings[-1].is_certain):
+        findings = [found for found in self._findings.values() if not (doubt and found.needs_clock)]
+        findings.sort(key=lambda found: (found.time, not found.is_certain))
+        for finding in findings:
+            self.findings.append(finding)
+            if finding.is_certain:
+                break
+        else:
             self.doubt = doubt or self._why_no_pass(unfinished)
         if findings:
             self.shown.trouble_time, self.shown.trouble_ranks = findings[0].time, findings[0].ranks
         self.shown.rounds += [
-            it.as_round(kind, slowest, wait) for it, kind, slowest, wait in self._last
+            exchange.as_round(kind, slowest, wait) for exchange, kind, slowest, wait in self._last
         ]
         self._describe_members()
 
     def _why_no_pass(self, unfinished: NoVerdictError | None) -> NoVerdictError | None:
         port = self.shown.port
         for finding in self.findings:
-            # A mismatch ends a world. If this one went on, those frames were messages.
+            # A real mismatch ends a world. If this world continued, those frames were from `send`.
             went_on = self._last_kind in ("all-reduce", "barrier") and not unfinished
             if not (finding.rule.id == "mismatch.is-an-error" and went_on):
                 return doubts.warning(port, finding.title)
@@ -148,9 +165,9 @@ class WorldDecoder:
         return None if rank is None else doubts.reset(port, rank)
 
     def _take_round(self) -> None:
-        sent = {it.rank: it.sends.frames.popleft() for it in self.workers}
-        answers = {it.rank: it.gets.frames.popleft() for it in self.workers}
-        self._lacking = sum([(not it.sends.frames) + (not it.gets.frames) for it in self.workers])
+        sent = {worker.rank: worker.sends.frames.popleft() for worker in self.workers}
+        answers = {worker.rank: worker.gets.frames.popleft() for worker in self.workers}
+        self._lacking = _empty_streams(self.workers)
         exchange = Exchange(self.shown.round_count + 1, sent, answers)
         kind = exchange.kind()
         self._judge(exchange, kind)
@@ -159,7 +176,7 @@ class WorldDecoder:
 
     def _judge(self, exchange: Exchange, kind: RoundKind) -> None:
         if self._open_broadcast and kind != "barrier":
-            # Without its barrier, it was a round in which the workers' arrays were empty.
+            # No barrier followed, so that was no broadcast: the workers' arrays were empty.
             self.note(rounds.different_lengths(self._open_broadcast))
         if self._is_checking_layout and not exchange.is_agreement():
             self._failed_layout = doubts.failed_layout(self.shown.port, exchange.number)
@@ -194,6 +211,7 @@ class WorldDecoder:
             self._last.append((exchange, kind, slowest, wait))
 
     def _give_up_rounds(self, worker: CapturedWorker, stream: FrameStream) -> None:
+        """Stop forming rounds, since one stream is too far ahead for its frames to be rounds."""
         sender, receiver = (worker.rank, 0) if stream is worker.sends else (0, worker.rank)
         self._far_ahead = Finding(
             RULES["allreduce.star"],
@@ -207,13 +225,15 @@ class WorldDecoder:
             needs_clock=True,
         )
         self._is_rounds = False
-        for it in endings.directions(self.workers):
-            it.stream.frames.clear()
+        for direction in endings.directions(self.workers):
+            direction.stream.frames.clear()
 
     def _judge_endings(self, end: CaptureEnd) -> NoVerdictError | None:
-        """If the last round is unfinished, and may have hung, return what it waits for."""
-        sent = {it.rank: frame for it in self.workers if (frame := it.sends.next_frame)}
-        answers = {it.rank: frame for it in self.workers if (frame := it.gets.next_frame)}
+        """Note how the streams ended. Return a doubt if the last round may have hung."""
+        sent = {worker.rank: frame for worker in self.workers if (frame := worker.sends.next_frame)}
+        answers = {
+            worker.rank: frame for worker in self.workers if (frame := worker.gets.next_frame)
+        }
         last = Exchange(self.shown.round_count + 1, sent, answers)
         is_open = self._is_rounds and bool(sent or answers)
         readable = [worker for worker in self.workers if worker.is_whole]
@@ -242,22 +262,33 @@ class WorldDecoder:
     def _record_unfinished(
         self, last: Exchange, since: float, now: float, *, is_explained: bool
     ) -> None:
-        ends = [it.stream.ending for it in endings.directions(self.workers)]
-        until = min((it.time for it in ends if it), default=now)
+        ends = [direction.stream.ending for direction in endings.directions(self.workers)]
+        until = min((ending.time for ending in ends if ending), default=now)
         wait = 0.0 if is_explained else max(0.0, until - since)
         self._record(last, "unfinished", endings.awaited(self.workers, last)[0], wait)
 
     def _has_remainder(self) -> bool:
-        return any(way.stream.remainder for way in endings.directions(self.workers))
+        return any(worker.sends.remainder or worker.gets.remainder for worker in self.workers)
 
     def _describe_members(self) -> None:
-        for it in endings.directions(self.workers):
-            member = self._members[it.sender]
-            if it.stream.ending and (member.left is None or it.stream.ending.time < member.left):
-                member.left = it.stream.ending.time
+        for direction in endings.directions(self.workers):
+            member, ending = self._members[direction.sender], direction.stream.ending
+            if ending and (member.left is None or ending.time < member.left):
+                member.left = ending.time
         self.shown.members = [self._members[rank] for rank in sorted(self._members)]
         if absent := endings.absent_ranks(self.workers):
             self.remarks.append(
                 f"no {ranks_in_words(absent)} on port {self.shown.port}: it never joined, or its"
                 " packets did not pass where the capture was taken"
             )
+
+
+def _empty_streams(workers: list[CapturedWorker]) -> int:
+    """Count the workers' streams that have no whole frame waiting."""
+    count = 0
+    for worker in workers:
+        if not worker.sends.frames:
+            count += 1
+        if not worker.gets.frames:
+            count += 1
+    return count
