@@ -1,4 +1,4 @@
-"""Captures of a test's own loopback traffic, taken by a real tcpdump."""
+"""Captures a test's own loopback traffic with a real tcpdump."""
 
 import contextlib
 import os
@@ -15,7 +15,8 @@ import pytest
 
 from tests.support import require_program
 
-# The ring holds a whole capture, even if tcpdump gets no turn. Loopback puts each packet in twice.
+# The kernel's ring buffer must hold a whole capture, in case tcpdump is not scheduled. Loopback
+# puts each packet in the ring twice.
 RING_KIB = 256 * 1024
 ON_LOOPBACK = "(src and dst net 127.0.0.0/8) or (src and dst host ::1)"
 SENTINELS = 20
@@ -26,8 +27,9 @@ SECONDS_PER_SENTINEL = 3
 def capturing(path, *ports, interface="lo", options=()):
     """Capture what the block sends on these loopback TCP ports, into the pcap file `path`.
 
-    `options` are more words for tcpdump. The file also gets an empty UDP datagram, which marks
-    the end. Leaving the block takes up to a second, until the kernel hands over the last packets.
+    `options` are extra arguments for tcpdump. The file also gets an empty UDP datagram, the
+    sentinel, which marks the end. Leaving the block takes up to a second, until the kernel hands
+    over the last packets.
     """
     if not ports:
         raise ValueError("name at least one port to capture")
@@ -36,10 +38,10 @@ def capturing(path, *ports, interface="lo", options=()):
         sentinel.bind(("127.0.0.1", 0))
         wanted = [f"tcp port {port:d}" for port in ports]
         wanted.append(f"udp port {sentinel.getsockname()[1]}")
-        # Not immediate mode, in which the smallest packet takes as much of the ring as the largest.
+        # Immediate mode is avoided, since it gives every packet a slot as large as the largest.
         command = [program, "-i", interface, "-p", "-n", "-U", "-B", str(RING_KIB), *options]
         command += ["-w", "-", f"({ON_LOOPBACK}) and ({' or '.join(wanted)})"]
-        # We open the file, since tcpdump may become a user who cannot.
+        # The file is opened here, since tcpdump may switch to a user who cannot open it.
         with (
             Path(path).open("wb") as file,
             subprocess.Popen(command, stdout=file, stderr=subprocess.PIPE, bufsize=0) as tcpdump,
@@ -57,14 +59,17 @@ def capturing(path, *ports, interface="lo", options=()):
 
 @contextlib.contextmanager
 def open_folder():
-    """A temporary folder that an ordinary user can enter, unlike pytest's own."""
+    """Yield a temporary folder that an ordinary user can enter, unlike pytest's own."""
     with tempfile.TemporaryDirectory() as name:
         Path(name).chmod(0o755)
         yield Path(name)
 
 
 def as_ordinary_user():
-    """Arguments for `subprocess.run`. For root, newer Wiresharks silently load no Lua script."""
+    """Return arguments that make `subprocess.run` drop root.
+
+    For root, newer versions of Wireshark silently load no Lua script.
+    """
     if os.geteuid():
         return {}
     nobody = pwd.getpwnam("nobody")
@@ -75,7 +80,7 @@ def _await_start(tcpdump):
     said = ""
     for line in tcpdump.stderr:
         said += line.decode()
-        # It says so only once the socket is bound and has its filter.
+        # tcpdump prints this only once its socket is bound and has its filter.
         if "listening on" in said:
             return
     forbidden = re.search("permission|not permitted", said, re.IGNORECASE)
@@ -84,14 +89,14 @@ def _await_start(tcpdump):
 
 
 def _await_sentinel(tcpdump, sentinel, path):
-    """Whether a datagram sent now reaches the file, and so every packet before it."""
+    """Send the sentinel, and return True once it is in the file, after all earlier packets."""
     host, port = address = sentinel.getsockname()
-    # Its addresses and ports, since a short snapshot length would cut off a payload.
+    # The sentinel is known by its addresses and ports, since a short snap length cuts a payload.
     mark = socket.inet_aton(host) * 2 + struct.pack("!HH", port, port)
     with path.open("rb") as file:
         file.seek(0, os.SEEK_END)
         tail = b""
-        # A full ring drops the sentinel too.
+        # A full ring drops the sentinel too, so it may have to be sent again.
         for _ in range(SENTINELS):
             sentinel.sendto(b"", address)
             deadline = time.monotonic() + SECONDS_PER_SENTINEL

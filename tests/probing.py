@@ -1,4 +1,4 @@
-"""Running `probe` in the test's own process, on a program with chosen quirks."""
+"""Helpers that run `probe` in the test's own process, on tests/programs/rounds.py."""
 
 import py_compile
 import sys
@@ -10,18 +10,19 @@ from conformance.model.results import Run
 from conformance.tools.probe.session import Probe, Wanted
 
 PROGRAMS = Path(__file__).parent / "programs"
-# Compiling it at each start would take as long as the rest of the start.
+# The program is compiled once, since compiling it would double the time of each start.
 COMPILED = py_compile.compile(str(PROGRAMS / "rounds.py"), doraise=True)
 PLACE = ["{host}:{port}", "{rank}", "{world_size}"]
 COORDINATOR = {"role": "coordinator", "length": 20}
 WORKER = {"role": "worker"}
-# Faults that start with `late-` or `once-` show in the tenth of these.
+# Eighteen rounds. Quirks that start with `late-` or `once-` show in the tenth.
 MANY = ",".join(["4"] * 18)
-# For a program that is known to hang. One that is only slow gets more time by itself.
+# A short timeout, for a program that is known to hang. probe extends it for one that computes.
 BRIEF = {"timeout": 1}
 
 
 def rounds(quirks="", lengths="20,0,20"):
+    """Return the command that starts rounds.py with these quirks and lengths of rounds."""
     return [sys.executable, "-IS", COMPILED, *PLACE, lengths, *quirks.split()]
 
 
@@ -32,7 +33,7 @@ def probed(command, role=None, length=None, timeout=5, run=None, on_result=print
 
 
 class FailedError(Exception):
-    """Ends a probe whose first failure is all that a test asks about."""
+    """Ends a probe at its first failure, to save time."""
 
 
 def first_failure(command, **options):

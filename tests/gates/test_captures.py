@@ -1,4 +1,4 @@
-"""`decode` on what a real tcpdump captures, and the commands of docs/debugging.md."""
+"""Tests `decode` on what a real tcpdump captures, and runs the commands of docs/debugging.md."""
 
 import os
 import shutil
@@ -77,21 +77,25 @@ def test_all_that_the_reference_does_raises_no_warning(tmp_path, port, host, int
         assert rounds[:3] == [("broadcast", 50), ("barrier", 0), ("barrier", 0)]
         assert rounds[-2:] == [("all-reduce", 97), ("all-reduce", LARGE)]
         (world,) = run.capture.worlds
-        assert (world.port, [it.rank for it in world.members]) == (port, [0, 1, 2])
+        assert (world.port, [member.rank for member in world.members]) == (port, [0, 1, 2])
 
 
 @pytest.mark.parametrize("length", [10, LARGE])
 def test_lengths_that_differ(tmp_path, port, length):
     def disagree(transport):
         transport.barrier()
+        own_length = length + 1 if transport.rank == 2 else length
         with pytest.raises(TransportError):
-            transport.allreduce_sum(np.ones(length + (transport.rank == 2), np.float32))
+            transport.allreduce_sum(np.ones(own_length, np.float32))
 
     with capturing(tmp_path / "job.pcap", port):
         run_world(f"127.0.0.1:{port}", 4, disagree)
     run = decoded((tmp_path / "job.pcap").read_bytes())
-    # If rank 0 hangs up before any other worker has written, only that shows.
-    assert [it[0] for it in problems(run)] in (["mismatch.is-an-error"], ["allreduce.star"])
+    # If rank 0 hangs up before another worker has written, the capture shows no mismatch.
+    assert [problem[0] for problem in problems(run)] in (
+        ["mismatch.is-an-error"],
+        ["allreduce.star"],
+    )
     assert run.exit_status == 2
 
 
@@ -157,12 +161,12 @@ def test_what_wiresharks_tools_make_of_a_capture(tmp_path, port):
 
 
 def await_frame(path):
-    """In place of the page's two seconds: until the worker's frame is in the file."""
+    """Wait until the worker's frame is in the file, where the page says to wait two seconds."""
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         with path.open("rb") as file, suppress(dpkt.Error):
-            segments = [dpkt.ethernet.Ethernet(it).data.data for _, it in dpkt.pcap.Reader(file)]
-            if any(len(it.data) > 4 for it in segments):
+            segments = [dpkt.ethernet.Ethernet(raw).data.data for _, raw in dpkt.pcap.Reader(file)]
+            if any(len(segment.data) > 4 for segment in segments):
                 return
         time.sleep(0.05)
     pytest.fail("the capture never got the worker's frame")
@@ -175,7 +179,10 @@ def folder():
 
 
 def unprivileged(command):
-    """As the page asks for tshark. That user may be unable to read the installed package."""
+    """Return the command changed to run as an ordinary user, as the page asks for tshark.
+
+    The dissector is copied first, since that user may be unable to read the installed package.
+    """
     if not (user := as_ordinary_user()):
         return command
     return (

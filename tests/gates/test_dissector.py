@@ -1,4 +1,4 @@
-"""The Wireshark dissector under a real tshark, on captures of real connections."""
+"""Tests the Wireshark dissector under a real tshark, on captures of real connections."""
 
 import contextlib
 import importlib.resources
@@ -47,7 +47,7 @@ def from_worker(*pieces):
     return [(WORKER, piece) for piece in pieces]
 
 
-# Each is one connection, and each of its pieces that is small enough is one packet.
+# Each entry is one connection: a list of (sender, piece). Each small piece becomes one packet.
 TALKS = {
     "plain": [
         *from_worker(word(258), frame(1, 2.5, -3)),
@@ -108,7 +108,7 @@ def talk(port, pieces, host="127.0.0.1"):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         for sender, piece in pieces:
             writing = pool.submit(ends[sender].sendall, piece)
-            # Read each before the next is written, so that no two share a packet.
+            # Read each piece before the next is written, so that no two share a packet.
             assert ends[1 - sender].recv(len(piece), socket.MSG_WAITALL) == piece
             writing.result()
 
@@ -136,7 +136,7 @@ def run(program, *words, requests=None):
 
 
 def own_part(info):
-    """An Info column without the notes that TCP puts first."""
+    """Return an Info column without the notes that Wireshark's TCP layer puts first."""
     return re.sub(r"^(\[TCP [^]]*\] )+", "", info)
 
 
@@ -149,16 +149,18 @@ class Capture:
         self.by_port = ["-o", f"tcpreduce.ports:{self.port_list}"]
 
     def read(self, *options, where="tcpreduce"):
-        """For each connection's name, the fields of its packets."""
+        """Run tshark, and return the fields of each packet, keyed by the connection's name."""
         names = ["tcp.port", "_ws.lua.error", *(f"tcpreduce.{name}" for name in COLUMNS)]
         command = ["-n", "-X", f"lua_script:{self.script}", "-r", self.path, *options]
         command += ["-Y", f"({where}) or _ws.lua.error", *(f"-e{name}" for name in names)]
-        # This format has the columns beside the fields. In newer versions, the field
+        # The `ek` format has the columns as well as the fields. In newer versions, the field
         # `_ws.col.Info` is filled before a postdissector runs.
         lines = run("tshark", *command, "-T", "ek", "-P", "-V").splitlines()
         found = {}
         for shown in map(json.loads, lines[1::2]):
-            ports, error, *values = (shown["layers"].get(n.replace(".", "_")) for n in names)
+            ports, error, *values = (
+                shown["layers"].get(field.replace(".", "_")) for field in names
+            )
             assert error is None, shown
             pairs = zip(COLUMNS, values, strict=True)
             packet = {name: ",".join(value) for name, value in pairs if value is not None}
@@ -168,7 +170,7 @@ class Capture:
         return found
 
     def rearranged(self, path, name, numbers):
-        """A capture of these packets, in this order."""
+        """Write and return a capture of the packets with these numbers, in this order."""
         data, records, at = self.path.read_bytes(), [], 24
         while at < len(data):
             (length,) = struct.unpack_from("=I", data, at + 8)
@@ -188,7 +190,11 @@ def infos(packets):
 
 
 def messages(packets):
-    return [{name: p[name] for name in FIELDS if name in p} for p in packets if "type" in p]
+    return [
+        {name: packet[name] for name in FIELDS if name in packet}
+        for packet in packets
+        if "type" in packet
+    ]
 
 
 def warnings(packets):
@@ -232,7 +238,10 @@ def seen(capture):
 
 @pytest.fixture
 def edited(capture, seen, folder):
-    """Read one connection with its data packets in another order, in one pass and in two."""
+    """Return a function that reads one connection with its data packets reordered.
+
+    It also checks that one pass and two passes agree.
+    """
 
     def read(name, order, *, handshake=True):
         data = [packet["number"] for packet in first_copies(seen[name])]
@@ -349,7 +358,7 @@ def test_two_passes_and_tcp_preferences_change_nothing(capture, seen, options):
 
 
 def test_two_passes_need_no_filter(capture, seen):
-    # Without one, the first pass builds no fields.
+    # Without a filter, the first pass builds no fields.
     options = ["-2", "-X", f"lua_script:{capture.script}", *capture.by_port]
     summary = ElementTree.fromstring(run("tshark", *options, "-r", capture.path, "-T", "psml"))
     lines = [columns[-1].text for columns in summary.iter("packet")]
@@ -369,7 +378,7 @@ def test_packets_may_be_revisited_in_any_order(capture, seen, folder, monkeypatc
     packets = [*reversed(seen["coalesced"]), *seen["split"][::-3], *seen["plain"] * 2]
     calls = [
         ("load", {"file": str(capture.path)}),
-        # This stands in for the window's first pass, which sharkd makes without fields.
+        # sharkd's first pass builds no fields, so a filter stands in for the GUI's first pass.
         ("frames", {"filter": "tcpreduce"}),
     ]
     calls += [("frame", {"frame": packet["number"], "columns": True}) for packet in packets]
@@ -395,7 +404,7 @@ def test_decode_as_chooses_a_port_and_fields_filter(capture):
 
 @pytest.mark.parametrize("passes", [[], ["-2"]], ids=["one pass", "two passes"])
 def test_the_heuristic_claims_only_what_starts_with_a_lone_rank(capture, seen, passes):
-    # First, since a leased port may be one that Wireshark gives to another protocol.
+    # Heuristics must run first, since Wireshark may give a leased port to another protocol.
     found = capture.read("-o", "tcp.try_heuristic_first:TRUE", *passes)
     claimed = {"plain", "large", "three", "pieces", "swapped count", "huge count", "real", "ipv6"}
     assert found == {name: seen[name] for name in claimed & seen.keys()}
@@ -424,7 +433,7 @@ def test_a_gap_among_values_that_are_not_shown_does_no_harm(edited, seen):
 
 
 def test_a_connection_without_its_start_is_not_misread(edited):
-    # The first packet would pass for rank 1 and a count.
+    # The first packet could be mistaken for rank 1 and a count.
     packets = edited("three", [1, 2, 3], handshake=False)
     assert (messages(packets), warnings(packets)) == ([], [["no_start"]] * 3)
 

@@ -1,4 +1,4 @@
-"""`probe` on many right programs, faulty ones, and ones that it cannot judge."""
+"""Tests `probe` on many correct programs, faulty ones, and ones that it cannot judge."""
 
 import shutil
 import subprocess
@@ -62,7 +62,7 @@ def test_a_program_on_the_original_passes_with_its_one_known_warning(tmp_path):
     subprocess.run(build, cwd=tmp_path, check=True)
     finished = run_command(tmp_path, "probe", "--", "./rounds", "{address}", *PLACE[1:])
     assert finished.status == 0, finished.output
-    assert [it["rule"] for it in finished.problems] == ["join.duplicate-rank"]
+    assert [problem["rule"] for problem in finished.problems] == ["join.duplicate-rank"]
     assert "sum.rank-order/coordinator/world-of-5" in finished.outcomes
 
 
@@ -274,4 +274,4 @@ tcpreduce.TcpTransport.from_env().broadcast(numpy.ones(3, "f4"))
 def test_no_verdict_comes_with_the_reason_and_a_hint(command, options, words):
     with pytest.raises(NoVerdictError) as raised:
         probed(command, **options)
-    assert [it for it in words if it not in str(raised.value)] == [], str(raised.value)
+    assert [word for word in words if word not in str(raised.value)] == [], str(raised.value)

@@ -1,6 +1,7 @@
-"""An ordinary program with quirks to order: rounds.py ADDRESS RANK SIZE LENGTHS [QUIRK ...]
+"""An all-reduce program for testing `probe`: rounds.py ADDRESS RANK SIZE LENGTHS [QUIRK ...]
 
-It is started thousands of times, so it imports neither numpy nor `socket`, which take longest.
+Each quirk switches on one fault, or one unusual but legal behaviour. The program is started
+thousands of times, so it imports neither numpy nor `socket`, which are slow to import.
 """
 
 import _socket as socket
@@ -17,10 +18,10 @@ SIGABRT, SIGFPE, SIGSEGV = 6, 8, 11
 
 
 def has(quirk):
-    """A quirk that starts with `0:` or `w:` is only rank 0's, or only the workers'.
+    """True if this rank has the quirk in the current round.
 
-    One that starts with `later-` shows from the second round on, and one that starts with `late-`
-    from the tenth. One that starts with `once-` shows only in the tenth.
+    The prefix `0:` limits a quirk to rank 0, and `w:` to the workers. Before that, `later-` starts
+    it in the second round, `late-` starts it in the tenth, and `once-` limits it to the tenth.
     """
     return quirk in sys.argv[5:] or f"{'w' if RANK else 0}:{quirk}" in sys.argv[5:]
 
@@ -65,7 +66,10 @@ def write_frame(peer, values):
         values.byteswap()
     count = len(values) * (4 if has("byte-count") else 1)
     data = struct.pack(">I" if has("writes-big-count") else "<I", count) + values.tobytes()
-    data = data[4 * has("counts-early") :] + b"\1\0\0\0" * has("trailer")
+    if has("counts-early"):
+        data = data[4:]
+    if has("trailer"):
+        data += b"\1\0\0\0"
     size = 1 if has("crumbs") else len(data)
     for start in range(0, len(data), size):
         peer.sendall(data[start : start + size])
@@ -91,18 +95,25 @@ def join():
         if has("rank-order-only") and rank != turn:
             sys.exit("out of turn")
         peers[rank] = peer
-        peer.sendall(b"OK" * has("answers") + b"\1\0\0\0" * has("acknowledges"))
+        if has("answers"):
+            peer.sendall(b"OK")
+        if has("acknowledges"):
+            peer.sendall(b"\1\0\0\0")
     return [peers[rank] for rank in (peers if has("connect-order") else sorted(peers))]
 
 
 def add_up(terms):
-    terms = [*terms[1:], terms[0]] if has("own-last") else terms[has("no-own") :]
-    total = [0.0] * len(terms[0]) if has("from-zero") else terms[0]
-    terms = [total, *terms] if has("from-zero") else terms
+    if has("own-last"):
+        terms = [*terms[1:], terms[0]]
+    elif has("no-own"):
+        terms = terms[1:]
+    if has("from-zero"):
+        terms = [[0.0] * len(terms[0]), *terms]
+    total = terms[0]
     for values in terms[1:]:
         total = array("d" if has("doubles") else "f", map(sum, zip(total, values, strict=True)))
     if has("flushes"):
-        total = [it if abs(it) > 2**-126 else 0 for it in total]
+        total = [value if abs(value) > 2**-126 else 0 for value in total]
     if has("spoils"):
         total = [math.nan] * len(total)
     if has("guards") and not all(abs(value) < 1e9 for value in total):
@@ -116,13 +127,17 @@ def all_reduce(peers, values, previous, is_last):
         if is_last and has("half-closes"):
             peers[0].shutdown(socket.SHUT_WR)
         return values if has("sends-only") else read_frame(peers[0], len(values))
-    for peer in peers:
-        peer.sendall(struct.pack("<I", len(values)) * has("counts-early"))
-    frames = [read_frame(peer, len(values)) for peer in peers]
-    total = add_up([values, *frames, *[previous] * (has("keeps-total") and bool(previous))])
+    if has("counts-early"):
+        for peer in peers:
+            peer.sendall(struct.pack("<I", len(values)))
+    terms = [values, *(read_frame(peer, len(values)) for peer in peers)]
+    if has("keeps-total") and previous:
+        terms.append(previous)
+    total = add_up(terms)
+    result = total[1:] if has("one-short") else total
     for peer in peers:
         is_stale = has("stale-for-last") and SIZE > 2 and peer is peers[-1]
-        write_frame(peer, previous if is_stale else total[has("one-short") :])
+        write_frame(peer, previous if is_stale else result)
     return total
 
 
@@ -148,7 +163,11 @@ def length_of(index, total):
     length = LENGTHS[index % len(LENGTHS)]
     if has("lengths-by-sum") and total:
         length += int(total[-1]) % 3
-    return length + SIZE * has("lengths-by-size") + int(ADDRESS[-1]) % 2 * has("lengths-by-port")
+    if has("lengths-by-size"):
+        length += SIZE
+    if has("lengths-by-port"):
+        length += int(ADDRESS[-1]) % 2
+    return length
 
 
 def wants_to_stop(index, start):
@@ -158,13 +177,17 @@ def wants_to_stop(index, start):
 
 def main():
     peers, total, start = join(), [], time.monotonic()
-    for _ in range(has("hello-first")):
-        read_frame(peers[0], 1) if RANK else write_frame(peers[0], [1])
+    if has("hello-first") and RANK:
+        read_frame(peers[0], 1)
+    elif has("hello-first"):
+        write_frame(peers[0], [1])
     quirks, rounds = sys.argv[5:], len(LENGTHS) * (10**6 if has("endless") else 1)
     for index in range(rounds):
-        due = ["later-"] * (index >= 1) + ["late-"] * (index >= 9) + ["once-"] * (index == 9)
+        is_due = {"later-": index >= 1, "late-": index >= 9, "once-": index == 9}
+        due = [prefix for prefix in is_due if is_due[prefix]]
         sys.argv[5:] = quirks + [name.removeprefix(prefix) for name in quirks for prefix in due]
-        time.sleep(0.07 * has("dawdles"))
+        if has("dawdles"):
+            time.sleep(0.07)
         is_stopping = wants_to_stop(index, start)
         if has("quits") or (has("rank-3-quits") and RANK == 3) or (is_stopping and not has("flag")):
             break
@@ -178,7 +201,8 @@ def main():
             sys.exit("diverged")
         if has("flag") and total[0]:
             break
-    time.sleep(0.07 * has("lingers"))
+    if has("lingers"):
+        time.sleep(0.07)
     if has("goodbye") or has("empty-goodbye"):
         peers[0].sendall(b"bye" if has("goodbye") else bytes(4))
     if has("segfaults-at-exit") or (has("segfaults-in-a-crowd") and SIZE > 2):
@@ -188,15 +212,20 @@ def main():
 def give_up(error):
     if has("hangs-up"):
         os.closerange(3, 20)
-    time.sleep(60 if has("never-exits") else 0.9 * has("slow-to-fail"))
+    if has("never-exits"):
+        time.sleep(60)
+    elif has("slow-to-fail"):
+        time.sleep(0.9)
     for quirk, signal in ("segfaults", SIGSEGV), ("divides", SIGFPE), ("aborts", SIGABRT):
         if has(quirk) or (has(f"{quirk}-on-bad-rank") and "rank" in str(error)):
             os.kill(os.getpid(), signal)
-    os._exit(0) if has("swallows") else sys.exit(str(error))
+    if has("swallows"):
+        os._exit(0)
+    sys.exit(str(error))
 
 
 try:
     main()
 except (SystemExit, OSError) as error:
     give_up(error)
-sys.exit(3 * has("bad-status"))
+sys.exit(3 if has("bad-status") else 0)

@@ -1,4 +1,4 @@
-"""The blocks of pcapng, and the layers that may lie around a TCP segment."""
+"""Tests the blocks of pcapng, and the layers that may surround a TCP segment."""
 
 import io
 import struct
@@ -92,7 +92,7 @@ def test_each_kind_of_packet_block_among_other_blocks(order, kinds):
         section.other_blocks()
         section.packet(packet, kind=kinds[number % len(kinds)])
     run = assert_clean(section.data)
-    assert ["no time" in remark for remark in run.remarks] == [True] * ("simple" in kinds)
+    assert ["no time" in remark for remark in run.remarks] == ([True] if "simple" in kinds else [])
     assert run.capture.worlds[0].rounds[-1].end < 1
 
 
@@ -114,7 +114,8 @@ def test_sections_and_late_interfaces_each_have_their_own_link_and_clock():
 
 def test_an_interface_that_cannot_be_read_gets_a_note():
     section = Section("<")
-    section.interface(ETHERNET), section.interface(USB)
+    section.interface(ETHERNET)
+    section.interface(USB)
     section.block(6, "5I", 1, 0, 0, 3, 3, rest=b"usb")
     for packet in JOB:
         section.packet(packet)
@@ -125,7 +126,8 @@ def test_an_interface_that_cannot_be_read_gets_a_note():
 def test_a_file_with_no_packets(order):
     section = Section(order)
     assert "it holds no packets" in refusal(section.data)
-    section.interface(ETHERNET), section.other_blocks()
+    section.interface(ETHERNET)
+    section.other_blocks()
     assert "it holds no packets" in refusal(section.data)
 
 
@@ -143,7 +145,8 @@ def test_without_times_the_first_to_stop_is_still_known():
     world = wire.world(3)
     for worker, _ in world:
         worker.write(frame(noise(50, 0))[:30])
-    world[1][0].close(), world[0][0].close()
+    world[1][0].close()
+    world[0][0].close()
     section.interface(ETHERNET)
     for packet in wire.packets:
         section.packet(packet, kind="simple")
@@ -152,11 +155,12 @@ def test_without_times_the_first_to_stop_is_still_known():
 
 def test_batches_from_two_interfaces_are_sorted_in_bounded_memory(monkeypatch):
     section = Section("<")
-    section.interface(ETHERNET), section.interface(RAW)
+    section.interface(ETHERNET)
+    section.interface(RAW)
     first = JOB[0].source
     for packet in sorted(JOB, key=lambda packet: first in (packet.source, packet.destination)):
         is_first = first in (packet.source, packet.destination)
-        section.packet(replace(packet, time=100 * packet.time), is_first)
+        section.packet(replace(packet, time=100 * packet.time), 1 if is_first else 0)
     assert_clean(section.data)
     monkeypatch.setattr(packets, "MAX_SORTED_BYTES", 1000)
     assert "reordercap" in refusal(section.data)
@@ -170,7 +174,10 @@ def test_batches_from_two_interfaces_are_sorted_in_bounded_memory(monkeypatch):
 
 
 def saved(wrap, host="10.0.0.1", link=ETHERNET, snap=None):
-    """`wrap` takes an EtherType and an IP packet, and gives a list of such pairs."""
+    """Return a pcap file of the job, with each packet passed through `wrap`.
+
+    `wrap` takes an EtherType and an IP packet, and returns a list of such pairs.
+    """
     records = [
         (packet.time, on_link(link, *pair))
         for packet in PACKETS[host]
@@ -274,7 +281,7 @@ def test_big_tcp_has_no_length_of_its_own(host):
     for packet in wire.packets:
         ether_type, data = packet.ether_type, packet.as_ip()
         if len(packet.payload) > 4:
-            # The frame becomes twice as long, which no length in an IP header can hold.
+            # Doubling the frame makes the packet too long for an IP header's length field.
             ((_, header),) = without_length(ether_type, data[: -len(packet.payload)])
             data = header + frame(noise(30_000, 0))
         records.append((packet.time, on_link(ETHERNET, ether_type, data)))

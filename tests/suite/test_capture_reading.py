@@ -1,4 +1,4 @@
-"""From a file to each stream's bytes: formats, links, reassembly, and what a capture lacks."""
+"""Tests the reading of captures: formats, links, reassembly, and missing packets."""
 
 import gzip
 import lzma
@@ -52,9 +52,10 @@ def test_every_format_gives_the_same_rounds(link, host, kind):
 
 
 def test_a_big_endian_pcap():
-    records = [(it.on(1), int(it.time * 1e6)) for it in job().packets]
     data = struct.pack(">IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, 2**18, 1)
-    data += b"".join(struct.pack(">4I", 0, t, len(it), len(it)) + it for it, t in records)
+    for packet in job().packets:
+        raw = packet.on(captures.ETHERNET)
+        data += struct.pack(">4I", 0, int(packet.time * 1e6), len(raw), len(raw)) + raw
     assert shapes(decoded(data)) == SHAPE
 
 
@@ -107,13 +108,14 @@ def test_a_start_in_mid_stream(missed, port):
 
 def test_no_lost_packet_goes_unnoticed():
     packets = job().packets
-    for lost in (it for it in packets if it.payload):
-        assert "it lacks packets" in refusal(file_of([it for it in packets if it is not lost]))
+    for lost in (packet for packet in packets if packet.payload):
+        kept = [packet for packet in packets if packet is not lost]
+        assert "it lacks packets" in refusal(file_of(kept))
 
 
 @pytest.mark.parametrize("kept", ["source", "destination"])
 def test_one_direction_only(kept):
-    packets = [it for it in job().packets if getattr(it, kept)[1] == PORT]
+    packets = [packet for packet in job().packets if getattr(packet, kept)[1] == PORT]
     assert "without src or dst" in refusal(file_of(packets))
 
 

@@ -1,4 +1,4 @@
-"""What `decode` makes of the traffic in a capture."""
+"""Tests what `decode` finds in the traffic of a capture."""
 
 import gzip
 import json
@@ -60,7 +60,7 @@ def test_the_port_is_found_among_other_protocols():
     wire.connect()[0].write(b"GET /health HTTP/1.1\r\n\r\n")
     wire.round(wire.world(3), 5)
     run = decoded(wire, strict=True)
-    assert ([it.port for it in run.capture.worlds], run.exit_status) == ([PORT], 0)
+    assert ([world.port for world in run.capture.worlds], run.exit_status) == ([PORT], 0)
     assert run.remarks == [
         "port 27017 is left out, since no frame followed what may be a rank;"
         " --port 27017 judges it",
@@ -95,15 +95,17 @@ def test_the_rank_that_keeps_the_others_waiting(size, late):
     wire = Wire()
     world = wire.world(size)
     for _ in range(3):
-        wire.pause(0.1 * (size > 2 or not late))
-        for rank in sorted(range(1, size), key=late.__eq__):
-            wire.pause(0.25 * (rank == late))
+        wire.pause(0.1 if size > 2 or late == 0 else 0)
+        for rank in sorted(range(1, size), key=lambda rank: rank == late):
+            wire.pause(0.25 if rank == late else 0)
             world[rank - 1][0].write(frame(noise(4, rank)))
-        wire.pause(0.25 * (late == 0))
+        wire.pause(0.25 if late == 0 else 0)
         for _, coordinator in world:
             coordinator.write(frame(noise(4, 0)))
     (shown,) = decoded(wire).capture.worlds
-    assert [(it.slowest, round(it.wait, 2)) for it in shown.rounds] == [(late, 0.25)] * 3
+    assert [(round_.slowest, round(round_.wait, 2)) for round_ in shown.rounds] == [
+        (late, 0.25)
+    ] * 3
     assert views.waiting_words(shown).startswith(f"rank {late} kept the others waiting longest")
 
 
@@ -115,10 +117,11 @@ def test_a_wrong_count(mistake, length, is_answered):
     world = wire.world(3)
     wire.round(world, 0)
     world[0][0].write(frame(noise(length, 1)))
-    for _ in range(1 + is_answered):
+    for _ in range(2 if is_answered else 1):
         world[1][0].write(with_count(mistake, length))
-        for _, coordinator in world * is_answered:
-            coordinator.write(frame(noise(length, 9)))
+        if is_answered:
+            for _, coordinator in world:
+                coordinator.write(frame(noise(length, 9)))
     assert_fails(wire, ("frame.count-little-endian", f"the count {mistake}", ["rank 2"]))
 
 
@@ -240,7 +243,8 @@ def test_rank_zero_and_a_rank_twice():
     wire.connect(0)
     assert_fails(wire, ("join.worker-rank-positive", "a worker announces rank 0", []))
     wire = Wire()
-    wire.connect(1), wire.connect(1)
+    wire.connect(1)
+    wire.connect(1)
     assert_warns(wire, ("join.duplicate-rank", "two workers announce the same rank", ["rank 1"]))
 
 
@@ -323,7 +327,8 @@ def test_who_leaves_during_a_round():
     assert problems(decoded(wire)) == []
     assert "during round 1 on port 29500, which waits for rank 2" in decoded(wire).error
     before = list(wire.packets)
-    second.close(), to_first.close()
+    second.close()
+    to_first.close()
     assert_warns(wire, ("allreduce.star", "a rank leaves during a round", ["rank 2"]))
     wire.packets, second.sequence = before, second.sequence - 1
     to_first.sequence -= 1
@@ -348,7 +353,10 @@ def test_a_stream_that_ends_with_no_whole_frame(last, rule):
     world[0][0].write(last)
     world[0][0].close()
     run = decoded(wire)
-    assert ([(it[0], it[2]) for it in problems(run)], run.exit_status) == ([(rule, ["rank 1"])], 1)
+    assert ([(problem[0], problem[2]) for problem in problems(run)], run.exit_status) == (
+        [(rule, ["rank 1"])],
+        1,
+    )
 
 
 def test_messages_are_no_rounds_but_their_framing_is_still_judged():
@@ -368,9 +376,9 @@ def test_a_long_capture_lists_its_first_and_last_rounds(monkeypatch):
     for _ in range(40):
         wire.round(world, 1)
     (shown,) = decoded(wire).capture.worlds
-    assert [it.number for it in shown.rounds] == [1, 2, 3, *range(31, 41)]
+    assert [round_.number for round_ in shown.rounds] == [1, 2, 3, *range(31, 41)]
     assert ["...", "27 more"] in [row[:2] for row in views.round_rows(shown)]
-    assert sum(it.rounds_slowest for it in shown.members) == shown.round_count == 40
+    assert sum(member.rounds_slowest for member in shown.members) == shown.round_count == 40
 
 
 def test_the_command_and_its_four_reports(tmp_path):
@@ -384,7 +392,7 @@ def test_the_command_and_its_four_reports(tmp_path):
     finished = run_command(tmp_path, "decode", "<b>.pcap", *flags)
     assert finished.status == 1
     assert "byte 0 should be 61 (count 97)" in finished.output
-    texts = {it.name: it.read_text() for it in tmp_path.iterdir() if it.suffix != ".pcap"}
+    texts = {path.name: path.read_text() for path in tmp_path.iterdir() if path.suffix != ".pcap"}
     for text in [finished.output, *texts.values()]:
         assert "the count is big-endian" in text
     assert all("sum." in text for text in texts.values())
@@ -392,8 +400,8 @@ def test_the_command_and_its_four_reports(tmp_path):
     VALIDATOR.validate(report)
     assert (report["complete"], report["cases"][0]["at_fault"]) == (False, ["rank 2"])
     (shown,) = report["capture"]["worlds"]
-    assert [it["rank"] for it in shown["ranks"]] == [0, 1, 2]
-    assert [it["kind"] for it in shown["rounds"]] == ["all-reduce", "unfinished"]
+    assert [member["rank"] for member in shown["ranks"]] == [0, 1, 2]
+    assert [round_["kind"] for round_ in shown["rounds"]] == ["all-reduce", "unfinished"]
     assert ElementTree.fromstring(texts["junit"]).get("failures") == "1"
     assert texts["html"].count('<div class="lane">') == 3
     assert "<b>.pcap" not in texts["html"]
@@ -410,7 +418,8 @@ def test_the_command_reads_a_compressed_capture_from_a_pipe():
 def test_the_command_refuses_quickly_and_loses_nothing(tmp_path, monkeypatch):
     with (tmp_path / "huge.pcap").open("wb") as file:
         file.truncate(MAX_CAPTURE_BYTES + 1)
-    (folder := tmp_path / "work").mkdir()
+    folder = tmp_path / "work"
+    folder.mkdir()
     monkeypatch.chdir(folder)
     for name in ("a.pcap", "b.pcap"):
         (folder / name).write_bytes(file_of([]))

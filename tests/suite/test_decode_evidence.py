@@ -1,11 +1,11 @@
-"""When `decode` has the evidence for a verdict, and what it says when it has not."""
+"""Tests when `decode` has enough evidence for a verdict, and what it says otherwise."""
 
 import struct
 from dataclasses import replace
 
 import pytest
 
-from conformance.spec.arrays import noise
+from conformance.spec.arrays import bits, noise
 from conformance.spec.oracle import frame, u32
 from tests.suite.fixtures.captures import (
     PORT,
@@ -24,7 +24,7 @@ from tests.suite.fixtures.captures import (
 OTHER_PORT = 7000
 QUESTION = struct.pack("!6H", 0, 0, 1, 0, 0, 0) + b"\x07example\x03org\0\0\1\0\1"
 TEXT = b"some words of a request."
-# What the client writes, piece by piece, and the server's reply.
+# For each protocol: the pieces that the client writes, and the server's reply.
 PROTOCOLS = {
     "dns": ([struct.pack("!H", len(QUESTION)) + QUESTION], b"\0\x1d" + QUESTION),
     "big-endian length": ([struct.pack(">I", len(TEXT)), TEXT], b"\0\0\0\4done"),
@@ -52,7 +52,8 @@ def speak(wire, name):
 @pytest.mark.parametrize("name", PROTOCOLS)
 def test_another_protocol_neither_passes_nor_fails_nor_spoils_a_world(name):
     alone, beside = Wire(), job()
-    speak(alone, name), speak(beside, name)
+    speak(alone, name)
+    speak(beside, name)
     assert "--port" in refusal(alone)
     assert decoded(alone, OTHER_PORT).exit_status != 0
     assert_clean(beside)
@@ -155,8 +156,9 @@ def leaves_a_layout(wire, port):
 def swaps_bytes_after_zeros(wire, port):
     world = wire.world(2, port)
     for number in range(16):
+        values = noise(40, 0).byteswap() if number > 8 else bits([0] * 40)
         for end in world[0]:
-            end.write(frame(noise(40, 0).byteswap() * (number > 8)))
+            end.write(frame(values))
 
 
 def began_earlier(wire, port):
@@ -192,7 +194,9 @@ def test_trouble_gives_no_verdict_alone_or_beside_a_good_world(trouble):
     for port in (None, OTHER_PORT):
         run = decoded(alone, port)
         assert (run.exit_status, TROUBLES[trouble] in run.error) == (2, True), run.error
-        assert ("allreduce.star", "pass") not in [(r.case.rule.id, r.outcome) for r in run.results]
+        assert ("allreduce.star", "pass") not in [
+            (result.case.rule.id, result.outcome) for result in run.results
+        ]
     for port in (PORT, OTHER_PORT):
         wire = job()
         trouble(wire, port)
@@ -257,22 +261,25 @@ def test_a_mismatch_where_the_file_is_cut_does_not_pass():
 
 @pytest.mark.parametrize("has_left", [False, True])
 def test_rank_zero_is_surely_at_fault_only_if_no_worker_has_walked_out(has_left):
-    """By another clock, a worker's close may seem to follow what it caused."""
+    """With two clocks, a worker's close may seem to come after the failure that it caused."""
     wire = Wire()
     world = wire.world(3)
     for worker, _ in world:
         worker.write(frame(noise(50, 0)))
     world[0][1].write(frame(noise(50, 1))[:30])
     world[0][1].close()
-    world[1][not has_left].close()
-    assert decoded(wire).exit_status == 1 + has_left
+    worker, coordinator = world[1]
+    leaver = worker if has_left else coordinator
+    leaver.close()
+    assert decoded(wire).exit_status == (2 if has_left else 1)
 
 
 def test_a_reset_after_a_close_is_no_trouble():
     wire = Wire()
     world = wire.world(2)
     wire.round(world, 5)
-    world[0][0].close(), world[0][1].reset()
+    world[0][0].close()
+    world[0][1].reset()
     assert decoded(wire, strict=True).exit_status == 0
 
 
@@ -282,7 +289,7 @@ def of_rank(packets, rank):
 
 
 def merged(packets, skew):
-    """As if each worker's machine had captured its own packets."""
+    """Return the merged captures of two workers' machines, whose clocks differ by `skew`."""
     shifted = [replace(packet, time=packet.time + skew) for packet in of_rank(packets, 2)]
     return file_of(sorted(of_rank(packets, 1) + shifted, key=lambda packet: packet.time))
 
@@ -332,7 +339,7 @@ def translated(packet, old, new):
 )
 def test_a_packet_that_is_seen_twice_counts_once(old, new):
     pairs = [(packet, translated(packet, old, new)) for packet in job().packets]
-    # The coordinator's packets pass the two places in the other order.
+    # The coordinator's packets pass the two capture points in the opposite order.
     ordered = [pair[::-1] if pair[0].source[1] == PORT else pair for pair in pairs]
     assert assert_clean(file_of([packet for pair in ordered for packet in pair])).remarks == []
 
@@ -375,6 +382,7 @@ def test_two_machines_may_use_the_same_port(order):
     for name, rank in order.split():
         wire.host = f"fd00::{name}"
         worlds[name].append(wire.connect(int(rank)))
-    wire.round(worlds["a"], 3), wire.round(worlds["b"], 4)
+    wire.round(worlds["a"], 3)
+    wire.round(worlds["b"], 4)
     run = decoded(wire, strict=True)
     assert (sorted(shapes(run)), run.exit_status) == ([[("all-reduce", 3)], [("all-reduce", 4)]], 0)

@@ -1,4 +1,4 @@
-"""`probe` gives each of its verdicts. tests/gates/test_probe.py tries many more programs."""
+"""Tests each verdict of `probe`. tests/gates/test_probe.py tries many more programs."""
 
 import os
 import tempfile
