@@ -39,15 +39,18 @@ class Comparison:
         start = e.calls[-1].time if e.calls else 0
         frames = [it for it in e.all(BytesRead) if it.meaning is None and it.time < start]
         earlier += [Frame(it.data).values for it in frames]
-        later = [
-            it.values
-            for index, due in e.due.items()
-            if due
-            for it in e.peers[index].frames[e.peers[index].frames.index(due) + 1 :]
-        ]
+        later = []
+        for index, sent in e.due.items():
+            if sent:
+                written = e.peers[index].frames
+                later += [frame.values for frame in written[written.index(sent) + 1 :]]
         times = sorted((sent.time, index + 1) for index, sent in e.due.items() if sent)
         waits = [it.time for it in e.all(Settled)]
-        is_in_turn = all(any(a < wait < b for wait in waits) for (a, _), (b, _) in pairwise(times))
+        # The order of arrival is certain only if the case waited for the port between the frames.
+        is_in_turn = all(
+            any(before < wait < after for wait in waits)
+            for (before, _), (after, _) in pairwise(times)
+        )
         arrival = [rank for _, rank in times] if is_in_turn else []
         order = [index + 1 for index in e.peers]
         return cls(
@@ -108,7 +111,8 @@ class Comparison:
     def which(self) -> str:
         """The wrong elements, in words that stay the same from one length to the next."""
         sizes = self.inputs[-1] & np.uint32(MAGNITUDE)
-        if self.distinct > 8 and len(right := np.delete(sizes, self.wrong)) > 8:
+        right = np.delete(sizes, self.wrong)
+        if self.distinct > 8 and len(right) > 8:
             low, high = np.percentile(sizes[self.wrong], [10, 90])
             if high < np.percentile(right, 10) or low > np.percentile(right, 90):
                 return "small values" if high < np.median(right) else "large values"

@@ -33,13 +33,13 @@ class Evidence:
         self.rule_id = rule_id
         self.check, self.kind, self.stream = violation.check, violation.kind, violation.stream
         self.lane = _subject(violation)
-        own = [it for it in self.all(Request) if it.lane == self.lane]
-        start = max((index for index, it in enumerate(own) if it.verb in BOTH), default=len(own))
-        self.has_deadline = any(it.verb == "timeout" for it in own)
-        self._requests = own
-        self.last_verb = own[-1].verb if own else ""
+        self._requests = [request for request in self.all(Request) if request.lane == self.lane]
+        joins = [index for index, request in enumerate(self._requests) if request.verb in BOTH]
+        since_join = self._requests[joins[-1] :] if joins else []
+        self.has_deadline = any(request.verb == "timeout" for request in self._requests)
+        self.last_verb = self._requests[-1].verb if self._requests else ""
         # The join, and the calls that move frames.
-        self.calls = [it for it in own[start:] if it.verb in (*BOTH, *CALLS)]
+        self.calls = [request for request in since_join if request.verb in (*BOTH, *CALLS)]
         self.verb = self.calls[-1].verb if self.calls else ""
         self.role = self.calls[0].verb if self.calls else ""
         address, *numbers = self.calls[0].arguments if self.calls else ("", 0)
@@ -126,7 +126,9 @@ class Evidence:
     def queued(self) -> list[int]:
         """The places in their streams of the frames that were written behind an unread message."""
         streams = [peer.frames for peer in self.peers.values()]
-        return [at for frames in streams for at, sent in enumerate(frames) if sent.is_queued]
+        return [
+            position for frames in streams for position, sent in enumerate(frames) if sent.is_queued
+        ]
 
     @property
     def index(self) -> int | None:
@@ -154,7 +156,11 @@ class Evidence:
             readers = [it for it in unread if call.verb in READS and index in (None, it)]
             due = {it: next(unread[it], None) for it in readers}
             counts = [it.header for it in due.values() if it and it.header is not None]
-            length = array.length if array else next((n for n in counts if n <= MAX_ELEMENTS), 3)
+            length = (
+                array.length
+                if array
+                else next((count for count in counts if count <= MAX_ELEMENTS), 3)
+            )
             history.append((PlainCall(call.verb, length, index or 0), due))
         return history
 
@@ -172,6 +178,12 @@ class Evidence:
     def has_huge_count(self) -> bool:
         return any(it and (it.header or 0) > MAX_ELEMENTS for it in self.due.values())
 
+    @property
+    def has_split_frame(self) -> bool:
+        """True if a frame for any of the calls was written in pieces, or only in part."""
+        frames = [sent for _, due in self.history for sent in due.values() if sent]
+        return any(sent.cuts or not sent.is_complete for sent in frames)
+
     @cached_property
     def sketch(self) -> Sketch:
         """The failure as nearly as a sketch can give it, within the range that must work."""
@@ -179,6 +191,7 @@ class Evidence:
             return Sketch("coordinator", (PlainCall("allreduce", array.length),))
         steps = [step for step, _ in self.history]
         deadlines = [int(str(it.arguments[0])) for it in self._requests if it.verb == "timeout"]
+        deadline = deadlines[-1] if deadlines else 0
         announcements = [it.messages[0] for it in self.peers.values() if it.rank]
         order = [index + 1 for index in self.peers]
         sketch = Sketch(
@@ -188,7 +201,7 @@ class Evidence:
             min(max(self.number, 1), MAX_WORLD_SIZE - 1),
             order=tuple(order) if order != sorted(order) else (),
             exact_sums=self.violation.arrays is None or self.check is Check.UNCHANGED_BUFFER,
-            deadline=next((ms for ms in deadlines[-1:] if ms >= _DISTANT_MILLISECONDS), 0),
+            deadline=deadline if deadline >= _DISTANT_MILLISECONDS else 0,
             rank_cuts=next((it.cuts for it in announcements if it.cuts), ()),
         )
         if self.has_huge_count:
@@ -213,7 +226,8 @@ class Evidence:
     def longest_pause(self) -> float:
         """The longest time in which nothing happened to the adapter during its last call."""
         lanes = {self.lane, *(it.lane for it in self.connections)}
-        start, end = self.calls[-1].time, self.replies[-1].time if self.status else float("inf")
+        start = self.calls[-1].time
+        end = self.replies[-1].time if self.status else float("inf")
         events = self.violation.events
         times = [it.time for it in events if it.lane in lanes and start <= it.time <= end]
         return max((later - earlier for earlier, later in pairwise(times)), default=0.0)

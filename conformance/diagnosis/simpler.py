@@ -94,14 +94,12 @@ def _with_bad_index(e: Evidence, sketch: Sketch) -> Iterator[Violation | None]:
 
 
 def _in_pieces(e: Evidence, sketch: Sketch) -> Iterator[Violation | None]:
-    sent = [frame for _, due in e.history for frame in due.values() if frame]
-    is_cut = any(frame.cuts or not frame.is_complete for frame in sent)
     for step in _longest_of_each(sketch, READS):
         # A long frame is cut by chance.
-        if is_cut or step.length >= LONG:
+        if e.has_split_frame or step.length >= LONG:
             for length in (3, step.length):
-                whole = Sketch(sketch.role, (PlainCall(step.verb, length),))
-                yield _only_with(e, replace(whole, cuts=(2, 4, 6, max(12, 2 * length))))
+                cuts = (2, 4, 6, max(12, 2 * length))
+                yield _only_with(e, Sketch(sketch.role, (PlainCall(step.verb, length),), cuts=cuts))
 
 
 def _with_full_buffers(e: Evidence, sketch: Sketch) -> Iterator[Violation | None]:

@@ -77,16 +77,18 @@ class Sketch:
         size = max(self.size, port + 1)
         peers = only(0) if port else range(1, size)
         yield NewWorld(size, port, self.stalls, self.deadline // 1000)
-        for worker in peers if self.rank_cuts and not port else ():
-            yield Join(only(worker), up_to=self.rank_cuts[0])
-            yield from (writes(worker, up_to=cut) for cut in (*self.rank_cuts[1:], None))
-        if not (port or self.rank_cuts):
+        if port == 0 and self.rank_cuts:
+            for worker in peers:
+                yield Join(only(worker), up_to=self.rank_cuts[0])
+                yield from (writes(worker, up_to=cut) for cut in (*self.rank_cuts[1:], None))
+        elif port == 0:
             yield from (Join(only(worker)) for worker in self.order if worker < size)
         if self.stalls and peers:
             yield Read(peers, "reads slowly")
-        simple = self.control()
-        for place, call in enumerate(self.steps, 1):
-            yield from (self if place == len(self.steps) else simple)._call(call, port, peers)
+        for position, call in enumerate(self.steps, 1):
+            # Only the last call's frame is cut or spoilt.
+            sketch = self if position == len(self.steps) else self.control()
+            yield from sketch._call(call, port, peers)
             # Only sends pile up. A round's frames are read before the next call.
             if self.stalls and peers and call.verb not in ("send", "recv"):
                 yield from (Read(peers, "reads again"), Read(peers, "reads slowly"))

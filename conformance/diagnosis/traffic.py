@@ -45,7 +45,7 @@ class Traffic:
 
     @property
     def frames(self) -> list[SentMessage]:
-        return self.messages[self._from_worker :]
+        return self.messages[1:] if self._from_worker else self.messages
 
     @property
     def hung_up(self) -> bool:
@@ -61,7 +61,8 @@ class Traffic:
             if not self.messages or self.messages[-1].is_complete:
                 self.messages.append(SentMessage(wrote.time, self._is_unanswered))
             sent, message = self.messages[-1], decoder.peek()
-            sent.header, sent.size, self._is_unanswered = decoder.header, len(decoder.pending), True
+            sent.header, sent.size = decoder.header, len(decoder.pending)
+            self._is_unanswered = True
             if message is None:
                 return
             sent.size, sent.is_complete = len(message.raw), True

@@ -51,14 +51,16 @@ def _guesses(e: Evidence) -> Iterator[Scenario]:
     if any(event.lane == e.lane for event in e.all(events.Reused)):
         yield plain * 2
         yield (steps.Repeat(200, plain),)
-    for past in e.all(events.Elided)[-1:] if e.verb in CALLS else ():
+    if e.verb in CALLS and e.all(events.Elided):
+        past = e.all(events.Elided)[-1]
         length = past.size // max(past.calls, 1) // 4
         yield LongLife(e.verb, e.role).scenario(2 * past.calls, (length,))
 
 
 def _sipping(step: Step) -> Step:
-    is_stall = isinstance(step, steps.Read) and step.how == "stops reading"
-    return replace(step, how="reads slowly") if isinstance(step, steps.Read) and is_stall else step
+    if isinstance(step, steps.Read) and step.how == "stops reading":
+        return replace(step, how="reads slowly")
+    return step
 
 
 def _faithful(start: Bits, length: int) -> Values:
@@ -137,9 +139,12 @@ class _Transcriber:
         pieces = [event for event in self._e.all(events.BytesWritten) if event.lane == lane]
         # An event has only the start of a long write. These bytes read as no possible count.
         data = b"".join(piece.data.ljust(piece.size, b"\x3f") for piece in pieces)
-        start, end, written = 0, 0 if self._port else 4, 0
+        start = written = 0
+        # A scripted worker's first frame comes after the four bytes of its rank.
+        end = 0 if self._port else 4
         for piece in pieces:
-            written, frames = written + piece.size, []
+            written += piece.size
+            frames = []
             while end < written:
                 count = int.from_bytes(data[end : end + 4], "little")
                 if count > MAX_ELEMENTS:

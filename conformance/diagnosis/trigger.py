@@ -63,8 +63,9 @@ class _Search:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.found: list[Trigger] = []
+        self._is_misrounded = is_misrounded(evidence)
         # In a few elements, another rounding may give the right sum by chance.
-        self._short = _ALIGNED if is_misrounded(evidence) else _SHORT
+        self._short = _ALIGNED if self._is_misrounded else _SHORT
 
     def run(self, broken: Rule | None) -> None:
         e = self.evidence
@@ -80,13 +81,13 @@ class _Search:
         if not simpler and has_example and e.control_passes:
             self._note(f"only in {e.violation.example}")
             return
-        if self._short == _ALIGNED and e.experiments.play_text("coordinator", TELLING_ROUNDS):
+        if self._is_misrounded and e.experiments.play_text("coordinator", TELLING_ROUNDS):
             return
         if simpler and e.is_among_processes:
             e = simpler
         self.sketch = e.sketch
         # Many failures of one fault share their simplest sketch, and so its outcome.
-        simplest = Sketch(e.role, (PlainCall(e.verb, self._short),) * bool(e.history))
+        simplest = Sketch(e.role, (PlainCall(e.verb, self._short),) if e.history else ())
         if e.resembles(e.experiments.play(simplest)):
             self.sketch = simplest
         is_about_pieces = (broken.id if broken else e.rule_id) == "stream.split"
@@ -129,11 +130,12 @@ class _Search:
 
         if self._fails(repeated(len(sketch.steps))):
             unit = "round" if is_round else f"`{last.verb}` number"
-            self._bisect(repeated, 1, len(sketch.steps), lambda _, n: f"from {unit} {n:,}", rule)
+            self._bisect(
+                repeated, 1, len(sketch.steps), lambda _, times: f"from {unit} {times:,}", rule
+            )
             return
-        for before in dict.fromkeys(
-            [earlier[-1], max(earlier, key=lambda it: it.length), earlier[0]]
-        ):
+        longest = max(earlier, key=lambda step: step.length)
+        for before in dict.fromkeys([earlier[-1], longest, earlier[0]]):
             if self._adopt(replace(sketch, steps=(before, last))):
                 self._note(f"only when {_call(last)} follows {_call(before)}", rule)
                 return
@@ -142,12 +144,14 @@ class _Search:
     def _peer(self) -> None:
         sketch = self.sketch
 
-        def at(peer: int) -> Sketch:
+        def with_peer(peer: int) -> Sketch:
             return replace(sketch, steps=tuple(replace(it, peer=peer) for it in sketch.steps))
 
-        if len({step.peer for step in sketch.steps}) == 1 and not self._adopt(at(0)):
+        if len({step.peer for step in sketch.steps}) == 1 and not self._adopt(with_peer(0)):
             words = "passes with the peer of rank {:,} and fails with rank {:,}".format
-            self._bisect(at, 0, sketch.steps[0].peer, lambda good, bad: words(good + 1, bad + 1))
+            self._bisect(
+                with_peer, 0, sketch.steps[0].peer, lambda good, bad: words(good + 1, bad + 1)
+            )
 
     def _world(self) -> None:
         sketch = self.sketch
@@ -156,7 +160,7 @@ class _Search:
             sketch = self.sketch
             if not self._adopt(replace(sketch, number=1)):
                 words = "passes as rank {:,} and fails as rank {:,}".format
-                self._bisect(lambda n: replace(sketch, number=n), 1, sketch.number, words)
+                self._bisect(lambda rank: replace(sketch, number=rank), 1, sketch.number, words)
             return
 
         def sized(workers: int) -> Sketch:
@@ -166,7 +170,7 @@ class _Search:
         if sketch.size == 1 or sketch.order or self._adopt(sized(fewest)):
             return
         is_large = sketch.size > _SMALL_WORLD + 1
-        rule = "range.world-size" if is_large and self._short != _ALIGNED else ""
+        rule = "range.world-size" if is_large and not self._is_misrounded else ""
         words = partial(_boundary, "worker")
         self._bisect(sized, fewest, sketch.size - 1, words, rule, MAX_WORLD_SIZE - 1)
 
@@ -214,19 +218,23 @@ class _Search:
         if not sketch.surplus or not sketch.steps[-1].length:
             return
         sides = {1: "longer", -1: "shorter"}
-        failing = [word for by, word in sides.items() if self._fails(replace(sketch, surplus=by))]
+        failing = [
+            word for surplus, word in sides.items() if self._fails(replace(sketch, surplus=surplus))
+        ]
         if len(failing) == 1:
             self._note(f"only when the peer's frame is {failing[0]} than the buffer")
         elif not failing:
             length = sketch.steps[-1].length
-            theirs = length + sketch.surplus
-            self._note(f"when a buffer of {length:,} gets {theirs:,}, and not one more or less")
+            frame_length = length + sketch.surplus
+            self._note(
+                f"when a buffer of {length:,} gets {frame_length:,}, and not one more or less"
+            )
 
     def _end(self) -> None:
         sketch = self.sketch
         if sketch.ends_at is None or sketch.steps[-1].length < _SHORT:
             return
-        places = [text for at, text in _ENDS.items() if self._fails(replace(sketch, ends_at=at))]
+        places = [text for end, text in _ENDS.items() if self._fails(replace(sketch, ends_at=end))]
         if len(places) < len(_ENDS):
             where = " or ".join(places) or f"at byte {sketch.ends_at:,}"
             self._note(f"only when the stream ends {where}")
@@ -246,9 +254,10 @@ class _Search:
         is_steady, is_isolated = True, False
         try:
             while abs(failing - passing) > 1:
-                passing, failing = (
-                    (passing, guess) if self._fails(vary(guess)) else (guess, failing)
-                )
+                if self._fails(vary(guess)):
+                    failing = guess
+                else:
+                    passing = guess
                 low, high = sorted((passing, failing))
                 between = [number for number in _LANDMARKS if low < number < high]
                 guess = between[len(between) // 2] if between else (low + high) // 2
@@ -261,7 +270,7 @@ class _Search:
         finally:
             if is_steady:
                 self.sketch = vary(failing)
-                again = f", and passes again with {failing + 1:,}" * is_isolated
+                again = f", and passes again with {failing + 1:,}" if is_isolated else ""
                 self._note(words(passing, failing) + again, rule)
 
     def _fails(self, sketch: Sketch, repeat: int = 0) -> bool:
@@ -284,7 +293,7 @@ def _long_past(e: Evidence) -> str:
 
 
 def _count(number: int, unit: str) -> str:
-    return f"{number:,} {unit}{'s' * (number != 1)}"
+    return f"1 {unit}" if number == 1 else f"{number:,} {unit}s"
 
 
 def _boundary(unit: str, passing: int, failing: int) -> str:

@@ -10,21 +10,25 @@ DRAWN_ROUNDS = 24
 MEMBER_COLUMNS = ["rank", "address", "joined", "left", "slowest in", "kept others waiting"]
 ROUND_COLUMNS = ["round", "kind", "length", "start", "took", "waited for"]
 
+# A bar before it is scaled: its rank, start time, end time, kind and label.
+_Span = tuple[int, float, float, str, str]
+
 
 def duration(seconds: float) -> str:
     return f"{seconds:.3f} s" if abs(seconds) >= 1 else f"{1000 * seconds:.2f} ms"
 
 
 def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def first_few(items: Sequence[object], most: int = 8) -> str:
-    return ", ".join(map(str, items[:most])) + ", ..." * (len(items) > most)
+    shown = ", ".join(map(str, items[:most]))
+    return f"{shown}, ..." if len(items) > most else shown
 
 
 def ranks_in_words(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {first_few(ranks)}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {first_few(ranks)}"
 
 
 def title(world: CapturedWorld) -> str:
@@ -37,7 +41,7 @@ def waiting_words(world: CapturedWorld) -> str | None:
     if not slowest.wait_caused:
         return None
     # With one worker, the wire does not show when rank 0 began to wait.
-    bound = "up to " * (len(world.members) == 2 and slowest.rank > 0)
+    bound = "up to " if len(world.members) == 2 and slowest.rank > 0 else ""
     rounds = f"{slowest.rounds_slowest:,} of {count_of(world.round_count, 'round')}"
     wait = f"{bound}{duration(slowest.wait_caused)}"
     return f"rank {slowest.rank} kept the others waiting longest: {wait}, in {rounds}"
@@ -95,27 +99,33 @@ class Picture:
 
 def picture(world: CapturedWorld) -> Picture:
     rounds = _worth_drawing(world)
-    spans: list[tuple[int, float, float, str, str]] = []
-    for it in rounds:
-        spans += _spans_of(it)
+    spans = [span for round_ in rounds for span in _spans_of(round_)]
     for member in world.members:
         if member.joined is not None and not (rounds and rounds[0].number > 1):
             spans.append((member.rank, member.joined, member.joined, "joins", "joins"))
     if (time := world.trouble_time) is not None:
         spans += [(rank, time, time, "trouble", "goes wrong") for rank in world.trouble_ranks]
-    start, end = min(it[1] for it in spans), max(it[2] for it in spans)
+    start, end = min(span[1] for span in spans), max(span[2] for span in spans)
     scale = 99.5 / (end - start or 1)
     lanes: dict[int, list[Bar]] = {member.rank: [] for member in world.members}
     for rank, first, last, kind, label in spans:
         width = max(0.4, (last - first) * scale)
-        when = f"{label}, at {_moment(first)}" + f" for {duration(last - first)}" * (last > first)
+        when = f"{label}, at {_moment(first)}"
+        if last > first:
+            when += f" for {duration(last - first)}"
         lanes[rank].append(Bar(round((first - start) * scale, 2), round(width, 2), kind, when))
-    caption = f"Rounds {rounds[0].number} to {rounds[-1].number}" if rounds[1:] else "The join"
-    caption = f"Round {rounds[0].number}" if len(rounds) == 1 else caption
-    return Picture(caption, lanes, [f"{it:.4f} s" for it in (start, (start + end) / 2, end)])
+    return Picture(
+        _caption(rounds), lanes, [_moment(tick) for tick in (start, (start + end) / 2, end)]
+    )
 
 
-def _spans_of(it: Round) -> list[tuple[int, float, float, str, str]]:
+def _caption(rounds: list[Round]) -> str:
+    if len(rounds) > 1:
+        return f"Rounds {rounds[0].number} to {rounds[-1].number}"
+    return f"Round {rounds[0].number}" if rounds else "The join"
+
+
+def _spans_of(it: Round) -> list[_Span]:
     name = f"round {it.number}"
     waits, frames = [], []
     for rank, frame in it.sent.items():
@@ -124,8 +134,8 @@ def _spans_of(it: Round) -> list[tuple[int, float, float, str, str]]:
         frames.append((rank, frame.start, frame.end, "sends", f"{name}: sends {frame.length}"))
     for rank, frame in it.answers.items():
         label = f"{name}: {frame.length} from rank 0 to rank {rank}"
-        frames += [(0, frame.start, frame.end, "sends", label)]
-        frames += [(rank, frame.start, frame.end, "gets", label)]
+        frames.append((0, frame.start, frame.end, "sends", label))
+        frames.append((rank, frame.start, frame.end, "gets", label))
     if it.kind == "unfinished":
         until = it.end + it.wait
     elif it.slowest:

@@ -7,12 +7,11 @@ from importlib.resources import files
 
 from jinja2 import Environment, FunctionLoader, StrictUndefined
 
-from conformance.model.results import CaseResult, Run
+from conformance.model.results import Run
 from conformance.reports import capture, summary
 from conformance.reports.escaping import printable
 from conformance.reports.text import rule_words
 from conformance.reports.transcript import entry, transcript
-from conformance.spec.rules import Rule
 
 
 def render(run: Run) -> str:
@@ -32,8 +31,7 @@ def render(run: Run) -> str:
     return environment.get_template("page.html.jinja").render(
         run=run,
         summary=summary,
-        tone=partial(_tone, run),
-        by_rule=_by_rule,
+        tone=partial(summary.tone, run),
         anchors={result.case: f"case-{index}" for index, result in enumerate(run.results)},
         style=style,
         script=script,
@@ -53,20 +51,3 @@ def _hash(source: str) -> str:
 def _printable_if_text(value: object) -> object:
     # A macro's output is a subclass of str, and must stay one or be escaped twice.
     return printable(value) if type(value) is str else value
-
-
-def _tone(run: Run, results: list[CaseResult]) -> str:
-    """The class that colours these results."""
-    if any(map(run.gates, results)):
-        return "bad"
-    worst = summary.worst_outcome(results)
-    if worst in (None, "skipped"):
-        return "quiet"
-    return "good" if worst == "pass" else "warn"
-
-
-def _by_rule(results: list[CaseResult]) -> dict[Rule, list[CaseResult]]:
-    rules: dict[Rule, list[CaseResult]] = {}
-    for result in results:
-        rules.setdefault(result.case.rule, []).append(result)
-    return rules

@@ -62,11 +62,20 @@ def _case(run: Run, result: CaseResult) -> dict[str, Any]:
     if result.note:
         entry["note"] = result.note
     if result.outcome != "pass":
-        details = ("diagnosis", "trigger", "kind", "expected", "seen", "example", "at_fault")
-        entry["message"] = result.full_message or None
-        entry |= {key: getattr(result, key) for key in details}
-        entry["scenario"] = result.scenario
-        entry |= {"transcript": transcript(result), "log": result.log, "rerun": result.rerun}
+        entry |= {
+            "message": result.full_message or None,
+            "diagnosis": result.diagnosis,
+            "trigger": result.trigger,
+            "kind": result.kind,
+            "expected": result.expected,
+            "seen": result.seen,
+            "example": result.example,
+            "at_fault": result.at_fault,
+            "scenario": result.scenario,
+            "transcript": transcript(result),
+            "log": result.log,
+            "rerun": result.rerun,
+        }
     return entry
 
 

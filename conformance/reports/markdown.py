@@ -2,7 +2,6 @@
 
 import re
 import string
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from conformance.model.results import CaseResult, Cell, ProblemGroup, Run
@@ -19,7 +18,8 @@ _MOST_ROUNDS = 60
 # Of a failure. The first reach past its transcript, to the start of a crash in its log.
 _FIRST_LINES, _LAST_LINES = 70, 25
 _OPEN_CAUSES = 3
-_MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
+_VERDICT_MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
+_TONE_MARKS = {"good": "✅", "quiet": "⚠️", "warn": "⚠️", "bad": "❌"}
 
 
 def render(run: Run) -> str:
@@ -37,9 +37,9 @@ def render(run: Run) -> str:
 def _blocks(run: Run) -> Iterator[str]:
     subject = f"tcpreduce {'interop' if run.members else 'conformance'}"
     verdict = summary.verdict_words(run)
-    yield f"## {_MARKS[run.verdict]} {subject} of {_code(run.implementation)}: {verdict}"
-    settings = summary.gating_words(run) + f"; seed {run.seed}" * (not run.unjudged)
-    yield f"{summary.tally_words(run)} in {run.seconds:.1f} s; {settings}."
+    yield f"## {_VERDICT_MARKS[run.verdict]} {subject} of {_code(run.implementation)}: {verdict}"
+    seed = "" if run.unjudged else f"; seed {run.seed}"
+    yield f"{summary.tally_words(run)} in {run.seconds:.1f} s; {summary.gating_words(run)}{seed}."
     if reason := summary.why_incomplete(run):
         yield f"**Incomplete:** {reason}."
     if run.error:
@@ -48,8 +48,9 @@ def _blocks(run: Run) -> Iterator[str]:
         [f"- {_code(summary.suite_words(run))}"]
         + [f"- {_code(name)} greets with {_code(said)}" for name, said in run.greetings.items()]
         + [
-            f"- {_code(name)} is built from {_code(it['origin'])} (SHA-256 {_code(it['sha256'])})"
-            for name, it in run.sources.items()
+            f"- {_code(name)} is built from {_code(source['origin'])}"
+            f" (SHA-256 {_code(source['sha256'])})"
+            for name, source in run.sources.items()
         ]
         + [f"- {_code(name)} is left out: {_code(why)}" for name, why in run.left_out.items()]
         + [f"- Note: {_code(note)}" for note in summary.notes(run)]
@@ -75,10 +76,11 @@ def _blocks(run: Run) -> Iterator[str]:
 def _groups(run: Run) -> str:
     rows = []
     for group, results in summary.by_group(run).items():
-        levels = [[r for r in results if r.rule.level == it] for it in ("must", "should")]
-        others = Counter(summary.outcome_word(run, it) for it in results if it.outcome != "pass")
-        scores = [f"{_mark(run, it)} {summary.score(it)}" if it else "-" for it in levels]
-        rows.append([group, *scores, ", ".join(f"{n} {it}" for it, n in others.items())])
+        scores = [
+            f"{_mark(run, level)} {summary.score(level)}" if level else "-"
+            for level in summary.by_level(results)
+        ]
+        rows.append([group, *scores, summary.not_passed_words(run, results)])
     return _table(["rules", "must", "should", "did not pass"], rows)
 
 
@@ -98,28 +100,23 @@ def _cell(run: Run, cell: Cell) -> str:
 
 
 def _mark(run: Run, results: list[CaseResult]) -> str:
-    if any(map(run.gates, results)):
-        return "❌"
-    return "✅" if summary.worst_outcome(results) == "pass" else "⚠️"
+    return _TONE_MARKS[summary.tone(run, results)]
 
 
 def _cause(cause: ProblemGroup, *, is_open: bool) -> str:
     return (
         f"### {'❌ Failure' if cause.gates else '⚠️ Warning'}: {_code(cause.title)}\n\n"
-        f"<details{' open' * is_open}><summary>{summary.extent(cause)}</summary>\n\n"
+        f"<details{' open' if is_open else ''}><summary>{summary.extent(cause)}</summary>\n\n"
         f"{_fenced(describe(cause.results[0]))}\n\n</details>"
     )
 
 
 def _excused(title: str, run: Run, outcome: str) -> str:
     """A line for each rule, with the first of its reasons."""
-    by_rule: dict[str, list[CaseResult]] = {}
-    for result in run.results:
-        if result.outcome == outcome:
-            by_rule.setdefault(result.case.rule.id, []).append(result)
+    by_rule = summary.by_rule(result for result in run.results if result.outcome == outcome)
     rows = [
-        [rule_id, str(len(results)), _code(results[0].diagnosis or results[0].message or outcome)]
-        for rule_id, results in by_rule.items()
+        [rule.id, str(len(results)), _code(results[0].diagnosis or results[0].message or outcome)]
+        for rule, results in by_rule.items()
     ]
     return f"### {title}\n\n{_table(['rule', 'cases', 'first reason'], rows)}" if rows else ""
 
@@ -142,6 +139,7 @@ def _fenced(lines: list[str]) -> str:
     if (left_out := len(lines) - _FIRST_LINES - _LAST_LINES) > 0:
         lines = [*lines[:_FIRST_LINES], f"({left_out} more lines)", *lines[-_LAST_LINES:]]
     text = "\n".join(map(_clipped, lines))
+    # The fence must be longer than any run of backticks inside it.
     fence = "`" + max(["``", *re.findall("`+", text)], key=len)
     return f"{fence}text\n{text}\n{fence}"
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from conformance.model.capture import CapturedWorld
 from conformance.model.results import CaseResult, Cell, Outcome, ProblemGroup, Run
 from conformance.reports.capture import SHOWN_WORLDS
-from conformance.spec.rules import GROUPS, RULES
+from conformance.spec.rules import GROUPS, RULES, Rule
 
 _NAMED_RULES = 3
 _WORST_FIRST: tuple[Outcome, ...] = (
@@ -83,16 +83,16 @@ def extent(cause: ProblemGroup) -> str:
 
 def notes(run: Run) -> list[str]:
     """What passing cases tolerated, or may have missed."""
+    lines = (
+        ["processes were reused, which can hide a fault of their first use"] if run.reused else []
+    )
+    lines += run.remarks[:SHOWN_WORLDS] if run.capture else run.remarks
     hidden = len(run.capture.worlds) - SHOWN_WORLDS if run.capture else 0
-    return [
-        *["processes were reused, which can hide a fault of their first use"] * run.reused,
-        *run.remarks[: SHOWN_WORLDS if run.capture else None],
-        *[f"{hidden} more worlds were judged, and only the JSON report lists them"] * (hidden > 0),
-        *(
-            f"{note} ({extent(ProblemGroup(note, results, gates=False))})"
-            for note, results in run.notes.items()
-        ),
-    ]
+    if hidden > 0:
+        lines.append(f"{hidden} more worlds were judged, and only the JSON report lists them")
+    for note, results in run.notes.items():
+        lines.append(f"{note} ({extent(ProblemGroup(note, results, gates=False))})")
+    return lines
 
 
 def shown_worlds(run: Run) -> list[CapturedWorld]:
@@ -103,16 +103,34 @@ def shown_worlds(run: Run) -> list[CapturedWorld]:
 
 def unjudged(run: Run) -> dict[str, str]:
     """The rules that were not judged, by the reason. A whole group is named as a glob."""
-    names: dict[str, dict[str, None]] = {}
+    names: dict[str, list[str]] = {}
     for rule_id, reason in run.unjudged.items():
         group = RULES[rule_id].group
-        is_whole = all(run.unjudged.get(it) == reason for it in RULES if RULES[it].group == group)
-        names.setdefault(reason, {})[f"{group}.*" if is_whole else rule_id] = None
-    return {reason: ", ".join(its) for reason, its in names.items()}
+        is_whole = all(
+            run.unjudged.get(rule.id) == reason for rule in RULES.values() if rule.group == group
+        )
+        names.setdefault(reason, []).append(f"{group}.*" if is_whole else rule_id)
+    return {reason: ", ".join(dict.fromkeys(rules)) for reason, rules in names.items()}
 
 
 def worst_outcome(results: Iterable[CaseResult]) -> Outcome | None:
     return min((result.outcome for result in results), key=_WORST_FIRST.index, default=None)
+
+
+def tone(run: Run, results: list[CaseResult]) -> str:
+    """Rate the results as "good", "quiet", "warn" or "bad", which are also classes in page.css."""
+    if any(map(run.gates, results)):
+        return "bad"
+    worst = worst_outcome(results)
+    if worst in (None, "skipped"):
+        return "quiet"
+    return "good" if worst == "pass" else "warn"
+
+
+def not_passed_words(run: Run, results: list[CaseResult]) -> str:
+    """Count the results that did not pass, such as "2 fail, 1 skipped"."""
+    counts = Counter(outcome_word(run, result) for result in results if result.outcome != "pass")
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
 
 
 def score(results: list[CaseResult]) -> str:
@@ -125,6 +143,20 @@ def by_group(run: Run) -> dict[str, list[CaseResult]]:
     for result in run.results:
         groups[result.case.rule.group].append(result)
     return {group: results for group, results in groups.items() if results}
+
+
+def by_rule(results: Iterable[CaseResult]) -> dict[Rule, list[CaseResult]]:
+    rules: dict[Rule, list[CaseResult]] = {}
+    for result in results:
+        rules.setdefault(result.case.rule, []).append(result)
+    return rules
+
+
+def by_level(results: list[CaseResult]) -> list[list[CaseResult]]:
+    """Return the results of `must` rules, and then the results of `should` rules."""
+    return [
+        [result for result in results if result.rule.level == level] for level in ("must", "should")
+    ]
 
 
 def matrix(run: Run) -> dict[str, list[Cell]]:

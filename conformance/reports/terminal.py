@@ -81,7 +81,8 @@ class Terminal:
 
     def case_ended(self, run: Run, result: CaseResult) -> None:
         done = len(run.results)
-        self._problems += result.is_problem
+        if result.is_problem:
+            self._problems += 1
         # The first case of each cause, so that a long run can be cut short with the news in hand.
         # One that another rule has caused leaves the news to that rule's own case.
         if result.is_problem and not result.other_rule and result.title not in self._told:
@@ -178,10 +179,8 @@ def _groups(run: Run) -> Table:
     table.add_column("should", justify="right")
     table.add_column("")
     for group, results in summary.by_group(run).items():
-        outcomes = [summary.outcome_word(run, it) for it in results if it.outcome != "pass"]
-        others = ", ".join(f"{outcomes.count(it)} {it}" for it in dict.fromkeys(outcomes))
-        levels = [[r for r in results if r.rule.level == it] for it in ("must", "should")]
-        table.add_row(group, *(_score(run, level) for level in levels), others)
+        scores = [_score(run, level) for level in summary.by_level(results)]
+        table.add_row(group, *scores, summary.not_passed_words(run, results))
     return table
 
 

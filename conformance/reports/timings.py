@@ -17,8 +17,10 @@ HEADER = (
 def row(it: Measurement) -> str:
     wrong = "N/A" if it.wrong is None else it.wrong
     return (
-        f"{it.ranks:>7}{it.size:>12}{it.count:>12}{it.time:>13.1f}{it.algbw:>9.3f}{it.busbw:>9.3f}"
-        f"{wrong:>8}{'ok' if it.checksum_ok else 'WRONG':>10}  {printable(it.implementation)}"
+        f"{it.ranks:>7}{it.size:>12}{it.count:>12}"
+        f"{it.time:>13.1f}{it.algbw:>9.3f}{it.busbw:>9.3f}"
+        f"{wrong:>8}{'ok' if it.checksum_ok else 'WRONG':>10}"
+        f"  {printable(it.implementation)}"
     )
 
 

@@ -36,7 +36,9 @@ def entry(event: events.Event) -> Entry:
             action = "writes" if isinstance(event, events.BytesWritten) else "reads"
             return Entry(action, f"{_hex(event.data, event.size)}  {_meaning(event)}".rstrip())
         case events.WrongByte():
-            lead, within = "... " if event.start else "", event.offset - event.start
+            lead = "... " if event.start else ""
+            within = event.offset - event.start
+            # Each byte takes two hex digits, and a space follows every four bytes.
             column = len(lead) + within * 2 + within // 4
             return Entry("reads", lead + _hex(event.data, len(event.data)), event.remark, column)
         case events.WrongElement():
@@ -67,7 +69,7 @@ def transcript_of(shown: Sequence[events.Event], earlier: int) -> list[str]:
         if it.remark:
             rows.append(("", " " * (it.wrong_at or 0) + f"^^ {it.remark}"))
     width = max((len(who) for who, _ in rows), default=0)
-    left_out = [f"(earlier steps left out: {earlier})"] * bool(earlier)
+    left_out = [f"(earlier steps left out: {earlier})"] if earlier else []
     return left_out + [f"{who:<{width}}  {text}" for who, text in rows]
 
 

@@ -51,10 +51,9 @@ def score(mutant: Mutant, *, whole_run: bool) -> Score:
     """Short of a whole run, a fault meets its own rule, and a legal port all but the slowest."""
     members = [mutant.implementation]
     if mutant.rule is None:
-        musts = [it for it in RULES if RULES[it].level == "must"]
-        settings = Settings(
-            members, case_globs=[it for it in musts if whole_run or it != _SLOWEST_RULE]
-        )
+        musts = [rule.id for rule in RULES.values() if rule.level == "must"]
+        globs = [rule_id for rule_id in musts if whole_run or rule_id != _SLOWEST_RULE]
+        settings = Settings(members, case_globs=globs)
     else:
         globs = [] if whole_run else [mutant.rule]
         settings = Settings(
@@ -83,5 +82,7 @@ def shortfalls(scores: Sequence[Score]) -> list[str]:
     if with_cause < LEAST_WITH_CAUSE * len(faults):
         found.append(f"under {LEAST_WITH_CAUSE:.0%} of the faults got a cause")
     if explained < LEAST_WITH_CAUSE_OR_TRIGGER * len(faults):
-        found.append(f"under {LEAST_WITH_CAUSE_OR_TRIGGER:.1%} got a cause or a trigger")
+        found.append(
+            f"under {LEAST_WITH_CAUSE_OR_TRIGGER:.1%} of the faults got a cause or a trigger"
+        )
     return found

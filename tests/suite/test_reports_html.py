@@ -41,8 +41,10 @@ MIXED = run_of(
 def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = require_program("chromium")
-    for flag in FLAGS + ["--no-sandbox"] * (os.geteuid() == 0):
+    for flag in FLAGS:
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     service = webdriver.ChromeService(require_program("chromedriver"))
     with webdriver.Chrome(options, service) as driver:
         yield driver
@@ -69,7 +71,7 @@ def find(browser, selector):
 
 
 def texts(browser, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map(it => it.textContent)"
+    script = "return [...document.querySelectorAll(arguments[0])].map(node => node.textContent)"
     return browser.execute_script(script, selector)
 
 
@@ -154,7 +156,7 @@ def test_it_follows_the_colour_scheme(browser, show):
 @pytest.mark.parametrize("run", [MIXED, unruly_run()], ids=["suite", "interop"])
 def test_it_fits_a_phone(browser, show, run):
     show(run, width=360)
-    browser.execute_script("document.querySelectorAll('details').forEach(it => it.open = true)")
+    browser.execute_script("document.querySelectorAll('details').forEach(node => node.open = true)")
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
 
 

@@ -38,7 +38,8 @@ class Burst:
 
     def __str__(self) -> str:
         more = " ..." if self.size > 16 else ""
-        return f"{self.size:,} byte{'s' * (self.size != 1)} ({self.start[:16].hex(' ', -4)}{more})"
+        unit = "byte" if self.size == 1 else "bytes"
+        return f"{self.size:,} {unit} ({self.start[:16].hex(' ', -4)}{more})"
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,14 @@ class Misencoding:
 def misencoded_frame(burst: Burst, length: int | None = None) -> Misencoding | None:
     """The one known mistake that makes this burst a frame. `length` is the round's, if known."""
     found = []
-    for meant in range(max(1, (burst.size - _LONGEST_COUNT) // 4), burst.size // 4 + 1):
-        for mistake, encode in COUNTS.items() if meant < IMPLAUSIBLE_COUNT else ():
+    shortest = max(1, (burst.size - _LONGEST_COUNT) // 4)
+    for meant in range(shortest, min(burst.size // 4 + 1, IMPLAUSIBLE_COUNT)):
+        for mistake, encode in COUNTS.items():
             count = encode(meant)
             fits = burst.start.startswith(count) and len(count) + 4 * meant == burst.size
-            is_telling = meant == length != burst.count or not mistake.startswith(_VAGUE)
+            is_telling = (meant == length and meant != burst.count) or not mistake.startswith(
+                _VAGUE
+            )
             if fits and count != u32(meant) and is_telling:
                 found.append(Misencoding(of_count(mistake), meant))
     for name, width in _VALUE_BYTES.items():
@@ -68,8 +72,9 @@ def misencoded_frame(burst: Burst, length: int | None = None) -> Misencoding | N
 def swapped_count(burst: Burst, length: int | None, *, leads_to_junk: bool) -> Misencoding | None:
     """For a frame that its receiver may have refused before it was all written."""
     meant = int.from_bytes(burst.start[:HEADER_BYTES], "big")
-    fits = HEADER_BYTES < burst.size <= HEADER_BYTES + 4 * meant and burst.count != meant < 2**24
-    is_sure = fits and (leads_to_junk or meant == length)
+    fits = HEADER_BYTES < burst.size <= HEADER_BYTES + 4 * meant
+    is_plausible = meant != burst.count and meant < 2**24
+    is_sure = fits and is_plausible and (leads_to_junk or meant == length)
     return Misencoding(of_count("is big-endian"), meant) if is_sure else None
 
 
@@ -77,7 +82,8 @@ def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
     """The mistake by which a worker's first bytes are this rank, alone or before a frame."""
     fitting = {}
     for mistake, encode in RANKS.items():
-        size = len(written := encode(rank))
+        written = encode(rank)
+        size = len(written)
         rest = Burst(burst.start[size:], burst.size - size)
         is_whole = not rest.size or rest.size == HEADER_BYTES + 4 * rest.count
         is_telling = is_whole or (size >= HEADER_BYTES and not written.startswith(u32(rank)))
@@ -90,12 +96,12 @@ def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
 def looks_swapped(values: Bits, enough: int = _ENOUGH_VALUES) -> bool:
     """Whether these are wild as they stand, and ordinary numbers with their bytes reversed."""
 
-    def is_ordinary(it: Bits) -> float:
-        sizes = np.abs(floats(it))
+    def ordinary_share(array: Bits) -> float:
+        sizes = np.abs(floats(array))
         return float(np.mean((sizes > _ORDINARY[0]) & (sizes < _ORDINARY[1])))
 
     values = np.unique(values[(values.byteswap() & np.uint32(MAGNITUDE)) > 0])
-    if len(values) < 2 or is_ordinary(values.byteswap()) < 1:
+    if len(values) < 2 or ordinary_share(values.byteswap()) < 1:
         return False
-    is_enough = len(values) >= enough and is_ordinary(values) < 0.6
+    is_enough = len(values) >= enough and ordinary_share(values) < 0.6
     return is_enough or bool(is_subnormal(values).all())

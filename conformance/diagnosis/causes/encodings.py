@@ -31,6 +31,8 @@ ACCEPTED = Causes[Evidence]()
 
 _COMPARED_BYTES = 256
 _VALUES = noise(3, seed=0)
+_COUNT = u32(len(_VALUES))
+_PAYLOAD = _VALUES.astype("<u4").tobytes()
 # A wrong guess at a reader costs a short hang, so only the common mistakes are tried.
 TRIED = {
     *("is big-endian", "is in bytes", "is written in 8 bytes", "is written in 2 bytes"),
@@ -39,7 +41,9 @@ TRIED = {
 
 
 def _announced(encode: Encoding, stream: Stream) -> bool:
-    return stream.received == encode(Frame(stream.expected).header) != stream.expected
+    return stream.received != stream.expected and stream.received == encode(
+        Frame(stream.expected).header
+    )
 
 
 def _counted(encode: Encoding, stream: Stream) -> bool:
@@ -69,7 +73,7 @@ def _read(world: World, verb: str, count: bytes, payload: bytes) -> None:
     call = scripted.rank.request(verb, argument)
     scripted.peers[0].write(count + payload)
     # Whoever gets the count's byte order wrong may do so for the values too.
-    if count == u32(len(_VALUES)) or not same(_VALUES.byteswap(), call.values()):
+    if count == _COUNT or not same(_VALUES.byteswap(), call.values()):
         call.expect_values(_VALUES)
 
 
@@ -84,15 +88,15 @@ def _accepts_rank(encode: Encoding, e: Evidence) -> bool:
 def _accepts_frame(count: bytes, payload: bytes, e: Evidence) -> bool:
     if e.verb not in READS or e.passes(Sketch.plain(e.role, e.verb)):
         return False
-    right = u32(len(_VALUES)), _VALUES.astype("<u4").tobytes()
-    return not e.survives(_read, e.verb, *right) and e.survives(_read, e.verb, count, payload)
+    return not e.survives(_read, e.verb, _COUNT, _PAYLOAD) and e.survives(
+        _read, e.verb, count, payload
+    )
 
 
 def _register() -> None:
     def add(causes: Causes[Facts], cause: Diagnosis, test: Callable[[Facts], object]) -> None:
         causes.append(Cause(cause.text, cause.rule, test))
 
-    count, payload = u32(len(_VALUES)), _VALUES.astype("<u4").tobytes()
     for mistake, encode in RANKS.items():
         add(ANNOUNCED, of_rank(mistake), partial(_announced, encode))
         if mistake in TRIED:
@@ -100,11 +104,13 @@ def _register() -> None:
     for mistake, encode in COUNTS.items():
         add(WRITTEN, of_count(mistake), partial(_counted, encode))
         if mistake in TRIED:
-            add(ACCEPTED, of_count(mistake), partial(_accepts_frame, encode(len(_VALUES)), payload))
+            add(
+                ACCEPTED, of_count(mistake), partial(_accepts_frame, encode(len(_VALUES)), _PAYLOAD)
+            )
     for mistake, encode_values in VALUES.items():
         add(WRITTEN, of_values(mistake), partial(_valued, encode_values))
         if mistake in TRIED:
-            accepts = partial(_accepts_frame, count, encode_values(_VALUES))
+            accepts = partial(_accepts_frame, _COUNT, encode_values(_VALUES))
             add(ACCEPTED, of_values(mistake), accepts)
 
 
@@ -117,7 +123,9 @@ def signed_count_byte(e: Evidence) -> object:
         return False
     lengths = {0x7F: True, 0x80: False, 0xC5: False, 0x100: True, 0x17F: True, 0x180: False}
     sketch = e.sketch.control()
-    return all(e.passes(sketch.alone(length=n)) == passes for n, passes in lengths.items())
+    return all(
+        e.passes(sketch.alone(length=length)) == passes for length, passes in lengths.items()
+    )
 
 
 @WRITTEN.add("other bytes are written in front of a frame", "frame.no-extra-bytes")

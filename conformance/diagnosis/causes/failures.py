@@ -79,7 +79,8 @@ def count_wraps(e: Evidence) -> object:
     # A port that takes any count, or any end of a stream, succeeds here too.
     step = e.sketch.control().alone(length=3)
     others = [replace(step, ends_at=4), replace(step, ends_at=8)]
-    others += [replace(step, surplus=1), replace(step, surplus=-1)] * (e.verb in ROUNDS)
+    if e.verb in ROUNDS:
+        others += [replace(step, surplus=1), replace(step, surplus=-1)]
     return all(map(e.passes, [step, *others]))
 
 
@@ -164,7 +165,8 @@ def deadline_ignored(e: Evidence) -> object:
         and e.kind == "hang"
         and e.check in (Check.ERROR, Check.REPLY, Check.DEADLINE)
     )
-    is_writing = any(it.is_stalled for it in e.all(Stalled)[-1:])
+    stalls = e.all(Stalled)
+    is_writing = stalls and stalls[-1].is_stalled
     wait = waits.get(e.verb, "a write" if is_writing else "a read")
     return is_stuck and e.control_passes and {"wait": wait}
 

@@ -10,7 +10,7 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.events import Stalled, WrongByte
 from conformance.model.violation import Check, Violation
-from conformance.spec.arrays import differences
+from conformance.spec.arrays import Bits, differences
 from conformance.spec.oracle import frame
 
 STREAM = Causes[Evidence]()
@@ -55,7 +55,8 @@ def _leave_out(world: World, verb: str, cut: int) -> None:
     scripted = ScriptedWorld.join(world)
     data = frame(scripted.fresh(3))
     call = scripted.rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))
-    scripted.peers[0].write_in_pieces(data[:cut] + data[4:] * (cut < 4), [cut])
+    rest = data[4:] if cut < 4 else b""
+    scripted.peers[0].write_in_pieces(data[:cut] + rest, [cut])
     call.expect_ok()
 
 
@@ -79,8 +80,9 @@ def _writes_much(e: Evidence) -> bool:
     return is_long and e.passes(Sketch(e.role, (PlainCall("send", FILLING_LENGTH),)))
 
 
-def _ends_uniform(violation: Violation) -> bool:
-    return violation.arrays is not None and len(set(violation.arrays.seen[-8:])) == 1
+def _ends_uniform(values: Bits) -> bool:
+    """True if the array ends in one repeated value, as it does once the adapter overwrites it."""
+    return len(set(values[-8:])) == 1
 
 
 def _first_wrong_byte(violation: Violation) -> int:
@@ -98,10 +100,15 @@ def split_rank(e: Evidence) -> object:
     return is_split and e.passes(whole) and not e.passes(replace(whole, rank_cuts=(1, 2, 3)))
 
 
-def _fails_in_pieces(e: Evidence) -> object:
-    sent = [it for _, due in e.history for it in due.values() if it]
-    is_split = any(it.cuts or not it.is_complete for it in sent)
-    if not (e.verb in READS and (is_split or e.length >= LONG)) or e.check is Check.ERROR:
+@STREAM.add("a short read is taken as complete", "stream.split")
+def short_read(e: Evidence) -> object:
+    return split_frame(e) and any(e.survives(_leave_out, e.verb, cut) for cut in (2, 8))
+
+
+@STREAM.add("a frame that arrives in pieces is not read correctly", "stream.split")
+def split_frame(e: Evidence) -> object:
+    may_be_split = e.has_split_frame or e.length >= LONG
+    if e.verb not in READS or not may_be_split or e.check is Check.ERROR:
         return False
     wholes = [
         Sketch(e.role, (PlainCall(verb, 3),)) for verb in {step.verb for step, _ in e.history}
@@ -109,16 +116,6 @@ def _fails_in_pieces(e: Evidence) -> object:
     if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
         return True
     return e.sketch.cuts and e.control_passes and e.resembles(e.experiments.play(e.sketch))
-
-
-@STREAM.add("a short read is taken as complete", "stream.split")
-def short_read(e: Evidence) -> object:
-    return _fails_in_pieces(e) and any(e.survives(_leave_out, e.verb, cut) for cut in (2, 8))
-
-
-@STREAM.add("a frame that arrives in pieces is not read correctly", "stream.split")
-def split_frame(e: Evidence) -> object:
-    return _fails_in_pieces(e)
 
 
 def _queued(e: Evidence) -> list[int]:
@@ -168,7 +165,9 @@ def partial_write(e: Evidence) -> object:
     places = set()
     for unread_frames in (0, 6):
         failure = e.failure_in(_send_behind(unread_frames))
-        if failure is None or failure.check is not Check.FRAME or _ends_uniform(failure):
+        if failure is None or failure.check is not Check.FRAME:
+            return False
+        if failure.arrays and _ends_uniform(failure.arrays.seen):
             return False
         places.add(_first_wrong_byte(failure))
     return len(places) > 1
@@ -181,14 +180,12 @@ def send_keeps_array(e: Evidence) -> object:
         return False
     expected, seen = e.violation.arrays.expected, e.violation.arrays.seen
     # The port's writer may overtake the adapter, and then the end of the frame is intact.
-    if (
-        len(seen) == len(expected)
-        and (wrong := differences(expected, seen, any_nan=False)).size > LONG
-    ):
-        end = wrong[-1] + 1
-        if seen[end - 1] and len(set(seen[wrong])) == 1:
+    if len(seen) == len(expected):
+        wrong = differences(expected, seen, any_nan=False)
+        if wrong.size > LONG and seen[wrong[-1]] and len(set(seen[wrong])) == 1:
+            end = wrong[-1] + 1
             expected, seen = expected[:end], seen[:end]
-    if len(set(seen[-8:])) != 1:
+    if not _ends_uniform(seen):
         return False
     is_zero = not seen[-1]
     is_varied = len(set(expected[-8:])) == 8

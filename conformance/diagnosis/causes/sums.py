@@ -139,7 +139,8 @@ def left_out(c: Comparison) -> object:
     if len(terms) == 2 and not_summed(c):
         return False
     where = "" if c.which == "the elements" else f" of {c.which}"
-    return (rank := _one_rank(c, terms.sum(axis=0) - terms)) and {**rank, "where": where}
+    rank = _one_rank(c, terms.sum(axis=0) - terms)
+    return rank and {**rank, "where": where}
 
 
 @TERMS.add("{rank} was counted twice", "allreduce.star")
@@ -188,10 +189,12 @@ def maximum(c: Comparison) -> object:
 
 @TERMS.add("large values are clipped before they are added", "sum.float32")
 def inputs_clipped(c: Comparison) -> object:
+    if c.which != "large values":
+        return False
     terms, seen = _terms(c), c.numbers(c.seen)
     # Just beyond the limit, rounding does not hide it: what is added is a small multiple of it.
     nearest = np.abs(terms).max(axis=0).argsort()[:24]
-    for kept in (0, 1) if c.which == "large values" else ():
+    for kept in (0, 1):
         added = np.abs(seen - terms[:kept].sum(axis=0))[nearest]
         for limit in np.outer(added[added > 0], 1 / np.arange(1, 4)).flat:
             if _fitting(c, terms[:kept].sum(axis=0) + terms[kept:].clip(-limit, limit).sum(axis=0)):
@@ -245,13 +248,14 @@ def truncating(c: Comparison) -> object:
 @ROUNDINGS.add("summed in pairs, as a tree", "sum.rank-order")
 def tree(c: Comparison) -> object:
     def in_pairs(inputs: Sequence[Bits]) -> Bits:
-        pairs = [rank_order_sum(inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
+        pairs = [rank_order_sum(inputs[start : start + 2]) for start in range(0, len(inputs), 2)]
         return in_pairs(pairs) if len(pairs) > 1 else pairs[0]
 
     def in_halves(inputs: Sequence[Bits], bias: int) -> Bits:
+        if len(inputs) == 1:
+            return rank_order_sum(inputs)
         middle = (len(inputs) + bias) // 2
-        halves = [inputs[:middle], inputs[middle:]] if len(inputs) > 1 else []
-        return rank_order_sum([in_halves(half, bias) for half in halves] or inputs)
+        return rank_order_sum([in_halves(inputs[:middle], bias), in_halves(inputs[middle:], bias)])
 
     addends = c.arrays.addends
     trees = [in_pairs(addends), in_halves(addends, 0), in_halves(addends, 1)]
@@ -260,6 +264,8 @@ def tree(c: Comparison) -> object:
 
 @ROUNDINGS.add("summed in groups of {size}, whose subtotals are then added", "sum.rank-order")
 def in_groups(c: Comparison) -> object:
+    if not _is_enough(c):
+        return False
     addends = [values[c.sample] for values in c.arrays.addends]
 
     def total(size: int, first: int) -> Bits:
@@ -267,7 +273,7 @@ def in_groups(c: Comparison) -> object:
         subtotals = [rank_order_sum(addends[start : start + size]) for start in starts]
         return rank_order_sum([*addends[:first], *subtotals])
 
-    for size in (4, 8, 16, 32, 64, 128) if _is_enough(c) else ():
+    for size in (4, 8, 16, 32, 64, 128):
         # The first group may hold the coordinator's values, or be added straight to them.
         firsts = (0, 1, size + 1) if size < len(addends) - 1 else ()
         if any(same(total(size, first), c.seen[c.sample]) for first in firsts):

@@ -47,7 +47,7 @@ def extra_elements(c: Comparison) -> object:
 
 @LENGTHS.add("the count is cut to {bits} bits", "frame.count-little-endian")
 def count_read_short(c: Comparison) -> object:
-    widths = [bits for bits in (8, 16) if len(c.expected) % 2**bits == len(c.seen) > 0]
+    widths = [width for width in (8, 16) if len(c.expected) % 2**width == len(c.seen) > 0]
     return widths and not c.wrong.size and {"bits": widths[0]}
 
 
