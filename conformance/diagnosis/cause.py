@@ -1,4 +1,4 @@
-"""A cause is a sentence, the rule that it breaks, and a test of the evidence."""
+"""Defines a cause, and the lists in which causes are registered and tried."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,13 +12,17 @@ Facts = TypeVar("Facts")
 @dataclass(frozen=True)
 class Diagnosis:
     text: str
-    # None where the same mistake can break several rules.
+    # The rule that the mistake breaks, or None if the mistake can break several.
     rule: Rule | None
 
 
 @dataclass(frozen=True)
 class Cause(Generic[Facts]):
-    """The test returns whether the cause fits, or a mapping that fills the gaps of its text."""
+    """A known mistake, with a test that recognises it.
+
+    The test returns a truthy value if the facts show the mistake. If that value is a mapping, it
+    fills the placeholders in `text`.
+    """
 
     text: str
     rule: Rule | None
@@ -26,9 +30,13 @@ class Cause(Generic[Facts]):
 
 
 class Causes(list[Cause[Facts]]):
+    """A list of causes, in the order in which they were registered."""
+
     def add(
         self, text: str, breaks: str | None = None
     ) -> Callable[[Callable[[Facts], object]], Callable[[Facts], object]]:
+        """Return a decorator that registers a cause's test. `breaks` is a rule id."""
+
         def register(test: Callable[[Facts], object]) -> Callable[[Facts], object]:
             self.append(Cause(text, RULES[breaks] if breaks else None, test))
             return test
@@ -36,11 +44,11 @@ class Causes(list[Cause[Facts]]):
         return register
 
     def first(self, facts: Facts) -> Diagnosis | None:
-        """For causes that are listed from the most basic on."""
+        """Return the first cause that fits. The list must have the most basic causes first."""
         return next(self._fitting(facts), None)
 
     def only(self, facts: Facts) -> Diagnosis | None:
-        """For rival causes: evidence that fits two of them confirms neither."""
+        """Return the cause that fits, or None if no cause or several rival causes do."""
         fitting = set(self._fitting(facts))
         return fitting.pop() if len(fitting) == 1 else None
 

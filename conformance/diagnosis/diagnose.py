@@ -1,4 +1,4 @@
-"""Which causes are tried on a violation, and in what order."""
+"""Decides which causes are tried on a violation, and in what order."""
 
 from dataclasses import replace
 
@@ -7,10 +7,10 @@ import numpy as np
 from conformance.diagnosis.cause import Causes, Diagnosis
 from conformance.diagnosis.causes import sums, values
 from conformance.diagnosis.causes.adapter import ADAPTER
-from conformance.diagnosis.causes.calls import CALLING, LATE
+from conformance.diagnosis.causes.calls import CALLING, LAST_RESORT
 from conformance.diagnosis.causes.circumstances import CIRCUMSTANCES
 from conformance.diagnosis.causes.encodings import ACCEPTED, wrong_encoding
-from conformance.diagnosis.causes.failures import DEATHS, FAILURES
+from conformance.diagnosis.causes.failures import CRASHES, FAILURES
 from conformance.diagnosis.causes.joining import JOINING
 from conformance.diagnosis.causes.stream import STREAM
 from conformance.diagnosis.causes.timers import TIMERS
@@ -20,9 +20,10 @@ from conformance.diagnosis.simpler import simpler_failure
 from conformance.diagnosis.sketch import TELLING_SIZE
 from conformance.model.violation import Check
 
-_BEHAVIOUR = Causes[Evidence]([*DEATHS, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
-_OF_SUMS = Causes[Comparison]([*sums.TERMS, *values.VALUES])
-# Enough ranks and elements, and orders different enough, to tell ways of summing apart.
+_BEHAVIOUR = Causes[Evidence]([*CRASHES, *ACCEPTED, *STREAM, *JOINING, *FAILURES, *CALLING])
+_SUM_CAUSES = Causes[Comparison]([*sums.TERMS, *values.VALUES])
+# This scenario tells ways of summing apart. It has five ranks and 200 elements, and its rank order,
+# order of connecting and order of arrival all differ.
 TELLING_ROUNDS = """
     world 5, port is rank 0
     2 joins
@@ -38,92 +39,115 @@ TELLING_ROUNDS = """
 """
 
 
-def diagnose(e: Evidence) -> Diagnosis | None:
-    if simpler := simpler_failure(e):
-        # One fault spoils many cases, and is easier to name where least else is going on.
-        return ADAPTER.first(simpler.violation) or _diagnose_here(simpler) or diagnose_content(e)
-    if diagnosis := ADAPTER.first(e.violation):
+def diagnose(evidence: Evidence) -> Diagnosis | None:
+    """Return the cause of a violation, or None if no known cause fits. May run experiments."""
+    if simpler := simpler_failure(evidence):
+        # One fault fails many cases, and is easiest to name in the simplest run that shows it.
+        return (
+            ADAPTER.first(simpler.violation)
+            or _diagnose_directly(simpler)
+            or diagnose_content(evidence)
+        )
+    if diagnosis := ADAPTER.first(evidence.violation):
         return diagnosis
-    if e.kind in ("unsupported", "malformed") or e.check is Check.ASSERTION:
+    if evidence.kind in ("unsupported", "malformed") or evidence.check is Check.ASSERTION:
         return None
-    if diagnosis := CIRCUMSTANCES.first(e):
+    if diagnosis := CIRCUMSTANCES.first(evidence):
         return diagnosis
-    if not e.calls:
-        return diagnose_content(e)
-    if e.rule_id == "stream.combined" and e.control_passes:
-        # So much is going on that any one cause would be a guess. The trigger has the combination.
+    if not evidence.calls:
+        return diagnose_content(evidence)
+    if evidence.rule_id == "stream.combined" and evidence.control_passes:
+        # These cases combine several conditions, so any single cause would be a guess. The trigger
+        # reports the combination.
         return None
-    is_bad_frame = e.sketch.surplus or e.sketch.ends_at is not None
-    if e.violation.rule and is_bad_frame and e.kind != "wrong" and e.passes(e.sketch):
-        # The port refuses such a frame, so something earlier in the scenario has upset it.
+    is_bad_frame = evidence.sketch.surplus or evidence.sketch.ends_at is not None
+    if (
+        evidence.violation.rule
+        and is_bad_frame
+        and evidence.kind != "wrong"
+        and evidence.passes(evidence.sketch)
+    ):
+        # The port refuses this bad frame in the sketch, so an earlier step of the scenario must be
+        # at fault.
         return None
-    if e.needs_time_or_history:
-        return TIMERS.first(e)
-    if e.is_among_processes and e.check is not Check.UNCHANGED_BUFFER:
-        return diagnose_content(e)
-    return _diagnose_here(e)
+    if evidence.needs_time_or_history:
+        return TIMERS.first(evidence)
+    if evidence.is_among_processes and evidence.check is not Check.UNCHANGED_BUFFER:
+        return diagnose_content(evidence)
+    return _diagnose_directly(evidence)
 
 
-def diagnose_without_experiments(e: Evidence) -> Diagnosis | None:
-    """For a world of several implementations, of which no single one is at fault."""
-    return ADAPTER.first(e.violation) or diagnose_content(e)
+def diagnose_without_experiments(evidence: Evidence) -> Diagnosis | None:
+    """Return the cause that the violation alone shows.
+
+    This is for runs under a debugger, and for interop failures with no single port at fault.
+    """
+    return ADAPTER.first(evidence.violation) or diagnose_content(evidence)
 
 
-def diagnose_content(e: Evidence) -> Diagnosis | None:
-    """From the wrong bytes or values alone, with no experiment."""
-    arrays = e.violation.arrays
-    return wrong_encoding(e) or (compare(Comparison.of(e, arrays)) if arrays else None)
+def diagnose_content(evidence: Evidence) -> Diagnosis | None:
+    """Return the cause that the wrong bytes or values show, without running an experiment."""
+    arrays = evidence.violation.arrays
+    if diagnosis := wrong_encoding(evidence):
+        return diagnosis
+    return compare(Comparison.of(evidence, arrays)) if arrays else None
 
 
 @np.errstate(all="ignore")
-def compare(c: Comparison) -> Diagnosis | None:
-    if len(c.seen) != len(c.expected):
-        return values.LENGTHS.first(c)
-    if special := _special(c):
+def compare(comparison: Comparison) -> Diagnosis | None:
+    """Return the cause that explains how the seen array differs from the expected array."""
+    if len(comparison.seen) != len(comparison.expected):
+        return values.LENGTHS.first(comparison)
+    if special := _diagnose_special_values(comparison):
         return special
-    if sums.is_misrounded(c):
-        return sums.ROUNDINGS.only(c) or sums.SOME_ROUNDING.first(c)
-    if c.is_telling:
-        return (_OF_SUMS if c.arrays.addends else values.VALUES).only(c)
+    if sums.is_misrounded(comparison):
+        return sums.ROUNDINGS.only(comparison) or sums.SOME_ROUNDING.first(comparison)
+    if comparison.is_telling:
+        return (_SUM_CAUSES if comparison.addends else values.VALUES).only(comparison)
     return None
 
 
 @np.errstate(all="ignore")
-def is_misrounded(e: Evidence) -> bool:
-    if e.violation.arrays is None:
+def is_misrounded(evidence: Evidence) -> bool:
+    """True if a sum is wrong only in its order or precision, and not through special values."""
+    if evidence.violation.arrays is None:
         return False
-    c = Comparison.of(e, e.violation.arrays)
-    return sums.is_misrounded(c) and not _special(c)
+    comparison = Comparison.of(evidence, evidence.violation.arrays)
+    return sums.is_misrounded(comparison) and not _diagnose_special_values(comparison)
 
 
-def _special(c: Comparison) -> Diagnosis | None:
-    is_sum = bool(c.arrays.addends)
-    if is_sum and (diagnosis := sums.SPECIAL_SUMS.first(c)):
+def _diagnose_special_values(comparison: Comparison) -> Diagnosis | None:
+    is_sum = bool(comparison.addends)
+    if is_sum and (diagnosis := sums.SPECIAL_SUMS.first(comparison)):
         return diagnosis
-    # A wider accumulator, or another order, also keeps a sum finite that should overflow.
-    return None if sums.is_misrounded(c) else values.SPECIAL.first(c)
+    # A wider accumulator or another order can also keep a sum from overflowing, and must not be
+    # reported as a mistake with special values.
+    return None if sums.is_misrounded(comparison) else values.SPECIAL.first(comparison)
 
 
-def _diagnose_here(e: Evidence) -> Diagnosis | None:
-    if is_misrounded(e):
-        telling = e.experiments.play_text("coordinator", TELLING_ROUNDS)
-        return diagnose_content(e.of(telling) if telling else e)
+def _diagnose_directly(evidence: Evidence) -> Diagnosis | None:
+    if is_misrounded(evidence):
+        telling = evidence.experiments.play_text("coordinator", TELLING_ROUNDS)
+        return diagnose_content(evidence.of(telling) if telling else evidence)
     return (
-        wrong_encoding(e)
-        or _BEHAVIOUR.first(e)
-        or diagnose_content(e)
-        or _diagnose_with_fresh_values(e)
-        or LATE.first(e)
+        wrong_encoding(evidence)
+        or _BEHAVIOUR.first(evidence)
+        or diagnose_content(evidence)
+        or _diagnose_with_fresh_values(evidence)
+        or LAST_RESORT.first(evidence)
     )
 
 
-def _diagnose_with_fresh_values(e: Evidence) -> Diagnosis | None:
-    """In a small world, on special values or at a round length, several mistakes look alike."""
-    sketch = replace(e.sketch.control(), exact_sums=True)
-    if e.violation.arrays:
-        failure = e.experiments.play(replace(sketch, size=max(sketch.size, TELLING_SIZE)))
-    elif e.check is Check.FRAME and e.history and not e.is_cut_short:
-        failure = e.experiments.play(sketch.alone(length=e.length | 0x101))
+def _diagnose_with_fresh_values(evidence: Evidence) -> Diagnosis | None:
+    """Replay the calls with other values, in a larger world or at an odd length, and diagnose that.
+
+    Several mistakes look alike in a small world, on special values, or at a round length.
+    """
+    sketch = replace(evidence.sketch.control(), exact_sums=True)
+    if evidence.violation.arrays:
+        failure = evidence.experiments.play(replace(sketch, size=max(sketch.size, TELLING_SIZE)))
+    elif evidence.check is Check.FRAME and evidence.history and not evidence.is_cut_short:
+        failure = evidence.experiments.play(sketch.alone(length=evidence.length | 0x101))
     else:
         return None
-    return diagnose_content(e.of(failure)) if failure else None
+    return diagnose_content(evidence.of(failure)) if failure else None

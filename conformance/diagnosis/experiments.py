@@ -1,4 +1,4 @@
-"""Short runs of the port, which answer what the failed case could not."""
+"""Runs experiments: short runs of the port that test a guess about a failure."""
 
 import math
 import threading
@@ -15,21 +15,24 @@ from conformance.scenario.parsing import parse
 from conformance.scenario.player import play
 from conformance.system.spares import Spares
 
-# A wrong guess usually hangs, so an adapter that does nothing at all gets only a short wait.
+# A wrong guess usually makes the port hang, so an idle adapter gets only this share of the timeout.
 _WAIT_SCALE = 0.1
 _SHORTEST_WAIT_SECONDS = 0.3
 
 
 class OutOfTimeError(Exception):
-    pass
+    """An experiment was needed, or still running, when the time of `limited_to` was up."""
 
 
-class _Limit(threading.local):
+class _ThreadDeadline(threading.local):
     deadline = math.inf
 
 
 class Experiments:
-    """For one implementation. Each experiment is run once, whichever threads ask for it."""
+    """Runs experiments on one implementation, and caches their outcomes across threads.
+
+    An outcome is the experiment's violation, or None if the experiment passed.
+    """
 
     def __init__(
         self,
@@ -38,18 +41,18 @@ class Experiments:
         spares: Spares | None = None,
         alarm: Callable[[], None] = lambda: None,
     ) -> None:
-        """`alarm` is called often during an experiment, and may raise to end it."""
+        """`alarm` is called often during an experiment, and may raise to end the experiment."""
         self._implementation = implementation
         self._timeout = timeout
         self._spares = spares
         self._alarm = alarm
-        self._limit = _Limit()
+        self._limit = _ThreadDeadline()
         self._outcomes: dict[Hashable, Violation | None] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 
     @contextmanager
     def limited_to(self, seconds: float) -> Iterator[None]:
-        """The block ends early if it needs an experiment after this long."""
+        """Leave the block silently if it runs an experiment after `seconds` have passed."""
         self._limit.deadline = time.monotonic() + seconds
         try:
             with suppress(OutOfTimeError):
@@ -58,11 +61,14 @@ class Experiments:
             self._limit.deadline = math.inf
 
     def play(self, sketch: Sketch, repeat: int = 0) -> Violation | None:
-        """A sketch is played afresh for each value of `repeat`."""
+        """Play a sketch. Pass a new value of `repeat` to get a new run, not the cached one."""
         return self.run(sketch.role, play, sketch.written_out(), repeat=repeat)
 
     def play_text(self, role: str, text: str) -> Violation | None:
-        """Steps in which {port} and {peer} stand for ranks. A world of 2 goes without saying."""
+        """Play scenario text in which {port} and {peer} stand for the ranks in a world of 2.
+
+        The text gets a `world` line for that world, unless it starts with its own.
+        """
         port, peer = (1, 0) if role == "worker" else (0, 1)
         world = "" if text.lstrip().startswith("world") else "world 2, port is rank {port}\n"
         return self.run(role, play, parse((world + text).format(port=port, peer=peer)))
@@ -70,18 +76,24 @@ class Experiments:
     def run(
         self, role: str, experiment: Callable[..., None], *arguments: Any, repeat: int = 0
     ) -> Violation | None:
-        """Called directly for the experiments that no scenario can be: they break the protocol."""
+        """Run `experiment(world, *arguments)`, unless its outcome is cached.
+
+        Call this directly only for what a scenario cannot express, such as breaking the protocol.
+        """
         key = (role, experiment, arguments, repeat)
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._outcomes:
                 self._check_deadline()
-                self._outcomes[key] = self._outcome(role, lambda it: experiment(it, *arguments))
+                self._outcomes[key] = self._outcome(
+                    role, lambda world: experiment(world, *arguments)
+                )
         return self._outcomes[key]
 
     def _outcome(self, role: str, experiment: Callable[[World], None]) -> Violation | None:
         def body() -> None:
             experiment(world)
-            # Only a process that has answered `close` can serve again. That is no part of the test.
+            # A process can be reused only after it has answered `close`. A failure to close does
+            # not count against the experiment.
             if world.pool.spares:
                 with suppress(ViolationError):
                     world.finish()

@@ -1,4 +1,7 @@
-"""A failure reduced to a few numbers, so that it can be played again with one of them changed."""
+"""Defines the sketch: a failure reduced to a few numbers, from which a scenario is written.
+
+Experiments change one number at a time and replay the sketch, to learn what the failure needs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +22,8 @@ from conformance.scenario.steps import (
     writes,
 )
 
-# Long enough for a vector loop to have a body and a tail, and for mistakes to look different.
+# At this length a vectorised loop has both a body and a tail. At this length and world size,
+# different mistakes give different results.
 TELLING_LENGTH = 67
 TELLING_SIZE = 5
 
@@ -28,44 +32,49 @@ TELLING_SIZE = 5
 class PlainCall:
     verb: str
     length: int
-    # For an all-reduce, the peer whose frame the sketch cuts or spoils.
+    # This is a peer index. In an all-reduce, it selects the peer whose frame is cut or spoilt.
     peer: int = 0
 
 
 @dataclass(frozen=True)
 class Sketch:
+    """A join in a world of `size` and the calls that follow, with the port in `role`."""
+
     role: str
     steps: tuple[PlainCall, ...] = ()
     size: int = 2
-    # The rank of a worker.
-    number: int = 1
-    # The workers that connect first; the others follow in rank order.
+    # The port has this rank if its role is "worker".
+    rank: int = 1
+    # These workers connect first, and the others follow in rank order.
     order: tuple[int, ...] = ()
+    # If true, rounds use values whose sums need no rounding.
     exact_sums: bool = True
-    # How many transports the process makes, one after the other.
+    # The process joins and makes the calls this many times, each time with a new transport.
     lives: int = 1
-    # In milliseconds, if the port was given one that is too distant to pass.
+    # The port gets a deadline of this many milliseconds, too long to expire. 0 means none.
     deadline: int = 0
-    # Whether the buffers are small, and the peers read only when the port can go no further.
+    # If true, the buffers are small, and the peers read only when the port is blocked.
     stalls: bool = False
+    # Each scripted worker cuts its announcement at these byte offsets.
     rank_cuts: tuple[int, ...] = ()
-    # What the peer does to the last step's frame: cuts it, lengthens it, or ends it early.
+    # In the last call, the peer cuts its frame at the byte offsets `cuts`, adds `surplus` elements
+    # (which may be negative), or ends its stream after `ends_at` bytes.
     cuts: tuple[int, ...] = ()
     surplus: int = 0
     ends_at: int | None = None
 
     @classmethod
     def plain(cls, role: str, verb: str | None) -> "Sketch":
-        """The join and, twice, one kind of call, with nothing unusual about them."""
+        """Return a sketch of an ordinary join and two calls of `verb`, or of the join alone."""
         steps = (PlainCall(verb, TELLING_LENGTH),) * 2 if verb else ()
-        return cls(role, steps, TELLING_SIZE, number=2)
+        return cls(role, steps, TELLING_SIZE, rank=2)
 
     def control(self) -> "Sketch":
-        """The same calls, with peers that behave in the simplest way."""
+        """Return the same calls with peers that behave in the simplest way."""
         return replace(self, order=(), stalls=False, rank_cuts=(), cuts=(), surplus=0, ends_at=None)
 
     def alone(self, length: int | None = None) -> "Sketch":
-        """The last step with no step before it, and with this length if one is given."""
+        """Return the sketch with only its last call, changed to `length` if that is given."""
         last = self.steps[-1]
         return replace(self, steps=(last if length is None else replace(last, length=length),))
 
@@ -73,7 +82,7 @@ class Sketch:
         return tuple(self._steps_of_one_life()) * self.lives
 
     def _steps_of_one_life(self) -> Iterator[Step]:
-        port = self.number if self.role == "worker" else 0
+        port = self.rank if self.role == "worker" else 0
         size = max(self.size, port + 1)
         peers = only(0) if port else range(1, size)
         yield NewWorld(size, port, self.stalls, self.deadline // 1000)
@@ -89,7 +98,8 @@ class Sketch:
             # Only the last call's frame is cut or spoilt.
             sketch = self if position == len(self.steps) else self.control()
             yield from sketch._call(call, port, peers)
-            # Only sends pile up. A round's frames are read before the next call.
+            # Only the frames of sends may pile up. The peers read a round's frames before the next
+            # call.
             if self.stalls and peers and call.verb not in ("send", "recv"):
                 yield from (Read(peers, "reads again"), Read(peers, "reads slowly"))
 

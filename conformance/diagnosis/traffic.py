@@ -1,4 +1,4 @@
-"""What each scripted peer wrote, as messages: read back from the events with the decoder."""
+"""Decodes what a scripted peer wrote, from a case's events into messages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,10 +10,11 @@ from conformance.spec.decoder import Decoder, Frame
 
 @dataclass(eq=False)
 class SentMessage:
-    """An announcement or a frame, which may be incomplete."""
+    """An announcement or a frame that a scripted peer wrote, in whole or in part."""
 
     time: float
-    # Whether it was written before the port could have been done with the message before it.
+    # True if the message was written ahead: no adapter had replied since the peer's previous
+    # message, so the port may have received both together.
     is_queued: bool
     header: int | None = None
     size: int = 0
@@ -23,6 +24,8 @@ class SentMessage:
 
 
 class Traffic:
+    """The messages that one scripted peer wrote, and how its connection ended."""
+
     def __init__(self, lane: str, events: Iterable[Event], *, from_worker: bool) -> None:
         self.lane = lane
         self.messages: list[SentMessage] = []
@@ -40,7 +43,7 @@ class Traffic:
 
     @property
     def rank(self) -> int | None:
-        """What a worker announced."""
+        """The rank that a scripted worker announced, or None if it wrote no whole rank."""
         return self.messages[0].header if self._from_worker and self.messages else None
 
     @property
@@ -55,7 +58,7 @@ class Traffic:
         decoder = self._decoder
         if decoder.pending:
             self.messages[-1].cuts += (len(decoder.pending),)
-        # An event has only the start of a long write.
+        # An event keeps only the start of a long write, so zeros stand in for the rest.
         decoder.feed(wrote.data.ljust(wrote.size, b"\0"))
         while decoder.pending:
             if not self.messages or self.messages[-1].is_complete:

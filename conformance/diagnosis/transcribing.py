@@ -1,6 +1,6 @@
-"""Scenarios that may show the failure of a hand-written case, worked out from its events.
+"""Turns the events of a failed hand-written case into scenarios, for --save-failures.
 
-They are guesses. Only a replay can tell whether one of them is right.
+These *drafts* are guesses. Only a replay can tell whether a draft reproduces the failure.
 """
 
 import zlib
@@ -21,7 +21,7 @@ from conformance.spec.arrays import Bits, floats
 from conformance.spec.oracle import payload_values
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
-# From the start of an array and its length.
+# Such a function chooses a scenario's values, given an array's first elements and its length.
 Describe = Callable[[Bits, int], Values]
 
 _ENDINGS: dict[str, Ending] = {"half-close": "half-closes", "close": "closes", "reset": "resets"}
@@ -29,43 +29,44 @@ _NOTABLE_PAUSE_SECONDS = 0.04
 _LONGEST_LITERAL = 130
 
 
-def drafts_of(e: Evidence) -> Iterator[Scenario]:
-    """The simplest first. The model accepts each."""
-    drafts = (repaired(compact(guess)) for guess in _guesses(e) if guess)
+def drafts_of(evidence: Evidence) -> Iterator[Scenario]:
+    """Return the distinct drafts that the protocol's model accepts, the simplest first."""
+    drafts = (repaired(compact(guess)) for guess in _guesses(evidence) if guess)
     return iter(dict.fromkeys(filter(None, drafts)))
 
 
-def _guesses(e: Evidence) -> Iterator[Scenario]:
-    if not e.sketch.role:
+def _guesses(evidence: Evidence) -> Iterator[Scenario]:
+    if not evidence.sketch.role:
         return
-    if e.is_among_processes:
-        yield from (replace(e.sketch, role=role).written_out() for role in BOTH)
+    if evidence.is_among_processes:
+        yield from (replace(evidence.sketch, role=role).written_out() for role in BOTH)
         return
-    if not 0 < e.size <= MAX_WORLD_SIZE or e.has_huge_count:
+    if not 0 < evidence.size <= MAX_WORLD_SIZE or evidence.has_huge_count:
         return
-    plain = tuple(_Transcriber(e, lambda start, length: Values(length)).steps())
+    plain = tuple(_Transcriber(evidence, lambda start, length: Values(length)).steps())
     yield plain
-    yield rewritten(plain, _sipping)
-    yield tuple(_Transcriber(e, _faithful).steps())
-    yield tuple(_Transcriber(e, _spelt_out).steps())
-    if any(event.lane == e.lane for event in e.all(events.Reused)):
+    yield rewritten(plain, _slow_instead_of_stalled)
+    yield tuple(_Transcriber(evidence, _similar_values).steps())
+    yield tuple(_Transcriber(evidence, _literal_values).steps())
+    if any(event.lane == evidence.lane for event in evidence.all(events.Reused)):
         yield plain * 2
         yield (steps.Repeat(200, plain),)
-    if e.verb in CALLS and e.all(events.Elided):
-        past = e.all(events.Elided)[-1]
+    if evidence.verb in CALLS and evidence.all(events.Elided):
+        past = evidence.all(events.Elided)[-1]
         length = past.size // max(past.calls, 1) // 4
-        yield LongLife(e.verb, e.role).scenario(2 * past.calls, (length,))
+        yield LongLife(evidence.verb, evidence.role).scenario(2 * past.calls, (length,))
 
 
-def _sipping(step: Step) -> Step:
+def _slow_instead_of_stalled(step: Step) -> Step:
     if isinstance(step, steps.Read) and step.how == "stops reading":
         return replace(step, how="reads slowly")
     return step
 
 
-def _faithful(start: Bits, length: int) -> Values:
+def _similar_values(start: Bits, length: int) -> Values:
+    """Return a short array exactly, and for a long array generated values of the same kind."""
     if length == len(start) <= _LONGEST_LITERAL:
-        return _spelt_out(start, length)
+        return _literal_values(start, length)
     if not start.any():
         return Values(length, "zeros")
     sizes = np.abs(floats(start))
@@ -73,15 +74,17 @@ def _faithful(start: Bits, length: int) -> Values:
     return Values(length, "" if is_ordinary else "edges", zlib.crc32(start.tobytes()) % 1000)
 
 
-def _spelt_out(start: Bits, length: int) -> Values:
-    """A long array is cut to the start that its event has kept."""
+def _literal_values(start: Bits, length: int) -> Values:
+    """Return the exact values, cut to the number of elements that an event keeps."""
     literal = np.resize(start, min(length, events.KEPT_ELEMENTS))
     return Values(len(literal), literal=tuple(literal.tolist()))
 
 
 class _Transcriber:
+    """Turns each event since the join into a step of a scenario."""
+
     def __init__(self, evidence: Evidence, describe: Describe) -> None:
-        self._e, self._describe, self._port = evidence, describe, evidence.number
+        self._evidence, self._describe, self._port = evidence, describe, evidence.rank
         self._peers = only(0) if self._port else range(1, evidence.size)
         self._ranks = {peer.lane: self._peers[index] for index, peer in evidence.peers.items()}
         self._announces: dict[str, int] = {}
@@ -92,11 +95,13 @@ class _Transcriber:
         self._writes = {lane: self._writes_of(lane) for lane in self._ranks}
 
     def steps(self) -> Iterator[Step]:
-        e = self._e
-        yield steps.NewWorld(e.size, self._port, has_small_buffers=bool(e.all(events.Stalled)))
-        last = e.calls[0].time
-        for event in e.violation.events:
-            if event.time > e.calls[0].time and event.lane in (e.lane, *self._ranks):
+        evidence = self._evidence
+        yield steps.NewWorld(
+            evidence.size, self._port, has_small_buffers=bool(evidence.all(events.Stalled))
+        )
+        last = evidence.calls[0].time
+        for event in evidence.violation.events:
+            if event.time > evidence.calls[0].time and event.lane in (evidence.lane, *self._ranks):
                 if (pause := event.time - last) >= _NOTABLE_PAUSE_SECONDS:
                     yield steps.Wait(min(round(pause + 0.1, 1), LONGEST_WAIT))
                 last = event.time
@@ -135,9 +140,13 @@ class _Transcriber:
         return steps.send(self._port, peer, values) if values else steps.recv(self._port, peer)
 
     def _writes_of(self, lane: str) -> Iterator[Step]:
-        """A step for each write. A frame's length may show only in a later write."""
-        pieces = [event for event in self._e.all(events.BytesWritten) if event.lane == lane]
-        # An event has only the start of a long write. These bytes read as no possible count.
+        """Yield a step for each write of a scripted peer.
+
+        The writes are joined first, because a frame's count may be completed by a later write.
+        """
+        pieces = [event for event in self._evidence.all(events.BytesWritten) if event.lane == lane]
+        # An event keeps only the start of a long write. The padding reads as an impossibly large
+        # count, which is replaced below.
         data = b"".join(piece.data.ljust(piece.size, b"\x3f") for piece in pieces)
         start = written = 0
         # A scripted worker's first frame comes after the four bytes of its rank.

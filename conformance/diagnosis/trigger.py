@@ -1,7 +1,8 @@
-"""The search for the number that a failure depends on.
+"""Searches for a failure's trigger: the number or condition that the failure depends on.
 
-The failure's sketch is made simpler in one respect after another. Where the simplest value still
-fails, it is kept. Where it passes, the boundary between the two is found by bisection.
+The search simplifies the failure's sketch in one respect after another. If the simplest value still
+fails, the search keeps that value. If it passes, the search bisects between the two values and
+notes the boundary.
 """
 
 from collections.abc import Callable
@@ -17,13 +18,13 @@ from conformance.diagnosis.sketch import PlainCall, Sketch
 from conformance.model.events import Elided
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE, RULES, Rule
 
-# Limits are mostly round numbers, so these are tried first.
+# A port's limits are mostly round numbers, so bisection tries these and their neighbours first.
 _ROUND_NUMBERS = {
     *(factor * 2**power for factor in (1, 3) for power in range(23)),
     *(factor * 10**power for factor in (*range(1, 10), 15, 25, 75) for power in range(7)),
 }
-_LANDMARKS = sorted({number + step for number in _ROUND_NUMBERS for step in (-1, 0, 1)})
-# By an offset in a frame that stands for them.
+_PREFERRED_GUESSES = sorted({number + step for number in _ROUND_NUMBERS for step in (-1, 0, 1)})
+# Each key is a byte offset in a frame, and stands for every cut or end of its kind.
 _CUTS = {
     2: "the count is cut in two",
     4: "the frame is cut after its count",
@@ -31,8 +32,9 @@ _CUTS = {
     8: "the frame is cut between two values",
 }
 _ENDS = {0: "before a frame", 2: "inside the count", 4: "after the count", 10: "inside the values"}
-# Their cases say for themselves what it takes to fail.
-_OF_THE_EXAMPLE = ("stream.combined", "history.long-life")
+# The cases of these rules give their own trigger, as the violation's example.
+_RULES_WITH_OWN_TRIGGER = ("stream.combined", "history.long-life")
+# These are the two simplest lengths. A vectorised loop has no tail at the second.
 _SHORT, _ALIGNED = 3, 64
 _SMALL_WORLD = 8
 _NOTABLE_PAUSE_SECONDS = 0.05
@@ -41,14 +43,14 @@ _NOTABLE_PAUSE_SECONDS = 0.05
 @dataclass(frozen=True)
 class Trigger:
     text: str
-    # The rule that covers that number.
+    # This is the rule that the trigger points to, if any.
     rule: Rule | None = None
 
 
-def find_trigger(e: Evidence, diagnosis: Diagnosis | None, seconds: float) -> Trigger | None:
-    """What has been found when the time is up."""
-    search = _Search(e)
-    with e.experiments.limited_to(seconds):
+def find_trigger(evidence: Evidence, diagnosis: Diagnosis | None, seconds: float) -> Trigger | None:
+    """Search for up to `seconds`, and return all that was found as one trigger."""
+    search = _Search(evidence)
+    with evidence.experiments.limited_to(seconds):
         search.run(diagnosis.rule if diagnosis else None)
     if not search.found:
         return None
@@ -57,47 +59,56 @@ def find_trigger(e: Evidence, diagnosis: Diagnosis | None, seconds: float) -> Tr
 
 
 class _Search:
-    # The simplest sketch so far that fails.
+    """The state of a search. Each `_vary_` method notes whether one part of the sketch matters."""
+
+    # This is the simplest sketch that has failed so far.
     sketch: Sketch
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         self.found: list[Trigger] = []
         self._is_misrounded = is_misrounded(evidence)
-        # In a few elements, another rounding may give the right sum by chance.
+        # On only a few elements, a wrong rounding may give the right sum by chance.
         self._short = _ALIGNED if self._is_misrounded else _SHORT
 
     def run(self, broken: Rule | None) -> None:
-        e = self.evidence
-        if e.kind in ("unsupported", "malformed") or e.check in LEAKS:
+        evidence = self.evidence
+        if evidence.kind in ("unsupported", "malformed") or evidence.check in LEAKS:
             return
-        simpler = simpler_failure(e)
-        if not (e.calls or simpler):
+        simpler = simpler_failure(evidence)
+        if not (evidence.calls or simpler):
             return
-        if not simpler and e.needs_time_or_history:
-            self._note(_long_past(e))
+        if not simpler and evidence.needs_time_or_history:
+            self._note(_hold_or_history_words(evidence))
             return
-        has_example = e.rule_id in _OF_THE_EXAMPLE and e.violation.example
-        if not simpler and has_example and e.control_passes:
-            self._note(f"only in {e.violation.example}")
+        has_example = evidence.rule_id in _RULES_WITH_OWN_TRIGGER and evidence.violation.example
+        if not simpler and has_example and evidence.control_passes:
+            self._note(f"only in {evidence.violation.example}")
             return
-        if self._is_misrounded and e.experiments.play_text("coordinator", TELLING_ROUNDS):
+        if self._is_misrounded and evidence.experiments.play_text("coordinator", TELLING_ROUNDS):
             return
-        if simpler and e.is_among_processes:
-            e = simpler
-        self.sketch = e.sketch
-        # Many failures of one fault share their simplest sketch, and so its outcome.
-        simplest = Sketch(e.role, (PlainCall(e.verb, self._short),) if e.history else ())
-        if e.resembles(e.experiments.play(simplest)):
+        if simpler and evidence.is_among_processes:
+            evidence = simpler
+        self.sketch = evidence.sketch
+        # Failures of one fault often share their simplest sketch, whose outcome is then cached.
+        simplest = Sketch(
+            evidence.role, (PlainCall(evidence.verb, self._short),) if evidence.history else ()
+        )
+        if evidence.resembles(evidence.experiments.play(simplest)):
             self.sketch = simplest
-        is_about_pieces = (broken.id if broken else e.rule_id) == "stream.split"
-        if broken and is_about_pieces and e.verb in READS and self.sketch == self.sketch.control():
-            # A long frame is cut by chance, so its length says little.
+        is_about_pieces = (broken.id if broken else evidence.rule_id) == "stream.split"
+        if (
+            broken
+            and is_about_pieces
+            and evidence.verb in READS
+            and self.sketch == self.sketch.control()
+        ):
+            # A long frame is split by chance, so blame the cuts and not the length.
             self._adopt(replace(self.sketch.alone(length=_SHORT), cuts=tuple(_CUTS)))
-        failure = e.experiments.play(self.sketch)
-        if failure and (self.sketch != e.sketch or e.resembles(failure)):
+        failure = evidence.experiments.play(self.sketch)
+        if failure and (self.sketch != evidence.sketch or evidence.resembles(failure)):
             self._simplify()
-        elif is_about_pieces and (pause := e.longest_pause) >= _NOTABLE_PAUSE_SECONDS:
+        elif is_about_pieces and (pause := evidence.longest_pause) >= _NOTABLE_PAUSE_SECONDS:
             self._note(f"only after a pause of {pause:.1f} s")
 
     def _simplify(self) -> None:
@@ -107,16 +118,16 @@ class _Search:
         if self.sketch.rank_cuts:
             self._note("only when the rank is cut in two", "stream.split")
         if self.sketch.steps and not self._adopt(replace(self.sketch, steps=())):
-            self._history()
-            self._peer()
-        self._world()
+            self._vary_history()
+            self._vary_peer()
+        self._vary_world()
         if len(self.sketch.steps) == 1:
-            self._length()
-        self._cuts()
-        self._surplus()
-        self._end()
+            self._vary_length()
+        self._vary_cuts()
+        self._vary_surplus()
+        self._vary_end()
 
-    def _history(self) -> None:
+    def _vary_history(self) -> None:
         sketch = self.sketch
         *earlier, last = sketch.steps
         if self._adopt(sketch.alone()):
@@ -137,15 +148,15 @@ class _Search:
         longest = max(earlier, key=lambda step: step.length)
         for before in dict.fromkeys([earlier[-1], longest, earlier[0]]):
             if self._adopt(replace(sketch, steps=(before, last))):
-                self._note(f"only when {_call(last)} follows {_call(before)}", rule)
+                self._note(f"only when {_call_words(last)} follows {_call_words(before)}", rule)
                 return
         self._note(f"only as call {len(sketch.steps):,} of this case, and not alone", rule)
 
-    def _peer(self) -> None:
+    def _vary_peer(self) -> None:
         sketch = self.sketch
 
         def with_peer(peer: int) -> Sketch:
-            return replace(sketch, steps=tuple(replace(it, peer=peer) for it in sketch.steps))
+            return replace(sketch, steps=tuple(replace(step, peer=peer) for step in sketch.steps))
 
         if len({step.peer for step in sketch.steps}) == 1 and not self._adopt(with_peer(0)):
             words = "passes with the peer of rank {:,} and fails with rank {:,}".format
@@ -153,14 +164,14 @@ class _Search:
                 with_peer, 0, sketch.steps[0].peer, lambda good, bad: words(good + 1, bad + 1)
             )
 
-    def _world(self) -> None:
+    def _vary_world(self) -> None:
         sketch = self.sketch
         if sketch.role == "worker":
             self._adopt(replace(sketch, size=2))
             sketch = self.sketch
-            if not self._adopt(replace(sketch, number=1)):
+            if not self._adopt(replace(sketch, rank=1)):
                 words = "passes as rank {:,} and fails as rank {:,}".format
-                self._bisect(lambda rank: replace(sketch, number=rank), 1, sketch.number, words)
+                self._bisect(lambda rank: replace(sketch, rank=rank), 1, sketch.rank, words)
             return
 
         def sized(workers: int) -> Sketch:
@@ -171,10 +182,10 @@ class _Search:
             return
         is_large = sketch.size > _SMALL_WORLD + 1
         rule = "range.world-size" if is_large and not self._is_misrounded else ""
-        words = partial(_boundary, "worker")
+        words = partial(_boundary_words, "worker")
         self._bisect(sized, fewest, sketch.size - 1, words, rule, MAX_WORLD_SIZE - 1)
 
-    def _length(self) -> None:
+    def _vary_length(self) -> None:
         sketch = self.sketch
         step = sketch.steps[0]
         is_plain = sketch == sketch.control()
@@ -183,7 +194,7 @@ class _Search:
             ends_at = sketch.ends_at and min(sketch.ends_at, 4 * length + 3)
             return replace(sketch.alone(length=length), ends_at=ends_at)
 
-        # A peer's frame cannot have fewer elements than none.
+        # The peer's frame has `surplus` more elements, and its length must not be negative.
         shortest = max(self._short, -sketch.surplus)
         if not self._adopt(of_length(shortest)):
             passing, failing = shortest, step.length
@@ -194,11 +205,11 @@ class _Search:
         rule = "allreduce.any-length" if step.verb in ROUNDS else "frame.any-length"
         if self.evidence.kind == "error" and self._fails(of_length(MAX_ELEMENTS)):
             rule = "range.frame-size"
-        words = partial(_boundary, "element")
+        words = partial(_boundary_words, "element")
         rule = rule if is_plain and failing else ""
         self._bisect(of_length, passing, failing, words, rule, MAX_ELEMENTS)
 
-    def _cuts(self) -> None:
+    def _vary_cuts(self) -> None:
         sketch = self.sketch
         if not sketch.cuts:
             return
@@ -213,7 +224,7 @@ class _Search:
             ]
         self._note(f"only when {' or '.join(places)}", "stream.split")
 
-    def _surplus(self) -> None:
+    def _vary_surplus(self) -> None:
         sketch = self.sketch
         if not sketch.surplus or not sketch.steps[-1].length:
             return
@@ -230,7 +241,7 @@ class _Search:
                 f"when a buffer of {length:,} gets {frame_length:,}, and not one more or less"
             )
 
-    def _end(self) -> None:
+    def _vary_end(self) -> None:
         sketch = self.sketch
         if sketch.ends_at is None or sketch.steps[-1].length < _SHORT:
             return
@@ -248,8 +259,13 @@ class _Search:
         rule: str = "",
         largest: int = 0,
     ) -> None:
-        """Note the boundary. If the time runs out, it is the nearest pair so far."""
-        # Cases count upwards, so the number before the failing one has often just passed.
+        """Find neighbouring numbers of which one passes and one fails, and note that boundary.
+
+        `vary` makes the sketch for a number, and `words` describes the pair. If the failing number
+        is the higher one and is below `largest`, the next number is tried too. If time runs out,
+        the closest pair so far is noted.
+        """
+        # Cases try numbers in rising order, so the boundary is often right next to the failing one.
         guess = failing - 1 if failing > passing else failing + 1
         is_steady, is_isolated = True, False
         try:
@@ -259,9 +275,9 @@ class _Search:
                 else:
                     passing = guess
                 low, high = sorted((passing, failing))
-                between = [number for number in _LANDMARKS if low < number < high]
+                between = [number for number in _PREFERRED_GUESSES if low < number < high]
                 guess = between[len(between) // 2] if between else (low + high) // 2
-            # A failure that comes and goes has no boundary.
+            # An intermittent failure has no boundary, so both sides must repeat.
             is_steady = all(
                 self._fails(vary(failing), repeat) and not self._fails(vary(passing), repeat)
                 for repeat in (1, 2, 3)
@@ -277,6 +293,7 @@ class _Search:
         return self.evidence.experiments.play(sketch, repeat) is not None
 
     def _adopt(self, simpler: Sketch) -> bool:
+        """Play `simpler`. If it fails, make it the current sketch and return True."""
         if is_failing := self._fails(simpler):
             self.sketch = simpler
         return is_failing
@@ -285,20 +302,21 @@ class _Search:
         self.found.append(Trigger(text, RULES.get(rule)))
 
 
-def _long_past(e: Evidence) -> str:
-    if e.hold:
-        return f"only after {e.hold.seconds:g} s {e.hold.place.value}"
-    past = e.all(Elided)[-1]
-    return f"only after {_count(past.calls, 'call')} that moved {_count(past.size, 'byte')}"
+def _hold_or_history_words(evidence: Evidence) -> str:
+    if evidence.hold:
+        return f"only after {evidence.hold.seconds:g} s {evidence.hold.place.value}"
+    past = evidence.all(Elided)[-1]
+    calls, size = _count_words(past.calls, "call"), _count_words(past.size, "byte")
+    return f"only after {calls} that moved {size}"
 
 
-def _count(number: int, unit: str) -> str:
+def _count_words(number: int, unit: str) -> str:
     return f"1 {unit}" if number == 1 else f"{number:,} {unit}s"
 
 
-def _boundary(unit: str, passing: int, failing: int) -> str:
-    return f"passes with {_count(passing, unit)} and fails with {failing:,}"
+def _boundary_words(unit: str, passing: int, failing: int) -> str:
+    return f"passes with {_count_words(passing, unit)} and fails with {failing:,}"
 
 
-def _call(step: PlainCall) -> str:
-    return f"`{step.verb}` of {_count(step.length, 'element')}"
+def _call_words(step: PlainCall) -> str:
+    return f"`{step.verb}` of {_count_words(step.length, 'element')}"

@@ -1,1 +1,1 @@
-"""One model of results, and the reports that are drawn from it."""
+"""Renders a run's results for the terminal, and as JSON, JUnit, Markdown and HTML."""

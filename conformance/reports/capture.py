@@ -1,4 +1,4 @@
-"""What the reports say of a capture's worlds: the tables, and the geometry of the lanes."""
+"""Prepares the worlds of a packet capture for the reports: table rows and a timeline picture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,10 +37,11 @@ def title(world: CapturedWorld) -> str:
 
 
 def waiting_words(world: CapturedWorld) -> str | None:
-    slowest = max(world.members, key=lambda it: it.wait_caused)
+    slowest = max(world.members, key=lambda member: member.wait_caused)
     if not slowest.wait_caused:
         return None
-    # With one worker, the wire does not show when rank 0 began to wait.
+    # With one worker, the capture does not show when rank 0 began to wait, so this is an upper
+    # bound.
     bound = "up to " if len(world.members) == 2 and slowest.rank > 0 else ""
     rounds = f"{slowest.rounds_slowest:,} of {count_of(world.round_count, 'round')}"
     wait = f"{bound}{duration(slowest.wait_caused)}"
@@ -50,55 +51,64 @@ def waiting_words(world: CapturedWorld) -> str | None:
 def member_rows(world: CapturedWorld) -> list[list[str]]:
     return [
         [
-            str(it.rank),
-            it.address,
-            _moment(it.joined),
-            _moment(it.left),
-            count_of(it.rounds_slowest, "round"),
-            duration(it.wait_caused),
+            str(member.rank),
+            member.address,
+            _moment(member.joined),
+            _moment(member.left),
+            count_of(member.rounds_slowest, "round"),
+            duration(member.wait_caused),
         ]
-        for it in world.members
+        for member in world.members
     ]
 
 
 def round_rows(world: CapturedWorld, most: int | None = None) -> list[list[str]]:
-    """The first and the last, with a row for each run of rounds that is left out."""
+    """Return a table row for each round, or for the first and last rounds if there are over `most`.
+
+    A row of "..." stands for each gap in the round numbers.
+    """
     rounds = world.rounds
     if most is not None and len(rounds) > most:
         rounds = [*rounds[: most // 2], *rounds[-(most // 2) :]]
     rows, previous = [], 0
-    for it in rounds:
-        if skipped := it.number - previous - 1:
+    for round_ in rounds:
+        if skipped := round_.number - previous - 1:
             rows.append(["...", f"{skipped:,} more", "", "", "", ""])
-        lengths = sorted({frame.length for frame in [*it.sent.values(), *it.answers.values()]})
-        length = ", ".join(map(str, [it.length] if it.kind == "broadcast" else lengths[:3]))
-        waited = f"rank {it.slowest}, {duration(it.wait)}"
-        took = duration(it.end - it.start)
-        rows.append([str(it.number), it.kind, length, _moment(it.start), took, waited])
-        previous = it.number
+        lengths = sorted(
+            {frame.length for frame in [*round_.sent.values(), *round_.answers.values()]}
+        )
+        length = ", ".join(map(str, [round_.length] if round_.kind == "broadcast" else lengths[:3]))
+        waited = f"rank {round_.slowest}, {duration(round_.wait)}"
+        took = duration(round_.end - round_.start)
+        rows.append([str(round_.number), round_.kind, length, _moment(round_.start), took, waited])
+        previous = round_.number
     return rows
 
 
 @dataclass(frozen=True)
 class Bar:
-    # In percent of the lane.
+    """An interval on one rank's lane of the timeline."""
+
+    # `left` and `width` are percentages of the lane's width.
     left: float
     width: float
-    # The class that colours it: sends, gets, waits, late, joins or trouble.
+    # The kind is a CSS class: sends, gets, waits, late, joins or trouble.
     kind: str
     label: str
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A timeline with a lane of bars for each rank. capture.html.jinja draws it."""
+
     caption: str
     lanes: dict[int, list[Bar]]
-    # The times at the left edge, the middle and the right edge.
+    # These label the left edge, the middle and the right edge with their times.
     ticks: list[str]
 
 
 def picture(world: CapturedWorld) -> Picture:
-    rounds = _worth_drawing(world)
+    rounds = _rounds_to_draw(world)
     spans = [span for round_ in rounds for span in _spans_of(round_)]
     for member in world.members:
         if member.joined is not None and not (rounds and rounds[0].number > 1):
@@ -125,34 +135,34 @@ def _caption(rounds: list[Round]) -> str:
     return f"Round {rounds[0].number}" if rounds else "The join"
 
 
-def _spans_of(it: Round) -> list[_Span]:
-    name = f"round {it.number}"
+def _spans_of(round_: Round) -> list[_Span]:
+    name = f"round {round_.number}"
     waits, frames = [], []
-    for rank, frame in it.sent.items():
-        until = it.answers[rank].start if rank in it.answers else it.end + it.wait
+    for rank, frame in round_.sent.items():
+        until = round_.answers[rank].start if rank in round_.answers else round_.end + round_.wait
         waits.append((rank, frame.end, max(until, frame.end), "waits", f"{name}: waits"))
         frames.append((rank, frame.start, frame.end, "sends", f"{name}: sends {frame.length}"))
-    for rank, frame in it.answers.items():
+    for rank, frame in round_.answers.items():
         label = f"{name}: {frame.length} from rank 0 to rank {rank}"
         frames.append((0, frame.start, frame.end, "sends", label))
         frames.append((rank, frame.start, frame.end, "gets", label))
-    if it.kind == "unfinished":
-        until = it.end + it.wait
-    elif it.slowest:
-        until = it.sent[it.slowest].start
+    if round_.kind == "unfinished":
+        until = round_.end + round_.wait
+    elif round_.slowest:
+        until = round_.sent[round_.slowest].start
     else:
-        until = min(frame.start for frame in it.answers.values())
-    late = (it.slowest, until - it.wait, until, "late", f"{name}: keeps the others waiting")
+        until = min(frame.start for frame in round_.answers.values())
+    late = (round_.slowest, until - round_.wait, until, "late", f"{name}: keeps the others waiting")
     return [*waits, late, *frames]
 
 
-def _worth_drawing(world: CapturedWorld) -> list[Round]:
-    """Those that lead up to the trouble or, without any, to the longest wait."""
+def _rounds_to_draw(world: CapturedWorld) -> list[Round]:
+    """Return the rounds that lead up to the first trouble or, without trouble, the longest wait."""
     rounds, time = world.rounds, world.trouble_time
     if time is None:
         focus = max(range(len(rounds)), key=lambda index: rounds[index].wait, default=0)
     else:
-        focus = sum(it.start <= time for it in rounds) - 1
+        focus = sum(round_.start <= time for round_ in rounds) - 1
     end = max(focus + 2, DRAWN_ROUNDS)
     return rounds[:end][-DRAWN_ROUNDS:]
 

@@ -1,11 +1,13 @@
-"""Making an adapter's words safe to show."""
+"""Escapes untrusted text, such as an adapter's output, so that showing it has no side effect."""
 
 import re
 import unicodedata
 
-# Controls, format characters (which reorder text), surrogates, line separators, non-characters.
-_UNSHOWN = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
-# What a CI system obeys in a job's log. Each match ends with the character to escape.
+# These are the Unicode categories of controls, format characters (which can reorder text),
+# surrogates, unassigned code points, and line and paragraph separators.
+_UNPRINTABLE_CATEGORIES = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
+# This matches the commands that CI systems obey in a job's log. Each match ends with the character
+# to escape.
 _COMMAND = re.compile(
     # GitHub's ##[, Azure's ##vso[ and TeamCity's ##teamcity[, anywhere in a line.
     r"##(?=\w*\[)"
@@ -20,10 +22,12 @@ _COMMAND = re.compile(
 
 
 def printable(text: str) -> str:
-    """The text with all that a terminal, a parser or a CI system would act on as an escape."""
+    """Escape everything in the text that a terminal, a parser or a CI system would act on."""
     if not (text.isascii() and text.isprintable()):
         text = "".join(
-            ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in _UNSHOWN else char
+            ascii(char)[1:-1]
+            if char != "\n" and unicodedata.category(char) in _UNPRINTABLE_CATEGORIES
+            else char
             for char in text
         )
     return without_commands(text, "\\x{:02x}")
@@ -34,5 +38,5 @@ def say(text: str) -> None:
 
 
 def without_commands(text: str, escape: str) -> str:
-    """`escape` formats the code of one character of each command."""
+    """Disarm each CI command by replacing one character with `escape.format(its code point)`."""
     return _COMMAND.sub(lambda found: found[0][:-1] + escape.format(ord(found[0][-1])), text)

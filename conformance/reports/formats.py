@@ -1,4 +1,4 @@
-"""The reports that can be written to a file, by the name of their flag."""
+"""Maps the flag of each report format to the function that renders it."""
 
 import importlib
 from collections.abc import Callable
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def _renderer(module: str) -> Callable[["Run"], str]:
-    """It loads its module on first use, since most commands write no report and Jinja is slow."""
+    """Import the module on first use: most commands write no report, and Jinja loads slowly."""
     return lambda run: str(importlib.import_module(f"conformance.reports.{module}").render(run))
 
 

@@ -1,4 +1,4 @@
-"""The HTML report: one page that loads nothing. Its parts are in html_page/."""
+"""Renders the HTML report, a single self-contained page, from the files in html_page/."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from conformance.reports.transcript import entry, transcript
 
 def render(run: Run) -> str:
     environment = Environment(
-        loader=FunctionLoader(_part),
+        loader=FunctionLoader(_read_part),
         autoescape=True,
         finalize=_printable_if_text,
         undefined=StrictUndefined,
@@ -27,7 +27,7 @@ def render(run: Run) -> str:
     environment.globals.update(
         capture=capture, entry=entry, transcript=transcript, rule_words=rule_words
     )
-    style, script = _part("page.css"), _part("page.js")
+    style, script = _read_part("page.css"), _read_part("page.js")
     return environment.get_template("page.html.jinja").render(
         run=run,
         summary=summary,
@@ -35,12 +35,12 @@ def render(run: Run) -> str:
         anchors={result.case: f"case-{index}" for index, result in enumerate(run.results)},
         style=style,
         script=script,
-        # Behind the escaping, a second guard: the browser runs these two and fetches nothing.
+        # In case escaping fails, the browser may use only this style and script, and fetch nothing.
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}",
     )
 
 
-def _part(name: str) -> str:
+def _read_part(name: str) -> str:
     return (files("conformance.reports") / "html_page" / name).read_text(encoding="utf-8")
 
 
@@ -49,5 +49,5 @@ def _hash(source: str) -> str:
 
 
 def _printable_if_text(value: object) -> object:
-    # A macro's output is a subclass of str, and must stay one or be escaped twice.
+    # A macro returns Markup, a subclass of str. As a plain str it would be escaped a second time.
     return printable(value) if type(value) is str else value

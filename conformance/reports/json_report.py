@@ -1,4 +1,4 @@
-"""The JSON report. Keys may be added under one schema number, never changed or removed."""
+"""Renders the JSON report. Within a schema number, keys may be added, never changed or removed."""
 
 import json
 from typing import Any
@@ -45,7 +45,8 @@ def render(run: Run) -> str:
             "left_out": run.left_out,
             "cells": [_cell(cell) for row in matrix(run).values() for cell in row],
         }
-    # It may go to a CI system's log. A parser reads the same text from these escapes.
+    # The report may be printed to a CI log. JSON escapes disarm commands, and parse to the same
+    # text.
     text = json.dumps(_without_surrogates(report), indent=2)
     return without_commands(text, "\\u{:04x}") + "\n"
 
@@ -94,27 +95,27 @@ def _world(world: CapturedWorld) -> dict[str, Any]:
         "port": world.port,
         "ranks": [
             {
-                "rank": it.rank,
-                "address": it.address,
-                "joined": _rounded(it.joined),
-                "left": _rounded(it.left),
-                "rounds_slowest": it.rounds_slowest,
-                "wait_caused": _rounded(it.wait_caused),
+                "rank": member.rank,
+                "address": member.address,
+                "joined": _rounded(member.joined),
+                "left": _rounded(member.left),
+                "rounds_slowest": member.rounds_slowest,
+                "wait_caused": _rounded(member.wait_caused),
             }
-            for it in world.members
+            for member in world.members
         ],
         "round_count": world.round_count,
         "rounds": [
             {
-                "number": it.number,
-                "kind": it.kind,
-                "length": it.length,
-                "start": _rounded(it.start),
-                "seconds": _rounded(it.end - it.start),
-                "slowest": it.slowest,
-                "wait": _rounded(it.wait),
+                "number": round_.number,
+                "kind": round_.kind,
+                "length": round_.length,
+                "start": _rounded(round_.start),
+                "seconds": _rounded(round_.end - round_.start),
+                "slowest": round_.slowest,
+                "wait": _rounded(round_.wait),
             }
-            for it in world.rounds
+            for round_ in world.rounds
         ],
     }
 
@@ -124,11 +125,13 @@ def _rounded(seconds: float | None) -> float | None:
 
 
 def _without_surrogates(value: object) -> object:
-    """Python writes a lone surrogate as an escape that strict parsers refuse."""
+    """Spell out lone surrogates as text, since strict parsers refuse them as JSON escapes."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, list):
-        return [_without_surrogates(item) for item in value]
+        return [_without_surrogates(element) for element in value]
     if isinstance(value, dict):
-        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
+        return {
+            _without_surrogates(key): _without_surrogates(element) for key, element in value.items()
+        }
     return value

@@ -1,4 +1,4 @@
-"""The JUnit report. It holds a failure or an error exactly when the exit status is not 0."""
+"""Renders the JUnit report, which has a failure or an error exactly if the exit status is not 0."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -19,7 +19,7 @@ def render(run: Run) -> str:
         cases = [_case(run, result) for result in results]
         root.append(_suite(run, group, cases, sum(result.seconds for result in results)))
     _count(root, run.seconds)
-    # The schema of Jenkins's xUnit plugin allows it on a suite only.
+    # The schema of Jenkins's xUnit plugin allows `skipped` on a suite, but not on the root.
     del root.attrib["skipped"]
     _make_printable(root)
     indent(root)
@@ -27,7 +27,10 @@ def render(run: Run) -> str:
 
 
 def _cases_about_the_run(run: Run) -> list[Element]:
-    """As test cases, because most CI systems show neither properties nor an empty suite."""
+    """Return pseudo test cases for facts about the whole run, such as a missing verdict.
+
+    Most CI systems show neither properties nor an empty suite.
+    """
     notes = [
         ("run/verdict", "error", "no verdict", why_no_verdict(run)),
         ("run/complete", "skipped", "incomplete", why_incomplete(run)),
@@ -52,7 +55,7 @@ def _case(run: Run, result: CaseResult) -> Element:
         detail = SubElement(case, tag, message=_reason(run, result))
         if tag != "skipped":
             detail.set("type", result.kind or result.outcome)
-        # Not in system-out, where Jenkins and GitLab act on [[ATTACHMENT|path]].
+        # The details stay out of system-out, where Jenkins and GitLab act on [[ATTACHMENT|path]].
         detail.text = "\n".join(describe(result))
     elif result.note:
         SubElement(case, "system-out").text = f"note: {result.note}"
@@ -97,7 +100,7 @@ def _count(parent: Element, seconds: float) -> None:
 
 
 def _make_printable(root: Element) -> None:
-    """ElementTree escapes markup, but writes characters that XML forbids as they are."""
+    """Escape the characters that XML forbids, which ElementTree would write unchanged."""
     for element in root.iter():
         element.text = element.text and printable(element.text)
         element.attrib = {key: printable(value) for key, value in element.attrib.items()}

@@ -1,4 +1,7 @@
-"""The Markdown report, sized for a job summary. An adapter's text appears only as code."""
+"""Renders the Markdown report, small enough for a CI job summary.
+
+An adapter's text appears only as code, so that it is never read as markup.
+"""
 
 import re
 import string
@@ -15,7 +18,8 @@ MOST_BYTES = 200_000
 _CUT_NOTICE = "_This summary is cut short. The HTML and JSON reports hold every case._"
 _LONGEST_LINE = 500
 _MOST_ROUNDS = 60
-# Of a failure. The first reach past its transcript, to the start of a crash in its log.
+# Long evidence keeps this many lines at each end. The first lines cover the transcript and reach
+# the start of a crash in the log.
 _FIRST_LINES, _LAST_LINES = 70, 25
 _OPEN_CAUSES = 3
 _VERDICT_MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
@@ -69,8 +73,8 @@ def _blocks(run: Run) -> Iterator[str]:
     if reasons := summary.unjudged(run):
         lines = [f"- Since {reason}: `{rules}`" for reason, rules in reasons.items()]
         yield "\n".join(["### Not judged", "", *lines])
-    yield _excused("Known failures", run, "known-failure")
-    yield _excused("Skipped", run, "skipped")
+    yield _outcome_section("Known failures", run, "known-failure")
+    yield _outcome_section("Skipped", run, "skipped")
 
 
 def _groups(run: Run) -> str:
@@ -111,8 +115,8 @@ def _cause(cause: ProblemGroup, *, is_open: bool) -> str:
     )
 
 
-def _excused(title: str, run: Run, outcome: str) -> str:
-    """A line for each rule, with the first of its reasons."""
+def _outcome_section(title: str, run: Run, outcome: str) -> str:
+    """Return a table of the rules that have this outcome, each with its first case's reason."""
     by_rule = summary.by_rule(result for result in run.results if result.outcome == outcome)
     rows = [
         [rule.id, str(len(results)), _code(results[0].diagnosis or results[0].message or outcome)]
@@ -126,11 +130,15 @@ def _table(head: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def _code(text: str) -> str:
-    """Outside code, GitHub would turn even escaped text into links, mentions and emoji."""
+    """Format text as inline code.
+
+    Outside code, GitHub would turn even escaped text into links, mentions and emoji.
+    """
     line = _clipped(printable(text).replace("\n", "\\n"))
     if line.strip() and not set(line) & set("`|"):
         return f"`{line}`"
-    # A backtick would end a code span, and a pipe a table cell; a character reference does neither.
+    # A backtick would end a code span and a pipe would end a table cell, so use character
+    # references.
     escaped = "".join(f"&#{ord(char)};" if char in string.punctuation else char for char in line)
     return f"<code>{escaped}</code>"
 

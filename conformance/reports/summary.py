@@ -1,4 +1,4 @@
-"""What the reports all say of a run, so that they say it alike."""
+"""Phrases and groupings that several reports share, so that all describe a run alike."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -26,7 +26,10 @@ def verdict_words(run: Run) -> str:
 
 
 def why_no_verdict(run: Run) -> str | None:
-    """None also if cases ended in `error`: each of those has its own message."""
+    """Return why the run as a whole has no verdict, or None.
+
+    A case that ended in `error` is no such reason, since it has its own message.
+    """
     if run.error or run.has_evidence:
         return run.error
     return "every case was skipped" if run.results else "no case ran"
@@ -55,6 +58,7 @@ def suite_words(run: Run) -> str:
 
 
 def gating_words(run: Run) -> str:
+    """Say which failures gate, that is, make the exit status non-zero."""
     if run.unjudged:
         return "warnings gate too" if run.strict else "certain faults of must rules gate"
     return "must and should rules gate" if run.strict else "must rules gate"
@@ -62,8 +66,8 @@ def gating_words(run: Run) -> str:
 
 def source_lines(sources: dict[str, dict[str, str]]) -> list[str]:
     return [
-        f"{name} is built from {it['origin']} (SHA-256 {it['sha256']})"
-        for name, it in sources.items()
+        f"{name} is built from {source['origin']} (SHA-256 {source['sha256']})"
+        for name, source in sources.items()
     ]
 
 
@@ -72,7 +76,7 @@ def count_of_cases(count: int) -> str:
 
 
 def extent(cause: ProblemGroup) -> str:
-    """Such as "24 cases of sum.rank-order, sum.float32"."""
+    """Say which cases share a cause, such as "24 cases of sum.rank-order, sum.float32"."""
     rules = list(dict.fromkeys(result.rule.id for result in cause.results))
     named = ", ".join(rules[:_NAMED_RULES])
     more = f" and {len(rules) - _NAMED_RULES} more" if len(rules) > _NAMED_RULES else ""
@@ -82,10 +86,10 @@ def extent(cause: ProblemGroup) -> str:
 
 
 def notes(run: Run) -> list[str]:
-    """What passing cases tolerated, or may have missed."""
-    lines = (
-        ["processes were reused, which can hide a fault of their first use"] if run.reused else []
-    )
+    """Return the remarks on the run, and what passing cases tolerated or may have missed."""
+    lines = []
+    if run.reused:
+        lines.append("processes were reused, which can hide a fault of their first use")
     lines += run.remarks[:SHOWN_WORLDS] if run.capture else run.remarks
     hidden = len(run.capture.worlds) - SHOWN_WORLDS if run.capture else 0
     if hidden > 0:
@@ -96,13 +100,13 @@ def notes(run: Run) -> list[str]:
 
 
 def shown_worlds(run: Run) -> list[CapturedWorld]:
-    """Those in which something went wrong come first."""
+    """Return the captured worlds to show, starting with those in which something went wrong."""
     worlds = run.capture.worlds if run.capture else []
-    return sorted(worlds, key=lambda it: it.trouble_time is None)[:SHOWN_WORLDS]
+    return sorted(worlds, key=lambda world: world.trouble_time is None)[:SHOWN_WORLDS]
 
 
 def unjudged(run: Run) -> dict[str, str]:
-    """The rules that were not judged, by the reason. A whole group is named as a glob."""
+    """Map each reason to the rules that it left unjudged. A whole group is written as `group.*`."""
     names: dict[str, list[str]] = {}
     for rule_id, reason in run.unjudged.items():
         group = RULES[rule_id].group
@@ -138,7 +142,7 @@ def score(results: list[CaseResult]) -> str:
 
 
 def by_group(run: Run) -> dict[str, list[CaseResult]]:
-    """The rule groups that have results, in the order of the rules."""
+    """Group the results by their rule's group, in the order of the rules. Omit empty groups."""
     groups: dict[str, list[CaseResult]] = {group: [] for group in GROUPS}
     for result in run.results:
         groups[result.case.rule.group].append(result)
@@ -160,7 +164,7 @@ def by_level(results: list[CaseResult]) -> list[list[CaseResult]]:
 
 
 def matrix(run: Run) -> dict[str, list[Cell]]:
-    """A row for each coordinator: a cell for each worker, then the mixed world."""
+    """Return each coordinator's interop row: a cell for each worker, then the mixed world."""
     return {
         coordinator: [run.cell(coordinator, worker) for worker in (*run.members, None)]
         for coordinator in run.members
@@ -168,7 +172,7 @@ def matrix(run: Run) -> dict[str, list[Cell]]:
 
 
 def tally_words(run: Run) -> str:
-    """Such as "640 pass, 3 fail, 2 not run"."""
+    """Count the outcomes, such as "640 pass, 3 fail, 2 not run"."""
     parts = [f"{count} {outcome}" for outcome, count in outcome_counts(run)]
     if run.selected > len(run.results):
         parts.append(f"{run.selected - len(run.results)} not run")

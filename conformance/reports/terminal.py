@@ -1,4 +1,4 @@
-"""The report on a terminal: progress while cases run, then causes and a summary."""
+"""Prints the terminal report: progress while cases run, then the causes and a summary."""
 
 import os
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Terminal:
         )
         self._progress: Progress | None = None
         self._problems = 0
-        self._told: set[str] = set()
+        self._announced_titles: set[str] = set()
 
     @property
     def can_animate(self) -> bool:
@@ -63,7 +63,7 @@ class Terminal:
         if not self.can_animate:
             yield
             return
-        # Here, since it is slow to load and most runs have no terminal.
+        # This module is slow to import, and most runs have no terminal.
         from rich import progress
 
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
@@ -83,10 +83,14 @@ class Terminal:
         done = len(run.results)
         if result.is_problem:
             self._problems += 1
-        # The first case of each cause, so that a long run can be cut short with the news in hand.
-        # One that another rule has caused leaves the news to that rule's own case.
-        if result.is_problem and not result.other_rule and result.title not in self._told:
-            self._told.add(result.title)
+        # Print the first case of each cause at once, so that the user can stop a long run early. A
+        # failure that is blamed on another rule is left to that rule's own case.
+        if (
+            result.is_problem
+            and not result.other_rule
+            and result.title not in self._announced_titles
+        ):
+            self._announced_titles.add(result.title)
             line = f"{summary.outcome_word(run, result)} ({result.rule.level}) {result.case.id}"
             parts = [line, result.setup_note, result.diagnosis or result.trigger]
             self.say(": ".join(filter(None, parts)), "red" if run.gates(result) else "yellow")
@@ -101,7 +105,7 @@ class Terminal:
         for world in summary.shown_worlds(run):
             self._show_world(world, verbose=verbose)
         causes = run.causes()
-        detailed = causes if verbose or run.capture else _worth_detail(causes)
+        detailed = causes if verbose or run.capture else _causes_to_detail(causes)
         for cause in detailed:
             self.say()
             self.say(_headline(cause), "bold red" if cause.gates else "bold yellow")
@@ -122,7 +126,7 @@ class Terminal:
             (capture.MEMBER_COLUMNS, capture.member_rows(world)),
             (capture.ROUND_COLUMNS, rounds),
         ):
-            # Not a rich table, since a long capture has tens of thousands of rows.
+            # A rich table would be too slow for the tens of thousands of rows of a long capture.
             widths = [max(map(len, column)) for column in zip(columns, *rows, strict=True)]
             lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in [columns, *rows]]
             if rows:
@@ -140,15 +144,16 @@ class Terminal:
     def _closing_lines(self, run: Run, *, stopped_early: bool) -> None:
         for name, reason in run.left_out.items():
             self.say(f"left out {name}: {reason}", "yellow")
-        for message in dict.fromkeys(r.message for r in run.results if r.outcome == "skipped"):
+        skips = [result.message for result in run.results if result.outcome == "skipped"]
+        for message in dict.fromkeys(skips):
             self.say(f"skipped: {message}", "dim")
-        # These qualify a pass. After a failure they would only push its cause off the screen.
+        # Unjudged rules qualify a pass. After a failure, they would push its cause off the screen.
         if run.verdict != "fail":
             for reason, rules in summary.unjudged(run).items():
                 self.say(f"not judged, since {reason}: {rules}", "dim")
         for note in summary.notes(run):
             self.say(f"note: {note}", "yellow")
-        warnings = [r for r in run.results if r.is_problem and not run.gates(r)]
+        warnings = [result for result in run.results if result.is_problem and not run.gates(result)]
         if warnings:
             count = summary.count_of_cases(len(warnings))
             is_uncertain = any(result.is_uncertain for result in warnings)
@@ -161,8 +166,13 @@ class Terminal:
         self.say(line, _VERDICT_STYLES[run.verdict])
 
 
-def _worth_detail(causes: list[ProblemGroup]) -> list[ProblemGroup]:
-    """Many failed `must` cases are mostly one fault. Failed `should` rules are each their own."""
+def _causes_to_detail(causes: list[ProblemGroup]) -> list[ProblemGroup]:
+    """Choose the causes whose evidence is printed without -v.
+
+    Failed `must` cases mostly share one fault, so a few are enough. Failed `should` rules tend to
+    be separate faults, so more are shown, if they gate and no `must` rule failed. An outdated list
+    of known failures is always shown.
+    """
     stale = [cause for cause in causes if cause.results[0].outcome == "unexpected-pass"]
     gating = [cause for cause in causes if cause.gates and cause not in stale]
     musts = [cause for cause in gating if cause.results[0].rule.level == "must"]
@@ -192,7 +202,7 @@ def _score(run: Run, results: list[CaseResult]) -> Text:
 
 def _matrix(run: Run) -> Table:
     table = Table("coordinator \\ worker", box=None, pad_edge=False)
-    # The side at fault wraps, and a name is never cut short.
+    # At this width, "NAME as ROLE" wraps between words and no name is broken.
     width = max(map(len, [*run.members, "as coordinator"]))
     for heading in (*run.members, "mixed"):
         table.add_column(heading, max_width=width, overflow="fold")

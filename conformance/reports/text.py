@@ -1,4 +1,4 @@
-"""A result as plain lines."""
+"""Describes one case's result as lines of plain text."""
 
 from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable
@@ -6,7 +6,7 @@ from conformance.reports.transcript import transcript
 
 
 def rule_words(result: CaseResult) -> str:
-    """The rule that a result is evidence against, which is not its own if a set-up step failed."""
+    """Quote the rule that the result is blamed on, and say so if the case's own went untested."""
     rule = result.blamed_rule
     if result.is_of_own_rule:
         return f"({rule.level}) {rule.text}"
@@ -15,7 +15,7 @@ def rule_words(result: CaseResult) -> str:
 
 
 def describe(result: CaseResult) -> list[str]:
-    """All that is known of a result that is not a pass, as printable lines."""
+    """Return all the details of a result that did not pass, as labelled and escaped lines."""
     fields = {
         "case": result.case.id,
         "rule": rule_words(result),
@@ -28,7 +28,7 @@ def describe(result: CaseResult) -> list[str]:
         "expected": result.expected,
         "seen": result.seen and f"{result.seen} ({result.kind})",
         "transcript": "\n".join(transcript(result)),
-        # The bar keeps a log line from posing as a command to a CI system.
+        # The leading bar keeps a CI system from reading a log line as a command.
         "log": "\n".join(f"| {line}" for line in result.log.split("\n")) if result.log else None,
         "rerun": result.rerun,
     }

@@ -1,4 +1,4 @@
-"""Measurements in the columns of nccl-tests, and as JSON."""
+"""Formats benchmark measurements, as a table with the columns of nccl-tests and as JSON."""
 
 import json
 from collections.abc import Sequence
@@ -14,20 +14,26 @@ HEADER = (
 )
 
 
-def row(it: Measurement) -> str:
-    wrong = "N/A" if it.wrong is None else it.wrong
+def row(measurement: Measurement) -> str:
+    wrong = "N/A" if measurement.wrong is None else measurement.wrong
     return (
-        f"{it.ranks:>7}{it.size:>12}{it.count:>12}"
-        f"{it.time:>13.1f}{it.algbw:>9.3f}{it.busbw:>9.3f}"
-        f"{wrong:>8}{'ok' if it.checksum_ok else 'WRONG':>10}"
-        f"  {printable(it.implementation)}"
+        f"{measurement.ranks:>7}{measurement.size:>12}{measurement.count:>12}"
+        f"{measurement.time:>13.1f}{measurement.algbw:>9.3f}{measurement.busbw:>9.3f}"
+        f"{wrong:>8}{'ok' if measurement.checksum_ok else 'WRONG':>10}"
+        f"  {printable(measurement.implementation)}"
     )
 
 
 def as_json(measurements: Sequence[Measurement], suite_version: str, platform: str) -> str:
     results = [
-        asdict(it) | {"size": it.size, "time_us": it.time, "algbw": it.algbw, "busbw": it.busbw}
-        for it in measurements
+        asdict(measurement)
+        | {
+            "size": measurement.size,
+            "time_us": measurement.time,
+            "algbw": measurement.algbw,
+            "busbw": measurement.busbw,
+        }
+        for measurement in measurements
     ]
     document = {"schema": SCHEMA, "suite_version": suite_version, "platform": platform}
     return json.dumps({**document, "results": results}, indent=2) + "\n"

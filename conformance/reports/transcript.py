@@ -1,4 +1,4 @@
-"""A failure's last events in words: the lines of a transcript, and the labels of its picture."""
+"""Puts a failure's last events into words, for the text transcript and the HTML timeline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,9 +19,11 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class Entry:
+    """One event in words: what its lane did, and the request, reply or bytes involved."""
+
     action: str
     text: str = ""
-    # What is wrong, and where in the text its two hex digits are, if they are there.
+    # `remark` says what is wrong. `wrong_at` is the index in `text` of the wrong byte's hex digits.
     remark: str = ""
     wrong_at: int | None = None
 
@@ -61,13 +63,15 @@ def transcript(result: CaseResult) -> list[str]:
 def transcript_of(shown: Sequence[events.Event], earlier: int) -> list[str]:
     rows = []
     for event in shown:
-        it = entry(event)
-        if it.action:
+        worded = entry(event)
+        if worded.action:
             rows.append(
-                (f"{event.lane} {it.action}", it.text) if it.text else (event.lane, it.action)
+                (f"{event.lane} {worded.action}", worded.text)
+                if worded.text
+                else (event.lane, worded.action)
             )
-        if it.remark:
-            rows.append(("", " " * (it.wrong_at or 0) + f"^^ {it.remark}"))
+        if worded.remark:
+            rows.append(("", " " * (worded.wrong_at or 0) + f"^^ {worded.remark}"))
     width = max((len(who) for who, _ in rows), default=0)
     left_out = [f"(earlier steps left out: {earlier})"] if earlier else []
     return left_out + [f"{who:<{width}}  {text}" for who, text in rows]

@@ -1,4 +1,8 @@
-"""Running the suite against a mutant as a user would, and marking its first failure."""
+"""Runs the suite against a mutant, and checks the first failure against the mutant's labels.
+
+A mutant is either a *fault*, labelled with the rule, cause and trigger that the suite must report,
+or a *legal* port, which has no rule and must pass.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +15,14 @@ from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
 from conformance.spec.rules import RULES
 
-# Shares of all the faults. They hold even if a mutant's label is changed to what the suite says.
+# At least these shares of all faults must be explained. The floors hold even if a mutant's labels
+# are edited to match a worse result.
 LEAST_WITH_CAUSE = 0.85
 LEAST_WITH_CAUSE_OR_TRIGGER = 0.975
-# A planted hang need not be waited out in full, and a legal port gets the usual time.
+# A fault gets a short timeout, since its hang is expected. A legal port gets the usual timeout.
 _FAULT_TIMEOUT = 3.0
 _SLOWEST_RULE = "history.long-life"
-# A busy machine must not cut a search short, and so fail the gate.
+# The limit is generous, so that a busy machine cannot cut a search short and fail the gate.
 _SEARCH_SECONDS = 120.0
 
 
@@ -29,7 +34,7 @@ class Score:
 
     @property
     def has_right_rule(self) -> bool:
-        """A legal port has no rule, and must have no failure."""
+        """True if the first failure is of the mutant's rule, or if a legal port had no failure."""
         first = self.first_failure
         return (first.case.rule.id if first else None) == self.mutant.rule
 
@@ -48,7 +53,11 @@ class Score:
 
 
 def score(mutant: Mutant, *, whole_run: bool) -> Score:
-    """Short of a whole run, a fault meets its own rule, and a legal port all but the slowest."""
+    """Run the suite against a mutant until the first failure.
+
+    With `whole_run`, a fault meets every case and a legal port every `must` case. Without it, a
+    fault meets only its own rule's cases, and a legal port skips the slowest rule.
+    """
     members = [mutant.implementation]
     if mutant.rule is None:
         musts = [rule.id for rule in RULES.values() if rule.level == "must"]
@@ -73,11 +82,11 @@ def score(mutant: Mutant, *, whole_run: bool) -> Score:
 
 
 def shortfalls(scores: Sequence[Score]) -> list[str]:
-    """What a full set of scores lacks, beyond the mutants that are marked wrong."""
-    faults = [it for it in scores if it.mutant.rule]
-    with_cause = sum(bool(it.cause) for it in faults)
-    explained = sum(bool(it.cause or it.trigger) for it in faults)
-    caught = {it.mutant.rule for it in faults if it.has_right_rule}
+    """Return a message for each rule that caught no fault, and for each share that is too low."""
+    faults = [scored for scored in scores if scored.mutant.rule]
+    with_cause = sum(bool(fault.cause) for fault in faults)
+    explained = sum(bool(fault.cause or fault.trigger) for fault in faults)
+    caught = {fault.mutant.rule for fault in faults if fault.has_right_rule}
     found = [f"no fault was caught by {rule}" for rule in RULES if rule not in caught]
     if with_cause < LEAST_WITH_CAUSE * len(faults):
         found.append(f"under {LEAST_WITH_CAUSE:.0%} of the faults got a cause")

@@ -1,4 +1,4 @@
-"""The checks of the `mutants` command, with fewer repetitions. `tox -e mutants` runs them."""
+"""Runs the checks of the `mutants` command on fewer cases. `tox -e mutants` runs these tests."""
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,8 +15,9 @@ from conformance.tools.scoring import score
 
 pytestmark = pytest.mark.timeout(900)
 
-FAULTS = [it.name for it in all_mutants().values() if it.rule]
-# The first breaks a `should` rule, and so has to pass every `must` case on the way.
+FAULTS = [mutant.name for mutant in all_mutants().values() if mutant.rule]
+# These faults meet the whole suite. The first breaks a `should` rule, so it must pass every `must`
+# case on the way.
 WHOLE_RUN = [
     "duplicates-in-a-bit-mask",
     "end-is-an-empty-frame",
@@ -27,7 +28,7 @@ WHOLE_RUN = [
     "waits-for-a-spare-worker",
 ]
 
-# Cases that a fault spoils on the way, though each is about some other circumstance.
+# Each fault also fails these cases, which are about something else but must get its cause.
 SPOILT = {
     "partial-write": [
         *("stream.queued-before-close/worker/held-close", "time.idle/coordinator/after-troubles"),
@@ -52,8 +53,12 @@ SPOILT = {
     "skips-empty-send": ["peer.index-in-range/coordinator/send-first-beyond"],
 }
 
-MUSTS = [it for it in RULES if RULES[it].level == "must" and it != "history.long-life"]
-LEGAL = [it.name for it in all_mutants().values() if it.rule is None]
+MUSTS = [
+    rule_id
+    for rule_id in RULES
+    if RULES[rule_id].level == "must" and rule_id != "history.long-life"
+]
+LEGAL = [mutant.name for mutant in all_mutants().values() if mutant.rule is None]
 WRITING = [
     *("frame.*", "allreduce.star", "mismatch.no-result", "failure.dead-peer", "peer.independent"),
     *("stream.slow-reader", "stream.write-before-read", "stream.queued-before-close"),
@@ -66,7 +71,8 @@ ROUNDS = [
 ]
 JOINING = ["join.*", "peer.index-follows-rank", "range.world-size"]
 WAITING = ["time.*", "stream.split", "stream.slow-reader", "stream.queued-before-close"]
-# The rules that each port's freedom touches. A port that is not listed meets all of MUSTS.
+# Each legal port meets only the rules that its unusual behaviour could affect. A port that is not
+# listed meets all of MUSTS.
 TOUCHED = {
     "queues-writes": [*WRITING, *WAITING, "mismatch.*", "failure.*"],
     "writes-in-crumbs": [*WRITING, "join.rank-little-endian", "join.no-answer"],
@@ -114,12 +120,14 @@ def test_the_fault_gets_its_cause(name):
 @pytest.mark.parametrize("name", LEGAL)
 def test_the_legal_port_passes_the_rules_that_it_touches(name):
     rules = [rule for glob in TOUCHED.get(name, ["*"]) for rule in musts_matching(glob)]
-    # Reuse can hide a fault of first use, but these ports have none to find.
+    # Reusing processes can hide a fault in their first use, but legal ports have no such fault.
     settings = Settings([replace(all_mutants()[name].implementation, reuse=True)], case_globs=rules)
     run = Run(name)
     execute(make_plan(settings, None, print), Scheduling(stop_at_first=True), run, lambda _: None)
-    assert [(it.case.id, it.full_message) for it in run.results if run.gates(it)] == []
-    assert {it.case.rule.id for it in run.results} == set(rules)
+    assert [
+        (result.case.id, result.full_message) for result in run.results if run.gates(result)
+    ] == []
+    assert {result.case.rule.id for result in run.results} == set(rules)
 
 
 def test_the_table_names_only_legal_ports_and_must_rules():

@@ -1,4 +1,4 @@
-"""What a user is told of a failure: its rule, its cause and its trigger."""
+"""Tests what a user is told about a failure: its rule, its cause and its trigger."""
 
 import io
 import sys
@@ -60,7 +60,7 @@ DIES_ON_A_FULL_BUFFER = """
             raise SystemExit(1)
         connection.setblocking(True)
 """
-OF_A_FULL_BUFFER = "a frame that meets a full send buffer is not written correctly"
+FULL_BUFFER_CAUSE = "a frame that meets a full send buffer is not written correctly"
 
 
 def port(folder, body):
@@ -70,7 +70,10 @@ def port(folder, body):
 
 @pytest.fixture
 def forked_port(tmp_path, monkeypatch):
-    """It starts much sooner than a command. Each module gets a fork server, so names differ."""
+    """Return a function that writes a port whose adapter is forked, which is faster than a command.
+
+    Fork servers are kept by module name, so each test's module has a name of its own.
+    """
 
     def write(body):
         (tmp_path / f"{tmp_path.name}.py").write_text(PORT.format(body=body))
@@ -106,7 +109,7 @@ def test_a_set_up_step_says_so_without_a_cause_too(tmp_path):
 
 @pytest.mark.parametrize("flags", [["-x"], ["-n0"], ["-n2"]], ids=" ".join)
 def test_the_first_failure_is_of_the_rule_that_is_broken(tmp_path, flags):
-    # The first of these cases runs first, and fails on the rounding.
+    # The allreduce.star case runs first and fails on the rounding, which is sum.float32's fault.
     cases = [
         "allreduce.star/coordinator/size-3",
         "join.starts-afresh/*/after-working",
@@ -129,7 +132,10 @@ def test_a_rule_whose_cases_all_pass_is_not_blamed():
     passing, failing = all_cases()[0], all_cases()[-1]
     blaming = CaseResult(failing, "fail", kind="wrong", other_rule=passing.rule)
     results = in_order_of_blame([blaming, CaseResult(passing, "pass")], all_cases())
-    assert [(it.case, it.is_of_own_rule) for it in results] == [(passing, True), (failing, True)]
+    assert [(result.case, result.is_of_own_rule) for result in results] == [
+        (passing, True),
+        (failing, True),
+    ]
 
 
 def test_failures_with_one_trigger_are_one_cause_unless_they_are_diagnosed_apart():
@@ -184,9 +190,10 @@ def test_one_fault_gets_one_diagnosis_whatever_the_case(mutant, rule):
 def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(forked_port):
     experiments = Experiments(forked_port(DIES_ON_A_FULL_BUFFER), 30)
     violation = experiments.play(Sketch("worker", (PlainCall("send", 540_001),), stalls=True))
-    # The case of this rule sends a long frame too, and the same calls pass with large buffers.
+    # This rule's case also sends a long frame. Its control passes, since that has large buffers, so
+    # the descriptors could be blamed by mistake.
     evidence = Evidence(violation, experiments, "process.many-descriptors")
-    assert diagnose(evidence).text == OF_A_FULL_BUFFER
+    assert diagnose(evidence).text == FULL_BUFFER_CAUSE
 
 
 def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
@@ -198,13 +205,13 @@ def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):
 
 
 def test_a_search_that_runs_out_of_time_gives_the_nearest_pair_so_far():
-    class Hurried(Experiments):
+    class TimingOutMidSearch(Experiments):
         def play(self, sketch, repeat=0):
             if sketch.steps and 100 < sketch.steps[0].length < 99_999:
                 raise OutOfTimeError
             return super().play(sketch, repeat)
 
-    experiments = Hurried(implementation("short-count"), timeout=30)
+    experiments = TimingOutMidSearch(implementation("short-count"), timeout=30)
     violation = experiments.play(Sketch("worker", (PlainCall("send", 100_000),)))
     trigger = find_trigger(Evidence(violation, experiments), None, seconds=1000)
     assert trigger.text == "passes with 3 elements and fails with 99,999"

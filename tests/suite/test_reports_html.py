@@ -1,4 +1,4 @@
-"""The HTML report, in Chromium."""
+"""Tests the HTML report in Chromium."""
 
 import os
 
@@ -62,7 +62,7 @@ def show(browser, tmp_path):
         browser.get(path.as_uri())
 
     yield open_page
-    # A script error shows here, and so does anything that the page's policy had to block.
+    # The browser logs script errors, and anything that the content security policy blocked.
     assert browser.get_log("browser") == []
 
 
@@ -77,7 +77,7 @@ def texts(browser, selector):
 
 def visible_variants(browser):
     cases = browser.find_elements(By.CSS_SELECTOR, ".case")
-    return [it.get_attribute("data-id").split("/")[-1] for it in cases if it.is_displayed()]
+    return [case.get_attribute("data-id").split("/")[-1] for case in cases if case.is_displayed()]
 
 
 def test_the_verdict_and_the_first_cause_show_at_once(browser, show):
@@ -90,7 +90,9 @@ def test_the_verdict_and_the_first_cause_show_at_once(browser, show):
 def test_the_events_are_drawn_in_lanes_with_time_running_down(browser, show):
     show(MIXED)
     assert texts(browser, ".cause .timeline th") == ["ms", "rank 0", "scripted 1", "0.0", "250.0"]
-    first, second = (it.rect for it in browser.find_elements(By.CSS_SELECTOR, ".cause .event"))
+    first, second = (
+        event.rect for event in browser.find_elements(By.CSS_SELECTOR, ".cause .event")
+    )
     assert first["x"] + first["width"] <= second["x"]
     assert first["y"] + first["height"] <= second["y"]
     assert find(browser, ".cause .event.bad mark").text == "80"
@@ -127,7 +129,7 @@ def test_the_keyboard_reaches_a_cases_evidence(browser, show):
     show(MIXED)
     find(browser, "#text").send_keys("CHEESE out")
     assert not find(browser, ".case .log").is_displayed()
-    # Past the two menus and the rule, to the case.
+    # Tab past the two menus and the rule to reach the case.
     ActionChains(browser).send_keys(Keys.TAB * 4, Keys.ENTER).perform()
     assert find(browser, ".case .log").text == "out of cheese"
 
@@ -142,7 +144,7 @@ def test_a_red_cell_names_the_side_at_fault_and_leads_to_its_case(browser, show)
     assert find(browser, ".case[open] .rerun").text == "again"
 
 
-def test_it_follows_the_colour_scheme(browser, show):
+def test_the_page_follows_the_colour_scheme(browser, show):
     def brightness(name):
         colour = find(browser, "body").value_of_css_property(name)
         return sum(map(int, colour.partition("(")[2].split(",")[:3])) / 3
@@ -154,7 +156,7 @@ def test_it_follows_the_colour_scheme(browser, show):
 
 
 @pytest.mark.parametrize("run", [MIXED, unruly_run()], ids=["suite", "interop"])
-def test_it_fits_a_phone(browser, show, run):
+def test_the_page_fits_a_phone(browser, show, run):
     show(run, width=360)
     browser.execute_script("document.querySelectorAll('details').forEach(node => node.open = true)")
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360

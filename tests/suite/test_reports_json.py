@@ -1,4 +1,4 @@
-"""The JSON report and its published schema."""
+"""Tests the JSON report and its published schema."""
 
 import json
 import platform
@@ -27,7 +27,7 @@ from tests.suite.fixtures.report_runs import (
 
 SCHEMA = json.loads((files("conformance.reports") / "report.schema.json").read_text())
 VALIDATOR = Draft202012Validator(SCHEMA)
-# Written by release 0.1.0. Never regenerate it: it stands for the reports that users have kept.
+# Release 0.1.0 wrote this file. Never regenerate it: it stands for the reports that users keep.
 STORED = Path(__file__).parent / "fixtures" / "report-0.1.0.json"
 
 
@@ -38,7 +38,7 @@ def valid_report(run):
 
 
 def objects_of(report):
-    """One of each kind of object in an interop report with a failure, by its schema's name."""
+    """Return one object of each kind from a failed interop report, by its schema name."""
     failure = next(case for case in report["cases"] if case["outcome"] == "fail")
     interop = report["interop"]
     return {"report": report, "case": failure, "interop": interop, "cell": interop["cells"][0]}
@@ -104,9 +104,13 @@ def test_a_case_gates_if_it_decides_the_verdict(outcome):
 
 def test_cells_give_the_matrix_and_the_side_at_fault():
     run = interop_run()
-    run.results = [it for it in run.results if it.case.variant != "bad+all"]
+    run.results = [
+        case_result for case_result in run.results if case_result.case.variant != "bad+all"
+    ]
     cells = valid_report(run)["interop"]["cells"]
-    assert [(it["coordinator"], it["worker"], it["outcome"], it["at_fault"]) for it in cells] == [
+    assert [
+        (cell["coordinator"], cell["worker"], cell["outcome"], cell["at_fault"]) for cell in cells
+    ] == [
         ("good", "good", "pass", []),
         ("good", "bad", "fail", ["bad as worker"]),
         ("good", None, "fail", ["bad as worker"]),
@@ -115,7 +119,7 @@ def test_cells_give_the_matrix_and_the_side_at_fault():
         ("bad", None, None, []),
     ]
     listed = [case_id for cell in cells for case_id in cell["cases"]]
-    assert sorted(listed) == sorted(it.case.id for it in run.results)
+    assert sorted(listed) == sorted(case_result.case.id for case_result in run.results)
 
 
 @pytest.mark.parametrize("run", INCOMPLETE_RUNS.values(), ids=INCOMPLETE_RUNS)

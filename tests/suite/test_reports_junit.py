@@ -1,4 +1,4 @@
-"""The JUnit report, as a CI system's parser reads it."""
+"""Tests the JUnit report, as a CI system's parser reads it."""
 
 import re
 from typing import get_args
@@ -33,13 +33,13 @@ def status_shown(run):
 
 
 def properties(run):
-    return {it.name: it.value for it in next(iter(parse(run))).properties()}
+    return {fact.name: fact.value for fact in next(iter(parse(run))).properties()}
 
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("level", ["must", "should"])
 @pytest.mark.parametrize("outcome", get_args(Outcome))
-def test_it_agrees_with_the_exit_status(outcome, level, strict):
+def test_the_report_agrees_with_the_exit_status(outcome, level, strict):
     run = run_of(result("pass", variant="other"), result(outcome, level), strict=strict)
     assert status_shown(run) == run.exit_status
 
@@ -115,7 +115,8 @@ def test_an_adapters_text_stays_text():
 
 COUNTS = {"tests", "failures", "errors"}
 DETAILS = {"skipped", "failure", "error"}
-# Of what Jenkins xUnit's junit-10.xsd allows: required attributes, optional ones, and children.
+# This is a subset of Jenkins xUnit's junit-10.xsd. Each element maps to its required attributes,
+# optional attributes and allowed children.
 JENKINS = {
     "testsuites": (set(), {"name", "time", *COUNTS}, {"testsuite"}),
     "testsuite": ({"name", *COUNTS}, {"time", "skipped"}, {"properties", "testcase"}),

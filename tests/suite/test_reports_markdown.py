@@ -1,4 +1,4 @@
-"""The Markdown report, as a CommonMark parser with tables reads it."""
+"""Tests the Markdown report, as a CommonMark parser with tables reads it."""
 
 from xml.etree import ElementTree
 
@@ -37,7 +37,10 @@ def test_a_pass_gives_the_verdict_and_the_groups():
 
 
 def test_each_cause_comes_once_with_its_evidence_and_failures_first():
-    alike = [result("fail", variant=it, diagnosis="swapped", rerun=f"again {it}") for it in "ab"]
+    alike = [
+        result("fail", variant=variant, diagnosis="swapped", rerun=f"again {variant}")
+        for variant in "ab"
+    ]
     shown = page(run_of(result("fail", "should", diagnosis="slow"), *alike))
     assert texts(shown, "h3") == ["❌ Failure: swapped", "⚠️ Warning: slow"]
     assert texts(shown, "details/summary")[0] == "2 cases of frame.count-little-endian"
@@ -96,7 +99,12 @@ def test_long_evidence_is_cut_but_keeps_the_rerun_command():
 
 def test_any_number_of_causes_fits_a_job_summary():
     log = "\n".join(["😀" * 500] * 20)
-    run = run_of(*(result("fail", variant=f"v{n}", diagnosis=f"d{n}", log=log) for n in range(40)))
+    run = run_of(
+        *(
+            result("fail", variant=f"v{number}", diagnosis=f"d{number}", log=log)
+            for number in range(40)
+        )
+    )
     assert len(markdown.render(run).encode()) <= markdown.MOST_BYTES < 2**20 / 4
     shown = page(run)
     assert texts(shown, "h3")[0] == "❌ Failure: d0"

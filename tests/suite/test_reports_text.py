@@ -1,4 +1,4 @@
-"""What every report shares: a CI system obeys none of its text, and it names the Rust source."""
+"""Tests what all reports share, such as escaping CI commands and naming the Rust source."""
 
 import io
 import json

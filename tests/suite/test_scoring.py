@@ -1,4 +1,4 @@
-"""The `mutants` gate fails when the suite's explanations get worse."""
+"""Tests that the `mutants` gate fails when the suite's explanations get worse."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ FAULTS = [mutant for mutant in all_mutants().values() if mutant.rule]
 
 
 def as_labelled(mutant, **changes):
+    """Return the score of a run that reported exactly the mutant's labels, apart from `changes`."""
     case = Case(RULES[mutant.rule], "worker", "any")
     result = CaseResult(case, "fail", diagnosis=mutant.cause, trigger=mutant.trigger)
     return Score(mutant, replace(result, **changes), is_whole_run=True)
@@ -55,7 +56,7 @@ def test_only_the_exact_label_is_right(change):
 def test_the_rates_have_floors_whatever_the_labels_say():
     assert shortfalls([as_labelled(mutant) for mutant in FAULTS]) == []
     unlabelled = [as_labelled(replace(mutant, cause=None)) for mutant in FAULTS]
-    assert all(it.is_right for it in unlabelled)
+    assert all(scored.is_right for scored in unlabelled)
     assert len(shortfalls(unlabelled)) == 2
 
 

@@ -1,4 +1,4 @@
-"""Wrong encodings in bytes whose right content nobody knows, as without an adapter."""
+"""Recognises wrong encodings for `probe` and `decode`, which do not know the right bytes."""
 
 from dataclasses import dataclass
 
@@ -11,13 +11,14 @@ from conformance.spec.decoder import HEADER_BYTES, Frame
 from conformance.spec.oracle import u32
 from conformance.spec.rules import RULES
 
-# Half a gigabyte. Nearly every float, and most text, reads as a larger count.
+# A frame of this count has half a gigabyte. Most floats and most text, read as a count, are larger.
 IMPLAUSIBLE_COUNT = 2**27
 SWAPPED_VALUES = of_values("are big-endian")
 ANSWERED_RANK = Diagnosis("the coordinator answers a worker's rank", RULES["join.no-answer"])
 WRITTEN_AT_CLOSE = Diagnosis("bytes are written at close", RULES["frame.no-extra-bytes"])
 
-# Bytes that are merely missing or added look like these, unless the length is known.
+# A frame with bytes missing or added also fits these mistakes, so they count only if the length is
+# known.
 _VAGUE = ("is one too", "is cut to", "is missing", "is written in 1 byte")
 _VALUE_BYTES = {"float64": 8, "float16": 2}
 _LONGEST_COUNT = 12
@@ -27,7 +28,10 @@ _ENOUGH_VALUES = 8
 
 @dataclass(frozen=True)
 class Burst:
-    """What one side wrote before it waited for the other: in a round, exactly one frame."""
+    """The bytes that one side wrote before it waited for the other side.
+
+    In a correct round, a burst is exactly one frame. `start` holds the first of its `size` bytes.
+    """
 
     start: bytes
     size: int
@@ -45,32 +49,37 @@ class Burst:
 @dataclass(frozen=True)
 class Misencoding:
     diagnosis: Diagnosis
-    # The rank, or the length, that was meant.
+    # This is the rank or the number of elements that the writer meant.
     meant: int
 
 
 def misencoded_frame(burst: Burst, length: int | None = None) -> Misencoding | None:
-    """The one known mistake that makes this burst a frame. `length` is the round's, if known."""
+    """Return the wrong encoding under which the burst is one frame, if exactly one fits.
+
+    `length` is the round's number of elements, if that is known.
+    """
     found = []
     shortest = max(1, (burst.size - _LONGEST_COUNT) // 4)
     for meant in range(shortest, min(burst.size // 4 + 1, IMPLAUSIBLE_COUNT)):
         for mistake, encode in COUNTS.items():
             count = encode(meant)
             fits = burst.start.startswith(count) and len(count) + 4 * meant == burst.size
-            is_telling = (meant == length and meant != burst.count) or not mistake.startswith(
-                _VAGUE
-            )
+            is_confirmed = meant == length and meant != burst.count
+            is_telling = is_confirmed or not mistake.startswith(_VAGUE)
             if fits and count != u32(meant) and is_telling:
                 found.append(Misencoding(of_count(mistake), meant))
     for name, width in _VALUE_BYTES.items():
         if burst.count and burst.size == HEADER_BYTES + width * burst.count:
             found.append(Misencoding(of_values(f"are written as {name}"), burst.count))
-    found = [it for it in found if it.meant == length] or found
+    found = [misencoding for misencoding in found if misencoding.meant == length] or found
     return found[0] if len(found) == 1 else None
 
 
 def swapped_count(burst: Burst, length: int | None, *, leads_to_junk: bool) -> Misencoding | None:
-    """For a frame that its receiver may have refused before it was all written."""
+    """Recognise a big-endian count in a frame that may be incomplete.
+
+    The receiver may have refused the frame before all of it was written, so its size proves little.
+    """
     meant = int.from_bytes(burst.start[:HEADER_BYTES], "big")
     fits = HEADER_BYTES < burst.size <= HEADER_BYTES + 4 * meant
     is_plausible = meant != burst.count and meant < 2**24
@@ -79,7 +88,7 @@ def swapped_count(burst: Burst, length: int | None, *, leads_to_junk: bool) -> M
 
 
 def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
-    """The mistake by which a worker's first bytes are this rank, alone or before a frame."""
+    """Return the wrong encoding of `rank` that starts a worker's first burst; the longest wins."""
     fitting = {}
     for mistake, encode in RANKS.items():
         written = encode(rank)
@@ -94,7 +103,7 @@ def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
 
 @np.errstate(all="ignore")
 def looks_swapped(values: Bits, enough: int = _ENOUGH_VALUES) -> bool:
-    """Whether these are wild as they stand, and ordinary numbers with their bytes reversed."""
+    """True if the values are implausible, but all become ordinary with their bytes reversed."""
 
     def ordinary_share(array: Bits) -> float:
         sizes = np.abs(floats(array))

@@ -1,4 +1,9 @@
-"""Known wrong encodings of a rank or a frame: seen in what a port writes, tried on its reader."""
+"""Causes for a port that encodes a rank or a frame wrongly.
+
+ANNOUNCED and WRITTEN compare the bytes that the port wrote with each encoding in mistakes.py.
+ACCEPTED is for a port that cannot read the right bytes: an experiment sends it a wrong encoding, to
+see whether it accepts that instead.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,28 +38,27 @@ _COMPARED_BYTES = 256
 _VALUES = noise(3, seed=0)
 _COUNT = u32(len(_VALUES))
 _PAYLOAD = _VALUES.astype("<u4").tobytes()
-# A wrong guess at a reader costs a short hang, so only the common mistakes are tried.
+# Each wrong guess at what a port accepts costs a short hang, so only common mistakes are tried.
 TRIED = {
     *("is big-endian", "is in bytes", "is written in 8 bytes", "is written in 2 bytes"),
     *("is announced counting from 0", "are big-endian", "are written as float64"),
 }
 
 
-def _announced(encode: Encoding, stream: Stream) -> bool:
-    return stream.received != stream.expected and stream.received == encode(
-        Frame(stream.expected).header
-    )
+def _rank_fits(encode: Encoding, stream: Stream) -> bool:
+    wrong = encode(Frame(stream.expected).header)
+    return stream.received == wrong and wrong != stream.expected
 
 
-def _counted(encode: Encoding, stream: Stream) -> bool:
-    """The first value behind it, in either byte order, shows that the count alone is off."""
+def _count_fits(encode: Encoding, stream: Stream) -> bool:
+    """True if the peer received this wrong count, and then the first value in either byte order."""
     count, first = Frame(stream.expected).header, stream.expected[HEADER_BYTES:][:4]
     if not any(first) or encode(count) == u32(count):
         return False
     return stream.received.startswith((encode(count) + first, encode(count) + first[::-1]))
 
 
-def _valued(encode: ValueEncoding, stream: Stream) -> bool:
+def _values_fit(encode: ValueEncoding, stream: Stream) -> bool:
     right = Frame(stream.expected[: HEADER_BYTES + _COMPARED_BYTES])
     wrong = u32(right.header) + encode(right.values)
     return len(set(right.values)) > 1 and stream.received.startswith(wrong) and wrong != right.raw
@@ -67,30 +71,32 @@ def _join(world: World, announcement: bytes) -> None:
 
 
 def _read(world: World, verb: str, count: bytes, payload: bytes) -> None:
+    """Pass only if the port reads these bytes as a frame of _VALUES."""
     scripted = ScriptedWorld.join(world)
-    # Adding -0 changes nothing, so the result is what was read.
+    # Adding -0 changes no value, so an all-reduce returns exactly what the port read.
     argument = 0 if verb == "recv" else patterns([SIGN] * len(_VALUES))
     call = scripted.rank.request(verb, argument)
     scripted.peers[0].write(count + payload)
-    # Whoever gets the count's byte order wrong may do so for the values too.
+    # A port that swaps the bytes of the count may swap those of the values too.
     if count == _COUNT or not same(_VALUES.byteswap(), call.values()):
         call.expect_values(_VALUES)
 
 
-def _accepts_rank(encode: Encoding, e: Evidence) -> bool:
-    if e.role != "coordinator" or e.passes(Sketch.plain(e.role, "recv")):
+def _accepts_rank(encode: Encoding, evidence: Evidence) -> bool:
+    if evidence.role != "coordinator" or evidence.passes(Sketch.plain(evidence.role, "recv")):
         return False
-    # A rank that is read too short joins, and leaves the rest of its bytes to spoil a frame.
+    # A port that reads too few bytes of a rank still joins on the right bytes, and misreads the
+    # rest as the start of a frame.
     is_short = len(encode(1)) < HEADER_BYTES
-    return (is_short or not e.survives(_join, u32(1))) and e.survives(_join, encode(1))
+    has_symptom = is_short or not evidence.survives(_join, u32(1))
+    return has_symptom and evidence.survives(_join, encode(1))
 
 
-def _accepts_frame(count: bytes, payload: bytes, e: Evidence) -> bool:
-    if e.verb not in READS or e.passes(Sketch.plain(e.role, e.verb)):
+def _accepts_frame(count: bytes, payload: bytes, evidence: Evidence) -> bool:
+    if evidence.verb not in READS or evidence.passes(Sketch.plain(evidence.role, evidence.verb)):
         return False
-    return not e.survives(_read, e.verb, _COUNT, _PAYLOAD) and e.survives(
-        _read, e.verb, count, payload
-    )
+    reads = partial(evidence.survives, _read, evidence.verb)
+    return not reads(_COUNT, _PAYLOAD) and reads(count, payload)
 
 
 def _register() -> None:
@@ -98,17 +104,17 @@ def _register() -> None:
         causes.append(Cause(cause.text, cause.rule, test))
 
     for mistake, encode in RANKS.items():
-        add(ANNOUNCED, of_rank(mistake), partial(_announced, encode))
+        add(ANNOUNCED, of_rank(mistake), partial(_rank_fits, encode))
         if mistake in TRIED:
             add(ACCEPTED, of_rank(mistake), partial(_accepts_rank, encode))
     for mistake, encode in COUNTS.items():
-        add(WRITTEN, of_count(mistake), partial(_counted, encode))
+        add(WRITTEN, of_count(mistake), partial(_count_fits, encode))
         if mistake in TRIED:
             add(
                 ACCEPTED, of_count(mistake), partial(_accepts_frame, encode(len(_VALUES)), _PAYLOAD)
             )
     for mistake, encode_values in VALUES.items():
-        add(WRITTEN, of_values(mistake), partial(_valued, encode_values))
+        add(WRITTEN, of_values(mistake), partial(_values_fit, encode_values))
         if mistake in TRIED:
             accepts = partial(_accepts_frame, _COUNT, encode_values(_VALUES))
             add(ACCEPTED, of_values(mistake), accepts)
@@ -118,13 +124,13 @@ _register()
 
 
 @ACCEPTED.add("a byte of the count is read as signed", "frame.count-little-endian")
-def signed_count_byte(e: Evidence) -> object:
-    if e.verb not in READS or not e.length & 0x80 or e.control_passes:
+def signed_count_byte(evidence: Evidence) -> object:
+    if evidence.verb not in READS or not evidence.length & 0x80 or evidence.control_passes:
         return False
     lengths = {0x7F: True, 0x80: False, 0xC5: False, 0x100: True, 0x17F: True, 0x180: False}
-    sketch = e.sketch.control()
+    sketch = evidence.sketch.control()
     return all(
-        e.passes(sketch.alone(length=length)) == passes for length, passes in lengths.items()
+        evidence.passes(sketch.alone(length=length)) == passes for length, passes in lengths.items()
     )
 
 
@@ -143,14 +149,16 @@ def padded(stream: Stream) -> object:
     return has_count and len(values) > 4 and any(values) and gap and not is_wide_count
 
 
-def wrong_encoding(e: Evidence) -> Diagnosis | None:
-    """The wrong encoding that a scripted peer has received, if it is a known one."""
-    if e.stream is None or e.check not in (Check.ANNOUNCEMENT, Check.FRAME):
+@np.errstate(all="ignore")
+def wrong_encoding(evidence: Evidence) -> Diagnosis | None:
+    """Return the cause if a scripted peer received a known wrong encoding."""
+    if evidence.stream is None or evidence.check not in (Check.ANNOUNCEMENT, Check.FRAME):
         return None
-    # A frame of the right size has only wrong values, and simple ones fit many encodings.
-    if e.violation.example or (
-        e.violation.arrays and len(e.stream.received) == len(e.stream.expected)
+    # Shrunk values are so simple that they fit many encodings. A frame of the right size is left to
+    # the comparison of its values.
+    if evidence.violation.example or (
+        evidence.violation.arrays and len(evidence.stream.received) == len(evidence.stream.expected)
     ):
         return None
-    with np.errstate(all="ignore"):
-        return (ANNOUNCED if e.check is Check.ANNOUNCEMENT else WRITTEN).only(e.stream)
+    causes = ANNOUNCED if evidence.check is Check.ANNOUNCEMENT else WRITTEN
+    return causes.only(evidence.stream)

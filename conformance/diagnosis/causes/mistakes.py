@@ -1,4 +1,4 @@
-"""The known wrong encodings of a rank, a count and values."""
+"""The known wrong encodings of a rank, a count and values, each keyed by the end of its text."""
 
 from collections.abc import Callable
 
@@ -13,24 +13,27 @@ Encoding = Callable[[int], bytes]
 ValueEncoding = Callable[[Bits], bytes]
 
 _NUMBERS: dict[str, Encoding] = {
-    "is big-endian": lambda n: n.to_bytes(4, "big"),
-    "is written in 8 bytes": lambda n: n.to_bytes(8, "little"),
-    "is written in 8 big-endian bytes": lambda n: n.to_bytes(8, "big"),
-    "is written in 2 bytes": lambda n: u32(n)[:2],
-    "is written in 1 byte": lambda n: u32(n)[:1],
-    "is written as a float": lambda n: np.array([n], "<f4").tobytes(),
-    "is written as text": lambda n: b"%d\n" % n,
-    "is one too high": lambda n: u32(n + 1),
-    "is cut to 8 bits": lambda n: u32(n & 0xFF),
-    "is cut to 16 bits": lambda n: u32(n & 0xFFFF),
+    "is big-endian": lambda number: number.to_bytes(4, "big"),
+    "is written in 8 bytes": lambda number: number.to_bytes(8, "little"),
+    "is written in 8 big-endian bytes": lambda number: number.to_bytes(8, "big"),
+    "is written in 2 bytes": lambda number: u32(number)[:2],
+    "is written in 1 byte": lambda number: u32(number)[:1],
+    "is written as a float": lambda number: np.array([number], "<f4").tobytes(),
+    "is written as text": lambda number: b"%d\n" % number,
+    "is one too high": lambda number: u32(number + 1),
+    "is cut to 8 bits": lambda number: u32(number & 0xFF),
+    "is cut to 16 bits": lambda number: u32(number & 0xFFFF),
 }
-RANKS: dict[str, Encoding] = {**_NUMBERS, "is announced counting from 0": lambda n: u32(n - 1)}
-COUNTS: dict[str, Encoding] = {
-    "is in bytes": lambda n: u32(4 * n),
+RANKS: dict[str, Encoding] = {
     **_NUMBERS,
-    "is in bytes, its own four included": lambda n: u32(4 * n + 4),
-    "is one too low": lambda n: u32(n - 1),
-    "is missing": lambda n: b"",
+    "is announced counting from 0": lambda number: u32(number - 1),
+}
+COUNTS: dict[str, Encoding] = {
+    "is in bytes": lambda number: u32(4 * number),
+    **_NUMBERS,
+    "is in bytes, its own four included": lambda number: u32(4 * number + 4),
+    "is one too low": lambda number: u32(number - 1),
+    "is missing": lambda number: b"",
 }
 VALUES: dict[str, ValueEncoding] = {
     "are big-endian": lambda values: values.astype(">u4").tobytes(),

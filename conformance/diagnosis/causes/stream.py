@@ -1,4 +1,4 @@
-"""Mistakes in reading and writing a stream: pieces, full buffers, pauses and closes."""
+"""Causes in reading and writing a stream: split frames, full buffers, pauses and closes."""
 
 from dataclasses import replace
 
@@ -16,8 +16,9 @@ from conformance.spec.oracle import frame
 STREAM = Causes[Evidence]()
 
 # From about this many elements, a frame may arrive in pieces or fill a buffer by itself.
-LONG = 1000
-# Frames that any size limit allows, and enough of them to fill a loopback connection's buffers.
+LONG_FRAME = 1000
+# Any size limit allows a frame of this length, and this many such frames fill the buffers of a
+# loopback connection.
 FILLING_LENGTH, _FLOOD_FRAMES = 15_000, 150
 _BEYOND_BUFFERS = 2**21 + 1
 _SHORTEST_TIMEOUT_SECONDS = 0.05
@@ -51,7 +52,7 @@ _RECV_AFTER_CLOSE = """
 
 
 def _leave_out(world: World, verb: str, cut: int) -> None:
-    """Passes if a call succeeds without the rest of its count, or of its values."""
+    """Pass only if a call succeeds although its frame's count or values stop at byte `cut`."""
     scripted = ScriptedWorld.join(world)
     data = frame(scripted.fresh(3))
     call = scripted.rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))
@@ -61,7 +62,7 @@ def _leave_out(world: World, verb: str, cut: int) -> None:
 
 
 def read_ahead(verb: str, with_rank: bool) -> str:
-    """A frame that is written together with the rank, or else with the frame before it."""
+    """Return a scenario in which a frame is written together with the rank or the frame before."""
     call = "{port} recv from {peer}" if verb == "recv" else "{port} allreduce 3 exact"
     if with_rank:
         return "\n".join(["1 joins up to byte 0", "1 writes frame 3 exact", call])
@@ -69,15 +70,20 @@ def read_ahead(verb: str, with_rank: bool) -> str:
 
 
 def _send_behind(unread_frames: int) -> str:
-    """Send more than the buffers hold, to a peer that has left these frames unread."""
+    """Return a scenario that sends `unread_frames` frames and a huge one to a stalled reader."""
     lengths = [FILLING_LENGTH] * unread_frames + [_BEYOND_BUFFERS]
     sends = [f"{{port}} send {length} to {{peer}}" for length in lengths]
     return "\n".join(["{peer} stops reading", *sends])
 
 
-def _writes_much(e: Evidence) -> bool:
-    is_long = e.own is not None and e.length >= FILLING_LENGTH and e.last_verb != "close"
-    return is_long and e.passes(Sketch(e.role, (PlainCall("send", FILLING_LENGTH),)))
+def _writes_much(evidence: Evidence) -> bool:
+    """True if the last call writes a long frame, and a plain send of FILLING_LENGTH passes."""
+    is_long = (
+        evidence.own_array is not None
+        and evidence.length >= FILLING_LENGTH
+        and evidence.last_verb != "close"
+    )
+    return is_long and evidence.passes(Sketch(evidence.role, (PlainCall("send", FILLING_LENGTH),)))
 
 
 def _ends_uniform(values: Bits) -> bool:
@@ -86,85 +92,126 @@ def _ends_uniform(values: Bits) -> bool:
 
 
 def _first_wrong_byte(violation: Violation) -> int:
-    marks = [it.offset for it in violation.events if isinstance(it, WrongByte)]
+    marks = [event.offset for event in violation.events if isinstance(event, WrongByte)]
     assert violation.stream is not None
     return marks[0] if marks else len(violation.stream.received)
 
 
 @STREAM.add("a rank that arrives in pieces is not read correctly", "stream.split")
-def split_rank(e: Evidence) -> object:
-    if not any(it.messages and (it.messages[0].cuts or not it.rank) for it in e.connections):
+def split_rank(evidence: Evidence) -> object:
+    if not any(
+        connection.messages and (connection.messages[0].cuts or not connection.rank)
+        for connection in evidence.connections
+    ):
         return False
-    whole = Sketch(e.role, (PlainCall("recv", 3),))
-    is_split = e.sketch.rank_cuts or e.rule_id.startswith("stream.")
-    return is_split and e.passes(whole) and not e.passes(replace(whole, rank_cuts=(1, 2, 3)))
+    whole = Sketch(evidence.role, (PlainCall("recv", 3),))
+    is_split = evidence.sketch.rank_cuts or evidence.rule_id.startswith("stream.")
+    return (
+        is_split
+        and evidence.passes(whole)
+        and not evidence.passes(replace(whole, rank_cuts=(1, 2, 3)))
+    )
 
 
 @STREAM.add("a short read is taken as complete", "stream.split")
-def short_read(e: Evidence) -> object:
-    return split_frame(e) and any(e.survives(_leave_out, e.verb, cut) for cut in (2, 8))
+def short_read(evidence: Evidence) -> object:
+    return split_frame(evidence) and any(
+        evidence.survives(_leave_out, evidence.verb, cut) for cut in (2, 8)
+    )
 
 
 @STREAM.add("a frame that arrives in pieces is not read correctly", "stream.split")
-def split_frame(e: Evidence) -> object:
-    may_be_split = e.has_split_frame or e.length >= LONG
-    if e.verb not in READS or not may_be_split or e.check is Check.ERROR:
+def split_frame(evidence: Evidence) -> object:
+    may_be_split = evidence.has_split_frame or evidence.length >= LONG_FRAME
+    if evidence.verb not in READS or not may_be_split or evidence.check is Check.ERROR:
         return False
     wholes = [
-        Sketch(e.role, (PlainCall(verb, 3),)) for verb in {step.verb for step, _ in e.history}
+        Sketch(evidence.role, (PlainCall(verb, 3),))
+        for verb in {step.verb for step, _ in evidence.history}
     ]
-    if any(e.passes(it) and not e.passes(replace(it, cuts=(2, 4, 6, 12))) for it in wholes):
+    if any(
+        evidence.passes(whole) and not evidence.passes(replace(whole, cuts=(2, 4, 6, 12)))
+        for whole in wholes
+    ):
         return True
-    return e.sketch.cuts and e.control_passes and e.resembles(e.experiments.play(e.sketch))
+    return (
+        evidence.sketch.cuts
+        and evidence.control_passes
+        and evidence.resembles(evidence.experiments.play(evidence.sketch))
+    )
 
 
-def _queued(e: Evidence) -> list[int]:
-    return e.queued if e.verb in READS and e.check is not Check.ERROR else []
+def _queued_for_read(evidence: Evidence) -> list[int]:
+    return (
+        evidence.queued_positions
+        if evidence.verb in READS and evidence.check is not Check.ERROR
+        else []
+    )
 
 
 @STREAM.add("bytes that are read beyond the end of the {what} are lost", "stream.coalesced")
-def read_ahead_is_lost(e: Evidence) -> object:
-    queued = _queued(e)
-    verbs = {step.verb for step, _ in e.history} & {"recv", "allreduce"} if queued else set()
-    for verb in sorted(it for it in verbs if e.passes(Sketch.plain(e.role, it))):
-        if 0 in queued and e.failure_in(read_ahead(verb, with_rank=True)):
+def read_ahead_is_lost(evidence: Evidence) -> object:
+    queued = _queued_for_read(evidence)
+    if not queued:
+        return False
+    verbs = {step.verb for step, _ in evidence.history} & {"recv", "allreduce"}
+    working = [verb for verb in verbs if evidence.passes(Sketch.plain(evidence.role, verb))]
+    for verb in sorted(working):
+        if 0 in queued and evidence.failure_in(read_ahead(verb, with_rank=True)):
             return {"what": "rank"}
-        if any(queued) and e.failure_in(read_ahead(verb, with_rank=False)):
+        if any(queued) and evidence.failure_in(read_ahead(verb, with_rank=False)):
             return {"what": "frame"}
     return False
 
 
 @STREAM.add("the start of a frame is lost if it comes with the frame before it", "stream.coalesced")
-def partial_read_ahead_is_lost(e: Evidence) -> object:
-    is_split = any(it.is_queued and it.cuts for peer in e.peers.values() for it in peer.frames)
-    return is_split and _queued(e) and e.control_passes and e.failure_in(_READ_INTO_NEXT)
+def partial_read_ahead_is_lost(evidence: Evidence) -> object:
+    is_split = any(
+        sent.is_queued and sent.cuts for peer in evidence.peers.values() for sent in peer.frames
+    )
+    return (
+        is_split
+        and _queued_for_read(evidence)
+        and evidence.control_passes
+        and evidence.failure_in(_READ_INTO_NEXT)
+    )
 
 
 @STREAM.add("a call on one peer spoils what was read ahead from another", "peer.independent")
-def read_ahead_is_shared(e: Evidence) -> object:
-    if not (any(_queued(e)) and len(e.peers) > 1 and e.control_passes):
+def read_ahead_is_shared(evidence: Evidence) -> object:
+    if not (
+        any(_queued_for_read(evidence)) and len(evidence.peers) > 1 and evidence.control_passes
+    ):
         return False
-    failure = e.failure_in(_READ_IN_TURNS)
-    # To take a ready frame from any peer goes wrong at once, with no reading ahead.
-    return failure and not e.returned_early and len(e.of(failure).history) > 2
+    failure = evidence.failure_in(_READ_IN_TURNS)
+    # A port that takes a frame from whichever peer is ready has another fault. It fails within the
+    # first two calls, or returns early.
+    return failure and not evidence.returned_early and len(evidence.of(failure).history) > 2
 
 
 @STREAM.add("a full send buffer is treated as an error", "stream.slow-reader")
-def full_buffer_is_error(e: Evidence) -> object:
-    if e.kind != "error" or e.has_deadline or not _writes_much(e):
+def full_buffer_is_error(evidence: Evidence) -> object:
+    if evidence.kind != "error" or evidence.has_deadline or not _writes_much(evidence):
         return False
-    failure = e.failure_in(_FLOOD)
-    return failure and failure.kind == "error" and e.of(failure).longest_pause < _AT_ONCE_SECONDS
+    failure = evidence.failure_in(_FLOOD)
+    return (
+        failure
+        and failure.kind == "error"
+        and evidence.of(failure).longest_pause < _AT_ONCE_SECONDS
+    )
 
 
 @STREAM.add("a partial write is not continued from where it stopped", "stream.slow-reader")
-def partial_write(e: Evidence) -> object:
-    """The place where a frame goes wrong moves with the room that is left in the buffers."""
-    if not ((e.check in (Check.FRAME, Check.SILENCE) or e.kind == "hang") and _writes_much(e)):
+def partial_write(evidence: Evidence) -> object:
+    """True if a frame goes wrong at an offset that depends on the room left in the buffers."""
+    if not (
+        (evidence.check in (Check.FRAME, Check.SILENCE) or evidence.kind == "hang")
+        and _writes_much(evidence)
+    ):
         return False
     places = set()
     for unread_frames in (0, 6):
-        failure = e.failure_in(_send_behind(unread_frames))
+        failure = evidence.failure_in(_send_behind(unread_frames))
         if failure is None or failure.check is not Check.FRAME:
             return False
         if failure.arrays and _ends_uniform(failure.arrays.seen):
@@ -174,92 +221,108 @@ def partial_write(e: Evidence) -> object:
 
 
 @STREAM.add("send returns while it still needs its array", "stream.slow-reader")
-def send_keeps_array(e: Evidence) -> object:
-    """The adapter overwrites the array after a send, as a rule with one value."""
-    if not (e.verb == "send" and e.violation.arrays):
+def send_keeps_array(evidence: Evidence) -> object:
+    """True if the frame shows what the adapter overwrote the array with after `send` returned.
+
+    Most adapters overwrite the whole array with one value.
+    """
+    if not (evidence.verb == "send" and evidence.violation.arrays):
         return False
-    expected, seen = e.violation.arrays.expected, e.violation.arrays.seen
-    # The port's writer may overtake the adapter, and then the end of the frame is intact.
+    expected, seen = evidence.violation.arrays.expected, evidence.violation.arrays.seen
+    # If the port's writer overtakes the adapter's overwriting, the end of the frame is intact. Then
+    # look at the end of the overwritten part instead.
     if len(seen) == len(expected):
         wrong = differences(expected, seen, any_nan=False)
-        if wrong.size > LONG and seen[wrong[-1]] and len(set(seen[wrong])) == 1:
+        if wrong.size > LONG_FRAME and seen[wrong[-1]] and len(set(seen[wrong])) == 1:
             end = wrong[-1] + 1
             expected, seen = expected[:end], seen[:end]
     if not _ends_uniform(seen):
         return False
     is_zero = not seen[-1]
     is_varied = len(set(expected[-8:])) == 8
-    return is_varied and (not is_zero or (e.all(Stalled) and e.control_passes))
+    return is_varied and (not is_zero or (evidence.all(Stalled) and evidence.control_passes))
 
 
 @STREAM.add("close discards bytes that were sent but not delivered", "stream.queued-before-close")
-def close_discards(e: Evidence) -> object:
-    return e.is_cut_short and e.last_verb == "close" and e.control_passes
+def close_discards(evidence: Evidence) -> object:
+    return evidence.is_cut_short and evidence.last_verb == "close" and evidence.control_passes
 
 
 @STREAM.add("written bytes stay in a buffer that is not flushed")
-def not_flushed(e: Evidence) -> object:
-    is_missing = e.is_cut_short and e.kind == "hang" and e.verb == "send"
-    with_close = f"{{port}} send {e.length} to {{peer}}\n{{port}} close"
-    return is_missing and not e.control_passes and not e.failure_in(with_close)
+def not_flushed(evidence: Evidence) -> object:
+    is_missing = evidence.is_cut_short and evidence.kind == "hang" and evidence.verb == "send"
+    with_close = f"{{port}} send {evidence.length} to {{peer}}\n{{port}} close"
+    return is_missing and not evidence.control_passes and not evidence.failure_in(with_close)
 
 
 @STREAM.add(
     "the coordinator blocks on a write while a worker is still writing", "stream.write-before-read"
 )
-def write_deadlock(e: Evidence) -> object:
-    return e.check is Check.READING and e.all(Stalled) and e.control_passes
+def write_deadlock(evidence: Evidence) -> object:
+    return evidence.check is Check.READING and evidence.all(Stalled) and evidence.control_passes
 
 
 @STREAM.add("a peer's close discards the frames that it had sent", "stream.queued-before-close")
-def peer_close_discards(e: Evidence) -> object:
-    # The peers that have hung up, though not before they had written all that the call needs.
-    done = [index for index, sent in e.due.items() if sent and sent.is_complete]
-    peers = e.peers.values() if e.verb == "coordinator" else [e.peers[index] for index in done]
-    endings = {it.ending.how for it in peers if it.ending and it.hung_up}
-    is_open = e.check in (Check.SUCCESS, Check.WAITING) and e.kind in ("error", "hang")
-    if not (endings and is_open):
+def peer_close_discards(evidence: Evidence) -> object:
+    # A peer counts only if it wrote all that the call needs before it hung up.
+    done = [index for index, sent in evidence.due.items() if sent and sent.is_complete]
+    peers = (
+        evidence.peers.values()
+        if evidence.verb == "coordinator"
+        else [evidence.peers[index] for index in done]
+    )
+    endings = {peer.ending.how for peer in peers if peer.ending and peer.hung_up}
+    has_failed = evidence.kind in ("error", "hang")
+    if not (endings and has_failed and evidence.check in (Check.SUCCESS, Check.WAITING)):
         return False
-    return e.control_passes and ("close" in endings or e.failure_in(_RECV_AFTER_CLOSE))
+    return evidence.control_passes and (
+        "close" in endings or evidence.failure_in(_RECV_AFTER_CLOSE)
+    )
 
 
 @STREAM.add("a half-close is taken for the end of both directions", "stream.half-close")
-def half_close_ends_both(e: Evidence) -> object:
-    half_closed = any(it.ending and it.ending.how == "half-close" for it in e.peers.values())
-    is_due = e.check in (Check.SUCCESS, Check.FRAME)
-    return half_closed and is_due and not e.violation.arrays and e.control_passes
+def half_close_ends_both(evidence: Evidence) -> object:
+    half_closed = any(
+        peer.ending and peer.ending.how == "half-close" for peer in evidence.peers.values()
+    )
+    has_symptom = evidence.check in (Check.SUCCESS, Check.FRAME)
+    return half_closed and has_symptom and not evidence.violation.arrays and evidence.control_passes
 
 
 @STREAM.add("close leaves a connection open", "stream.close-ends-it")
-def close_leaves_open(e: Evidence) -> object:
-    return e.check is Check.END and e.last_verb == "close"
+def close_leaves_open(evidence: Evidence) -> object:
+    return evidence.check is Check.END and evidence.last_verb == "close"
 
 
 @STREAM.add("a peer that is blocked in a write is not released")
-def writer_not_released(e: Evidence) -> object:
-    return e.check is Check.RELEASE
+def writer_not_released(evidence: Evidence) -> object:
+    return evidence.check is Check.RELEASE
 
 
 @STREAM.add("a short timeout is built in", "stream.split")
-def short_timeout(e: Evidence) -> object:
-    if e.kind != "error" or e.has_deadline or any(it.hung_up for it in e.connections):
+def short_timeout(evidence: Evidence) -> object:
+    if (
+        evidence.kind != "error"
+        or evidence.has_deadline
+        or any(connection.hung_up for connection in evidence.connections)
+    ):
         return False
-    # The sketch leaves out what a stray has said, so its pass would not point to the pause.
-    if e.verb == "coordinator" and any(it.rank is not None for it in e.strays):
+    # The sketch omits what a stray wrote, so its pass would not prove that the pause is at fault.
+    if evidence.verb == "coordinator" and any(stray.rank is not None for stray in evidence.strays):
         return False
-    return e.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and e.passes(e.sketch)
+    return evidence.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and evidence.passes(evidence.sketch)
 
 
 @STREAM.add("frames are lost or spoilt when many wait to be written")
-def deep_queue(e: Evidence) -> object:
-    is_deep = e.all(Stalled) and len(e.history) > MANY_FRAMES
-    return is_deep and e.check is Check.FRAME and e.control_passes
+def deep_queue(evidence: Evidence) -> object:
+    is_deep = evidence.all(Stalled) and len(evidence.history) > MANY_FRAMES
+    return is_deep and evidence.check is Check.FRAME and evidence.control_passes
 
 
 @STREAM.add("likely: send returns while it still needs its buffer", "stream.slow-reader")
-def send_keeps_buffer(e: Evidence) -> object:
-    resumed = [it.time for it in e.all(Stalled) if not it.is_stalled]
-    sends = [it.time for it in e.replies if it.verb == "send"]
+def send_keeps_buffer(evidence: Evidence) -> object:
+    resumed = [stall.time for stall in evidence.all(Stalled) if not stall.is_stalled]
+    sends = [reply.time for reply in evidence.replies if reply.verb == "send"]
     returned_early = resumed and sends and sends[0] < resumed[0]
-    # One such send alone arrives whole, so the next one has spoilt it.
-    return returned_early and e.violation.arrays and not e.failure_in(_send_behind(0))
+    # If one large send to a stalled reader arrives intact, then a later send spoilt this frame.
+    return returned_early and evidence.violation.arrays and not evidence.failure_in(_send_behind(0))
