@@ -1,6 +1,11 @@
 """A float32 all-reduce over TCP. The protocol has no authentication and no encryption.
 
-PYTEST_DONT_REWRITE: pytest would warn if a program had imported this before starting a session.
+Processes that sum together form a world, and each has a rank. Rank 0, the coordinator, listens, and
+the other ranks, the workers, connect to it. An array travels as one frame: its length, then its
+values. One all-reduce is a round. Start with `TcpTransport`.
+
+PYTEST_DONT_REWRITE: without this marker, pytest warns if a program imports this package before it
+starts a session.
 """
 
 from tcpreduce.aggregator import TcpAllReduceAggregator

@@ -18,8 +18,8 @@ from tcpreduce.wire import WORD_SIZE, check_worker_rank, decode_word, is_stray
 
 _OUT_OF_DESCRIPTORS = {errno.EMFILE, errno.ENFILE}
 _NO_SUCH_ADDRESS_HERE = {errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT}
-# Errors of one new connection, which accept(2) reports as if they were the listener's.
-_CALLER_FAILED = {
+# These errors belong to one new connection, although accept(2) reports them on the listener.
+_NEW_CONNECTION_FAILED = {
     getattr(errno, name, None)
     for name in (
         *("EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETRESET", "ENETUNREACH", "ENONET"),
@@ -58,8 +58,8 @@ def _listen_on_all(endpoints: list[Endpoint], stack: contextlib.ExitStack) -> li
         try:
             listeners.append(stack.enter_context(listen(endpoint)))
         except OSError as error:
-            # A name may include a family that this host lacks. A busy port is never skipped:
-            # workers would join whoever holds it.
+            # A name may resolve to an address family that this host lacks. A busy port is never
+            # skipped, because workers would join the program that holds it.
             nothing_left = not listeners and endpoint is endpoints[-1]
             if nothing_left or error.errno not in _NO_SUCH_ADDRESS_HERE:
                 raise
@@ -73,7 +73,7 @@ def listen(endpoint: Endpoint) -> socket.socket:
         if endpoint.family == socket.AF_INET6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
         listener.bind(endpoint.sockaddr)
-        listener.listen(65535)  # the kernel lowers this to its own maximum
+        listener.listen(65535)  # The kernel lowers the backlog to its own maximum.
         listener.setblocking(False)
     except BaseException:
         listener.close()
@@ -83,7 +83,7 @@ def listen(endpoint: Endpoint) -> socket.socket:
 
 @dataclass
 class _PendingConnection:
-    """A connection that has not yet said which rank it is."""
+    """A connection that has not announced its rank yet."""
 
     sock: socket.socket
     origin: str
@@ -91,7 +91,7 @@ class _PendingConnection:
 
 
 class WorkerAcceptor:
-    """Reads all announcements at once, so that a silent connection holds up nobody."""
+    """Accepts workers. It polls all connections together, so a silent client blocks no other."""
 
     def __init__(self, listeners: list[socket.socket], world_size: int) -> None:
         self._listeners = {listener.fileno(): listener for listener in listeners}
@@ -101,7 +101,7 @@ class WorkerAcceptor:
         self._dropped: deque[str] = deque(maxlen=_MAX_LISTED_IN_MESSAGE)
 
     def __str__(self) -> str:
-        """The ranks still awaited, as a deadline names them."""
+        """Name the ranks that have yet to join, for the messages of `Deadline.check`."""
         missing = (rank for rank in range(1, self._world_size) if rank not in self._workers)
         named = [f"rank {rank}" for rank in itertools.islice(missing, _MAX_LISTED_IN_MESSAGE)]
         more = self._missing_count() - len(named)
@@ -127,6 +127,7 @@ class WorkerAcceptor:
         return self._world_size - 1 - len(self._workers)
 
     def _handle_ready(self, descriptors: list[int], timeout_ms: int) -> bool:
+        """Wait for events on the descriptors and handle them. Return whether there were any."""
         poller = select.poll()
         for descriptor in descriptors:
             poller.register(descriptor, select.POLLIN)
@@ -139,20 +140,20 @@ class WorkerAcceptor:
         return bool(ready)
 
     def _accept_some(self, listener: socket.socket) -> None:
-        has_caller = sockets.poller_for(listener, select.POLLIN).poll
-        # Many at a time, since each pass polls every pending connection.
+        has_connection = sockets.poller_for(listener, select.POLLIN).poll
+        # Each pass polls every pending connection, so one accept per pass would be quadratic.
         for _ in range(_ACCEPTS_PER_PASS):
-            # With no descriptor left, accept fails even if nobody is calling.
-            if not self._missing_count() or not has_caller(0):
+            # With no descriptor left, accept fails even if no connection is waiting.
+            if not self._missing_count() or not has_connection(0):
                 return
             try:
                 sock, origin = listener.accept()
             except BlockingIOError:
                 return
             except OSError as error:
-                self._survive(error)
+                self._handle_accept_error(error)
                 return
-            if not origin:  # macOS, for a caller that has already reset
+            if not origin:  # macOS gives no address if the client has already reset.
                 sock.close()
                 self._note_dropped("a connection that was gone when it was accepted")
                 continue
@@ -162,9 +163,9 @@ class WorkerAcceptor:
             )
             self._read_announcement(pending)
 
-    def _survive(self, error: OSError) -> None:
-        """Raise unless the join can go on after this error of an accept."""
-        if isinstance(error, ConnectionError) or error.errno in _CALLER_FAILED:
+    def _handle_accept_error(self, error: OSError) -> None:
+        """Recover from an error of accept(2), or raise if the join cannot go on."""
+        if isinstance(error, ConnectionError) or error.errno in _NEW_CONNECTION_FAILED:
             self._note_dropped(f"a connection that failed as it was accepted ({error})")
         elif error.errno not in _OUT_OF_DESCRIPTORS or not self._pending:
             raise TransportError(
@@ -177,7 +178,7 @@ class WorkerAcceptor:
         try:
             if not pending.announcement:
                 sockets.configure_stream(pending.sock)
-            # Not a byte more: frames may follow at once.
+            # Read only the rank, since frames may follow at once.
             piece = pending.sock.recv(WORD_SIZE - len(pending.announcement))
         except BlockingIOError:
             return

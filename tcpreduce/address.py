@@ -1,4 +1,4 @@
-"""`HOST:PORT` strings, and the socket addresses they stand for."""
+"""Parses `HOST:PORT` strings, and resolves them to socket addresses."""
 
 import socket
 import time
@@ -28,7 +28,7 @@ def parse_address(address: str) -> tuple[str, int]:
     elif ":" in host:
         raise ValueError("write HOST:PORT, with an IPv6 host in brackets: [::1]:29500")
     if not host:
-        # The socket API would take this for every interface.
+        # The socket API would take an empty host to mean every interface.
         raise ValueError("the address has no host; write HOST:PORT")
     if not host.isprintable() or any(character in " []/" for character in host):
         raise ValueError(f"{host!r} is not a host name or an IP address")
@@ -45,7 +45,7 @@ def resolve(address: str) -> list[Endpoint]:
     if port == 0:
         raise ValueError("port 0 would be a random port, which the other ranks cannot know")
     if host.lower() == "localhost":
-        # Hosts files disagree on its family, and the other side may have picked either.
+        # Hosts files map localhost to either family, so the peer may be using either.
         return [
             Endpoint(socket.AF_INET, ("127.0.0.1", port)),
             Endpoint(socket.AF_INET6, ("::1", port)),
@@ -57,7 +57,10 @@ def resolve(address: str) -> list[Endpoint]:
 
 
 def resolve_in_time(address: str, deadline: Deadline) -> list[Endpoint]:
-    """As `resolve`, but wait for a name: a cluster may publish it after its jobs have started."""
+    """Resolve an address, and retry an unknown host name until the deadline.
+
+    A cluster may publish a name only after its jobs have started.
+    """
     has_warned = False
     while True:
         try:
@@ -65,7 +68,7 @@ def resolve_in_time(address: str, deadline: Deadline) -> list[Endpoint]:
         except socket.gaierror as error:
             host, _ = parse_address(address)
             if ":" in host or host.replace(".", "").isdigit():
-                raise  # a mistyped IP address
+                raise  # Waiting cannot fix a mistyped IP address.
             if not has_warned:
                 log.warning("cannot resolve %s (%s); retrying", host, error)
                 has_warned = True

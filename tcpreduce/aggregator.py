@@ -1,4 +1,4 @@
-"""Gradient aggregation on top of a transport."""
+"""The public aggregator, which sums or averages a model's gradients over a transport."""
 
 from numpy.typing import ArrayLike
 
@@ -15,14 +15,16 @@ _NO_GRADIENTS = (
 
 
 class TcpAllReduceAggregator:
-    """Reduces a model's gradients in one round. The caller still owns the transport.
+    """Sums or averages all of a model's gradients in one round.
 
-    Arrays travel end to end in one frame: a list's in its order, a dict's sorted by key. Only
-    the total length is on the wire, so every rank must bring the same shapes and keys: see
-    `check_layout`.
+    The gradients are a list or a dict of float32 arrays. They are concatenated into one frame, in
+    list order or sorted by key. Only the total length is sent, so every rank must pass the same
+    keys and shapes; `check_layout` verifies that. Every rank must call the same methods in the same
+    order.
     """
 
     def __init__(self, transport: TcpTransport) -> None:
+        """Wrap a joined transport. The caller still has to close the transport."""
         self._transport = transport
 
     def allreduce_sum(self, data: ArrayLike) -> None:
@@ -30,11 +32,14 @@ class TcpAllReduceAggregator:
         self._transport.allreduce_sum(data)
 
     def sum(self, gradients: Gradients) -> None:
-        """Replace each array with its sum over all ranks. If the round fails, none has changed."""
+        """Replace each array with its sum over all ranks. If the round fails, no array changes."""
         self._reduce(gradients, divisor=1)
 
     def average(self, gradients: Gradients) -> None:
-        """As `sum`, divided by the world size."""
+        """Replace each array with its mean over all ranks. If the round fails, no array changes.
+
+        A worker must have been created with `world_size`, or this raises ValueError.
+        """
         world_size = self._transport.world_size
         if world_size is None:
             raise ValueError("an average needs the world size; pass world_size to worker()")
@@ -43,11 +48,13 @@ class TcpAllReduceAggregator:
     def check_layout(self, gradients: Gradients) -> None:
         """Raise TransportError on every rank unless all have the same keys, shapes and world size.
 
-        From then on, `sum` and `average` repeat the check whenever their gradients call for it.
+        No array changes. After this call, `sum` and `average` repeat the check whenever their keys
+        or shapes differ from those last agreed on for the same total length.
         """
         layout = Layout.of(*in_order(gradients, readable_floats))
         if not layout.shapes:
-            check_same_layout(self._transport, layout)  # so that the others learn what is missing
+            # Take part in the check first, so that the other ranks learn what is missing.
+            check_same_layout(self._transport, layout)
             raise ValueError(_NO_GRADIENTS)
         check_same_layout(self._transport, layout)
 

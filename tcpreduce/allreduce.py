@@ -1,7 +1,7 @@
-"""One round of the all-reduce, on each side of the star.
+"""One round of the all-reduce, at the coordinator and at a worker.
 
-An array of up to one chunk travels whole, in one write and usually one read. A longer one is
-streamed: the first sums go back while later values are still on their way in.
+An array of up to `CHUNK` elements travels whole, in one write and usually one read. A longer array
+is streamed: the first sums go back while later values still arrive.
 """
 
 import abc
@@ -30,7 +30,7 @@ from tcpreduce.wire import (
 
 
 class Reducer(abc.ABC):
-    """Picks a round's buffers, so that the caller's array changes only once all went well."""
+    """Runs rounds, choosing buffers so that the caller's array changes only after success."""
 
     def __init__(
         self, peers: Sequence[Connection], scratch: Scratch, spinner: Spinner | None
@@ -62,7 +62,8 @@ class Reducer(abc.ABC):
                 result[...] = source
                 values = result
             self._reduce_streaming(values.ravel(), result.ravel(), deadline)
-        (source if out is None else out)[...] = result  # free when they are the same array
+        # This copies nothing if the result is already in place.
+        (source if out is None else out)[...] = result
 
     @abc.abstractmethod
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
@@ -70,7 +71,10 @@ class Reducer(abc.ABC):
 
     @abc.abstractmethod
     def _reduce_streaming(self, source: Floats, result: Floats, deadline: Deadline) -> None:
-        """Both arrays are flat and have the wire's layout. They may be the same array."""
+        """Stream the sum of `source` into `result`, which may be the same array.
+
+        Both arrays are flat, contiguous and little-endian.
+        """
 
 
 class CoordinatorReducer(Reducer):
@@ -110,7 +114,7 @@ class CoordinatorReducer(Reducer):
             for worker in workers:
                 worker.read(space, deadline)
                 partial = add(partial, addend, total)
-            # Never waits to write, because a worker may not read until its frame is out.
+            # Do not wait to write, because a worker may not read until it has sent its whole frame.
             summed = payload[: (start + total.size) * ELEMENT_SIZE]
             for worker in workers:
                 worker.push(summed[worker.sent :])
@@ -118,14 +122,14 @@ class CoordinatorReducer(Reducer):
 
 
 class WorkerReducer(Reducer):
-    """Sends its frame to the coordinator, and takes the sum in return."""
+    """Sends this worker's frame to the coordinator, and receives the sum."""
 
     def _reduce_whole(self, source: Floats, deadline: Deadline) -> Floats:
         coordinator, inbox, outbox = self._peers[0], self._inbox, self._outbox
         outbox.values[...] = source
         coordinator.sent = coordinator.received = FRAME_START
         if (size := coordinator.push(outbox.raw)) < outbox.size:
-            # A coordinator that has given up may leave this write blocked, and only end its stream.
+            # A coordinator that has failed may end its stream without unblocking this write.
             deadline.on_tick = lambda _: coordinator.has_ended(outbox.values.nbytes)
             coordinator.write(outbox.raw[size:], deadline)
         coordinator.read_whole(inbox, self._spinner, deadline)
@@ -137,14 +141,15 @@ class WorkerReducer(Reducer):
         header = encode_word(source.size)
         outgoing, incoming = payload_of(source), payload_of(result)
         coordinator.write(header, deadline)
-        # If this process dies now, the news must not queue behind the rest of its frame.
+        # If this process dies, a reset reaches the coordinator at once. An orderly end of the
+        # stream would queue behind the unsent part of the frame.
         self._reset_on_close(True)
         poller = select.poll()
         while (sent := coordinator.sent) < len(outgoing):
             deadline.check(coordinator)
             # Reading stays behind writing, since the two may share one buffer.
             may_read = coordinator.received < sent
-            poller.register(coordinator.sock, POLLOUT | POLLIN * may_read)
+            poller.register(coordinator.sock, (POLLOUT | POLLIN) if may_read else POLLOUT)
             for _, events in poller.poll(TICK_MS):
                 if events != POLLOUT and may_read:
                     self._pull_sum(header, incoming[:sent])
@@ -157,14 +162,15 @@ class WorkerReducer(Reducer):
         self._reset_on_close(False)
 
     def _pull_sum(self, header: bytes, payload: memoryview) -> None:
-        coordinator, theirs = self._peers[0], self._inbox.raw[:WORD_SIZE]
+        """Read what has arrived of the sum's frame, and check its header once that is complete."""
+        coordinator, their_header = self._peers[0], self._inbox.raw[:WORD_SIZE]
         if coordinator.received >= 0:
             coordinator.pull(payload[coordinator.received :])
             return
-        coordinator.pull(theirs[coordinator.received :])
-        if coordinator.received == 0 and theirs != header:
-            raise length_mismatch(header, theirs, coordinator)
+        coordinator.pull(their_header[coordinator.received :])
+        if coordinator.received == 0 and their_header != header:
+            raise length_mismatch(header, their_header, coordinator)
 
     def _reset_on_close(self, enabled: bool) -> None:
-        with contextlib.suppress(OSError):  # a broken socket is for a read or write to report
+        with contextlib.suppress(OSError):  # The next read or write reports a broken socket.
             sockets.reset_on_close(self._peers[0].sock, enabled)

@@ -17,7 +17,7 @@ _ROOM_FOR_FENV_T = 256
 
 
 def ieee_arithmetic() -> contextlib.AbstractContextManager[object]:
-    """A context in which overflow is silent and subnormals are kept."""
+    """Return a context in which overflow is silent and subnormals are kept."""
     # Merely loading a library built with -ffast-math can make a thread flush subnormals.
     if _SUBNORMAL + _SUBNORMAL == 0:
         return _default_environment()
@@ -25,7 +25,7 @@ def ieee_arithmetic() -> contextlib.AbstractContextManager[object]:
 
 
 class Adder:
-    """Gives `add(a, b, out)` under `ieee_arithmetic`, usually without the cost of entering it."""
+    """Provides an `add(a, b, out)` that follows `ieee_arithmetic`, usually at a lower cost."""
 
     def __init__(self) -> None:
         self._quiet_add: Callable[[Floats, Floats, Floats], Floats] = _add
@@ -37,6 +37,7 @@ class Adder:
             self._quiet_add = functools.partial(context.run, add)
 
     def for_this_thread(self) -> Callable[[Floats, Floats, Floats], Floats]:
+        """Return the fast `add`, or the slow one if the calling thread flushes subnormals."""
         return self._quiet_add if _SUBNORMAL + _SUBNORMAL else _add
 
 
@@ -47,17 +48,18 @@ def _add(first: Floats, second: Floats, out: Floats) -> Floats:
 
 @contextlib.contextmanager
 def _default_environment() -> Iterator[None]:
+    """Switch to the C library's default floating-point environment, and back afterwards."""
     libc = ctypes.CDLL(None)
     # FE_DFL_ENV is a macro: the address of a symbol on macOS, and -1 in glibc and musl.
     if sys.platform == "darwin":
         default = ctypes.addressof(ctypes.c_char.in_dll(libc, "_FE_DFL_ENV"))
     else:
         default = -1
-    callers = ctypes.create_string_buffer(_ROOM_FOR_FENV_T)
-    libc.fegetenv(callers)
+    saved = ctypes.create_string_buffer(_ROOM_FOR_FENV_T)
+    libc.fegetenv(saved)
     try:
         libc.fesetenv(ctypes.c_void_p(default))
         with np.errstate(all="ignore"):
             yield
     finally:
-        libc.fesetenv(callers)
+        libc.fesetenv(saved)

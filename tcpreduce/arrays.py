@@ -1,4 +1,4 @@
-"""From the arrays that callers have to float32 views, or to an error that says what to do."""
+"""Converts a caller's array to a float32 view, or raises an error that says what to do."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def readable_floats(data: object) -> Floats:
-    """View a float32 array or tensor."""
+    """Return a numpy view of a float32 array or tensor."""
     array = data if type(data) is np.ndarray else _view(data)
     if array.dtype != _FLOAT32:
         raise TypeError(
@@ -21,9 +21,9 @@ def readable_floats(data: object) -> Floats:
 
 
 def writable_floats(data: object) -> Floats:
-    """View a float32 array or tensor so that writing to the view changes the original."""
+    """Return a numpy view of a float32 array or tensor. Writing to it changes the original."""
     if type(data) is ndarray and data.dtype is _FLOAT32 and data.flags.carray:
-        return data  # the usual case: plain, contiguous and writable
+        return data  # This is the fast path, for a plain, contiguous and writable array.
     array = readable_floats(data)
     if array is not data and array.size and not np.may_share_memory(array, _view(data)):
         raise TypeError(
@@ -42,7 +42,7 @@ def writable_floats(data: object) -> Floats:
 
 
 def sendable_floats(data: object) -> Floats:
-    """As `readable_floats`, but also round a plain sequence of numbers to float32."""
+    """Return `readable_floats(data)`, or round a plain sequence of numbers to float32."""
     if not isinstance(data, list | tuple | range):
         return readable_floats(data)
     numbers = np.asarray(data)
@@ -56,7 +56,7 @@ def sendable_floats(data: object) -> Floats:
 
 
 def has_wire_layout(array: Floats) -> bool:
-    """Whether the array's memory is already a frame's payload."""
+    """True if the array is contiguous and little-endian, so that it can be sent as it is."""
     return array.flags.c_contiguous and array.dtype == ELEMENT
 
 
@@ -84,7 +84,7 @@ def _view(data: Any) -> np.ndarray[Any, Any]:
 
 
 def _may_overlap_itself(array: Floats) -> bool:
-    """False when each axis steps over all the smaller ones, as in any slice or transpose."""
+    """True if elements may share memory. That is never so after plain slicing or transposing."""
     extent = array.itemsize
     for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if length > 1 and stride < extent:

@@ -1,7 +1,7 @@
-"""A frame from the coordinator to every worker.
+"""Sends one frame from the coordinator to every worker.
 
-Each worker asks for it with an empty frame. So a rank that is in an all-reduce instead meets a
-length mismatch, and never takes the broadcast for a sum.
+Each worker first requests the frame by sending an empty one. A rank that is in an all-reduce
+instead therefore meets a length mismatch, and never takes the broadcast for a sum.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def request(coordinator: Connection, deadline: Deadline) -> None:
 
 
 def receive_into(coordinator: Connection, values: Floats, deadline: Deadline) -> None:
-    """Read the frame that was asked for. `values` has the wire's layout."""
+    """Read the requested frame into `values`, which must be contiguous and little-endian."""
     count = coordinator.read_count(deadline)
     if count != values.size:
         raise LengthMismatchError(

@@ -6,7 +6,7 @@ import numpy as np
 
 from tcpreduce.wire import ELEMENT, ELEMENT_SIZE, WORD_SIZE, Floats, encode_word, payload_of
 
-# Elements handled at a time: few enough to stay in the cache from the read to the write.
+# This many elements are handled at a time. They stay in the cache from the read to the write.
 CHUNK = 2**17
 CHUNK_SIZE = CHUNK * ELEMENT_SIZE
 
@@ -14,10 +14,10 @@ _PAGE = 4096
 
 
 def allocate(count: int) -> Floats:
-    """Return uninitialised elements that start in the middle of a page.
+    """Return an uninitialised array that starts in the middle of a page.
 
-    Socket buffers and numpy's large arrays both start within a few bytes of a page boundary.
-    Some AMD processors copy several times slower between addresses that nearly line up so.
+    Socket buffers and numpy's large arrays both start within a few bytes of a page boundary. Some
+    AMD processors copy several times slower between addresses at nearly the same offset in a page.
     """
     memory = np.empty(count + _PAGE // ELEMENT_SIZE, ELEMENT)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
@@ -26,7 +26,7 @@ def allocate(count: int) -> Floats:
 
 
 class Scratch:
-    """Room for a whole array, kept between calls: faulting in fresh pages costs more than a sum."""
+    """A spare array, kept between calls because faulting in new pages costs more than a sum."""
 
     _memory: Floats
 
@@ -34,6 +34,7 @@ class Scratch:
         self.release()
 
     def like(self, array: Floats) -> Floats:
+        """Return uninitialised memory in the shape of `array`. The next call reuses the memory."""
         memory = self._memory
         if memory.size < array.size:
             memory = self._memory = allocate(array.size)
@@ -44,10 +45,10 @@ class Scratch:
 
 
 class FrameBuffer:
-    """A header and up to a chunk of values, adjacent, so that one system call moves both."""
+    """A header followed by up to `CHUNK` values, so that one system call moves a whole frame."""
 
     def __init__(self) -> None:
-        self._memory = allocate(16 + CHUNK)[15:]  # the values start on a cache line
+        self._memory = allocate(16 + CHUNK)[15:]  # The offset puts the values on a cache line.
         self.chunk = self._memory[1:]
         self.first_word = payload_of(self._memory[:1]).cast("I")
         self.c_address = ctypes.byref(ctypes.c_char.from_buffer(self._memory.data))
@@ -60,5 +61,5 @@ class FrameBuffer:
         self.raw[:WORD_SIZE] = self.header
         self.size = len(self.raw)
         self.c_size = ctypes.c_size_t(self.size)
-        self.header_word = self.first_word[0]  # quicker to compare than the bytes
+        self.header_word = self.first_word[0]  # An integer is quicker to compare than bytes.
         self.values = self._memory[1 : 1 + count].reshape(shape)

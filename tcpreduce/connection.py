@@ -1,4 +1,4 @@
-"""Frames over one socket."""
+"""Reads and writes frames on one socket."""
 
 import contextlib
 import errno
@@ -28,15 +28,16 @@ from tcpreduce.wire import (
 )
 
 FRAME_START = -WORD_SIZE
-# More than a peer's send buffer holds, at the usual settings.
-_MOST_BYTES_ON_THEIR_WAY = 2**23
+# This is more than a peer's send buffer holds at the usual settings.
+_MAX_BYTES_IN_FLIGHT = 2**23
 
 
 class Connection:
     """The stream to one peer, and how far the current frame has come in each direction.
 
-    `sent` and `received` are byte offsets into a payload, so a frame starts at -4, with its
-    header. `push` and `pull` advance them and never block; the rest are loops around those two.
+    `sent` and `received` are byte offsets into the frame's payload, so the header starts at -4
+    (`FRAME_START`). `push` and `pull` advance the offsets and never block. The methods that take a
+    deadline wait until all their bytes have moved.
     """
 
     def __init__(self, sock: socket.socket, rank: int) -> None:
@@ -52,7 +53,7 @@ class Connection:
         return f"rank {self.rank}"
 
     def push(self, data: bytes | memoryview) -> int:
-        """Write as much as the socket takes now, and return that size."""
+        """Write as much as the socket takes without waiting, and return the number of bytes."""
         if len(data) > MAX_TRANSFER:
             data = data[:MAX_TRANSFER]
         try:
@@ -65,7 +66,7 @@ class Connection:
         return size
 
     def pull(self, space: memoryview) -> int:
-        """Once the socket is readable, read what has arrived and fits, and return that size."""
+        """Read into `space` and return the number of bytes. The socket must be readable."""
         if len(space) > MAX_TRANSFER:
             space = space[:MAX_TRANSFER]
         try:
@@ -100,7 +101,7 @@ class Connection:
         return decode_word(header)
 
     def read_whole(self, frame: FrameBuffer, spinner: Spinner | None, deadline: Deadline) -> None:
-        """As `read_matching`, with a short cut for a frame that arrives soon and in one piece."""
+        """Fill `frame` like `read_matching`, but faster if it arrives soon and in one piece."""
         if spinner and spinner.spin(self.poll_readable):
             size = self.pull(frame.raw)
         else:
@@ -113,12 +114,15 @@ class Connection:
             self.read_matching(frame.raw, frame.header, deadline)
 
     def read_matching(self, space: memoryview, header: bytes, deadline: Deadline) -> None:
-        """Finish filling `space` from the start of a frame, which must have this header."""
+        """Finish filling `space` with the current frame's bytes, from its header on.
+
+        Raise LengthMismatchError unless the frame starts with `header`.
+        """
         while self.received < 0:
             deadline.check(self)
             if self.poll_readable(TICK_MS):
                 self.pull(space[self.received - FRAME_START :])
-        # Checked before waiting for more: a shorter frame would never fill the space.
+        # Check the header before waiting for more, since a shorter frame never fills the space.
         if space[:WORD_SIZE] != header:
             raise length_mismatch(header, space[:WORD_SIZE], self)
         self.read(space[self.received - FRAME_START :], deadline)
@@ -134,7 +138,7 @@ class Connection:
     def recv_frame(self, max_elements: int, deadline: Deadline) -> Floats:
         count = self.read_count(deadline)
         check_count(count, max_elements, f"the frame from {self}")
-        # A count is only a claim, so the array grows as the values really arrive.
+        # The count may be false, so the array grows only as values arrive.
         values: Floats = np.empty(min(count, CHUNK), ELEMENT)
         self.read(payload_of(values), deadline)
         while values.size < count:
@@ -152,7 +156,7 @@ class Connection:
             raise self._lost(error) from error
 
     def has_ended(self, payload_size: int) -> bool:
-        """Whether the peer has ended its stream. Raise if that cuts the current frame short."""
+        """True if the peer has ended its stream. Raise if the end cuts the current frame short."""
         try:
             sockets.raise_pending_error(self.sock)
             if not sockets.has_ended(self.sock):
@@ -165,17 +169,18 @@ class Connection:
         return True
 
     def end_stream(self) -> None:
-        # Not SHUT_RDWR: Linux would never reopen the window, and a blocked writer would stay so.
+        # After SHUT_RDWR, Linux never reopens the window, so a peer's blocked write would hang.
         with contextlib.suppress(OSError):
             self.sock.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        # Closing over unread bytes resets the connection, which drops frames still on their way.
-        # Reading also opens the window, so a peer that writes on meets that reset at once.
+        # Closing with unread bytes resets the connection, which drops our undelivered frames, so
+        # read those bytes first. Reading also opens the window, so a peer that keeps writing gets
+        # its reset at once.
         with self.sock, contextlib.suppress(OSError, ValueError):
             unread = sockets.unread_bytes(self.sock)
             if unread and sockets.has_undelivered_bytes(self.sock):
-                unread += _MOST_BYTES_ON_THEIR_WAY
+                unread += _MAX_BYTES_IN_FLIGHT
             while unread > 0 and (
                 dropped := self.sock.recv(min(unread, 2**16), socket.MSG_DONTWAIT)
             ):
@@ -190,7 +195,7 @@ class Connection:
 
 
 def _would_block(error: OSError) -> bool:
-    """Whether the socket itself said so. A signal handler may raise the same after bytes moved."""
+    """True if the socket raised EAGAIN. A signal handler may raise it too, after bytes moved."""
     is_from_handler = error.__traceback__ and error.__traceback__.tb_next
     return error.errno == errno.EAGAIN and not is_from_handler
 
@@ -198,9 +203,9 @@ def _would_block(error: OSError) -> bool:
 def write_to_all(
     peers: Sequence[Connection], data: memoryview, offset: int, deadline: Deadline
 ) -> None:
-    """Write what each peer lacks of `data`, which starts at `offset` in the frame.
+    """Write `data` to every peer, skipping the part that a peer has already been sent.
 
-    The peers may read in any order.
+    `data` starts at `offset` in the frame's payload. The peers may read in any order.
     """
     end = offset + len(data)
     behind = {}

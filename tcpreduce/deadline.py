@@ -1,4 +1,4 @@
-"""One clock for a whole call, however many system calls it takes."""
+"""The deadline of a whole call, however many system calls it takes."""
 
 import logging
 import math
@@ -10,11 +10,11 @@ from tcpreduce.errors import TransportError, TransportTimeoutError
 log = logging.getLogger("tcpreduce")
 
 REPORT_INTERVAL = 30.0
-# No single wait is longer than this, so a blocked call keeps looking at its deadline, at its
-# other peers, at a close() and at a Ctrl-C that the system delivered to another thread.
+# Waits are cut into ticks of this length. Between ticks, a blocked call checks its deadline and its
+# other peers, and notices a close() or a Ctrl-C that the system delivered to another thread.
 TICK_MS = 50
 TICK = TICK_MS / 1000
-# In a large world, ticks are spaced out so that `on_tick` takes no more of the time than this.
+# In a large world, ticks are spaced out so that `on_tick` takes at most this share of the time.
 _ON_TICK_SHARE = 0.005
 
 
@@ -45,7 +45,10 @@ class Deadline:
         return self._seconds - (monotonic() - self._started)
 
     def check(self, awaited: object) -> None:
-        """Raise if time is up. Once a tick, call `on_tick`, and log if the wait is long."""
+        """Raise if the call is cancelled or out of time. Messages name what is `awaited`.
+
+        Once per tick, this also calls `on_tick`, and logs a warning if the wait has been long.
+        """
         if self.is_cancelled:
             raise TransportError(f"cancelled while waiting for {awaited}")
         waited = monotonic() - self._started

@@ -1,4 +1,4 @@
-"""A worker's way into the star: connect, retrying until the coordinator is up, and announce."""
+"""A worker's side of joining: connect, retrying until the coordinator listens, and announce."""
 
 import errno
 import socket
@@ -31,7 +31,7 @@ def reach_coordinator(address: str, rank: int, deadline: Deadline) -> Connection
 def _keep_trying(address: str, rank: int, deadline: Deadline) -> socket.socket:
     pause = _FIRST_PAUSE
     while True:
-        # Looked up each time, since the name may still point to an earlier coordinator.
+        # Resolve the name each time, since it may still point to an earlier coordinator.
         endpoints = resolve_in_time(address, deadline)
         errors = []
         for endpoint in endpoints:
@@ -40,7 +40,7 @@ def _keep_trying(address: str, rank: int, deadline: Deadline) -> socket.socket:
                 return _announce(endpoint, rank, max(patience, _FIRST_PAUSE))
             except OSError as error:
                 errors.append(error)
-        cause = next(filter(_may_pass, errors), None)
+        cause = next(filter(_is_temporary, errors), None)
         if cause is None:
             raise errors[0]
         time.sleep(max(0, min(pause, deadline.remaining())))
@@ -48,7 +48,7 @@ def _keep_trying(address: str, rank: int, deadline: Deadline) -> socket.socket:
         pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-def _may_pass(error: OSError) -> bool:
+def _is_temporary(error: OSError) -> bool:
     return isinstance(error, ConnectionError | TimeoutError) or error.errno in _NOT_UP_YET
 
 
@@ -74,4 +74,4 @@ def _is_own_peer(sock: socket.socket) -> bool:
     try:
         return bool(sock.getsockname() == sock.getpeername())
     except OSError:
-        return False  # already reset, which the first write will report
+        return False  # The connection was reset, which the first write will report.

@@ -1,4 +1,4 @@
-"""The errors. Each carries only its message, so all of them pickle."""
+"""The public errors. Each holds only its message, so all can be pickled."""
 
 
 class TransportError(Exception):
@@ -14,7 +14,7 @@ class PeerIndexError(TransportError):
 
 
 class LengthMismatchError(TransportError):
-    """Two ranks brought arrays of different lengths to an all-reduce."""
+    """Two ranks passed arrays of different lengths to an all-reduce or a broadcast."""
 
 
 class FrameTooLargeError(TransportError):

@@ -1,4 +1,4 @@
-"""A model's gradients, in an order that is the same on every rank."""
+"""Puts a model's gradients in an order that is the same on every rank."""
 
 import itertools
 from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence, Set, ValuesView
@@ -17,7 +17,7 @@ _SET_ITERATOR = type(iter(set[object]()))
 def in_order(
     gradients: Gradients, view: Callable[[object], Floats]
 ) -> tuple[Sequence[object], list[Floats]]:
-    """Return the gradients' keys or positions, and the `view` of each."""
+    """Return the gradients' labels (keys or positions), and `view(gradient)` for each."""
     labels, members = _labelled(gradients)
     arrays: list[Floats] = []
     try:
@@ -35,7 +35,8 @@ def _labelled(gradients: Gradients) -> tuple[Sequence[object], Sequence[object]]
     if isinstance(gradients, Mapping):
         # Ranks may have filled their dicts in different orders.
         keys = _sorted_keys(gradients)
-        # A tensor can be the only key. Its values do not name it.
+        # A tensor is allowed as the only key, but its repr differs between ranks, so it is no
+        # label.
         labels = range(1) if len(keys) == 1 and _is_tensor(keys[0]) else keys
         return labels, [gradients[key] for key in keys]
     if hasattr(gradients, "shape"):
@@ -44,7 +45,7 @@ def _labelled(gradients: Gradients) -> tuple[Sequence[object], Sequence[object]]
         raise TypeError(
             "expected a list or dict of arrays, got a set, which each rank would order differently"
         )
-    # An iterator is used up even if a gradient is refused, so a second try cannot get just a part.
+    # Use up an iterator before any gradient is refused, so that a retry cannot sum just the rest.
     members = list(gradients)
     # The names behind `dict.values()` let `check_layout` see a difference in order.
     names = list(getattr(gradients, "mapping", ())) if isinstance(gradients, ValuesView) else []

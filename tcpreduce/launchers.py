@@ -1,4 +1,4 @@
-"""What torchrun, mpirun and Slurm tell a process through its environment."""
+"""Reads the rank, world size and address that torchrun, mpirun or Slurm put in the environment."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from tcpreduce.errors import TransportError
 
 
 class Variables(NamedTuple):
+    """The names of the two variables that a launcher sets."""
+
     rank: str
     size: str
 
@@ -17,71 +19,76 @@ _OPEN_MPI = Variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 _PMI = Variables("PMI_RANK", "PMI_SIZE")
 _SLURM_STEP = Variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
 _SLURM_JOB = Variables("SLURM_PROCID", "SLURM_NTASKS")
-# Slurm is last: the others are often started inside its jobs, and inherit its variables.
+# Slurm is last, because the other launchers often run inside its jobs and inherit its variables.
 _IN_ORDER = (_PLAIN, _OPEN_MPI, _PMI, _SLURM_STEP, _SLURM_JOB)
-# Slurm keeps the step ids from here up for batch scripts, interactive shells and the like.
+# Slurm reserves the step ids from here up for batch scripts, interactive shells and the like.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 _SRUN_ADVICE = "start it with srun, or set RANK=0 and WORLD_SIZE=1 to run it alone"
-# torchrun's own store listens on MASTER_PORT, and the ports next to it are where people put
-# a second job.
+# torchrun's own store listens on MASTER_PORT, and second jobs often use the ports next to it.
 _PORT_OFFSET = 1000
 
 
 def find_rank_and_size(environ: Mapping[str, str]) -> tuple[int, int]:
-    """Raise if the variables show that this is not the world that the user started."""
+    """Return the rank and world size. Raise if the variables are missing or contradictory."""
     chosen = _first_pair(environ)
     rank, size = _number(environ, chosen.rank), _number(environ, chosen.size)
     if chosen in (_SLURM_STEP, _SLURM_JOB):
-        is_alone = size == 1 or _hint(environ, "SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
-        if is_alone and (tasks := _hint(environ, "SLURM_NTASKS")) > 1:
+        is_alone = size == 1 or _optional_number(environ, "SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
+        if is_alone and (tasks := _optional_number(environ, "SLURM_NTASKS")) > 1:
             raise TransportError(
                 f"Slurm started only this process, in a job of SLURM_NTASKS={tasks}; {_SRUN_ADVICE}"
             )
     if names := _find_contradiction(environ, chosen, rank, size):
         raise TransportError(
             f"{describe(environ)}, but that contradicts {_settings(environ, *names)}; "
-            "unset those that are stale"
+            "unset the variables that are stale"
         )
     return rank, size
 
 
 def may_lack_srun(environ: Mapping[str, str]) -> bool:
-    """Whether this looks like a batch script's only process. It could also be a real rank 0."""
+    """True if this looks like a Slurm batch script run without srun. It may be a real rank 0."""
     return (
         _first_pair(environ) == _SLURM_JOB
         and not _was_started_by_srun(environ)
-        and _hint(environ, "SLURM_NTASKS") > 1
+        and _optional_number(environ, "SLURM_NTASKS") > 1
     )
 
 
 def describe(environ: Mapping[str, str]) -> str:
-    """Where the rank and world size came from, and any doubt about them."""
+    """Say which variables gave the rank and world size, and warn if srun may be missing."""
     source = f"the rank and world size come from {_settings(environ, *_first_pair(environ))}"
     if may_lack_srun(environ):
-        return f"{source}, but SLURM_STEP_ID is not set, so this may be alone; {_SRUN_ADVICE}"
+        return (
+            f"{source}, but SLURM_STEP_ID is not set, so this may be the only process; "
+            f"{_SRUN_ADVICE}"
+        )
     return source
 
 
 def _find_contradiction(
     environ: Mapping[str, str], chosen: Variables, rank: int, size: int
 ) -> tuple[str, ...]:
-    """The variables that show a larger world, or another place in this one."""
-    if _hint(environ, "LOCAL_WORLD_SIZE") > size:
+    """Return the names of variables that show a larger world, or another rank in this world."""
+    if _optional_number(environ, "LOCAL_WORLD_SIZE") > size:
         return ("LOCAL_WORLD_SIZE",)
     if chosen == _PLAIN and environ.get("TORCHELASTIC_RUN_ID"):
-        return ()  # torchrun numbers its own processes, whatever started it
+        return ()  # torchrun numbers its own processes, whichever launcher started it.
     slurm = _SLURM_STEP if environ.get(_SLURM_STEP.size) else _SLURM_JOB
     others = [_PLAIN, _OPEN_MPI]
     # srun may repeat its own variables under the names of PMI.
     if [environ.get(name) for name in _PMI] != [environ.get(name) for name in slurm]:
         others.append(_PMI)
-    # Ranks inherit Slurm's variables from the shell of task 0, or from the helper that mpirun
-    # starts on each machine of the job. Neither says anything about a world of several.
-    is_inherited = chosen in (_OPEN_MPI, _PMI) or _hint(environ, slurm.rank) == 0
+    # Ranks may inherit Slurm's variables from the shell of task 0, or from the helper that mpirun
+    # starts on each machine. Inherited values cannot contradict a world of several ranks.
+    is_inherited = chosen in (_OPEN_MPI, _PMI) or _optional_number(environ, slurm.rank) == 0
     if _was_started_by_srun(environ) and not (is_inherited and size > 1):
         others.append(slurm)
     for other in others:
-        other_rank, other_size = _hint(environ, other.rank), _hint(environ, other.size)
+        other_rank, other_size = (
+            _optional_number(environ, other.rank),
+            _optional_number(environ, other.size),
+        )
         # A smaller world is normal: one launcher may start another on each machine.
         is_larger = other_size > size or other_rank >= size
         has_another_rank = other_size == size and other_rank not in (-1, rank)
@@ -91,11 +98,11 @@ def _find_contradiction(
 
 
 def _was_started_by_srun(environ: Mapping[str, str]) -> bool:
-    """False in a batch script or an interactive shell, where SLURM_NTASKS is only what is free."""
+    """True inside an srun step. Elsewhere, SLURM_NTASKS counts tasks allocated, not started."""
     return (
-        0 <= _hint(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP
-        or _hint(environ, _SLURM_STEP.size) > 1
-        or _hint(environ, _SLURM_STEP.rank) > 0
+        0 <= _optional_number(environ, "SLURM_STEP_ID") < _FIRST_SPECIAL_STEP
+        or _optional_number(environ, _SLURM_STEP.size) > 1
+        or _optional_number(environ, _SLURM_STEP.rank) > 0
     )
 
 
@@ -127,8 +134,8 @@ def _settings(environ: Mapping[str, str], *names: str) -> str:
     return " and ".join(f"{name}={environ[name]}" for name in names if environ.get(name))
 
 
-def _hint(environ: Mapping[str, str], name: str) -> int:
-    """The value of a variable that is only evidence, or -1 if it is unset or no number."""
+def _optional_number(environ: Mapping[str, str], name: str) -> int:
+    """Return an optional variable's value, or -1 if it is unset or not a number."""
     text = environ.get(name, "").strip()
     return int(text) if text.isdecimal() else -1
 

@@ -1,4 +1,4 @@
-"""When a transport's connections may be used, and who closes them."""
+"""Decides when a call may use a transport's connections, and closes them safely."""
 
 import os
 import threading
@@ -16,24 +16,27 @@ Result = TypeVar("Result")
 
 
 class Lifecycle:
-    """Runs calls, and ends every connection once one of them has failed.
+    """Runs calls, and ends every connection once a call has failed.
 
-    A signal handler may raise anywhere, even in the clean-up after another exception. So safety
-    does not depend on any clean-up: a call blocks the streams that it uses before its first byte,
-    and unblocks them only when it has succeeded or the transport is marked as ended.
+    A signal handler may raise anywhere, even in the clean-up after another exception, so safety
+    must not depend on clean-up. A call therefore claims its streams before it moves a byte. It
+    releases them only when it has succeeded, or when the transport is marked as ended.
 
-    Ending has two steps. First the streams are ended, which tells the peers, and running calls
-    are cancelled. Closing the sockets is left to the last call out, because a descriptor closed
-    under a running thread could be reused for some other file.
+    Ending has two steps. First the streams are ended, which tells the peers, and running calls are
+    cancelled. The last call to return then closes the sockets, because a descriptor that is closed
+    under a running thread could be reused for another file.
     """
 
     def __init__(self, connections: Sequence[Connection], timeout: float | None) -> None:
         self._connections = connections
         self._timeout = timeout
         self._running: dict[Deadline, Turn | None] = {}
-        self._spare_deadlines: list[Deadline] = []  # a new one would slow a small round
-        self._ended_by: BaseException | str | None = None  # the first error, or another reason
-        self._lock = threading.RLock()  # reentrant: a signal handler may call close()
+        # Deadlines are reused, because making one would slow a small round.
+        self._spare_deadlines: list[Deadline] = []
+        # This is the first error, or a message if something else ended the transport.
+        self._ended_by: BaseException | str | None = None
+        # The lock is reentrant because a signal handler may call close().
+        self._lock = threading.RLock()
         _lifecycles.add(self)
 
     def run(
@@ -44,11 +47,12 @@ class Lifecycle:
     ) -> Result:
         """Return `call(argument, deadline)`.
 
-        A call that uses one direction of one connection waits for its `turn` there. A call with
-        no turn is collective, and may overlap no other.
+        A call that uses one direction of one connection waits for its `turn` there. A call with no
+        turn is collective, and must not overlap any other call.
 
-        Python runs signal handlers only around calls and in loops. Callers must do neither after
-        this returns, so that an exception never leaves a finished call on a usable transport.
+        After this returns, the caller must not call a function or loop, because Python runs signal
+        handlers at those points. A handler's exception would then make a finished call look failed
+        while the transport stays usable.
         """
         try:
             deadline = self._spare_deadlines.pop()
@@ -57,7 +61,7 @@ class Lifecycle:
             deadline = Deadline(self._timeout)
         running = self._running
         try:
-            # Each call signs in before it looks for others, so no overlap goes unseen.
+            # Each call registers itself before it looks for others, so no overlap goes unseen.
             running[deadline] = turn
             if self._ended_by is None and (len(running) == 1 or all(running.copy().values())):
                 if turn is None:
@@ -65,7 +69,9 @@ class Lifecycle:
                 else:
                     turn.take(deadline)
                     result = call(argument, deadline)
-                    turn.give_up()  # not after an error: the next call would start inside a frame
+                    # After an error the turn stays taken, or the next call would start inside a
+                    # frame.
+                    turn.give_up()
                 del running[deadline]
                 self._spare_deadlines += (deadline,)
                 if self._ended_by is not None:
@@ -77,7 +83,8 @@ class Lifecycle:
                 self._ended_by = error
             running.pop(deadline, None)
             self._wind_down()
-            # A later TransportError only reflects the shutdown. The peer is not to blame.
+            # A later TransportError only reflects the shutdown, so `_refuse` reports the first
+            # cause in its place.
             if self._ended_by is error or not isinstance(error, TransportError):
                 raise
         self._refuse()
@@ -94,11 +101,12 @@ class Lifecycle:
         self._ended_by = "the transport belongs to the process that this one was forked from"
 
     def _refuse(self) -> NoReturn:
+        """Raise the error for a call that overlaps another, or that finds the transport ended."""
         cause = self._ended_by
         if cause is None:
             raise TransportError(
-                "a collective call needs the transport alone, but another thread is using it "
-                "or an earlier call was cut short"
+                "a collective call needs exclusive use of the transport, but another thread is "
+                "using it or an earlier call was cut short"
             )
         self._wind_down()
         if isinstance(cause, str):
@@ -107,7 +115,10 @@ class Lifecycle:
         raise TransportError(f"the transport was closed by an earlier error: {text}") from cause
 
     def _wind_down(self) -> None:
-        """Take both steps of ending. Every later call repeats this, in case it was interrupted."""
+        """End the streams, cancel the running calls, and close the sockets if none is running.
+
+        Every later call repeats this, in case a signal interrupted it.
+        """
         with self._lock:
             for connection in self._connections:
                 connection.end_stream()

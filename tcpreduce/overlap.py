@@ -1,4 +1,4 @@
-"""Arrays that share memory."""
+"""Finds out whether arrays share memory, and whether that would corrupt a result."""
 
 import ctypes
 import itertools
@@ -14,7 +14,7 @@ _as_char: Callable[..., ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 def overlaps_partly(first: Floats, second: Floats) -> bool:
-    """Whether two arrays of one shape may share memory, other than element for element."""
+    """True if two arrays of one shape may share memory, other than element for element."""
     if first is second:
         return False
     if np.may_share_memory(first, second):
@@ -24,7 +24,7 @@ def overlaps_partly(first: Floats, second: Floats) -> bool:
 
 
 def overlapping_groups(arrays: Sequence[Floats]) -> list[list[int]]:
-    """The positions of arrays that may share memory with each other, in groups."""
+    """Return groups of the positions of arrays that may share memory with each other."""
     if len({id(array) for array in arrays if array.flags.owndata}) == len(arrays):
         return []
     starts, ends = _spans(arrays)
@@ -43,7 +43,10 @@ def overlapping_groups(arrays: Sequence[Floats]) -> list[list[int]]:
 
 
 def can_hold(arrays: Sequence[Floats], values: Sequence[Floats]) -> bool:
-    """Whether each array would still have its values once all were written. None is changed."""
+    """True if writing `values` to `arrays` would leave each array with its own values.
+
+    The arrays are not changed: the writes are tried on stand-ins that overlap in the same way.
+    """
     first = arrays[0]
     if all(array.shape == first.shape and not overlaps_partly(array, first) for array in arrays):
         return all(_are_equal(values[0], other) for other in values[1:])
@@ -65,11 +68,11 @@ def _are_equal(first: Floats, second: Floats) -> bool:
 
 
 def _spans(arrays: Sequence[Floats]) -> tuple[Sequence[int], Sequence[int]]:
-    """Where the memory of each array starts, and where it ends."""
+    """Return the addresses at which the arrays start, and the addresses at which they end."""
     try:
-        # Five times as fast as asking numpy for the addresses.
+        # This is five times as fast as asking numpy for the addresses.
         starts = list(map(ctypes.addressof, map(_as_char, arrays)))
-    except (TypeError, ValueError):  # an array is strided or empty
+    except (TypeError, ValueError):  # An array is strided or empty.
         spans = list(map(_span, arrays))
         return [start for start, _ in spans], [end for _, end in spans]
     return starts, list(map(operator.add, starts, [array.nbytes for array in arrays]))

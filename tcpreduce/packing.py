@@ -1,4 +1,4 @@
-"""Several gradients as the one array of a round, and back."""
+"""Packs several gradients into one array for a round, and unpacks the sums."""
 
 import operator
 from collections import deque
@@ -30,7 +30,9 @@ class Packing:
         packed = allocate(self.count).view(np.float32)
         start = 0
         for array in self.arrays:
-            slot = packed[start : (start := start + array.size)]
+            end = start + array.size
+            slot = packed[start:end]
+            start = end
             if array.ndim != 1:
                 slot = slot.reshape(array.shape)
             slot[...] = array
@@ -47,7 +49,10 @@ class Packing:
         deque(map(_set_item, self.arrays, repeat(...), self._slots), maxlen=0)
 
     def _check_results_fit(self, group: list[int]) -> None:
-        """Gradients that share memory get the same sums there, if they do on every rank."""
+        """Raise if gradients that share memory would need different sums in the same place.
+
+        That happens if the other ranks do not share memory between the same gradients.
+        """
         with ieee_arithmetic():
             if can_hold([self.arrays[i] for i in group], [self._slots[i] for i in group]):
                 return

@@ -1,4 +1,4 @@
-"""Socket options and queries, and all that differs between Linux and macOS."""
+"""Socket options and queries, with their differences between Linux and macOS."""
 
 import contextlib
 import fcntl
@@ -19,17 +19,20 @@ _DARWIN_SO_NWRITE = 0x1024
 # Linux flags the end of a stream with POLLRDHUP, macOS with POLLHUP.
 ENDED = getattr(select, "POLLRDHUP", 0) | select.POLLHUP | select.POLLERR
 
-_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_closed_on_fork: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def keep_from_children(sock: socket.socket) -> socket.socket:
-    """Close a forked child's copy, which would hide this process's death from its peers."""
-    _private.add(sock)
+    """Have forked children close their copy of `sock`, and return `sock`.
+
+    An open copy would hide this process's death from its peers.
+    """
+    _closed_on_fork.add(sock)
     return sock
 
 
 def _close_inherited() -> None:
-    for sock in list(_private):
+    for sock in list(_closed_on_fork):
         sock.close()
 
 
@@ -48,7 +51,7 @@ def configure_stream(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, _DARWIN_SO_NOSIGPIPE, 1)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            # Within one host there is no congestion, and BBR, if it is the default, only delays.
+            # Within one host there is no congestion, and a default of BBR would only add delay.
             if sock.getpeername()[0] == sock.getsockname()[0]:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
@@ -59,14 +62,14 @@ def reset_on_close(sock: socket.socket, enabled: bool) -> None:
 
 
 def poller_for(sock: socket.socket, events: int) -> "select.poll":
-    # Unlike select, poll takes descriptors past 1024; unlike epoll, it needs none of its own.
+    # Unlike select, poll takes descriptors past 1024. Unlike epoll, it uses no descriptor itself.
     poller = select.poll()
     poller.register(sock, events)
     return poller
 
 
 def has_ended(sock: socket.socket) -> bool:
-    """Whether the peer will send no more, even if some of what it sent is still unread."""
+    """True if the peer will send no more, even if some of what it sent is still unread."""
     return any(events & ENDED for _, events in poller_for(sock, select.POLLIN | ENDED).poll(0))
 
 

@@ -1,7 +1,8 @@
-"""A brief spin before a small round goes to sleep on its socket.
+"""Polls a socket briefly before a small round sleeps on it.
 
-Waking a process on an idle core takes longer than the rest of such a round. But a spin pays only
-when the answer is near and nobody else wants the core, so the time lost in other spins is rationed.
+Waking a process on an idle core takes longer than the rest of a small round, so it is faster to
+spin. But a spin helps only if the answer comes soon and no other process wants the core. The time
+lost in unsuccessful spins is therefore limited in each period.
 """
 
 import ctypes
@@ -14,10 +15,10 @@ from time import monotonic
 _LONGEST_SPIN = 0.0003
 # A pass of the loop that takes this long has lost the core, or the GIL, to someone else.
 _LONGEST_PASS = 0.00002
-# Once spins have lost this many seconds in a period, there are no more until it ends.
+# Once spins have lost this many seconds in a period, spinning stops until the period ends.
 _ALLOWANCE = 0.005
 _PERIOD = 0.25
-# After this long the core is offered to others, which is how a spin finds that they want it.
+# After this long, a spin yields the core. A slow pass then shows that another process wanted it.
 _FIRST_YIELD = 0.00002
 
 # In some Pythons, os.sched_yield keeps the GIL while another process has the core.
@@ -25,9 +26,9 @@ _yield_core = ctypes.CDLL(None).sched_yield
 
 
 def has_a_core_each(ranks: int) -> bool:
-    """Ranks that share cores never leave one idle, so they are faster without a spin."""
+    """True if there is a core for each rank. Ranks that share cores are faster without a spin."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
-    # A process with one core has probably been pinned by its launcher, and so have the others.
+    # A process with one core has probably been pinned by its launcher, as have the other ranks.
     return ranks <= (cores if cores > 1 else os.cpu_count() or 1)
 
 
@@ -37,7 +38,7 @@ class Spinner:
         self._lost = 0.0
 
     def spin(self, poll: Callable[[int], object]) -> bool:
-        """Return whether the poller had an event in time."""
+        """Call `poll` repeatedly for a short time, and return whether it reported an event."""
         started = now = monotonic()
         if now < self._rests_until:
             return False

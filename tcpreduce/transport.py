@@ -1,4 +1,4 @@
-"""The public transport: checks each argument, then hands over to the layers below."""
+"""The public transport, which checks each argument before any I/O and then delegates."""
 
 import enum
 import functools
@@ -42,18 +42,23 @@ _NOTHING = np.empty(0, np.float32)
 
 
 class NodeRole(enum.Enum):
-    """A rank's place in the star."""
+    """Whether a rank is the coordinator (rank 0) or a worker."""
 
     COORDINATOR = "coordinator"
     WORKER = "worker"
 
 
 class TcpTransport:
-    """One rank of a world. Make it with `coordinator`, `worker` or `from_env`.
+    """One rank's connections to its world. Create it with `coordinator`, `worker` or `from_env`.
 
-    `join_timeout` bounds joining and `timeout` each later call, in seconds; None means no limit.
-    `max_elements` bounds a frame. A bad argument leaves the transport usable. Any other failure
-    closes it, so that its peers fail too instead of waiting.
+    All three take the same limits. `join_timeout` bounds joining and `timeout` bounds each later
+    call, in seconds; None means no limit. `max_elements` bounds the length of a frame.
+
+    `allreduce_sum`, `broadcast` and `barrier` are collective: every rank must make the same calls
+    in the same order, and no other call on the transport may overlap them.
+
+    A bad argument leaves the transport usable. Any other failure of a running call closes the
+    transport, so that its peers fail too instead of waiting. Leaving a `with` block also closes it.
     """
 
     def __init__(
@@ -64,7 +69,7 @@ class TcpTransport:
         timeout: float | None,
         max_elements: int,
     ) -> None:
-        """Private: takes over connections that have already joined."""
+        """Take over joined connections. This is private: use one of the class methods instead."""
         self._peers = peers
         self._rank = rank
         self._world_size = world_size
@@ -86,7 +91,10 @@ class TcpTransport:
         timeout: float | None = TIMEOUT,
         max_elements: int = MAX_ELEMENTS,
     ) -> Self:
-        """Become rank 0: listen on `address` until all the other ranks have joined."""
+        """Become rank 0: listen on `address` until all `world_size - 1` workers have joined.
+
+        `address` is `HOST:PORT` or `[IPV6]:PORT`. A world of 1 opens no socket.
+        """
         _check_limits(join_timeout, timeout, max_elements)
         world_size = _integer("world_size", world_size)
         check_world_size(world_size)
@@ -104,10 +112,11 @@ class TcpTransport:
         timeout: float | None = TIMEOUT,
         max_elements: int = MAX_ELEMENTS,
     ) -> Self:
-        """Join the coordinator at `address`, retrying until it listens.
+        """Join the coordinator at `address` as `rank`, retrying until the coordinator listens.
 
-        The protocol has no acknowledgement, so a worker that the coordinator turns away finds
-        out in a later call.
+        `rank` is 1 or more. `world_size` is optional, but the aggregator's `average` needs it. The
+        protocol has no acknowledgement, so if the coordinator rejects this worker, the error comes
+        from a later call.
         """
         _check_limits(join_timeout, timeout, max_elements)
         rank = _integer("rank", rank)
@@ -130,7 +139,8 @@ class TcpTransport:
     ) -> Self:
         """Join as the rank that torchrun, mpirun or Slurm gave this process.
 
-        The address is `TCPREDUCE_ADDR`, or else `MASTER_ADDR` with `MASTER_PORT` + 1000.
+        The address is `TCPREDUCE_ADDR`, or else `MASTER_ADDR` with `MASTER_PORT` + 1000. This
+        raises TransportError if the launcher's variables are missing or contradictory.
         """
         rank, world_size = launchers.find_rank_and_size(os.environ)
         if launchers.may_lack_srun(os.environ):
@@ -151,21 +161,24 @@ class TcpTransport:
 
     @property
     def rank(self) -> int:
+        """This process's rank: 0 at the coordinator, and 1 or more at a worker."""
         return self._rank
 
     @property
     def world_size(self) -> int | None:
-        """The number of ranks. The wire never carries it: None on a worker that was not told."""
+        """The number of ranks, or None on a worker that was created without `world_size`."""
         return self._world_size
 
     @property
     def role(self) -> NodeRole:
+        """`NodeRole.COORDINATOR` at rank 0, and `NodeRole.WORKER` at every other rank."""
         return NodeRole.WORKER if self._rank else NodeRole.COORDINATOR
 
     def send(self, peer: int, data: ArrayLike) -> None:
-        """Send a float32 array, or a sequence of numbers, as one frame.
+        """Send a float32 array, or a sequence of numbers, to a peer as one frame.
 
-        At the coordinator, peer `i` is rank `i + 1`. A worker's only peer is 0.
+        At the coordinator, peer `i` is rank `i + 1`. A worker's only peer is 0. `data` may be
+        reused once this returns.
         """
         connection = self._peer(peer)
         values = sendable_floats(data)
@@ -174,15 +187,20 @@ class TcpTransport:
         self._lifecycle.run(connection.send_frame, flat, connection.send_turn)
 
     def recv(self, peer: int) -> Floats:
-        """Return a peer's next frame as a new, flat float32 array."""
+        """Wait for a peer's next frame, and return it as a new, flat float32 array.
+
+        At the coordinator, peer `i` is rank `i + 1`. A worker's only peer is 0.
+        """
         connection = self._peer(peer)
         return self._lifecycle.run(connection.recv_frame, self._max_elements, connection.recv_turn)
 
     def allreduce_sum(self, data: ArrayLike, *, out: ArrayLike | None = None) -> None:
-        """Replace `data` with its sum over all ranks, added in rank order.
+        """Replace `data`, a float32 array, with its sum over all ranks, added in rank order.
 
-        If this raises, `data` is unchanged. With `out`, the sum is written there instead. That
-        saves a buffer and a copy, but a failure may leave `out` partly written. It may be `data`.
+        Every rank must pass the same number of elements. If the round fails, `data` is unchanged.
+
+        With `out`, an array of the same shape, the sum is written there instead. That saves a
+        buffer and a copy, but a failure may leave `out` partly written. `out` may be `data` itself.
         """
         if out is None:
             source, reduce = writable_floats(data), self._reducer.reduce
@@ -196,17 +214,24 @@ class TcpTransport:
         self._lifecycle.run(reduce, source)
 
     def broadcast(self, data: ArrayLike) -> None:
-        """Replace `data` with rank 0's, bit for bit. If this raises, `data` is unchanged."""
+        """Replace `data`, a float32 array, with rank 0's array, bit for bit.
+
+        Every rank must pass the same number of elements. If the call fails, `data` is unchanged.
+        """
         array = writable_floats(data)
         check_count(array.size, self._max_elements, "the array")
         self._lifecycle.run(self._broadcast, array)
 
     def barrier(self) -> None:
-        """Return once every rank has called this."""
+        """Wait until every rank has called `barrier`."""
         self.allreduce_sum(_NOTHING)
 
     def close(self) -> None:
-        """Close every connection. Safe to repeat, and from any thread: blocked calls raise."""
+        """Close every connection.
+
+        It is safe to call this twice, or from another thread. Blocked calls then raise
+        TransportError.
+        """
         self._lifecycle.close()
         self._scratch.release()
 
@@ -227,9 +252,10 @@ class TcpTransport:
             broadcast.receive_into(self._peers[0], result, deadline)
         else:
             broadcast.send_on_request(self._peers, array, deadline)
-        # A barrier, so that no rank succeeds unless all have the values.
+        # This barrier lets no rank succeed unless all ranks have the values.
         self._reducer.reduce(_NOTHING, deadline)
-        array[...] = result  # free when they are the same array
+        # This copies nothing at the coordinator, where both are the same array.
+        array[...] = result
 
     def _reduce_gradients(self, packing: Packing, deadline: Deadline) -> None:
         if self._agreement.has_begun:
@@ -251,7 +277,10 @@ def loopback_pair(
     timeout: float | None = TIMEOUT,
     max_elements: int = MAX_ELEMENTS,
 ) -> tuple[TcpTransport, TcpTransport]:
-    """Return a coordinator and its worker, joined over a free port of 127.0.0.1."""
+    """Return a coordinator and its worker, joined over a free port of 127.0.0.1.
+
+    The keywords are those of `TcpTransport`. A collective call on the pair needs two threads.
+    """
     _check_limits(join_timeout, timeout, max_elements)
     deadline = Deadline(join_timeout)
     try:
@@ -272,7 +301,7 @@ def loopback_pair(
     )
 
 
-# The aggregator's two calls. As methods, they would add to the public API.
+# The aggregator calls the next two functions. As methods, they would add to the public API.
 def check_same_layout(transport: TcpTransport, layout: Layout) -> None:
     transport._lifecycle.run(transport._agreement.check, layout)
 

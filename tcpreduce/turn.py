@@ -1,4 +1,4 @@
-"""Keeping the frames of different threads apart."""
+"""Keeps the frames of different threads from interleaving."""
 
 import threading
 
@@ -7,11 +7,11 @@ from tcpreduce.errors import TransportError
 
 
 class Turn:
-    """The right to use one direction of a connection."""
+    """A lock on one direction of a connection."""
 
     def __init__(self, peer: str) -> None:
         self._peer = peer
-        # Reentrant, so that a thread that would wait for itself gets an error at once.
+        # The lock is reentrant, so that a thread that would wait for itself gets an error at once.
         self._lock = threading.RLock()
         self._is_taken = False
 

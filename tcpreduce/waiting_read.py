@@ -1,6 +1,6 @@
-"""Waiting and reading in one system call, which speeds up a small round on shared cores.
+"""Waits and reads in one system call, which speeds up a small round on shared cores.
 
-The call is libc's. Python's own `recv` starts again after every signal, and so would its timeout.
+This calls libc's `recv`. Python's `recv` retries after every signal, which restarts the timeout.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ _recv.restype = ctypes.c_ssize_t
 
 
 def allow(sock: socket.socket) -> None:
-    """Let a read wait for one tick. A call that must not wait then needs MSG_DONTWAIT."""
-    if sys.platform == "linux":  # macOS ignores that flag in a write
+    """Let a read on `sock` block for one tick. A call that must not wait needs MSG_DONTWAIT."""
+    if sys.platform == "linux":  # macOS ignores MSG_DONTWAIT in a write.
         with contextlib.suppress(OSError):
             tick = struct.pack("ll", 0, TICK_MS * 1000)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)
@@ -28,7 +28,7 @@ def allow(sock: socket.socket) -> None:
 
 
 def read_into(sock: socket.socket, frame: FrameBuffer) -> int:
-    """Return the size read: 0 after a tick, after a signal, or at the end of the stream."""
+    """Read into `frame`, and return the size: 0 after a tick, a signal or the stream's end."""
     size: int = _recv(sock.fileno(), frame.c_address, frame.c_size, 0)
     if size >= 0:
         return size

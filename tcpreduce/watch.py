@@ -1,4 +1,4 @@
-"""While one worker keeps the coordinator waiting, look for a failure among the others."""
+"""Detects the failure of any worker while the coordinator waits for another."""
 
 import select
 from collections.abc import Sequence
@@ -11,18 +11,18 @@ from tcpreduce.wire import ELEMENT_SIZE, WORD_SIZE, encode_word, length_mismatch
 
 
 class Watch:
-    """Looks only at workers that have news, so that a long wait in a large world stays cheap."""
+    """Inspects, on each tick, only the workers with socket events, so a large world stays cheap."""
 
     def __init__(self, workers: Sequence[Connection]) -> None:
         self._workers = workers
         self._by_descriptor = {worker.sock.fileno(): worker for worker in workers}
 
     def start_round(self, count: int, reply_count: int, deadline: Deadline) -> None:
-        """Every worker now owes a frame of `count` elements, and is owed one of `reply_count`."""
+        """Watch for a frame of `count` elements from each worker, answered by `reply_count`."""
         for worker in self._workers:
             worker.sent = worker.received = FRAME_START
         self._count, self._reply_count = count, reply_count
-        self._poller: select.poll | None = None  # most rounds are over before the first tick
+        self._poller: select.poll | None = None  # Most rounds end before a tick needs the poller.
         deadline.on_tick = self._check
 
     def _check(self, awaited: object) -> None:
@@ -38,17 +38,19 @@ class Watch:
                 self._poller.modify(descriptor, self._inspect(worker))
 
     def _inspect(self, worker: Connection) -> int:
-        """Raise if the worker has failed. Otherwise return the events that would be news."""
+        """Raise if the worker has failed. Otherwise return the events to poll for next."""
         header = encode_word(self._count)
-        theirs = worker.peek_header() if worker.received == FRAME_START else header
-        if len(theirs) == WORD_SIZE and theirs != header:
-            raise length_mismatch(header, theirs, worker)
+        their_header = worker.peek_header() if worker.received == FRAME_START else header
+        if len(their_header) == WORD_SIZE and their_header != header:
+            raise length_mismatch(header, their_header, worker)
         has_ended = worker.has_ended(self._count * ELEMENT_SIZE)
-        if theirs != header:
+        if their_header != header:
             return select.POLLIN | ENDED
-        # A dead worker looks half-closed, or the end of its stream is stuck behind a long
-        # frame. Sent the start of its reply early, it gives itself away with a reset.
+        # A dead worker looks like one that has half-closed, or the end of its stream is stuck
+        # behind a long frame. So send the start of the reply early: a dead worker's kernel answers
+        # with a reset.
         if (has_ended or self._count > CHUNK) and worker.sent == FRAME_START:
             reply = encode_word(self._reply_count)
-            worker.push(reply if self._reply_count else reply[:-1])  # never a whole frame
+            # An empty reply is only its header, so hold a byte back to leave the frame unfinished.
+            worker.push(reply if self._reply_count else reply[:-1])
         return select.POLLHUP if has_ended else ENDED

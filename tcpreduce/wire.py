@@ -19,13 +19,14 @@ ELEMENT = np.dtype("<f4")
 ELEMENT_SIZE = 4
 WORD_SIZE = 4
 MAX_COUNT = 2**32 - 1
-# Text and a small big-endian rank read as 2^24 or more, so keeping ranks below that tells most
-# stray clients from a misconfigured worker.
+# Text and a small big-endian rank both read as 2^24 or more. Keeping ranks below that tells most
+# stray clients apart from a misconfigured worker.
 MAX_WORLD_SIZE = 2**24
-# The starts of a TLS handshake record, of any version, that is shorter than 256 bytes.
+# A TLS handshake record of under 256 bytes starts with one of these, depending on its version.
 _SHORT_TLS_HELLOS = {bytes([0x16, 3, minor, 0]) for minor in range(5)}
 _EMPTY_FRAME_HINT = (
-    "; barrier, broadcast and check_layout start with 0, and so does a later sum of other gradients"
+    "; barrier, broadcast and check_layout start with 0 elements, and so does a sum that repeats "
+    "the layout check because it has other gradients"
 )
 
 encode_word = struct.Struct("<I").pack
@@ -51,11 +52,11 @@ def check_count(count: int, max_elements: int, subject: str) -> None:
 def length_mismatch(
     expected: bytes, got: bytes | memoryview, sender: object
 ) -> LengthMismatchError:
-    """The error for a header that differs from this rank's own."""
-    ours, theirs = decode_word(expected), decode_word(got)
-    hint = "" if ours and theirs else _EMPTY_FRAME_HINT
+    """Return the error for a received header that differs from the expected one."""
+    own_count, their_count = decode_word(expected), decode_word(got)
+    hint = "" if own_count and their_count else _EMPTY_FRAME_HINT
     return LengthMismatchError(
-        f"allreduce length mismatch: expected {ours}, got {theirs} from {sender}{hint}"
+        f"allreduce length mismatch: expected {own_count}, got {their_count} from {sender}{hint}"
     )
 
 
@@ -67,7 +68,7 @@ def check_world_size(world_size: int) -> None:
 
 
 def is_stray(announcement: bytes, world_size: int) -> bool:
-    """Whether these bytes come from some other kind of client, and not from a worker."""
+    """True if the announcement comes from some other kind of client, and not from a worker."""
     rank = decode_word(announcement)
     return rank >= MAX_WORLD_SIZE or (rank >= world_size and announcement in _SHORT_TLS_HELLOS)
 
