@@ -1,1 +1,1 @@
-"""The data that the layers pass on: cases, events, violations and results. No pytest."""
+"""Plain data that the layers share: cases, events, violations and results. It needs no pytest."""

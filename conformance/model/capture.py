@@ -1,4 +1,4 @@
-"""What a packet capture shows. Times are in seconds from its first packet."""
+"""The worlds and rounds found in a packet capture. Times are seconds from its first packet."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ RoundKind = Literal["all-reduce", "barrier", "broadcast", "mismatch", "unfinishe
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
-    """One frame, from its first byte to its last so far."""
+    """A frame's element count, and the times of its first byte and of its last captured byte."""
 
     length: int
     start: float
@@ -17,27 +17,29 @@ class Transfer:
 
 @dataclass(frozen=True, slots=True)
 class Round:
-    """The frames that have the same place in each stream of a world."""
+    """One exchange in a world: the nth frame from each worker, and the nth frame to each."""
 
     number: int
     kind: RoundKind
     length: int
     start: float
     end: float
-    # The rank that the others waited for, and for how long.
+    # The others waited for the rank `slowest`, for `wait` seconds.
     slowest: int
     wait: float
-    # By the worker's rank.
+    # The frames from and to the workers are keyed by the worker's rank.
     sent: dict[int, Transfer]
     answers: dict[int, Transfer]
 
 
 @dataclass
 class Member:
+    """One rank of a captured world."""
+
     rank: int
     address: str
     joined: float | None = None
-    # When it closed or reset its connection.
+    # This is when the rank closed or reset its connection.
     left: float | None = None
     rounds_slowest: int = 0
     wait_caused: float = 0.0
@@ -45,15 +47,15 @@ class Member:
 
 @dataclass
 class CapturedWorld:
-    """One join, and all that followed."""
+    """The ranks that joined one coordinator, and their rounds."""
 
     port: int
-    # The coordinator first.
+    # The coordinator comes first.
     members: list[Member]
     round_count: int = 0
-    # In a long capture only the first and the last.
+    # A long capture lists only its first and last rounds.
     rounds: list[Round] = field(default_factory=list)
-    # When the first thing went wrong, and the ranks that it points to.
+    # These say when the first fault happened, and which ranks it implicates.
     trouble_time: float | None = None
     trouble_ranks: list[int] = field(default_factory=list)
 

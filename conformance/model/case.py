@@ -1,4 +1,4 @@
-"""A case: one way of checking a rule, with an id that never changes."""
+"""A case, which is one test of a rule. Its id, `RULE/ROLE/VARIANT`, never changes."""
 
 import functools
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from conformance.spec.rules import Rule
 COORDINATOR = ("coordinator",)
 WORKER = ("worker",)
 BOTH = COORDINATOR + WORKER
-# Several real processes, in both roles at once.
+# In this role, real processes play both the coordinator and the workers.
 WORLD = ("world",)
-# Of a user's scenario file.
+# A case that plays a user's scenario file has this role.
 FILE_ROLE = "scenario"
 
 
@@ -27,9 +27,9 @@ class Case:
 
     @property
     def may_break_any_rule(self) -> bool:
-        """True if it plays any scenario at all, so that only its failure tells the rule."""
+        """True if the case plays arbitrary scenarios, so only a failure shows the broken rule."""
         return self.role in (FILE_ROLE, "soak") or self.variant.startswith("generated")
 
     def matches(self, glob: str) -> bool:
-        """A glob may name cases, or whole rules."""
+        """True if the glob matches this case's id or its rule's id."""
         return fnmatchcase(self.id, glob) or fnmatchcase(self.rule.id, glob)

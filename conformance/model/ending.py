@@ -21,31 +21,36 @@ LEAK, RACE = "memory leak", "data race"
 
 @dataclass(frozen=True)
 class CheckerReport:
+    """One fault that a checker printed to a process's log."""
+
     checker: str
-    # Such as "heap-buffer-overflow".
+    # An example is "heap-buffer-overflow".
     kind: str
-    # Such as "at transport.c:36", or "in read_frame" if the build has no line numbers.
+    # Examples are "at transport.c:36" and, for a build with no line numbers, "in read_frame".
     place: str
-    # The report's first lines.
+    # Only the report's first lines are kept.
     text: str
-    # True if it only tells of a death that a refused allocation can cause without a checker too.
+    # True for a crash that a refused allocation could also cause in a build with no checker.
     is_abort: bool = False
-    # True if the process never goes on after it.
+    # True if the process always dies after this report.
     is_fatal: bool = False
 
     @property
     def finding(self) -> str:
-        """What reports of the same bug have in common."""
+        """The kind and the place, which identify a bug across all its reports."""
         return f"{self.kind} {self.place}".rstrip()
 
     def explains_exit(self, status: int | None) -> bool:
-        """A checker that usually goes on can be told to halt, and exits with its own status."""
+        """True if this report accounts for the process's exit with `status`.
+
+        A checker that normally continues can be told to halt, and then exits with its own status.
+        """
         halting_status = 1 if self.checker == "UndefinedBehaviorSanitizer" else 66
         return self.is_fatal or status == halting_status
 
     @property
     def case(self) -> Case:
-        """Each finding has its own id, so that listing one as a known failure hides no other."""
+        """A case for this finding alone, so that listing it as a known failure hides no other."""
         variant = re.sub(r"\W+", "-", self.finding.lower()).strip("-")
         return Case(NO_CHECKER_REPORT.rule, FINDING_ROLE, variant)
 
@@ -53,23 +58,26 @@ class CheckerReport:
 @dataclass(frozen=True)
 class ProcessEnding:
     implementation: str
-    # Such as "rank 0".
+    # The lane names the process in a transcript, such as "rank 0".
     lane: str
-    # None if it did not exit, and was killed.
+    # The status is None if the suite had to kill the process.
     status: int | None
-    # True if it had no call and no transport when its input ended, and got time to exit.
+    # True if the process had no call and no transport when its input ended, and got time to exit.
     was_due_to_exit: bool
     reports: tuple[CheckerReport, ...]
     log: str
     was_reused: bool = False
-    # True if it was still computing when it was killed.
+    # True if the process was still computing when it was killed.
     was_spinning: bool = False
-    # What it served last: the id of a case or a test, or a soak's episode.
+    # The origin is what the process served last: a case's or test's id, or a soak's episode.
     origin: str = ""
-    # The command that repeats its origin, if that is no case.
+    # This command repeats the origin, if the origin is not a case.
     rerun: str = ""
 
     @property
     def is_unclean(self) -> bool:
-        """A checker that has reported chooses the exit status, which is then no second fault."""
+        """True if the process was due to exit with status 0, and did not.
+
+        A checker that has reported a fault sets the status itself, so that is not a second fault.
+        """
         return self.was_due_to_exit and self.status != 0 and not (self.status and self.reports)

@@ -1,4 +1,4 @@
-"""The error that ends a run without a verdict."""
+"""Errors that leave a run or a case without a verdict, and a hint for misspelt names."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -21,10 +21,10 @@ class NoVerdictError(Exception):
 
 
 class NotRepeatableError(Exception):
-    """A generated example went differently when it was tried again."""
+    """A generated example had another outcome when it was tried again."""
 
 
 def did_you_mean(typed: str, known: Iterable[str], otherwise: str = "") -> str:
-    """A hint that gives the nearest right spelling, if one is near."""
+    """Return a hint with the known name nearest to `typed`, or `otherwise` if none is near."""
     nearest = get_close_matches(typed, sorted(set(known)), n=1)
     return f"did you mean {nearest[0]}?" if nearest else otherwise

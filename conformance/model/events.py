@@ -1,4 +1,8 @@
-"""What happened during a case. Transcripts, pictures and diagnoses are all drawn from these."""
+"""The events of a case, from which transcripts, pictures and diagnoses are made.
+
+Each event belongs to a lane: the adapter or scripted peer that it concerns, such as "rank 0" or
+"scripted 1".
+"""
 
 from collections import Counter, deque
 from contextlib import suppress
@@ -19,6 +23,8 @@ _KEPT_EVENTS = 50_000
 
 @dataclass(frozen=True, eq=False)
 class Excerpt:
+    """The first elements of an array, and the length of the whole array."""
+
     start: Bits
     length: int
 
@@ -33,7 +39,6 @@ class Excerpt:
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    # The adapter or scripted peer, such as "rank 0" or "scripted 1".
     lane: str
     time: float = field(default_factory=monotonic, kw_only=True)
 
@@ -48,7 +53,7 @@ class Request(Event):
 class Reply(Event):
     verb: str
     status: str
-    # The start of what follows the status, and its whole size.
+    # `data` is the start of the text after the status, and `size` is that text's full size.
     data: bytes
     size: int
 
@@ -56,18 +61,20 @@ class Reply(Event):
         if self.status == "ok" and self.verb in ("recv", "allreduce", "aggregate", "buffer"):
             with suppress(ValueError):
                 return f"@ok {show(from_word(self.data[: 8 * SHOWN]), self.size // 8)}"
-        text = self.data.decode(errors="backslashreplace") + "..." * (self.size > len(self.data))
+        text = self.data.decode(errors="backslashreplace")
+        if self.size > len(self.data):
+            text += "..."
         return f"@{self.status} {text}".rstrip()
 
 
 @dataclass(frozen=True, eq=False)
 class Exited(Event):
-    # None if it only closed its standard output.
+    # The status is None if the adapter only closed its standard output.
     status: int | None
 
     @property
     def signal(self) -> Signals | None:
-        """The signal that killed it. A wrapping shell reports one as 128 + its number."""
+        """The signal that killed the process. A wrapping shell reports it as 128 + its number."""
         status = self.status or 0
         with suppress(ValueError):
             return Signals(-status if status < 0 else status - 128)
@@ -83,7 +90,7 @@ class Exited(Event):
 
 @dataclass(frozen=True, eq=False)
 class Started(Event):
-    """An ordinary program, which is told its place when it starts."""
+    """A program with no adapter was started, and was given its rank and world size."""
 
     world_size: int
 
@@ -92,7 +99,7 @@ class Started(Event):
 
 
 class Reused(Event):
-    """The process has served before, up to a `close`."""
+    """The adapter's process is not new: it has served before, and has closed that transport."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +109,11 @@ class Connected(Event):
 
 @dataclass(frozen=True, eq=False)
 class Bytes(Event):
+    """`size` bytes moved on a connection. `data` holds their start."""
+
     data: bytes
     size: int
-    # None for one whole frame, which speaks for itself.
+    # A transcript shows the meaning beside the bytes. It is None for exactly one whole frame.
     meaning: str | None
 
 
@@ -118,7 +127,10 @@ class BytesRead(Bytes):
 
 @dataclass(frozen=True, eq=False)
 class WrongByte(Event):
-    """A scripted peer has read `data`, which starts at byte `start` of a message."""
+    """A scripted peer read a wrong byte at `offset` in a message.
+
+    `data` holds the bytes around the wrong one, from offset `start` on.
+    """
 
     data: bytes
     start: int
@@ -128,25 +140,27 @@ class WrongByte(Event):
 
 @dataclass(frozen=True, eq=False)
 class WrongElement(Event):
-    """In the array of this lane's last reply."""
+    """The array in this lane's last reply has a wrong element."""
 
     remark: str
 
 
 @dataclass(frozen=True, eq=False)
 class Stalled(Event):
-    """A scripted peer stops reading, or starts again."""
+    """A scripted peer stopped reading, or started again."""
 
     is_stalled: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Ended(Event):
+    """A connection ended."""
+
     how: Literal["half-close", "close", "reset", "by the other side"]
 
 
 class Place(Enum):
-    """Where a port can wait."""
+    """The points of the protocol at which the suite can keep a port waiting."""
 
     IDLE = "between calls"
     UNREAD = "with frames unread"
@@ -174,18 +188,22 @@ class Held(Event):
 
 
 class Settled(Event):
+    """A scripted peer waited until the port had acted on the bytes written so far."""
+
     def __str__(self) -> str:
         return "waits until the port has acted on that"
 
 
 class Interrupted(Event):
+    """The adapter got SIGSTOP and then SIGCONT."""
+
     def __str__(self) -> str:
         return "is stopped and continued"
 
 
 @dataclass(frozen=True, eq=False)
 class Elided(Event):
-    """Stands for the calls of a long life that went well, and the bytes that they moved."""
+    """A summary that replaces the events of many successful calls."""
 
     calls: int
     size: int
@@ -195,18 +213,20 @@ class Elided(Event):
 
 
 class Recorder:
+    """Collects the latest events of a case."""
+
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self.add = self.events.append
         self._names: Counter[str] = Counter()
 
     def new_lane(self, name: str) -> str:
-        """The name, with a number if the case has used it already."""
+        """Return a unique lane name: `name`, with a number added if the case has used it."""
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name} #{self._names[name]}"
 
     def elide(self, lane: str, kept: int) -> None:
-        """Replace all but the first events by their sum, to keep a long case's memory small."""
+        """Replace all but the first `kept` events with one `Elided`, to save memory."""
         calls = size = 0
         while len(self.events) > kept:
             match self.events.pop():

@@ -1,14 +1,14 @@
-"""How to start an implementation's adapter."""
+"""The description of an implementation under test."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Implementation:
-    """Plain data, so that it can travel to an xdist worker.
+    """How to build and start a port's adapter. It is plain data, so xdist workers can receive it.
 
-    With a `module`, ranks are `multiprocessing` children that run `module.main(command)`.
-    A built-in that has neither a module nor a command has yet to be built.
+    With a `module`, ranks are `multiprocessing` children that run `module.main(command)`. A
+    built-in port that has neither a module nor a command has yet to be built.
     """
 
     name: str
@@ -18,21 +18,23 @@ class Implementation:
     environment: dict[str, str] = field(default_factory=dict)
     build: list[str] = field(default_factory=list)
     known_failures: str | None = None
-    # The file or folder of its own scenarios.
+    # This file or folder holds the implementation's own scenarios.
     scenarios: str | None = None
     timeout: float | None = None
-    # Whether a process may serve one case after another.
+    # True if a process may serve one case after another.
     reuse: bool = False
-    # The MODULE:CLASS that the adapter loads, if it is the one for Python classes.
+    # For a port that is a Python class, this is the MODULE:CLASS that the adapter loads.
     python: str | None = None
-    # A checkout or a file to build the original's adapter from, in place of a command.
+    # The original's adapter is built from this checkout or file, which takes the place of a
+    # command.
     rust_source: str | None = None
-    # Once the original is built: the `origin` of its file, and that file's `sha256`.
+    # Once the original is built, this holds the `origin` and the `sha256` of its source file.
     source: dict[str, str] = field(default_factory=dict)
-    # How many descriptors its processes find open when they start.
+    # Each process starts with this many extra descriptors open.
     open_descriptors: int = 0
-    # By request, how long it was seen to sleep and to compute with nothing to wait for.
+    # For each request's verb, these are the seconds that the adapter was measured to sleep and to
+    # compute when it had no peer to wait for.
     sleeps: dict[str, float] = field(default_factory=dict)
     computes: dict[str, float] = field(default_factory=dict)
-    # For an adapter that was seen not to exit: how long it is still worth waiting for.
+    # If the adapter is known not to exit, the suite waits only this many seconds for an exit.
     exit_patience: float | None = None

@@ -1,4 +1,4 @@
-"""The timing of one implementation, world size and length."""
+"""A benchmark's result for one implementation, world size and array length."""
 
 import statistics
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ class Measurement:
     implementation: str
     ranks: int
     count: int
-    # One for each turn: the slowest rank's time for one all-reduce.
+    # Each turn of the benchmark gives one value: the slowest rank's time for one all-reduce.
     microseconds: list[float]
+    # This counts the wrong elements of one sum. It is None if only the checksum could be checked.
     wrong: int | None
     checksum_ok: bool
 
@@ -24,10 +25,12 @@ class Measurement:
 
     @property
     def algbw(self) -> float:
+        """The algorithm bandwidth in GB/s: the array's size over the time."""
         return self.size / self.time / 1000
 
     @property
     def busbw(self) -> float:
+        """The bus bandwidth in GB/s, as NCCL's tests define it for an all-reduce."""
         return self.algbw * 2 * (self.ranks - 1) / self.ranks
 
     @property

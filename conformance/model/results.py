@@ -1,4 +1,4 @@
-"""The results of a run, and the verdict that follows from them. No rendering."""
+"""The results of a run, and the verdict that follows from them. `reports` renders them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,47 +22,53 @@ _SHOWN_EVENTS = 16
 
 @dataclass(frozen=True)
 class CaseResult:
-    """Any text here may be an adapter's: a report must show it as text, never act on it."""
+    """The outcome of one case, with its evidence.
+
+    Any text here may come from an adapter, so a report must escape it.
+    """
 
     case: Case
     outcome: Outcome
     seconds: float = 0.0
-    # Set unless the outcome is a pass.
+    # The message is set unless the outcome is a pass.
     message: str | None = None
-    # What happened instead: wrong, error, crash, hang, unsupported or malformed.
+    # The kind of failure is wrong, error, crash, hang, unsupported or malformed.
     kind: str | None = None
     expected: str | None = None
     seen: str | None = None
     diagnosis: str | None = None
-    # The number that the failure depends on, such as "from round 256".
+    # The trigger is the number that the failure depends on, such as "from round 256".
     trigger: str | None = None
-    # Whether it failed in a step that is marked as set-up; the rule that it broke, if not its own.
+    # True if the case failed in a step that is marked as set-up.
     in_setup: bool = False
+    # This is the rule that the failure breaks, if that is not the case's own.
     other_rule: Rule | None = None
-    # The smallest failing input of a generated case.
+    # This is a generated case's smallest failing input, or the place in a user's scenario file.
     example: str | None = None
-    # The rule that its scenario has broken, for a case that may break any.
+    # For a case that may break any rule, this is the rule that its scenario broke.
     broken_rule: Rule | None = None
-    # The text of a scenario that has shown the failure in new processes, and of some that may.
+    # `scenario` is the text of a scenario that reproduced the failure in new processes. `drafts`
+    # are the texts of scenarios that may reproduce it.
     scenario: str | None = None
     drafts: tuple[str, ...] = ()
-    # The pairs of a peer's state and a call that its scenarios met.
+    # The case's scenarios covered these pairs of a peer's state and a call.
     pairs: frozenset[tuple[str, str]] = frozenset()
-    # In an interop case, such as ["go as worker"]; empty if no side fails alone.
+    # These sides are to blame, such as ["go as worker"]. It is empty if no side fails alone.
     at_fault: list[str] = field(default_factory=list)
-    # The last events, and how many came before them.
+    # Only the last events are kept. `earlier_events` counts those before them.
     events: tuple[Event, ...] = ()
     earlier_events: int = 0
     log: str = ""
     rerun: str | None = None
-    # Something that a pass tolerated, and that the user would want to know.
+    # A note tells the user of something that a passing case tolerated.
     note: str | None = None
-    # Whether it failed in a process that had served earlier cases, and passed in a fresh one.
+    # True if the case failed in a process that had served earlier cases, and passed in a new one.
     is_only_when_reused: bool = False
-    # Whether what was seen from outside may have an innocent explanation. It is then a warning.
+    # True if what was seen from outside may have an innocent explanation. A failure is then a
+    # warning.
     is_uncertain: bool = False
-    # For a checker's finding or an unclean exit: the ids of cases that show it, and whether
-    # their process had served earlier cases.
+    # For a checker's finding or an unclean exit, `met_in` has the ids of cases that show it.
+    # `needs_reuse` is true if the first such process had served earlier cases.
     met_in: tuple[str, ...] = ()
     needs_reuse: bool = False
 
@@ -70,8 +76,9 @@ class CaseResult:
         if self.outcome == "error":
             return 2
         if self.outcome in ("fail", "unsupported"):
-            return int(strict or (self.rule.level == "must" and not self.is_uncertain))
-        return int(self.outcome == "unexpected-pass")
+            is_decisive = self.rule.level == "must" and not self.is_uncertain
+            return 1 if strict or is_decisive else 0
+        return 1 if self.outcome == "unexpected-pass" else 0
 
     @property
     def rule(self) -> Rule:
@@ -84,7 +91,7 @@ class CaseResult:
 
     @property
     def is_problem(self) -> bool:
-        """Whether it raises the exit status, or at least earns a warning."""
+        """True if this result raises the exit status, or at least earns a warning."""
         return self.exit_status(strict=True) > 0
 
     @property
@@ -109,7 +116,7 @@ class CaseResult:
 
     @property
     def title(self) -> str:
-        """What it shares with other results of the same cause."""
+        """The heading under which reports group the results that have the same cause."""
         if self.outcome == "unexpected-pass":
             return "the list of known failures is out of date"
         subject = "set-up" if self.in_setup else self.rule.id
@@ -119,16 +126,17 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class ProblemGroup:
-    """Problems that share a diagnosis or, without one, a trigger, or a rule and an outcome."""
+    """Problems with the same diagnosis or, lacking one, the same trigger or rule and outcome."""
 
     title: str
     results: list[CaseResult]
+    # True if the group fails the run, and false if it is only a warning.
     gates: bool
 
 
 @dataclass(frozen=True)
 class Cell:
-    """An interop pairing: a coordinator with one worker, or with all of them (`worker` None)."""
+    """A cell of the interop matrix: a coordinator with one worker, or with all if that is None."""
 
     coordinator: str
     worker: str | None
@@ -145,31 +153,34 @@ class Cell:
 
 @dataclass
 class Run:
+    """Everything that the reports need to know about one run."""
+
     implementation: str
-    # Of the suite that made this run.
+    # The version and the platform are those of the suite, not of the port.
     suite_version: str = ""
     platform: str = ""
     strict: bool = False
     seed: int = 0
-    # Whether a process could serve more than one case.
+    # True if a process could serve more than one case.
     reused: bool = False
-    # What each adapter said of itself, by implementation.
+    # This maps each implementation's name to its adapter's greeting.
     greetings: dict[str, str] = field(default_factory=dict)
-    # The `source` of each implementation that has one.
+    # This maps an implementation's name to its `Implementation.source`, if it has one.
     sources: dict[str, dict[str, str]] = field(default_factory=dict)
-    # The implementations of an interop run, and the reason for each that could not run.
+    # `members` are the implementations of an interop run. `left_out` gives the reason for each
+    # implementation that could not run.
     members: list[str] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     results: list[CaseResult] = field(default_factory=list)
-    # The cases that exist, and those that the filters selected.
+    # `total` counts the cases that exist, and `selected` those that the filters chose.
     total: int = 0
     selected: int = 0
-    # Without an adapter: why each rule that has no result could not be judged, by its id.
+    # In a run with no adapter, this maps the id of each rule that has no result to the reason.
     unjudged: dict[str, str] = field(default_factory=dict)
     capture: Capture | None = None
-    # Remarks on the run as a whole.
+    # Remarks concern the run as a whole.
     remarks: list[str] = field(default_factory=list)
-    # Why there is no verdict: an interrupt, an adapter that cannot start, a bad file.
+    # This says why there is no verdict, such as an interrupt or an adapter that cannot start.
     error: str | None = None
     seconds: float = 0.0
 
@@ -200,16 +211,26 @@ class Run:
         return noted
 
     def leave_unjudged(self, reasons: Mapping[str, str], otherwise: str) -> None:
-        """End a run whose cases depend on what it finds. The reasons are by rule id."""
+        """Record why each rule without a result was not judged, and set the totals.
+
+        This ends a run whose cases are not known in advance. `reasons` is keyed by rule id, and
+        `otherwise` is the default.
+        """
         judged = {result.case.rule.id for result in self.results}
-        self.unjudged = {it: reasons.get(it, otherwise) for it in RULES if it not in judged}
+        self.unjudged = {
+            rule_id: reasons.get(rule_id, otherwise) for rule_id in RULES if rule_id not in judged
+        }
         self.total = self.selected = len(self.results)
 
     def gates(self, result: CaseResult) -> bool:
+        """True if the result makes this run fail."""
         return result.exit_status(strict=self.strict) > 0
 
     def causes(self) -> list[ProblemGroup]:
-        """Failures, then a stale list, then warnings; each kind in the order of the results."""
+        """Group the problems by cause: failures first, then unexpected passes, then warnings.
+
+        Within each of the three, groups keep the order of the results.
+        """
 
         def urgency(result: CaseResult) -> tuple[bool, bool]:
             return not self.gates(result), result.outcome == "unexpected-pass"
@@ -224,12 +245,19 @@ class Run:
             earlier = titles.setdefault(first.trigger, title) if first.trigger else title
             if earlier != title and not first.diagnosis:
                 groups[earlier] += groups.pop(title)
-        return [ProblemGroup(title, its, self.gates(its[0])) for title, its in groups.items()]
+        return [
+            ProblemGroup(title, results, self.gates(results[0]))
+            for title, results in groups.items()
+        ]
 
     def cell(self, coordinator: str, worker: str | None) -> Cell:
         variant = f"{coordinator}+{worker}" if worker else f"{coordinator}+all"
         role = "pair" if worker else "mixed"
-        results = [r for r in self.results if (r.case.role, r.case.variant) == (role, variant)]
+        results = [
+            result
+            for result in self.results
+            if (result.case.role, result.case.variant) == (role, variant)
+        ]
         return Cell(coordinator, worker, results)
 
 

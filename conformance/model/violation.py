@@ -1,4 +1,4 @@
-"""What a check expected and what it saw. A violation holds facts, and no guess at their cause."""
+"""A violation: what a failed check expected and what it saw, with no guess at the cause."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,15 +13,15 @@ Kind = Literal["wrong", "error", "crash", "hang", "unsupported", "malformed"]
 
 
 class Check(Enum):
-    """What was due."""
+    """What a failed check was testing for."""
 
-    # From an adapter.
+    # These checks test the adapter itself.
     ALIVE = auto()
     REPLY = auto()
     ONE_REPLY = auto()
     REPLY_ENDS = auto()
     REPLY_FORM = auto()
-    # From a call.
+    # These checks test the outcome of a call.
     SUCCESS = auto()
     ERROR = auto()
     WAITING = auto()
@@ -33,7 +33,7 @@ class Check(Enum):
     RANK_IN_MESSAGE = auto()
     PATIENCE = auto()
     DEADLINE = auto()
-    # On the network.
+    # These checks test what the port does on the network.
     LISTENER = auto()
     ONE_ADDRESS = auto()
     CONNECTION = auto()
@@ -45,32 +45,35 @@ class Check(Enum):
     READING = auto()
     END = auto()
     RELEASE = auto()
-    # From an adapter's processes.
+    # These checks test the resources that the adapter's processes hold.
     DESCRIPTORS = auto()
     THREADS = auto()
     MEMORY = auto()
-    # A case's own `assert`.
+    # This stands for a case's own `assert`.
     ASSERTION = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Arrays:
+    """An expected array and the array that was seen, with evidence for a diagnosis."""
+
     expected: Bits
     seen: Bits
-    # Each rank's input, if `seen` is the sum as the coordinator worked it out.
+    # These are all ranks' inputs, if `seen` is the sum that the coordinator computed.
     addends: tuple[Bits, ...] = ()
-    # The caller's array before the call, if `seen` is that array after a right sum was sent.
+    # This is the caller's array before the call, if the right sum was sent and `seen` is that array
+    # after the call.
     own: Bits | None = None
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The message that a scripted peer expected next, and all that it has instead."""
+    """The message that a scripted peer expected next, and the bytes that it received instead."""
 
     peer: str
     expected: bytes
     received: bytes
-    # When the first of those bytes arrived.
+    # This is when the first of the received bytes arrived.
     time: float = 0.0
 
 
@@ -78,9 +81,9 @@ class Stream:
 class OutputState:
     """What an adapter has printed since a request that it has not replied to."""
 
-    # The start of standard output.
+    # This is the start of standard output.
     first_bytes: bytes = b""
-    # Its last line, if that has no line break yet: the start, and the size.
+    # These are the start and the size of the last line, if that has no line break yet.
     open_line: bytes = b""
     open_line_bytes: int = 0
     log_bytes: int = 0
@@ -99,20 +102,21 @@ class Violation:
     arrays: Arrays | None = None
     stream: Stream | None = None
     output: OutputState | None = None
-    # Whether the check was in a step that the case relies on, and does not test.
+    # True if the check was in a step that the case relies on, and does not test.
     in_setup: bool = False
-    # The smallest failing input of a generated case.
+    # This is a generated case's smallest failing input.
     example: str | None = None
     events: tuple[Event, ...] = ()
     log: str = ""
-    # If a checker ended the process, its report.
+    # The report is set if a checker ended the process.
     report: CheckerReport | None = None
-    # In a scenario: the rule that the model holds it against, and the line of the step.
+    # In a scenario, these are the rule that the model blames and the line of the failed step.
     rule: Rule | None = None
     line: int = 0
-    # In a user's file: its path, with that line.
+    # For a user's scenario file, this is the file's path with that line.
     place: str | None = None
-    # The text of the scenario that was played, and of one that has shown it in new processes.
+    # `draft` is the text of the scenario that was played. `scenario` is the text of one that
+    # reproduced the violation in new processes.
     draft: str | None = None
     scenario: str | None = None
 

@@ -1,1 +1,1 @@
-"""The suite's own ends of TCP connections."""
+"""The suite's own ends of TCP connections, and the reading of packet captures."""

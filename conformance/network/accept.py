@@ -1,4 +1,4 @@
-"""The listener of a scripted coordinator."""
+"""The listening socket of a scripted coordinator."""
 
 import socket
 from collections.abc import Callable

@@ -1,11 +1,12 @@
-"""Connections whose buffers fill early, so that a shorter frame blocks a write."""
+"""Shrinks a connection's buffers, so that a shorter frame is enough to block the port's write."""
 
 import socket
 from contextlib import suppress
 
 _ETHERNET_SEGMENT = 1460
 _RECEIVE_BUFFER = 2**15
-# Linux sizes a send buffer at up to 900 segments, by what it has learnt of the route.
+# A frame of this many elements overfills the small buffers. Linux lets a send buffer grow to as
+# many as 900 segments, depending on what it has learnt of the route.
 BEYOND_SMALL_BUFFERS = 540_001
 
 

@@ -1,4 +1,4 @@
-"""Connecting to a coordinator that gives no sign of being ready."""
+"""Connects a scripted worker to a coordinator, which gives no sign of being ready."""
 
 import errno
 import socket
@@ -15,7 +15,7 @@ _EAGER_SECONDS = 0.1
 
 
 class Dialler:
-    """Repeats the real connect and keeps that socket: a probe would be taken for a worker."""
+    """Retries the real connect and keeps that socket, since a probe would count as a worker."""
 
     def __init__(self, loop: Loop) -> None:
         self.backlog_overflowed = False
@@ -25,7 +25,7 @@ class Dialler:
     def dial(
         self, hosts: Sequence[str], port: int, join_has_ended: Condition
     ) -> socket.socket | None:
-        """A connection to one of these addresses, or None if the join ends first."""
+        """Return a connection to one of the hosts, or None if the coordinator's join ends first."""
         connection: socket.socket | None = None
 
         def attempt() -> bool:
@@ -35,7 +35,7 @@ class Dialler:
                     connection = self._connect_once(host, port, join_has_ended)
             return bool(connection or join_has_ended())
 
-        # A wait wakes rarely, so most listeners are found by the poll.
+        # `wait` retries only once per tick, so `poll` goes first to find a listener quickly.
         if not (self._loop.poll(_EAGER_SECONDS, attempt) or self._loop.wait(attempt)):
             seen = f"connecting was refused for {self._loop.last_wait}"
             fail(
@@ -61,13 +61,14 @@ class Dialler:
                 code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
             if code and code not in _NOT_LISTENING:
                 raise OSError(code, f"cannot connect to {host}: {errno.errorcode[code]}")
-            # Where ephemeral ports reach into our range, a connect can meet itself.
+            # If the ephemeral range includes the leased port, a socket can connect to itself.
             if code or connection.getsockname()[1] == port:
                 return None
             cleanup.pop_all()
             return connection
 
     def _handshake_ends(self, connection: socket.socket, join_has_ended: Condition) -> bool:
+        """Wait for a pending connect to succeed or fail. Return False if the join ends first."""
         ended: list[bool] = []
 
         def is_over() -> bool:

@@ -1,4 +1,4 @@
-"""A scripted peer: a raw socket that plays the other side, well or badly."""
+"""A scripted peer: a raw socket with which the suite plays another rank, correctly or not."""
 
 import socket
 import struct
@@ -20,16 +20,16 @@ from conformance.system.processes import close_now
 
 _INBOX_LIMIT = 2**26
 _READ_SIZE = 2**18
-# How long an idle reader gets to take our bytes, and one that left the last ones unread.
+# An idle port gets this long to read our bytes, or the shorter time if it ignored the last ones.
 _SETTLE_SECONDS = 0.05
 _SHORT_SETTLE_SECONDS = 0.003
 _FILLING_BYTES = 2**14
 _STALL_SECONDS = 0.03
-_READS_IN_A_SIP = 3
+_READS_PER_SIP = 3
 
 
 class ScriptedPeer(Receiver):
-    """Writes are queued and reads are eager, so that no peer ever blocks another."""
+    """Plays one rank. It queues its writes and reads eagerly, so no peer ever blocks another."""
 
     def __init__(
         self, name: str, connection: socket.socket, decoder: Decoder, loop: Loop, recorder: Recorder
@@ -42,7 +42,7 @@ class ScriptedPeer(Receiver):
         self._when_written: Handler | None = None
         self._written = 0
         connection.setblocking(False)
-        # macOS refuses this on a connection that is already reset.
+        # macOS refuses this option on a connection that is already reset.
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._update_watch()
@@ -62,7 +62,7 @@ class ScriptedPeer(Receiver):
         self.write(frame(values), None)
 
     def write_in_pieces(self, data: bytes, cuts: Iterable[int]) -> None:
-        """Let the other side read each piece before the next is written."""
+        """Write `data` split at the offsets `cuts`, and let the port read each piece in turn."""
         start = 0
         for end in [*cuts, len(data)]:
             if start:
@@ -75,13 +75,14 @@ class ScriptedPeer(Receiver):
         return bool(self._outbox)
 
     def flush(self) -> None:
+        """Wait until the kernel has taken every queued byte. Fail if the port stops reading."""
         if not self.loop.wait(lambda: not self._outbox):
             seen = f"nothing was read for {self.loop.last_wait}"
             expected = f"the bytes of {self.name} to be read"
             fail(Check.READING, "hang", expected, seen, stream=self.stream())
 
     def when_written(self, action: Handler) -> None:
-        """Act once the kernel has all that was written, without waiting for that here."""
+        """Call `action` once the kernel has taken every queued byte. This does not wait."""
         self._when_written = action
         if not self._outbox:
             action()
@@ -90,7 +91,7 @@ class ScriptedPeer(Receiver):
         self._outbox.clear()
 
     def settle(self, seconds: float = _SETTLE_SECONDS) -> None:
-        """Wait until the other side has read what was written, or shows that it is not going to."""
+        """Wait until the port has read what was written, or has been idle for `seconds`."""
         if self.ended:
             return
         can_see = sock_diag.unread_bytes(self._socket) is not None
@@ -99,14 +100,14 @@ class ScriptedPeer(Receiver):
         self._was_ignored = not self.loop.await_idle(seconds, lambda: can_see and self._is_read())
 
     def await_effect(self, seconds: float = _SETTLE_SECONDS) -> None:
-        """As `settle`, and then wait until the other side has acted on what it has read."""
+        """Wait as `settle` does, and then until the port has acted on what it read."""
         self.settle(seconds)
         if not self._was_ignored:
             self.loop.await_idle()
         self.recorder.add(Settled(self.name))
 
     def bytes_not_taken(self) -> int:
-        """Of those that have reached the other side. Where that cannot be seen, all written."""
+        """Count the bytes in the port's receive queue, or all bytes written if that is hidden."""
         unread = sock_diag.unread_bytes(self._socket)
         return self._written if unread is None else unread
 
@@ -117,14 +118,16 @@ class ScriptedPeer(Receiver):
         self._set_reading(True)
 
     def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float | None:
-        """Having stopped reading, wait until the writer has filled every buffer.
+        """Wait until the port's writes have filled every buffer, or `until` holds.
 
-        It returns a time at which the writer was not yet blocked, or None if the writer hangs.
+        Call `stop_reading` first. Return a time at which the port was not yet blocked, or None if
+        the port hangs without filling the buffers.
         """
-        looks = [time.monotonic()] * 2
+        previous_look = last_look = time.monotonic()
 
         def is_filling() -> bool:
-            looks[:] = looks[1], time.monotonic()
+            nonlocal previous_look, last_look
+            previous_look, last_look = last_look, time.monotonic()
             with suppress(BlockingIOError):
                 return len(self._socket.recv(_FILLING_BYTES, socket.MSG_PEEK)) == _FILLING_BYTES
             return False
@@ -133,7 +136,7 @@ class ScriptedPeer(Receiver):
             if not self.loop.wait(lambda: until() or self._reading or is_filling()):
                 return None
         self.loop.await_idle(seconds, until)
-        return looks[0]
+        return previous_look
 
     def sip_until(self, done: Condition) -> None:
         if not self._reading:
@@ -175,12 +178,12 @@ class ScriptedPeer(Receiver):
             chunk = b""
         if not chunk:
             self.recorder.add(Ended(self.name, "by the other side"))
-            # A graceful close may be waiting for ours.
+            # The port's graceful close may be waiting for this side to close too.
             self._end()
             return 0
         self.loop.note_progress(len(chunk))
         self.feed(chunk)
-        # With Nagle's algorithm on, the values are held back until the count is acknowledged.
+        # With Nagle's algorithm on, the port's values wait until its count is acknowledged.
         if len(chunk) == HEADER_BYTES and sys.platform == "linux":
             with suppress(OSError):
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
@@ -202,7 +205,7 @@ class ScriptedPeer(Receiver):
         except BlockingIOError:
             sent = 0
         except OSError:
-            # Hanging up is legal after an error. If it was not, a reply will show it.
+            # A port may hang up after an error. If it hung up wrongly, its reply will show that.
             self._outbox.clear()
             sent = 0
         if sent:
@@ -231,15 +234,15 @@ class ScriptedPeer(Receiver):
 
 
 def sip_until(readers: Sequence[ScriptedPeer], done: Condition) -> None:
-    """Peers that have stopped reading read only as much as it takes for the condition to hold."""
+    """Let peers that have stopped reading read a little at a time, only until `done` holds."""
     loop = readers[0].loop
 
     def sip() -> int:
-        return sum(reader.receive() for reader in readers for _ in range(_READS_IN_A_SIP))
+        return sum(reader.receive() for reader in readers for _ in range(_READS_PER_SIP))
 
     while not loop.await_idle(until=done):
         if not (sip() or loop.await_idle(_SETTLE_SECONDS, lambda: done() or sip())):
-            # The port waits for something else, which may be a reader that keeps up.
+            # The port is waiting for something else, perhaps for a reader that keeps up.
             for reader in readers:
                 reader.resume_reading()
             return

@@ -1,4 +1,4 @@
-"""The bytes that an adapter has written on one connection, and that no check has taken yet."""
+"""Holds the bytes that a port has written on one connection, until a check consumes them."""
 
 import time
 
@@ -9,6 +9,8 @@ from conformance.system.loop import Loop
 
 
 class Receiver:
+    """The reading side of a connection. Subclasses read a socket, or a caller uses `feed`."""
+
     def __init__(self, name: str, decoder: Decoder, loop: Loop, recorder: Recorder) -> None:
         self.name = name
         self.decoder = decoder
@@ -24,9 +26,9 @@ class Receiver:
         self.decoder.feed(chunk)
 
     def receive(self) -> int:
-        """Take in what has arrived, without waiting, and return its size."""
+        """Read what has arrived, without waiting, and return the number of bytes."""
         return 0
 
     def stream(self, expected: bytes = b"") -> Stream:
-        """What has arrived and has not been taken, as evidence."""
+        """Return the bytes that no check has consumed, as evidence for a violation."""
         return Stream(self.name, expected, bytes(self.inbox), self._first_arrival)

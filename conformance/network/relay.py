@@ -1,4 +1,4 @@
-"""A relay for one TCP connection on loopback, which can hold up, pace or break its bytes."""
+"""A relay for one TCP connection on loopback, which can delay, pace or break its streams."""
 
 import bisect
 import socket
@@ -13,7 +13,7 @@ BUFFER_BYTES = 2**17
 
 
 class Relay:
-    """Joins the first caller of `port` to `server`. `up` flows to the server, `down` from it."""
+    """Connects the first client of `port` to `server`. `up` flows to the server, `down` back."""
 
     def __init__(self, loop: Loop, timers: Timers, server: socket.socket) -> None:
         self.loop, self.timers = loop, timers
@@ -37,13 +37,13 @@ class Relay:
             self._close(connection, abort=True)
 
     def cut(self, flow: "Flow") -> None:
-        """End a flow here as if its writer had died: the reader sees an orderly end."""
+        """End a flow as if its writer had died. The reader sees an orderly end of the stream."""
         if self.is_open:
             self._close(flow.sink)
             self.reset()
 
     def update(self) -> None:
-        """Wait for whatever can move next."""
+        """Tell the loop which sockets to watch, and close both once both flows have finished."""
         if not self.is_open or self._listener in self._open:
             return
         for outward, inward in ((self.up, self.down), (self.down, self.up)):
@@ -63,7 +63,7 @@ class Relay:
     def _adopt(self, connection: socket.socket) -> socket.socket:
         self._open.append(connection)
         connection.setblocking(False)
-        # macOS refuses this on a connection that is already reset.
+        # macOS refuses this option on a connection that is already reset.
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return connection
@@ -78,15 +78,16 @@ class Relay:
 
 
 class Flow:
-    """One direction. Its end, orderly or not, is passed on after the bytes that came before."""
+    """One direction of a relay. A close or a reset is passed on after the bytes before it."""
 
     source: socket.socket
     sink: socket.socket
 
     def __init__(self, relay: Relay) -> None:
-        # Shown each piece as it is read.
+        # This is called with each piece as it is read.
         self.inspect: Callable[[bytes], None] = lambda piece: None
         self.delivered = 0
+        # A flow has ended once its source has ended, and is finished once its sink has been told.
         self.has_ended = self.is_finished = False
         self._relay = relay
         self._buffer = bytearray()
@@ -104,7 +105,7 @@ class Flow:
         return not (self._holds or self.is_finished) and bool(self._buffer or self.has_ended)
 
     def at(self, offset: int, action: Handler) -> None:
-        """Act when the byte at this offset has arrived, and is the next to be passed on."""
+        """Call `action` when the byte at `offset` has arrived and is the next to be passed on."""
         bisect.insort(self._marks, (offset, action), key=lambda mark: mark[0])
 
     def hold(self, seconds: float) -> None:
@@ -114,7 +115,7 @@ class Flow:
         self._relay.update()
 
     def pace(self, size: int, seconds: float, times: int) -> None:
-        """Pass on the next bytes in pieces of at most this size, with a pause after each."""
+        """Pass on the next `times` pieces with at most `size` bytes each, pausing after each."""
         self._pieces = [(size, seconds)] * times
 
     def read(self) -> None:
@@ -125,7 +126,8 @@ class Flow:
         # Frames that have piled up during a hold go out in one piece.
         self._take_in()
         while self._buffer and self._marks and self._marks[0][0] <= self.delivered:
-            self._marks.pop(0)[1]()
+            _, action = self._marks.pop(0)
+            action()
         if self._relay.is_open and self.wants_to_write:
             try:
                 self._pass_on()

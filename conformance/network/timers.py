@@ -1,4 +1,4 @@
-"""Actions that are due later, for a loop that has no clock of its own."""
+"""Schedules actions for later. The event loop has no timers, so its user calls `run_due`."""
 
 import bisect
 import time
@@ -15,14 +15,17 @@ class Timers:
         return self._waiting[0][0] if self._waiting else None
 
     def after(self, seconds: float, action: Handler) -> None:
-        bisect.insort(self._waiting, (time.monotonic() + seconds, action), key=lambda it: it[0])
+        bisect.insort(
+            self._waiting, (time.monotonic() + seconds, action), key=lambda timer: timer[0]
+        )
 
     def expiry(self, seconds: float) -> Condition:
-        """A condition that holds once this time has passed."""
+        """Return a condition that becomes true when a timer of `seconds` has run."""
         expired: list[bool] = []
         self.after(seconds, lambda: expired.append(True))
         return lambda: expired
 
     def run_due(self) -> None:
         while self._waiting and self._waiting[0][0] <= time.monotonic():
-            self._waiting.pop(0)[1]()
+            _, action = self._waiting.pop(0)
+            action()

@@ -1,1 +1,1 @@
-"""The protocol as facts: rules, the oracle, golden values and the decoder. No I/O."""
+"""The protocol's definition: rules, the oracle, golden values and the decoder. It does no I/O."""

@@ -1,4 +1,9 @@
-"""float32 arrays, held as bit patterns so that nothing on the way can alter a NaN or a zero."""
+"""Makes, compares and formats float32 arrays.
+
+An array is held as `Bits`, its uint32 bit patterns, so that no conversion can alter a NaN or the
+sign of a zero. A `Word` is an array as the adapter protocol writes it: eight hex digits for each
+element, or `-` if there are none.
+"""
 
 import binascii
 import functools
@@ -12,8 +17,9 @@ Word = bytes | memoryview
 
 SHOWN = 4
 _STOCK_LENGTH = 2**18
-# A long array is converted in pieces that stay in the cache, and need no new memory.
+# A long array is converted in pieces of this length, which stay in the cache and reuse memory.
 _PIECE = 2**13
+# This table holds the four hex digits of every pair of bytes.
 _DIGITS = np.frombuffer(binascii.hexlify(np.arange(2**16, dtype=np.uint16).data), np.uint32)
 
 SIGN = 0x80000000
@@ -25,11 +31,12 @@ LARGEST = 0x7F7FFFFF
 
 
 def bits(values: ArrayLike) -> Bits:
-    """The bit patterns of these numbers as float32."""
+    """Round numbers to float32, and return their bit patterns."""
     return np.asarray(values, dtype=np.float32).view(np.uint32)
 
 
 def patterns(words: ArrayLike) -> Bits:
+    """Return integers as `Bits`, taking each integer as a bit pattern."""
     return np.asarray(words, dtype=np.uint32)
 
 
@@ -38,7 +45,7 @@ def floats(values: Bits) -> NDArray[np.float32]:
 
 
 def noise(length: int, seed: int) -> Bits:
-    """Ordinary values with full mantissas: a misplaced byte or another rounding shows."""
+    """Return random finite values with full mantissas, which expose a wrong byte or rounding."""
     # A bit generator's raw stream is the same in every numpy version; its distributions are not.
     values: Bits = np.random.PCG64(seed).random_raw(length // 2 + 1).view(np.uint32)[:length]
     values &= np.uint32(0x83FFFFFF)
@@ -47,7 +54,10 @@ def noise(length: int, seed: int) -> Bits:
 
 
 def quick_noise(length: int, seed: int) -> Bits:
-    """As `noise`, but cut from one stock and masked, since seeding a generator is slow."""
+    """Return values like those of `noise`, without the cost of seeding a generator.
+
+    The seed picks a slice of one cached array, and the bits to flip in that slice.
+    """
     if length > _STOCK_LENGTH // 2:
         return noise(length, seed)
     mask = seed * 0x9E3779B1
@@ -70,7 +80,10 @@ def is_subnormal(values: Bits) -> NDArray[np.bool_]:
 
 
 def differences(expected: Bits, seen: Bits, *, any_nan: bool) -> NDArray[np.intp]:
-    """The indices at which two arrays of one length differ."""
+    """Return the indices at which two arrays of one length differ.
+
+    With `any_nan`, every NaN equals every other NaN.
+    """
     where: NDArray[np.intp] = (expected != seen).nonzero()[0]
     if any_nan and where.size:
         return where[~(is_nan(expected[where]) & is_nan(seen[where]))]
@@ -82,7 +95,7 @@ def same(expected: Bits, seen: Bits, *, any_nan: bool = True) -> bool:
 
 
 def words_of(line: bytes | mmap, end: int | None = None) -> list[memoryview]:
-    """As `line[:end].split(b" ")`, which is slow on a long array, and copies it."""
+    """Split `line[:end]` at spaces without copying it, since `split` is slow on a long line."""
     words, view, start = [], memoryview(line)[:end], 0
     while (space := line.find(b" ", start, len(view))) >= 0:
         words.append(view[start:space])
@@ -91,27 +104,27 @@ def words_of(line: bytes | mmap, end: int | None = None) -> list[memoryview]:
 
 
 def to_word(values: Bits) -> Word:
-    """The adapter protocol's spelling of an array."""
+    """Encode an array as the adapter protocol writes it."""
     if len(values) <= _PIECE:
         return binascii.hexlify(values.astype(">u4").data) or b"-"
     # Looking up four digits at once is twice as quick as `hexlify`.
     digits = np.empty(2 * len(values), np.uint32)
-    for at in range(0, len(values), _PIECE):
-        halves = values[at : at + _PIECE].astype(">u4").view(np.uint16)
-        _DIGITS.take(halves, out=digits[2 * at : 2 * (at + _PIECE)], mode="clip")
+    for start in range(0, len(values), _PIECE):
+        halves = values[start : start + _PIECE].astype(">u4").view(np.uint16)
+        _DIGITS.take(halves, out=digits[2 * start : 2 * (start + _PIECE)], mode="clip")
     return digits.data.cast("B")
 
 
 def from_word(word: Word) -> Bits:
-    """The array that a word spells; ValueError if it spells none."""
+    """Decode an array of the adapter protocol. Raise ValueError if the word is malformed."""
     if word == b"-":
         return patterns([])
     if not word or len(word) % 8:
-        raise ValueError(f"{len(word)} digits are not eight for each element")
+        raise ValueError(f"{len(word)} digits were given, but each element needs exactly eight")
     values = np.empty(len(word) // 8, np.uint32)
-    for at in range(0, len(values), _PIECE):
-        digits = word[8 * at : 8 * (at + _PIECE)]
-        values[at : at + _PIECE] = np.frombuffer(binascii.unhexlify(digits), ">u4")
+    for start in range(0, len(values), _PIECE):
+        digits = word[8 * start : 8 * (start + _PIECE)]
+        values[start : start + _PIECE] = np.frombuffer(binascii.unhexlify(digits), ">u4")
     return values
 
 
@@ -120,10 +133,11 @@ def show_element(values: Bits, index: int) -> str:
 
 
 def show(values: Bits, length: int | None = None) -> str:
-    """The start of an array; `length` is given if `values` is only its start."""
+    """Format an array's first values. Pass the full `length` if `values` is only its start."""
     shown, length = ", ".join(map(str, floats(values[:SHOWN]))), length or len(values)
     return f"[{shown}]" if length <= SHOWN else f"[{shown}, ... {length} in all]"
 
 
 def spell(values: Bits) -> str:
+    """Format every element's bit pattern in hex."""
     return "[" + " ".join(f"{word:08x}" for word in values) + "]"

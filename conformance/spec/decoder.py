@@ -1,4 +1,4 @@
-"""One direction of a connection, from bytes to announcements and frames."""
+"""Splits the bytes of one direction of a connection into announcements and frames."""
 
 import zlib
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from conformance.spec.oracle import payload_values
 
 HEADER_BYTES = 4
 SKIMMED_BYTES = HEADER_BYTES + 4 * 32
-# A message's header, its first bytes, and a checksum of all of them.
+# An outline is a message's header, its first bytes, and a checksum of all its bytes.
 Outline = tuple[int, bytes, int]
 
 
@@ -33,10 +33,10 @@ class Frame(Message):
 
 
 class Decoder:
-    """It judges nothing, and never allocates from a count."""
+    """Splits a stream into messages. It validates nothing, and a huge count allocates nothing."""
 
     def __init__(self, *, from_worker: bool) -> None:
-        # The bytes of the messages that have not been taken.
+        # These are the bytes that have been fed and that `advance` has not consumed.
         self.pending = bytearray()
         self._awaits_rank = from_worker
 
@@ -45,16 +45,16 @@ class Decoder:
 
     @property
     def header(self) -> int | None:
-        """The next message's rank or count, once all four of its bytes are in."""
+        """The next message's rank or count, or None until its four bytes have arrived."""
         start = self.pending[:HEADER_BYTES]
         return int.from_bytes(start, "little") if len(start) == HEADER_BYTES else None
 
     def size_of(self, header: int) -> int:
-        """The bytes of the next message, if it starts with this."""
+        """Return the size in bytes of the next message, given its header."""
         return HEADER_BYTES if self._awaits_rank else HEADER_BYTES + 4 * header
 
     def peek(self) -> Announcement | Frame | None:
-        """The next message, if it is complete."""
+        """Return the next message without consuming it, or None if it is incomplete."""
         size = self.size_of(self.header or 0)
         if len(self.pending) < size:
             return None
@@ -62,22 +62,22 @@ class Decoder:
             return (Announcement if self._awaits_rank else Frame)(bytes(view[:size]))
 
     def advance(self, message: Message) -> None:
-        """Move past the message that `peek` gave."""
+        """Consume the message that `peek` returned."""
         del self.pending[: len(message.raw)]
         self._awaits_rank = False
 
 
 class Skimmer(Decoder):
-    """For streams of any size: `pending` holds only the start of the unfinished message."""
+    """A decoder of bounded memory: `pending` holds only the start of the unfinished message."""
 
     def __init__(self, *, from_worker: bool) -> None:
         super().__init__(from_worker=from_worker)
-        # Of the unfinished message.
+        # These are the size so far and the running checksum of the unfinished message.
         self.arrived = 0
         self._checksum = 0
 
     def skim(self, data: bytes) -> list[Outline]:
-        """In place of `feed`, `peek` and `advance`: the messages that these bytes complete."""
+        """Return outlines of the messages that `data` completes. Use this in place of `feed`."""
         if not self.arrived:
             header = int.from_bytes(data[:HEADER_BYTES], "little")
             # Most small frames come alone and whole.
@@ -85,16 +85,16 @@ class Skimmer(Decoder):
                 self._awaits_rank = False
                 return [(header, data[:SKIMMED_BYTES], zlib.crc32(data))]
         outlines = []
-        at = 0
-        while at < len(data):
+        offset = 0
+        while offset < len(data):
             if self.arrived < SKIMMED_BYTES:
-                self.pending += data[at : at + SKIMMED_BYTES - self.arrived]
+                self.pending += data[offset : offset + SKIMMED_BYTES - self.arrived]
             header = int.from_bytes(self.pending[:HEADER_BYTES], "little")
             size = self.size_of(header)
-            piece = data[at : at + size - self.arrived]
+            piece = data[offset : offset + size - self.arrived]
             self._checksum = zlib.crc32(piece, self._checksum)
             self.arrived += len(piece)
-            at += len(piece)
+            offset += len(piece)
             if self.arrived == size:
                 outlines.append((header, bytes(self.pending[:size]), self._checksum))
                 self.pending.clear()

@@ -1,4 +1,4 @@
-"""The right answers: the bytes of a rank and of a frame, and the sum."""
+"""The oracle, which computes the right bytes of a rank and of a frame, and the right sum."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def payload_values(payload: bytes | memoryview) -> Bits:
 
 
 def rank_order_sum(inputs: Sequence[Bits]) -> Bits:
-    """((inputs[0] + inputs[1]) + inputs[2]) + ... in float32."""
+    """Return ((inputs[0] + inputs[1]) + inputs[2]) + ... in float32."""
     _require_subnormals()
     total = floats(inputs[0]).copy()
     with np.errstate(all="ignore"):

@@ -26,7 +26,7 @@ ONE = 0x3F800000
 HALF_ULP = 0x33800000
 NAN = 0x7FC00000
 
-# Each tuple is one element: the values of ranks 0, 1 and 2.
+# Each tuple is a column: the values of one element at ranks 0, 1 and 2.
 ROUNDINGS: Columns = [
     (ONE, HALF_ULP, HALF_ULP),
     (ONE + 1, HALF_ULP, 0),
@@ -56,6 +56,6 @@ NON_FINITE: Columns = [
 
 
 def every_order(columns: Columns) -> list[Bits]:
-    """An array for each rank, in which every rank gets every value of every column."""
+    """Return an array for each rank. Together they hold every permutation of every column."""
     elements = [element for column in columns for element in dict.fromkeys(permutations(column))]
     return [patterns(words) for words in zip(*elements, strict=True)]

@@ -1,4 +1,4 @@
-"""Golden bytes and sums, for a port's own unit tests."""
+"""Builds the golden vectors: known bytes and sums for a port's own unit tests."""
 
 from collections.abc import Sequence
 from typing import Any
