@@ -1,1 +1,1 @@
-"""The operating system: the event loop, processes and ports."""
+"""The suite's use of the operating system: the event loop, processes, logs and TCP ports."""

@@ -1,4 +1,4 @@
-"""What an adapter's processes are doing and holding, as far as it shows from outside."""
+"""Observes from outside whether an adapter's processes are running, and what they hold."""
 
 import os
 import sys
@@ -8,22 +8,24 @@ from contextlib import suppress
 
 import psutil
 
-# Running or waiting for a core, and waiting for a disk.
+# A thread in state R is running or waiting for a core. In state D it is waiting for a disk.
 _ACTIVE_STATES = (b"R", b"D")
-# Between samples that are further apart, the adapters may have done anything.
+# A longer gap between samples counts only as this much sleep, since the adapters may have run.
 _LONGEST_SAMPLE = 0.02
 
 
 class Activity:
+    """The state and resource use of a set of processes."""
+
     def __init__(self, members: Iterable[psutil.Process]) -> None:
         self.members = list(members)
         self._last_seconds = 0.0 if sys.platform == "linux" else self.processor_seconds()
 
     def is_running(self) -> bool:
-        """Whether any thread has work to do, as opposed to sleeping or waiting for input."""
+        """True if any thread has work to do, as opposed to sleeping or waiting for input."""
         if sys.platform == "linux":
             return any(_has_active_thread(member.pid) for member in self.members)
-        # macOS reports a sleeping process as running.
+        # macOS reports a sleeping process as running, so compare processor times instead.
         before, self._last_seconds = self._last_seconds, self.processor_seconds()
         return self._last_seconds > before
 
@@ -45,31 +47,34 @@ class Activity:
         return {"descriptors": descriptors, "threads": threads, "memory": memory}
 
     def roster(self) -> str:
-        """Such as "4711 (sh), 4712 (java)"."""
+        """List the processes, as in "4711 (sh), 4712 (java)"."""
         names = []
-        for member in sorted(self.members, key=lambda it: it.pid):
+        for member in sorted(self.members, key=lambda member: member.pid):
             with suppress(psutil.Error):
                 names.append(f"{member.pid} ({member.name()})")
         return ", ".join(names)
 
     def is_only_a_wrapper(self) -> bool:
-        """Whether a process has died, and none of the others has a TCP socket."""
-        has_lost_one = False
+        """True if a process has died and no survivor has a TCP socket.
+
+        That suggests that the adapter is gone, and that only a wrapper such as a shell is left.
+        """
+        has_dead_member = False
         for member in self.members:
             try:
                 if member.status() == psutil.STATUS_ZOMBIE:
-                    has_lost_one = True
+                    has_dead_member = True
                 elif member.net_connections("tcp"):
                     return False
             except psutil.NoSuchProcess:
-                has_lost_one = True
+                has_dead_member = True
             except psutil.Error:
                 return False
-        return has_lost_one
+        return has_dead_member
 
 
 class Idleness:
-    """For how long some adapters have slept, to judge by repeated samples."""
+    """Measures how long some adapters have slept, by sampling their state repeatedly."""
 
     def __init__(self, activities: list[Activity]) -> None:
         self._activities = activities
@@ -85,13 +90,17 @@ class Idleness:
         if any(activity.is_running() for activity in self._activities):
             self._asleep_since = None
             return
-        # Threads are looked at one by one, so one sample can miss work that is being handed over.
+        # Threads are read one by one, so a sample can miss work that passes between them. Only the
+        # time between two idle samples counts as sleep.
         if self._asleep_since is not None:
             self.slept += min(now - self._asleep_since, _LONGEST_SAMPLE)
         self._asleep_since = now
 
     def has_computed(self, seconds: float) -> bool:
-        """Counted from the first time that this is asked while they run."""
+        """True if the adapters are running, and have used over `seconds` of processor time.
+
+        The time counts from the first call that finds them running.
+        """
         if self._asleep_since is not None:
             return False
         computed = sum(activity.processor_seconds() for activity in self._activities)

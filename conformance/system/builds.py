@@ -1,7 +1,7 @@
-"""A build's processes: all are ended if it is cut short, and its daemons stay if it is not.
+"""Runs a build. If it is interrupted, all its processes are killed; otherwise its daemons stay.
 
-Gradle and sccache leave a server on purpose. It makes the next build quick, and other builds on the
-machine may be using it.
+Gradle and sccache leave a server on purpose. The server makes the next build quick, and other
+builds on the machine may be using it.
 """
 
 import fcntl
@@ -21,10 +21,11 @@ _SECONDS_TO_TIDY_UP = 2
 def run_build(
     command: Sequence[str], folder: Path | str | None, environment: Mapping[str, str]
 ) -> tuple[int, str]:
-    """Its exit status and its output."""
-    # A daemon would keep a pipe from ending, or die of writing to it once we had closed it.
+    """Run a build command, and return its exit status and its output."""
+    # The output goes to a file. A daemon would hold a pipe open, or die when it wrote to a closed
+    # one.
     with tempfile.TemporaryFile() as log:
-        # A script's `> /dev/stderr` opens the file again, with a position of its own.
+        # Append, because a script's `> /dev/stderr` reopens the file with a position of its own.
         fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
         reaper = Reaper()
         try:
@@ -49,7 +50,7 @@ def _wait_for(process: subprocess.Popen[bytes], reaper: Reaper) -> int:
         reaper.watch_group(process.pid)
         status = process.wait()
     except BaseException:
-        # Given the chance, make deletes a half-written target, which would look up to date.
+        # SIGTERM lets make delete a half-written target, which would otherwise look up to date.
         with suppress(OSError, subprocess.TimeoutExpired):
             os.killpg(process.pid, signal.SIGTERM)
             process.wait(_SECONDS_TO_TIDY_UP)

@@ -1,4 +1,4 @@
-"""Where a forked process begins. It is kept small, since each loaded module slows a fork."""
+"""The entry point of a fork server's child. It imports little, since each module slows a fork."""
 
 import gc
 import importlib
@@ -9,7 +9,8 @@ from conformance.system.descriptors import occupy
 
 
 def run(module: str, argument: object, occupied: int, variables: dict[str, str]) -> None:
-    # A collection would write to the server's objects, and so copy their pages.
+    """Set up the child's session, descriptors and environment, and call `module.main`."""
+    # A garbage collection would write to the server's objects, and so copy their pages.
     gc.freeze()
     os.setsid()
     descriptors = get_inherited_fds() or []

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def changed_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
-    """None removes a variable. Afterwards, the whole environment is as it was."""
+    """Apply `changes`, in which None removes a variable. Restore the whole environment on exit."""
     before = dict(os.environ)
     _replace_with({**before, **changes})
     try:

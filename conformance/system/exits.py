@@ -1,7 +1,10 @@
-"""Letting adapters exit by themselves while later cases run, and killing those that do not.
+"""Lets adapters exit by themselves while later cases run, and kills those that do not.
 
-Checkers report leaks, and coverage tools write their data, only as a process exits. No thread waits
-for that: whoever retires a process, or has nothing else to do, looks after those that are leaving.
+Checkers report leaks, and coverage tools write their data, only as a process exits. To retire a
+process is to close its input and put it on the list of leaving processes. No thread watches that
+list: `tend` checks it whenever a process is retired or the event loop is quiet.
+
+A process's patience is the number of seconds that it may sleep or compute before it is killed.
 """
 
 import atexit
@@ -16,29 +19,37 @@ from conformance.system.processes import AdapterProcess
 from conformance.system.unpatched import time
 
 _LEAST_PATIENCE = 3.0
-# For a port that is known to linger, and for children that hold the pipes of one that has exited.
+# This is the wait for a port that is known not to exit, and for an exited process's children to
+# close its pipes.
 BRIEF_PATIENCE = 0.25
-# Patience is spent only by sleeping and computing. Waiting for a core may last this much longer.
+# Waiting for a core uses no patience, but the whole wait is at most this many times the patience.
 _STARVED_FACTOR = 4
 _LOOK_SECONDS, _NAP_SECONDS = 0.02, 0.002
-# Between looks that are further apart, it may have waited for us to empty its pipes.
+# A longer gap between looks counts only as this much sleep, since the process may have been waiting
+# for us to empty its pipes.
 _LONGEST_SAMPLE = 0.3
-# Once one process of a port has spun, another that computes for this long is taken to spin too.
+# Once a process of some port has spun instead of exiting, another process of that port that
+# computes for this long is assumed to be spinning too.
 _SPIN_SECONDS = 0.05
 _MOST_LEAVING, _FEW_LEAVING, _MOST_BUSY = 64, 8, 2
 
 _leaving: list["_Leaver"] = []
 _lock = threading.RLock()
-# The implementations of which a process has spun instead of exiting.
+# These implementations have had a process spin instead of exiting.
 _spinners: set[str] = set()
 
 
 def patience_for(timeout: float) -> float:
+    """Return the seconds that a process gets to exit, given the run's timeout."""
     return max(_LEAST_PATIENCE, timeout / 2)
 
 
 def retire(process: AdapterProcess, *, is_due: bool, within: float = math.inf) -> None:
-    """End its input. `is_due` means that its exit is judged. Kill it after `within` seconds."""
+    """Close the process's input, and let it exit. Wait only while too many others are exiting.
+
+    `is_due` means that a bad exit counts as a failure. The process is killed once its patience is
+    spent, or after `within` seconds.
+    """
     _wait_at_exit()
     if not process.patience:
         process.dispose(was_due_to_exit=is_due)
@@ -53,7 +64,7 @@ def retire(process: AdapterProcess, *, is_due: bool, within: float = math.inf) -
 
 
 def tend(interval: float = _LOOK_SECONDS) -> None:
-    """Look at each leaving process that has not been looked at for this long."""
+    """Check each leaving process, at most once per `interval`, and dispose of any that is done."""
     if _leaving and _lock.acquire(blocking=False):
         try:
             for leaver in list(_leaving):
@@ -67,41 +78,45 @@ def tend(interval: float = _LOOK_SECONDS) -> None:
 def await_exits(
     processes: Collection[AdapterProcess] | None = None, seconds: float = math.inf
 ) -> None:
-    """Of these processes, or else of all. Each tells of a bad ending as it goes."""
+    """Wait up to `seconds` for the given retired processes to end, or for all if none are given."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with _lock:
             tend(0)
-            if not any(processes is None or it.process in processes for it in _leaving):
+            if not any(processes is None or leaver.process in processes for leaver in _leaving):
                 return
         time.sleep(_NAP_SECONDS)
 
 
 @functools.cache
 def _wait_at_exit() -> None:
-    # Handlers run in reverse order, so this comes before the reaper kills what is left.
+    # Exit handlers run in reverse order, so this wait comes before the reaper kills what is left.
     atexit.register(await_exits)
 
 
 def _is_crowded() -> bool:
+    """True if the leaving processes are too many, too busy, or short of the host's resources."""
     leaving = list(_leaving)
-    if len(leaving) >= _MOST_LEAVING or sum(it.is_busy for it in leaving) > _MOST_BUSY:
+    if len(leaving) >= _MOST_LEAVING or sum(leaver.is_busy for leaver in leaving) > _MOST_BUSY:
         return True
     return len(leaving) >= _FEW_LEAVING and not has_room_for_another_world(MAX_WORLD_SIZE)
 
 
 class _Leaver:
+    """A retired process, and how much of its patience it has spent."""
+
     def __init__(self, process: AdapterProcess, is_due: bool, within: float) -> None:
         self.process, self._is_due = process, is_due
         self._start = self.last_look = time.monotonic()
         self._within = within
-        # True if it was computing at the last look, although most exits are over by then.
+        # True if the process was computing at the last look, after the time that most exits take.
         self.is_busy = False
         self._slept = self._computed = 0.0
         self._computed_before: float | None = None
         self._exit_time = math.inf
 
     def is_over(self) -> bool:
+        """Look at the process again. Return True if it has exited, or is to be killed."""
         now, process = time.monotonic(), self.process
         sample, self.last_look = min(now - self.last_look, _LONGEST_SAMPLE), now
         process.drain_into_log()
@@ -112,7 +127,8 @@ class _Leaver:
         if self._computed_before is None:
             self._computed_before = computed
         self._computed = computed - self._computed_before
-        self._slept += 0 if is_running else sample
+        if not is_running:
+            self._slept += sample
         self.is_busy = is_running and now - self._start > BRIEF_PATIENCE
         may_spin = (
             process.implementation.name in _spinners and not process.log.is_inside_fatal_report
@@ -123,7 +139,7 @@ class _Leaver:
         return self._slept + self._computed >= process.patience or now - self._start > limit
 
     def end(self) -> None:
-        # One that was not due to exit may still have had work to do.
+        # A process that was not due to exit may have had real work to do.
         is_spinning = self._is_due and self.is_busy and self._computed > self._slept
         if is_spinning:
             _spinners.add(self.process.implementation.name)

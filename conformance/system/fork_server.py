@@ -1,4 +1,4 @@
-"""Python processes as children of a `multiprocessing` fork server, which start in milliseconds."""
+"""Starts Python processes in milliseconds, as children of a `multiprocessing` fork server."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -17,16 +17,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from conformance.model.implementation import Implementation
 from conformance.system import child_main, measuring
 from conformance.system.environment import changed_environment
 from conformance.system.reaper import Reaper
 
-# A child would import these itself: what it unpickles, and what a host name is encoded with.
+# Each child would otherwise import these: its entry point, and the codec for host names.
 _PRELOADED = [child_main.__name__, "encodings.idna"]
 # The server's socket lives in the temporary folder, and a socket's path holds about 100 bytes.
 _LONGEST_TEMPORARY_PATH = 60
-# What `multiprocessing` reports for a child whose server has died.
+# `multiprocessing` reports this status for a child whose server has died.
 _UNKNOWN_STATUS = 255
 
 
@@ -34,7 +33,7 @@ class ForkedChild:
     """A child of the server, with the methods of a `subprocess.Popen`."""
 
     def __init__(self, sentinel: int, lifeline: int) -> None:
-        """The server writes the pid to `sentinel`, and later the exit status."""
+        """Read the child's pid from `sentinel`, where the server later writes the exit status."""
         self.pid = multiprocessing.forkserver.read_signed(sentinel)
         self.sentinel = sentinel
         self._open = [sentinel, lifeline]
@@ -66,24 +65,25 @@ class ForkedChild:
 
 
 class ForkServer:
-    """A server of our own. The shared one, its preloads and the start method are the user's."""
+    """A private fork server, which leaves the user's own `multiprocessing` settings alone."""
 
     def __init__(
         self, reaper: Reaper, *modules: str, variables: Mapping[str, str | None] | None = None
     ) -> None:
-        """Children find these modules loaded. `variables` change the server's environment."""
+        """Start a server that has imported `modules`, with `variables` in its environment."""
         self._server = multiprocessing.forkserver.ForkServer()
         self._server.set_forkserver_preload([*_PRELOADED, *modules])
         environment = {
-            # The server finds its preloads through its own path, and not in the working folder.
+            # The server must import its preloads from our `sys.path`, not the working folder.
             "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),
             "PYTHONSAFEPATH": "1",
-            # Threads and their buffers make every fork dearer.
+            # OpenBLAS's threads and their buffers would slow every fork.
             "OPENBLAS_NUM_THREADS": "1",
             **(variables or {}),
         }
-        # The tracker is shared, so it gets no more of that environment than it needs.
-        # It also outlives a run's temporary folder, where coverage.py would save its data.
+        # The resource tracker is shared with the user's code, so it starts without the server's
+        # environment. It must not run coverage.py, which would save its data in a run's temporary
+        # folder after that is gone.
         with changed_environment({"PYTHONSAFEPATH": "1", **dict.fromkeys(measuring.VARIABLES)}):
             multiprocessing.resource_tracker.ensure_running()
         with _short_temporary_folder(), changed_environment(environment), _user_settings_kept():
@@ -92,13 +92,8 @@ class ForkServer:
             self._server.ensure_running()
 
     def stop(self) -> None:
-        """Once its children have ended."""
+        """Stop the server. Its children must have ended."""
         self._server._stop()  # type: ignore[attr-defined]
-
-    def start(self, it: Implementation, streams: list[int]) -> ForkedChild:
-        """Run `module.main(command)` in a new session, on these standard streams."""
-        assert it.module is not None
-        return self.fork(it.module, it.command, streams, it.open_descriptors, it.environment)
 
     def fork(
         self,
@@ -108,7 +103,11 @@ class ForkServer:
         occupied: int = 0,
         variables: Mapping[str, str] | None = None,
     ) -> ForkedChild:
-        """Run `module.main(argument, *others)`. The standard streams come before the others."""
+        """Fork a child that runs `module.main(argument, *descriptors[3:])` in a new session.
+
+        The first three descriptors become its standard streams. The child also opens `occupied`
+        unused descriptors, and adds `variables` to its environment.
+        """
         # `Process.start` knows only the shared server, so this sends what it would: the settings
         # for `multiprocessing.spawn.prepare`, then the process.
         settings = {
@@ -131,7 +130,7 @@ class ForkServer:
 
 
 class _Process:
-    """Is unpickled as a `multiprocessing.Process`, which itself refuses to be pickled."""
+    """Unpickles as a `multiprocessing.Process`, which cannot be pickled itself."""
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
@@ -153,7 +152,7 @@ def _short_temporary_folder() -> Iterator[None]:
 
 @contextmanager
 def _user_settings_kept() -> Iterator[None]:
-    """Starting a server would fix the start method, and may import our main script there."""
+    """Keep a starting server from fixing the start method, or importing the main script."""
     main, method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:

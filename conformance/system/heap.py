@@ -1,20 +1,20 @@
-"""Reusing freed memory, since a page fault costs more than the work on that page."""
+"""Makes glibc reuse freed memory, since a page fault costs more than the work on that page."""
 
 import ctypes
 import functools
 
-# Just under the limit of M_MMAP_THRESHOLD in mallopt(3).
+# This is just under the upper limit of M_MMAP_THRESHOLD in mallopt(3).
 _LARGEST_REUSED_BLOCK = 2**25 - 2**13
 _M_ARENA_MAX = -8
 
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it reuses smaller ones instead of unmapping them."""
+    """Allocate and free one large block. glibc then keeps smaller freed blocks for reuse."""
     bytes(_LARGEST_REUSED_BLOCK)
 
 
 def share_freed_memory() -> None:
-    """glibc would give threads heaps of their own, and each would keep what it has freed."""
+    """Make all threads share one heap. With a heap each, each would keep what it has freed."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)

@@ -1,6 +1,6 @@
-"""Importing this loads numpy without OpenBLAS's threads, which spin on every core as they start.
+"""Importing this module loads numpy without OpenBLAS's threads, which spin as they start.
 
-Only the suite's own processes import it, and adapters still get the user's environment.
+Only the suite's own processes import it. Adapters still get the user's environment.
 """
 
 import importlib

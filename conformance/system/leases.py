@@ -1,4 +1,4 @@
-"""Ports that no other test, worker or run is using."""
+"""Leases TCP ports that no other test, xdist worker or run is using."""
 
 import errno
 import functools
@@ -12,7 +12,7 @@ from conformance.system.processes import starting
 
 _RANGE = range(10_000, 65_536)
 _EPHEMERAL_SETTING = Path("/proc/sys/net/ipv4/ip_local_port_range")
-# It covers the defaults of Linux and macOS.
+# This range covers the defaults of both Linux and macOS.
 _USUAL_EPHEMERAL = range(32_768, 65_536)
 _FEWEST_PORTS = 1_000
 _ATTEMPTS = 2_000
@@ -22,7 +22,7 @@ _RANDOM = random.SystemRandom()
 
 @functools.cache
 def _ephemeral() -> range:
-    """The ports that the kernel gives to outgoing connections."""
+    """Return the ports that the kernel gives to outgoing connections."""
     try:
         first, last = map(int, _EPHEMERAL_SETTING.read_text().split())
     except (OSError, ValueError):
@@ -32,44 +32,44 @@ def _ephemeral() -> range:
 
 @functools.cache
 def _candidates() -> Sequence[int]:
-    """Ports that no outgoing connection can take, if there are enough of those."""
+    """Return the ports to lease: those outside the ephemeral range, if there are enough."""
     safe = sorted(set(_RANGE).difference(_ephemeral()))
     return safe if len(safe) >= _FEWEST_PORTS else _RANGE
 
 
 class Lease:
-    """A free TCP port, held by binding the UDP port of the same number.
+    """A free TCP port, reserved by binding the UDP port of the same number.
 
-    The kernel arbitrates between processes and users, and releases it however we die.
+    The kernel thus arbitrates between all processes and users, and frees the port however this
+    process dies.
     """
 
     def __init__(self) -> None:
-        self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         for _ in range(_ATTEMPTS):
             self.port = _RANDOM.choice(_candidates())
+            self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
             try:
                 self._token.bind(("127.0.0.1", self.port))
             except OSError as error:
+                self.release()
                 if error.errno != errno.EADDRINUSE:
-                    self.release()
                     raise
                 continue
             # An implementation need not set SO_REUSEADDR, so TIME_WAIT counts as taken too.
             if not self._in_use(reuse=False):
                 return
             self.release()
-            self._token = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self.release()
         raise OSError(f"found no free port from {_RANGE.start} to {_RANGE.stop - 1}")
 
     def has_listener(self) -> bool:
-        # On Linux the TIME_WAIT of a port that sets no SO_REUSEADDR refuses any bind too.
+        # Prefer sock_diag to a trial bind. On Linux, a bind also fails on the TIME_WAIT of a socket
+        # that did not set SO_REUSEADDR.
         if sock_diag.can_see_listeners():
             return sock_diag.is_listening(self.port)
         return self._in_use(reuse=True)
 
     def may_have_clashed(self) -> bool:
-        """Whether a socket that does not listen can have kept a coordinator from binding."""
+        """True if a socket other than a listener may have kept a coordinator from binding."""
         return self.port in _ephemeral() or self._in_use(reuse=False)
 
     def release(self) -> None:
@@ -83,7 +83,7 @@ class Lease:
 
 
 class Ports:
-    """The ports that one world has leased."""
+    """The TCP ports that one world has leased, and whether another program has used them."""
 
     def __init__(self) -> None:
         self.was_stolen = self.may_have_clashed = False
@@ -102,7 +102,10 @@ class Ports:
         return any(lease.has_listener() for lease in self._leases)
 
     def check_for_strangers(self, *, join_failed: bool) -> None:
-        """Ask once our own processes and sockets have stopped listening."""
+        """Record whether another program has taken a leased port.
+
+        Call this only after the world's own processes and sockets have stopped listening.
+        """
         self.was_stolen |= self.have_listener()
         if join_failed and self._leases:
             self.may_have_clashed |= self._leases[-1].may_have_clashed()
@@ -117,7 +120,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 
 def is_local(host: str) -> bool:
-    """Whether this machine has the address."""
+    """True if `host` is an address of this machine."""
     return _bind_error(host, 0, reuse=False) is None
 
 
@@ -126,8 +129,9 @@ def is_listened_on(host: str, port: int) -> bool:
 
 
 def _bind_error(host: str, port: int, *, reuse: bool) -> int | None:
+    """Try to bind the address. Return the errno, or None on success."""
     try:
-        # A child that another thread is starting would keep the probe, and so the port, bound.
+        # The lock keeps a starting child from inheriting the probe, and so holding the port.
         with starting, socket.socket(family_of(host)) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
             probe.bind((host, port))

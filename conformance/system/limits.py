@@ -1,4 +1,7 @@
-"""The host's limits. A case that meets one gives no verdict on the port."""
+"""Checks the host's limits on descriptors, threads and memory.
+
+A case that runs into a limit gives no verdict on the port. A task is a process or a thread.
+"""
 
 import errno
 import functools
@@ -14,9 +17,9 @@ from conformance.model.errors import NoVerdictError
 from conformance.spec.rules import MAX_WORLD_SIZE
 
 _WANTED_DESCRIPTORS = 4096
-# What a runtime and the suite have open, besides the connections of a world.
+# A runtime and the suite need this many descriptors besides a world's connections.
 SPARE_DESCRIPTORS = 64
-# A few ranks of a runtime such as a JVM, each with its own threads.
+# This many tasks are enough for a few ranks of a threaded runtime such as a JVM.
 SPARE_TASKS = 96
 _SPARE_MEMORY = 2**29
 # Counting a user's threads is slow, and a limit this high is out of a run's reach.
@@ -25,12 +28,15 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class HostLimitError(NoVerdictError):
-    pass
+    """The host's limits are too low for a case or a run."""
 
 
 @functools.cache
 def descriptor_limit() -> int:
-    """Raised as far as is useful, since macOS starts with 256. Adapters inherit the change."""
+    """Raise the limit on open files as far as is useful, and return it.
+
+    macOS starts with a limit of 256. Adapters inherit the raised limit.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_DESCRIPTORS if hard < 0 else min(_WANTED_DESCRIPTORS, hard)
     if 0 <= soft < wanted:
@@ -50,7 +56,7 @@ def require_descriptors_for_whole_run() -> None:
 
 
 def task_shortage() -> str | None:
-    """The limit on processes and threads, if it is so near that an adapter may have met it."""
+    """Describe a limit on tasks that an adapter may have reached, or return None."""
     for name, (limit, used) in _task_limits().items():
         if limit - used < SPARE_TASKS:
             return f"the host's limit of {limit} processes and threads ({name}) is too low"
@@ -58,6 +64,7 @@ def task_shortage() -> str | None:
 
 
 def limit_behind(error: Exception) -> str | None:
+    """Describe the host's limit that may have caused `error`, or return None."""
     if isinstance(error, HostLimitError):
         return str(error)
     if isinstance(error, OSError) and error.errno == errno.EMFILE:
@@ -66,7 +73,7 @@ def limit_behind(error: Exception) -> str | None:
 
 
 def has_room_for_another_world(connections: int) -> bool:
-    """With enough to spare for the cases that run beside it."""
+    """True if another world would leave enough tasks, descriptors and memory for other cases."""
     tasks = min((limit - used for limit, used in _task_limits().values()), default=math.inf)
     return (
         tasks > 3 * SPARE_TASKS
@@ -77,7 +84,8 @@ def has_room_for_another_world(connections: int) -> bool:
 
 def _available_memory() -> int:
     available: int = psutil.virtual_memory().available
-    # In a container, the figure above is the whole machine's. Cached files make way when needed.
+    # In a container, psutil reports the whole machine's memory, so read the cgroup too. Only
+    # anonymous memory counts as used, since the kernel evicts cached files when needed.
     with suppress(OSError, ValueError, KeyError):
         most = int((_CGROUP / "memory.max").read_text())
         used = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
@@ -90,16 +98,16 @@ def _too_few_descriptors() -> str:
 
 
 def _task_limits() -> dict[str, tuple[int, int]]:
-    """Each limit that applies, and how much of it is in use."""
+    """Map the name of each limit on tasks that applies to its value and its current use."""
     limits = {}
     limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if 0 <= limit < _AMPLE_TASKS and os.getuid():
-        everyones = (it.info for it in psutil.process_iter(["uids", "num_threads"]))
-        ours = [it for it in everyones if it["uids"] and it["uids"].real == os.getuid()]
+        infos = (process.info for process in psutil.process_iter(["uids", "num_threads"]))
+        owned = [info for info in infos if info["uids"] and info["uids"].real == os.getuid()]
         # Only Linux counts threads against this limit.
-        used = sum(it["num_threads"] or 1 for it in ours) if psutil.LINUX else len(ours)
+        used = sum(info["num_threads"] or 1 for info in owned) if psutil.LINUX else len(owned)
         limits["ulimit -u"] = limit, used
     with suppress(OSError, ValueError):
-        most, current = (int((_CGROUP / it).read_text()) for it in ("pids.max", "pids.current"))
+        most, current = (int((_CGROUP / name).read_text()) for name in ("pids.max", "pids.current"))
         limits["the container's pids.max"] = most, current
     return limits

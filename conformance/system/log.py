@@ -1,4 +1,9 @@
-"""A process's log, in bounded memory: its end, the start of any crash, and checkers' reports."""
+"""Keeps the useful parts of a process's log, in bounded memory.
+
+Two pieces of text are kept. The end is the log's last bytes. The start is the beginning of the last
+crash or, if nothing has crashed, of what was logged since the last request. Checkers' reports are
+picked out as the log arrives.
+"""
 
 import re
 from collections.abc import Callable
@@ -9,10 +14,10 @@ from conformance.system.checkers.scanner import Scanner
 
 STDOUT, STDERR = 0, 1
 
-# Each of the two parts that are kept is at most this long.
+# The start and the end are each at most this long.
 _KEPT_BYTES, _KEPT_LINES = 2048, 20
 _LONGEST_LINE = 2**16
-# How runtimes and checkers begin their last words.
+# Runtimes and checkers begin a crash report with one of these.
 _CRASH = re.compile(
     rb"^(?:panic: |fatal error: |Traceback \(most|Exception in thread |Fatal Python error"
     rb"|thread .{,200} (?:panicked at|has overflowed)|terminate called|# A fatal error"
@@ -23,7 +28,7 @@ _CRASH = re.compile(
 
 
 class LiveLines:
-    """Passes on one stream of a log, a line at a time."""
+    """Passes one stream of a log to a callback, a line at a time."""
 
     def __init__(self, on_line: Callable[[str], None]) -> None:
         self._on_line = on_line
@@ -48,17 +53,16 @@ class Log:
         self.restart()
 
     def restart(self, on_line: Callable[[str], None] | None = None) -> None:
-        """Forget the text so far, for a new case. Checkers' reports stay."""
+        """Forget the text so far, for a new case. Checkers' reports are kept."""
         self.flush()
         self._live = [LiveLines(on_line), LiveLines(on_line)] if on_line else []
         self.size = 0
         self._end = b""
-        # Where the last crash began. Without one, where the log of the last request began.
         self._start, self._start_offset, self._start_is_crash = b"", 0, False
         self._has_crash_since_mark, self._is_at_mark = False, True
 
     def mark(self) -> None:
-        """A request is going out."""
+        """Note that a request is being sent, so that later output counts as that request's."""
         self._has_crash_since_mark, self._is_at_mark = False, True
         for scanner in self._scanners:
             scanner.mark()
@@ -78,13 +82,21 @@ class Log:
             live.flush()
 
     def reports(self) -> list[CheckerReport]:
-        """One for each fault. Several checkers may report the one that ends the process."""
+        """Return one report for each fault.
+
+        Several checkers may report the fault that ends the process, so those reports are merged.
+        """
         reports = [report for scanner in self._scanners for report in scanner.reports()]
         if fatal := next((report for report in reports if report.is_fatal), None):
-            same = [it for it in reports if it.place == fatal.place and it.kind != LEAK]
-            # A report of the signal alone says less than the one before it.
+            same = [
+                report for report in reports if report.place == fatal.place and report.kind != LEAK
+            ]
+            # A report of a mere crash says less than an earlier report of the same place.
             best = same[0] if fatal.is_abort else fatal
-            return [replace(best, is_fatal=True), *(it for it in reports if it not in same)]
+            return [
+                replace(best, is_fatal=True),
+                *(report for report in reports if report not in same),
+            ]
         return reports
 
     @property
@@ -92,11 +104,12 @@ class Log:
         return any(scanner.is_inside_fatal_report for scanner in self._scanners)
 
     def last_words(self) -> CheckerReport | None:
-        """The fatal report, or else the last one since `mark`."""
+        """Return the fatal report, or else the last report since `mark`."""
         fatal = next((report for report in self.reports() if report.is_fatal), None)
         return fatal or self._scanners[STDERR].latest() or self._scanners[STDOUT].latest()
 
     def excerpt(self) -> str:
+        """Return the start and the end as text, with a note wherever bytes are left out."""
         end = b"\n".join(self._end.rstrip().split(b"\n")[-_KEPT_LINES:])
         end_offset = self.size - len(self._end) + len(self._end.rstrip()) - len(end)
         before_end = self._start[: max(end_offset - self._start_offset, 0)]
@@ -109,7 +122,7 @@ class Log:
         return f"({first_offset:,} bytes are left out)\n{text}" if first_offset else text
 
     def _keep_start(self, chunk: bytes) -> None:
-        # A crash's first line may have begun in the last chunk.
+        # A crash's first line may have begun in the previous chunk.
         open_line = self._end.rpartition(b"\n")[2] if not self._is_at_mark else b""
         text = open_line + chunk
         if not self._has_crash_since_mark and (crash := _CRASH.search(text)):

@@ -1,4 +1,9 @@
-"""One thread that moves the bytes of every pipe and socket while a case waits for an event."""
+"""The event loop, which moves the bytes of every pipe and socket while a case waits.
+
+The loop runs on the case's own thread, and only during these calls. `wait` is for an event that
+must come, and detects a hang. `pause` and `poll` run for a given time. `await_idle` runs until the
+adapters have nothing left to do. A tick is the longest time that one step of the loop blocks.
+"""
 
 import math
 import selectors
@@ -14,35 +19,37 @@ Condition = Callable[[], object]
 
 # An exit status has no descriptor to wait on, so alarms are also checked this often.
 _TICK = 0.05
-# Once a pause has lasted a second. Dozens of holds wait at the same time.
+# A pause that has lasted a second ticks slowly, since dozens of long cases may wait at once.
 _SLOW_TICK = 0.25
 _UNWATCHED = (None, None)
+# A wait may last this many timeouts while an adapter computes, or while bytes keep moving.
 _BUSY_FACTOR = 3
 _PROGRESS_FACTOR = 12
-# Steady traffic earns one more timeout for this many bytes. A drip cannot hold a wait for ever.
+# A wait earns one more timeout for this many bytes moved, so a trickle cannot extend it for ever.
 _BYTES_PER_TIMEOUT = 2**16
 # Even a shortened wait allows this long for an adapter that is only waiting for a core.
 _LEAST_BUSY_SECONDS = 2
 _SHORTEST_NAP, _LONGEST_NAP = 0.00005, 0.002
-# An adapter that polls without sleeping is never idle. Once it has used this much processor time,
-# and more for each element in play, it has had its chance too.
+# An adapter that polls without sleeping never looks idle. It counts as idle once it has used this
+# much processor time, plus an amount for each element of the largest array.
 _SPIN_SECONDS, _SPIN_SECONDS_PER_ELEMENT = 0.03, 1e-6
 
 
 class Loop:
     def __init__(self, timeout: float, adapters: Pool) -> None:
         self.timeout = timeout
-        # Without them nothing is a hang, since a debugger may be holding the adapter.
+        # Without deadlines nothing counts as a hang, since a debugger may be holding the adapter.
         self.has_deadlines = True
         self.clock = Clock()
-        # How long the adapters' pending calls are known to sleep, and to compute, by themselves.
+        # This returns the seconds that the pending calls are known to sleep and to compute even
+        # when they wait for no peer.
         self.own_delay: Callable[[], tuple[float, float]] = lambda: (0.0, 0.0)
-        # Each raises if something has gone wrong that makes waiting pointless.
+        # An alarm is called after each step. It raises if a failure makes waiting pointless.
         self.alarms: list[Handler] = []
         self.waited = 0.0
-        # How long the last step lasted if nothing happened in it, and otherwise 0.
+        # This is the length of the last step if nothing happened in it, and otherwise 0.
         self.quiet_seconds = 0.0
-        # Below 1, this shortens the wait for an adapter that does nothing at all.
+        # A scale below 1 shortens the wait for an adapter that does nothing at all.
         self.wait_scale = 1.0
         self._adapters = adapters
         self._selector = selectors.DefaultSelector()
@@ -53,16 +60,19 @@ class Loop:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether the last step was a whole tick in which nothing happened."""
+        """True if the last step was a whole tick in which nothing happened."""
         return self.quiet_seconds >= _TICK
 
     @property
     def last_wait(self) -> str:
-        """For a message about a hang. A shortened wait's seconds would read as impatience."""
+        """The length of the last wait, worded for a message about a hang.
+
+        A shortened wait gives no seconds, since a small number would make the suite look impatient.
+        """
         return f"{self.waited:.1f} s" if self.wait_scale == 1 else "a shortened wait"
 
     def watch(self, fd: int, read: Handler | None = None, write: Handler | None = None) -> None:
-        """Replace the handlers of a descriptor; with none, forget it."""
+        """Replace the handlers of a descriptor. With no handler, stop watching the descriptor."""
         if self._handlers.get(fd, _UNWATCHED) == (read, write):
             return
         if self._handlers.pop(fd, None):
@@ -73,7 +83,7 @@ class Loop:
             self._handlers[fd] = read, write
 
     def allow_for(self, elements: int) -> None:
-        """Be more patient from now on, as arrays of this size are in play."""
+        """Lengthen later waits to suit arrays of this many elements."""
         self._elements = max(self._elements, elements)
 
     def note_progress(self, moved_bytes: int) -> None:
@@ -81,10 +91,11 @@ class Loop:
         self._last_progress = self.clock.now()
 
     def wait(self, done: Condition, factor: float = 1) -> bool:
-        """Wait for an event that is due. False means a hang, after `waited` seconds.
+        """Wait until `done` holds. On a hang, return False and leave the seconds in `waited`.
 
-        Slowness is no hang: the timeout starts again while a frame, request or reply is moving,
-        and is stretched while an adapter computes. Both have a limit.
+        The timeout is multiplied by `factor`. A slow adapter does not count as hung: the timeout
+        restarts while a frame, request or reply is moving, and is extended while an adapter
+        computes. Both extensions have a limit.
         """
         if done():
             return True
@@ -114,7 +125,7 @@ class Loop:
         return True
 
     def pause(self, seconds: float, until: Condition = lambda: False) -> bool:
-        """Move bytes for this long, or until the condition holds; say whether it does."""
+        """Move bytes for `seconds`, or until the condition holds. Return whether it holds."""
         deadline = self.clock.now() + seconds
         while not until():
             remaining = deadline - self.clock.now()
@@ -128,7 +139,7 @@ class Loop:
         return True
 
     def poll(self, seconds: float, until: Condition) -> bool:
-        """As `pause`, for a condition that changes without waking the loop."""
+        """Like `pause`, but check the condition often, since no descriptor signals its change."""
         deadline = self.clock.now() + seconds
         nap = _SHORTEST_NAP
         while not until():
@@ -141,13 +152,15 @@ class Loop:
         return True
 
     def await_idle(self, seconds: float = 0, until: Condition = lambda: False) -> bool:
-        """Wait until the adapters have done all that they can, or the condition holds.
+        """Wait until the adapters are idle or the condition holds. Return whether it holds.
 
-        They have once no byte has moved while they slept for `seconds`, and for twice their own
-        sleep. So a slow port, or a busy machine, makes this longer and never weaker.
+        The adapters are idle once no byte has moved while they slept for `seconds` plus twice the
+        sleep in `own_delay`. A slow port or a busy machine thus lengthens the wait, and does not
+        weaken the check that follows.
         """
         sleeps, computes = self.own_delay()
-        # Computing shows from outside, so a runtime that warms up need not sleep any longer.
+        # Computing is visible from outside, so known computing time extends only the limit on
+        # spinning, and not the sleep that is needed.
         needed, own = seconds + 2 * sleeps, seconds + 2 * (sleeps + computes)
         spin = _SPIN_SECONDS + own + _SPIN_SECONDS_PER_ELEMENT * self._elements
         idleness = self._adapters.idleness()
@@ -155,7 +168,8 @@ class Loop:
 
         def is_over() -> bool:
             nonlocal progress, is_met
-            if is_met := bool(until()):
+            is_met = bool(until())
+            if is_met:
                 return True
             if progress != self._last_progress:
                 progress = self._last_progress

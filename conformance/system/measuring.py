@@ -1,20 +1,22 @@
-"""coverage.py for a Python class, whose processes are forked and so miss its start-up hook."""
+"""Runs coverage.py in the adapters of a Python class, which as forks miss its start-up hook."""
 
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-_FILE, _CONFIG = VARIABLES = "COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG"
+_FILE, _CONFIG = "COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG"
+VARIABLES = (_FILE, _CONFIG)
 
 
 def running_coverage() -> Any:
+    """Return the `Coverage` object that is measuring this process, or None."""
     coverage = sys.modules.get("coverage")
     return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
 
 
 def coverage_variables() -> dict[str, str]:
-    """Those that are set, in a form that holds in any working folder."""
+    """Return those of coverage.py's variables that are set, with the path made absolute."""
     variables = {name: os.environ[name] for name in VARIABLES if os.environ.get(name)}
     if _FILE in variables:
         variables[_FILE] = str(Path(variables[_FILE]).absolute())
@@ -22,7 +24,10 @@ def coverage_variables() -> dict[str, str]:
 
 
 def variables_to_measure_children() -> dict[str, str]:
-    """Empty unless this process is measured, or is told to have its children measured."""
+    """Return the variables that turn coverage.py on in a child.
+
+    There are none unless this process is measured, or its environment asks to measure children.
+    """
     if variables := coverage_variables():
         return variables
     # coverage.py has had `serialize` since 7.10.
@@ -34,7 +39,10 @@ def variables_to_measure_children() -> dict[str, str]:
 
 
 def start_measuring() -> None:
-    """In a child, once it is in its working folder. The data is saved by an exit handler."""
+    """Start coverage.py in a forked child, if the environment asks for that.
+
+    Call this once the child is in its working folder. An exit handler saves the data.
+    """
     if coverage_variables():
         import coverage
 

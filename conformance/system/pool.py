@@ -1,4 +1,4 @@
-"""Where adapter processes come from, and where they end."""
+"""Hands out adapter processes to a world, and takes them back."""
 
 import math
 import time
@@ -15,17 +15,23 @@ _BUSY_SAMPLE = 0.2
 
 
 class Pool:
+    """The adapter processes of one world.
+
+    An idle process has been released, and may serve this world again. A spare is a process that an
+    earlier case has passed on.
+    """
+
     def __init__(self) -> None:
         self.spares: Spares | None = None
-        # True if this case limits its processes' memory. Such cases share spares with no others.
+        # True if this case limits its processes' memory. It then takes only spares with a limit.
         self.limits_memory = False
-        # The most cases that one of its processes had passed before it came here.
+        # This is the most cases that any of the processes had passed before this pool acquired it.
         self.earlier_cases = 0
         self._running: list[AdapterProcess] = []
         self._idle: list[AdapterProcess] = []
 
     def acquire(self, implementation: Implementation) -> AdapterProcess:
-        """An idle process of this implementation, a spare one, or else a new one."""
+        """Return an idle process of this implementation, or a spare, or else a new process."""
         for process in self._idle:
             if process.implementation == implementation:
                 self._idle.remove(process)
@@ -43,12 +49,13 @@ class Pool:
         self._idle.append(process)
 
     def can_pass_on(self, process: AdapterProcess) -> bool:
+        """True if reuse is on and the process is fit to serve a later case."""
         is_wanted = self.spares is not None and process.implementation.reuse
-        # A checker's report is told as its process ends, and must be put down to this case.
+        # A checker's report is judged when its process ends, and must be blamed on this case.
         return is_wanted and self.is_idle(process) and not (process.is_spent or process.reports())
 
     def pass_on(self, process: AdapterProcess) -> None:
-        """Leave it for a later case."""
+        """Keep the process as a spare for a later case."""
         assert self.spares is not None
         self._forget(process)
         process.cases_passed += 1
@@ -58,7 +65,7 @@ class Pool:
         return process in self._idle
 
     def is_busy(self, most_seconds: float = _BUSY_SAMPLE) -> bool:
-        """Whether one of the adapters is computing, or waiting only for a core."""
+        """Watch the adapters briefly. Return True if any computes, or is waiting for a core."""
         activity = Activity(member for process in self._running for member in process.family())
         before = activity.processor_seconds()
         time.sleep(seconds := min(most_seconds, _BUSY_SAMPLE))
@@ -66,24 +73,24 @@ class Pool:
         return has_computed or activity.is_running()
 
     def is_starting(self) -> bool:
-        """Whether one of the adapters has yet to answer its greeting."""
+        """True if any adapter has yet to answer its greeting."""
         return not all(process.activity.members for process in self._running)
 
     def is_running(self) -> bool:
-        """Whether one of the adapters has work to do at this moment."""
+        """True if any adapter has work to do at this moment."""
         return any(process.activity.is_running() for process in self._running)
 
     def idleness(self) -> Idleness:
         return Idleness([process.activity for process in self._running])
 
     def retire(self, process: AdapterProcess, within: float = math.inf) -> None:
-        """Let it exit by itself. The exit is judged only if it is idle."""
+        """Let the process exit by itself. Its exit is judged only if the process is idle."""
         is_due = self.is_idle(process)
         self._forget(process)
         exits.retire(process, is_due=is_due, within=within)
 
     def kill(self, processes: Iterable[AdapterProcess]) -> None:
-        # All are killed before the first is waited for, and even if one of the steps fails.
+        # The stack disposes of the processes after all have been killed, even if a step fails.
         with ExitStack() as disposals:
             for process in processes:
                 self._forget(process)

@@ -1,4 +1,4 @@
-"""Starting adapter processes, and making sure that none outlives its test."""
+"""Starts adapter processes, and makes sure that none outlives its test."""
 
 import atexit
 import fcntl
@@ -20,7 +20,7 @@ from conformance.model.implementation import Implementation
 from conformance.system import measuring
 from conformance.system.activity import Activity
 from conformance.system.checkers.options import with_checker_options
-from conformance.system.descriptors import command_behind
+from conformance.system.descriptors import with_open_descriptors
 from conformance.system.fork_server import ForkedChild, ForkServer
 from conformance.system.heap import keep_freed_memory
 from conformance.system.limits import descriptor_limit
@@ -36,15 +36,18 @@ from conformance.system.unpatched import posix, time
 
 _STOP_SECONDS = 0.5
 _REPORT_SECONDS = 5
-# A process that writes without end must not hold up the one that reads.
+# Reads are bounded, so that a process that writes without end cannot hold up the suite.
 _READ_SIZE, _MOST_READS = 2**18, 8
 _serial = itertools.count()
-# Cases may run in threads, and the reaper and the fork server are made on first use.
+# Cases may run in threads. This lock is held while a child is started, since until its exec the
+# child has a copy of every open socket. It also guards the first use of the reaper and fork
+# servers.
 starting = threading.Lock()
 
 
 @functools.cache
 def reaper() -> Reaper:
+    """Return this process's reaper, which is started on first use."""
     started = Reaper()
     atexit.register(started.dismiss)
     return started
@@ -52,7 +55,7 @@ def reaper() -> Reaper:
 
 @functools.cache
 def _fork_server(module: str, is_measured: bool) -> ForkServer:
-    """Each adapter has its own, since every module that is loaded slows a fork."""
+    """Return the module's own fork server. A shared server's other modules would slow each fork."""
     modules = [module, "coverage"] if is_measured else [module]
     return ForkServer(reaper(), *modules, variables=dict.fromkeys(measuring.VARIABLES))
 
@@ -67,34 +70,34 @@ class AdapterProcess:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
         self.implementation = implementation
         self.log = Log()
-        # The world that it serves sets these three. The first is such as "rank 0".
+        # The world that the process serves sets the next three. A lane is a name such as "rank 0".
         self.lane = ""
         self.on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None
-        # The seconds that it gets to exit.
+        # The process gets this many seconds to exit.
         self.patience = 0.0
         self.cases_passed = 0
-        # Whether it is in a state that a later case must not inherit.
+        # True if the process is in a state that a later case must not inherit.
         self.is_spent = False
         self.has_memory_limit = False
-        # True once a case has prepared to give it an absurd size.
+        # True once a case is about to give the process a size so large that it may abort.
         self.may_abort = False
-        # True from its first join until it is asked to close.
+        # True from a join until the process is asked to close.
         self.may_hold_transport = False
         self.was_killed = False
         self._is_command = implementation.module is None
         self._older_pids = set(psutil.pids()) if self._is_command else set()
-        its_input, self.input = os.pipe()
-        self.output, its_output = os.pipe()
-        self.errors, its_errors = os.pipe()
+        child_input, self.input = os.pipe()
+        self.output, child_output = os.pipe()
+        self.errors, child_errors = os.pipe()
         self.pipes = [self.input, self.output, self.errors]
         self._ended_pipes: set[int] = set()
         try:
-            self._leader = self._start(implementation, [its_input, its_output, its_errors])
+            self._leader = self._start(implementation, [child_input, child_output, child_errors])
         except BaseException:
             self._close_pipes()
             raise
         finally:
-            for fd in (its_input, its_output, its_errors):
+            for fd in (child_input, child_output, child_errors):
                 os.close(fd)
         self.pid = self._leader.pid
         reaper().watch_group(self.pid)
@@ -109,11 +112,17 @@ class AdapterProcess:
             is_measured = any(name in implementation.environment for name in measuring.VARIABLES)
             with starting:
                 server = _fork_server(implementation.module, is_measured)
-            return server.start(implementation, streams)
+            return server.fork(
+                implementation.module,
+                implementation.command,
+                streams,
+                implementation.open_descriptors,
+                implementation.environment,
+            )
         environment = with_checker_options({**os.environ, **implementation.environment})
         with starting:
             return subprocess.Popen(
-                command_behind(implementation.open_descriptors, implementation.command),
+                with_open_descriptors(implementation.open_descriptors, implementation.command),
                 cwd=implementation.folder,
                 env={**environment, MARK_VARIABLE: self._mark},
                 stdin=streams[0],
@@ -126,7 +135,7 @@ class AdapterProcess:
         return self._leader.poll()
 
     def widen_pipes(self, size: int) -> None:
-        """Fewer turns between the two processes for a long line, where the system allows it."""
+        """Enlarge the pipes where the system allows it, so that a long line takes fewer writes."""
         if sys.platform == "linux":
             with suppress(OSError):
                 fcntl.fcntl(self.input, fcntl.F_SETPIPE_SZ, size)
@@ -138,10 +147,12 @@ class AdapterProcess:
             os.close(self.input)
 
     def drain_into_log(self) -> None:
-        """Take in what it has written, once no reply matters any more."""
+        """Read both output pipes into the log. Call this only once no reply is awaited."""
         for stream, fd in enumerate((self.output, self.errors)):
+            if fd not in self.pipes:
+                continue
             with suppress(BlockingIOError):
-                for _ in range(_MOST_READS if fd in self.pipes else 0):
+                for _ in range(_MOST_READS):
                     if not (chunk := posix.read(fd, _READ_SIZE)):
                         self._ended_pipes.add(fd)
                         break
@@ -152,7 +163,7 @@ class AdapterProcess:
         return len(self._ended_pipes) == 2
 
     def reports(self) -> list[CheckerReport]:
-        """Those of its checkers' reports that show a fault."""
+        """Return the checkers' reports that show a fault of the port."""
         return list(filter(self.is_fault, self.log.reports()))
 
     def is_fault(self, report: CheckerReport) -> bool:
@@ -162,7 +173,7 @@ class AdapterProcess:
         return not (report.is_abort and self.may_abort)
 
     def family(self) -> list[psutil.Process]:
-        """The adapter and its descendants."""
+        """Return the adapter and its descendants."""
         members = marked_processes(self._mark, self._older_pids) if self._is_command else []
         with suppress(psutil.Error):
             leader = psutil.Process(self.pid)
@@ -170,9 +181,10 @@ class AdapterProcess:
         return list(set(members))
 
     def meet_family(self) -> None:
-        """Once it has started, find the processes to watch. `family` is too slow to repeat.
+        """Choose the processes that `activity` watches. Call this once the adapter has started.
 
-        They are the adapter, and its descendants that have not made a session of their own.
+        They are the adapter and the descendants in its session. They are found only once, because
+        the search is too slow to repeat for each sample.
         """
         members = []
         for pid in set(psutil.pids()) - self._older_pids if self._is_command else [self.pid]:
@@ -185,11 +197,11 @@ class AdapterProcess:
         return Activity(self.family()).holdings()
 
     def stop_and_continue(self) -> None:
-        """As Ctrl-Z and `fg`, a debugger or a batch scheduler do."""
+        """Stop and continue each process, as Ctrl-Z and `fg`, a debugger or a scheduler would."""
         for member in self.family():
             with suppress(psutil.Error):
                 member.send_signal(signal.SIGSTOP)
-                # A continue cancels a stop that has not taken effect.
+                # Wait for the stop, since SIGCONT cancels a SIGSTOP that has not taken effect.
                 deadline = time.monotonic() + _STOP_SECONDS
                 while time.monotonic() < deadline and (
                     member.status() != psutil.STATUS_STOPPED or self.activity.is_running()
@@ -198,12 +210,12 @@ class AdapterProcess:
                 member.send_signal(signal.SIGCONT)
 
     def limit_memory_growth(self, extra_bytes: int) -> bool:
-        """Refuse allocations past this many more bytes; False where the system cannot."""
+        """Limit further allocations to `extra_bytes`. Return False if the system cannot."""
         self.may_abort = True
         if sys.platform != "linux":
             return False
         self.has_memory_limit = True
-        # Relative to its use now: a sanitizer or a JVM reserves far more than this to start.
+        # The limit is relative, since a sanitizer or a JVM reserves far more than that to start.
         for member in self.family():
             with suppress(psutil.Error):
                 limit = member.memory_info().data + extra_bytes
@@ -212,7 +224,10 @@ class AdapterProcess:
         return True
 
     def let_report_finish(self) -> None:
-        """A report that a kill cuts short has no place, and would pass for another finding."""
+        """Wait while a sanitizer is printing a fatal report.
+
+        A report that a kill cuts short names no place, and so would look like another finding.
+        """
         deadline = time.monotonic() + _REPORT_SECONDS
         self.drain_into_log()
         while (
@@ -230,7 +245,7 @@ class AdapterProcess:
         self._leader.kill()
 
     def dispose(self, *, was_due_to_exit: bool = False, was_spinning: bool = False) -> None:
-        """Kill what is left of it, and tell of its ending if that was bad."""
+        """Kill what is left of the adapter, and call `on_bad_end` if it ended badly."""
         self.kill()
         self._leader.wait()
         if self._is_command:
@@ -258,13 +273,13 @@ class AdapterProcess:
 
 
 def close_now(connection: socket.socket) -> None:
-    """A child that another thread is starting has a copy of it, which would delay the close."""
+    """Close a socket while no child is being started, whose copy would keep the socket open."""
     with starting:
         connection.close()
 
 
 def exit_with_parent() -> None:
-    """For a helper process of ours, which nothing else would stop if its parent is killed."""
+    """Make this helper process exit when its parent dies, since nothing else would stop it."""
 
     def watch(parent: int) -> None:
         while posix.getppid() == parent:

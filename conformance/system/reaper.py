@@ -1,7 +1,10 @@
-"""A process that cleans up after ours, even if ours is killed.
+"""The reaper: a separate process that cleans up after the suite, even if the suite is killed.
 
-It is told of process groups and folders through a pipe. When the pipe closes, it removes those
-that were not released. It runs as a script, so it imports nothing of this package.
+The suite tells the reaper of process groups and folders through a pipe. When the pipe closes, the
+reaper kills the groups and removes the folders that were not released. It also kills every process
+that has its mark, a unique value in the environment.
+
+This file runs as a script, so it imports nothing of this package.
 """
 
 import json
@@ -17,13 +20,15 @@ from typing import IO
 
 import psutil
 
-# Descendants inherit it, so it finds those that have left their process group.
+# Descendants inherit this variable, so it finds even those that have left their process group.
 MARK_VARIABLE = "TCPREDUCE_CONFORMANCE_MARK"
 
 
 class Reaper:
+    """Starts a reaper process, and tells it what to clean up."""
+
     def __init__(self) -> None:
-        # If we are marked ourselves, whoever looks for us must find our descendants too.
+        # An inherited mark stays as a prefix, so that an outer reaper finds our descendants too.
         self.mark = os.environ.get(MARK_VARIABLE, "") + uuid.uuid4().hex
         self._folders: list[str] = []
         self._process = subprocess.Popen(
@@ -41,23 +46,24 @@ class Reaper:
         self._tell(leader, watched=False)
 
     def watch_folder(self, path: str) -> None:
-        """Remove this folder if we die; after `dismiss`, it is its owner's to remove."""
+        """Have the folder removed if this process dies. `dismiss` leaves the folder in place."""
         self._folders.append(path)
         self._tell(path, watched=True)
 
     def dismiss(self) -> None:
+        """Have the reaper kill the processes that are left, and wait for it to exit."""
         for path in self._folders:
             self._tell(path, watched=False)
         self._process.communicate()
 
     def call_off(self) -> None:
-        """After this, `dismiss` kills nothing."""
+        """Kill the reaper itself, so that `dismiss` kills nothing."""
         self._process.kill()
         self._process.wait()
 
-    def _tell(self, what: int | str, *, watched: bool) -> None:
+    def _tell(self, target: int | str, *, watched: bool) -> None:
         assert self._process.stdin is not None
-        self._process.stdin.write(json.dumps([what, watched]).encode() + b"\n")
+        self._process.stdin.write(json.dumps([target, watched]).encode() + b"\n")
 
 
 def kill_group(leader: int) -> None:
@@ -67,7 +73,7 @@ def kill_group(leader: int) -> None:
 
 
 def marked_processes(mark: str, ignored: Collection[int] = ()) -> list[psutil.Process]:
-    """The live processes whose mark starts with this one."""
+    """Return the live processes whose mark starts with `mark`, except the `ignored` pids."""
     found = []
     for pid in psutil.pids():
         if pid not in ignored:
@@ -80,7 +86,7 @@ def marked_processes(mark: str, ignored: Collection[int] = ()) -> list[psutil.Pr
 
 
 def kill_marked(mark: str, ignored: Collection[int] = ()) -> None:
-    # Again and again, since one may fork before its signal arrives.
+    # Repeat, since a process may fork before its signal arrives.
     for _ in range(100):
         survivors = marked_processes(mark, ignored)
         if not survivors:
@@ -93,13 +99,16 @@ def kill_marked(mark: str, ignored: Collection[int] = ()) -> None:
 def _guard(orders: IO[str], mark: str) -> None:
     watched: set[int | str] = set()
     for line in orders:
-        what, is_watched = json.loads(line)
-        (watched.add if is_watched else watched.discard)(what)
-    for what in watched:
-        if isinstance(what, int):
-            kill_group(what)
+        target, is_watched = json.loads(line)
+        if is_watched:
+            watched.add(target)
         else:
-            shutil.rmtree(what, ignore_errors=True)
+            watched.discard(target)
+    for target in watched:
+        if isinstance(target, int):
+            kill_group(target)
+        else:
+            shutil.rmtree(target, ignore_errors=True)
     kill_marked(mark)
 
 

@@ -1,6 +1,7 @@
-"""Ending a forked process as Python ends a program. It would otherwise skip all of this.
+"""Gives a forked process the clean-up that Python does when a program ends.
 
-Python's own shutdown would also take numpy and pytest apart, which costs more than the whole test.
+A forked child would otherwise skip that clean-up. Python's full shutdown is too slow to use,
+because tearing down numpy and pytest costs more than a whole test.
 """
 
 import atexit
@@ -15,8 +16,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NoReturn
 
-# It keeps the GIL, so no daemon thread runs while C libraries are taken down.
+# PyDLL keeps the GIL, so no daemon thread runs while C libraries shut down.
 _LIBC = ctypes.PyDLL(None)
+# The functions are bound at import, so that a test's patches cannot replace them. `Any` lets mypy
+# accept the private names.
 _PRIVATE: tuple[Any, Any] = threading, multiprocessing.util
 _join_threads, _join_children = _PRIVATE[0]._shutdown, _PRIVATE[1]._exit_function
 _run_exit_handlers, _collect, _objects = atexit._run_exitfuncs, gc.collect, gc.get_objects
@@ -24,6 +27,7 @@ _close_logs = logging.shutdown
 
 
 def finish_work() -> None:
+    """Wait for threads and children, run the exit handlers, and close the logs."""
     _join_threads()
     _run_exit_handlers()
     _join_children()
@@ -31,8 +35,8 @@ def finish_work() -> None:
 
 
 def drop_modules(names: Collection[str]) -> None:
-    """Run the finalizers of what these modules hold."""
-    # A collection may close a file before the buffer above it, which would lose what that holds.
+    """Unload the named modules, so that the finalizers of their objects run."""
+    # A garbage collection may close a file before its buffer, and lose the buffered data.
     flush_files()
     for name in names:
         sys.modules.pop(name, None)
@@ -40,7 +44,7 @@ def drop_modules(names: Collection[str]) -> None:
 
 
 def flush_files() -> None:
-    # The server's objects are frozen, so these are only the child's own.
+    # The fork server's objects are frozen, so this finds only the child's own files.
     for value in _objects():
         if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):
@@ -49,7 +53,7 @@ def flush_files() -> None:
 
 
 def leave() -> NoReturn:
-    """With C's `exit`, which runs the handlers and destructors of C libraries."""
+    """Exit through C's `exit`, which runs the handlers and destructors of C libraries."""
     flush_files()
     _LIBC.exit(0)
     raise AssertionError

@@ -1,6 +1,7 @@
-"""What Linux can tell about the other end of a loopback connection, without touching it.
+"""Asks Linux about another process's loopback socket, without touching that socket.
 
-This turns two pauses into events. Elsewhere the answer is None, and callers pause instead.
+A case can then wait until a port listens, or has read some bytes, instead of pausing for a fixed
+time. On other systems there is no answer, and callers fall back to a pause.
 """
 
 import functools
@@ -19,7 +20,7 @@ Endpoint = tuple[str, int]
 
 
 def unread_bytes(connection: socket.socket) -> int | None:
-    """How many of our bytes wait in the other end's receive queue."""
+    """Return the bytes in the other end's receive queue, or None if that cannot be seen."""
     if connection.family != socket.AF_INET:
         return None
     try:
@@ -36,13 +37,13 @@ def is_listening(port: int) -> bool:
 
 @functools.cache
 def can_see_listeners() -> bool:
-    """A kernel without the module answers as it does for a port that nobody listens on."""
+    """True if `is_listening` works here. Without the kernel module, it always returns False."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return is_listening(listener.getsockname()[1])
 
 
 def _look_up(local: Endpoint, remote: Endpoint) -> tuple[int, int] | None:
-    """The state and receive queue of one TCP socket, from sock_diag(7)."""
+    """Return the state and the receive queue's size of one TCP socket, from sock_diag(7)."""
     if sys.platform != "linux":
         return None
     addresses = socket.inet_aton(local[0]), socket.inet_aton(remote[0])

@@ -1,4 +1,4 @@
-"""Adapter processes that have passed a case, and wait for the next."""
+"""Keeps adapter processes that have passed a case, so that later cases can reuse them."""
 
 import threading
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from conformance.model.implementation import Implementation
 from conformance.system.exits import retire
 from conformance.system.processes import AdapterProcess
 
-# Enough for most worlds of real processes.
-_MOST = 8
-# Most cases need only one. The others give up their memory once so many have come in after them.
+# This many are enough for most worlds of real processes.
+_MOST_SPARES = 8
+# Most cases need only one process. To free its memory, an unused spare is retired once this many
+# others have arrived after it.
 _LONGEST_WAIT = 24
 
 
@@ -20,7 +21,7 @@ class _Spare:
 
 
 class Spares:
-    """The cases of several threads may share it."""
+    """The spare processes, sorted by the cases that each has passed. Threads may share this."""
 
     def __init__(self) -> None:
         self._waiting: list[_Spare] = []
@@ -28,12 +29,16 @@ class Spares:
         self._lock = threading.Lock()
 
     def take(self, implementation: Implementation, *, limited: bool) -> AdapterProcess | None:
-        """The one that has served most, since it is the warmest. A memory limit is permanent."""
+        """Take the matching spare that has passed most cases, since it is the most warmed up.
+
+        `limited` says whether the spare must have a memory limit or must have none. A limit, once
+        set, cannot be lifted.
+        """
         with self._lock:
-            for it in reversed(self._waiting):
-                process = it.process
+            for spare in reversed(self._waiting):
+                process = spare.process
                 if (process.implementation, process.has_memory_limit) == (implementation, limited):
-                    self._waiting.remove(it)
+                    self._waiting.remove(spare)
                     return process
         return None
 
@@ -41,12 +46,15 @@ class Spares:
         with self._lock:
             self._arrivals += 1
             self._waiting.append(_Spare(process, self._arrivals))
-            self._waiting.sort(key=lambda it: it.process.cases_passed)
+            self._waiting.sort(key=lambda spare: spare.process.cases_passed)
             surplus = []
-            for it in list(self._waiting):
-                if len(self._waiting) > _MOST or self._arrivals - it.arrival > _LONGEST_WAIT:
-                    self._waiting.remove(it)
-                    surplus.append(it.process)
+            for spare in list(self._waiting):
+                if (
+                    len(self._waiting) > _MOST_SPARES
+                    or self._arrivals - spare.arrival > _LONGEST_WAIT
+                ):
+                    self._waiting.remove(spare)
+                    surplus.append(spare.process)
         for unwanted in surplus:
             retire(unwanted, is_due=True)
 

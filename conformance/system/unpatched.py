@@ -1,4 +1,4 @@
-"""The standard library without the patches that a user's tests have put on it."""
+"""Gives access to the standard library without the patches that a user's tests put on it."""
 
 import sys
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 
 def _private_copy(name: str) -> Any:
-    """A second instance of a C module. It is not in `sys.modules`, so no patch finds it."""
+    """Load a second instance of a C module. It is not in `sys.modules`, so no patch finds it."""
     spec = BuiltinImporter.find_spec(name) or PathFinder.find_spec(name)
     assert spec is not None
     assert spec.loader is not None
@@ -31,7 +31,7 @@ _ABSENT = object()
 
 
 class LibraryPatches:
-    """Whatever replaces a function, class or method of these packages from now on."""
+    """Records the functions, classes and methods of some packages, to undo later patches."""
 
     def __init__(self, *packages: str) -> None:
         owners: list[Any] = []
@@ -44,6 +44,7 @@ class LibraryPatches:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
+        """Restore the recorded originals, and put the patches back on exit."""
         with ExitStack() as patches:
             for owner, originals in self._originals:
                 if vars(owner) != originals:
@@ -60,6 +61,6 @@ def _lift(owner: Any, originals: dict[str, Any], patches: ExitStack) -> None:
             setattr(owner, name, original)
             patches.callback(setattr, owner, name, value)
         elif original is _ABSENT and isinstance(owner, type) and callable(value):
-            # It hides a method that the class inherits, as with `socket.socket.connect`.
+            # The patch hides an inherited method, as a patch of `socket.socket.connect` does.
             delattr(owner, name)
             patches.callback(setattr, owner, name, value)

@@ -1,4 +1,4 @@
-"""Which suite is running, and where. Every report says so."""
+"""The suite's version and platform, which every report shows."""
 
 import platform
 from importlib.metadata import version
@@ -9,6 +9,6 @@ def suite_version() -> str:
 
 
 def platform_words() -> str:
-    """Such as "Linux 6.1.0 x86_64, Python 3.13.2"."""
+    """Describe the platform, as in "Linux 6.1.0 x86_64, Python 3.13.2"."""
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     return f"{system}, Python {platform.python_version()}"

@@ -1,1 +1,1 @@
-"""Reading the reports of sanitizers, race detectors and valgrind from a log."""
+"""Reads the reports of checkers (sanitizers, race detectors and valgrind) from a log."""

@@ -1,7 +1,7 @@
-"""What each checker's report looks like.
+"""Recognises and parses each checker's reports.
 
-A heading alone is no report, since any log may mention one. It counts once a stack follows it, or
-if it has the whole form that only its checker writes.
+A report starts with a heading. A heading alone proves nothing, since any log may quote one. It
+counts only if a stack follows it, or if it has the full form that only its checker writes.
 """
 
 import re
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from conformance.model.ending import LEAK, RACE, CheckerReport
 from conformance.system.checkers.stacks import Stack, frame_of, stacks_in
 
-# Each heading holds one of these. Looking for them is far quicker than trying the headings.
+# Every heading contains one of these clues, which are far quicker to search for than the headings.
 _CLUES = [
     re.compile(clue)
     for clue in (
@@ -25,7 +25,7 @@ LAST_LINE = re.compile(r"SUMMARY: \w+Sanitizer|={18}$")
 
 _SHOWN_LINES = 40
 _MOST_LINES_BEFORE_STACK = 5
-# How UBSan's messages start. Another program's logger may print `runtime error:` too.
+# UBSan's messages start with one of these. Another program's logger may print `runtime error:` too.
 _UNDEFINED = (
     r"(?:un)?signed integer overflow: |negation of \S+ cannot|division (?:by zero$|of \S+ by -1)"
     r"|shift exponent -?\d|left shift of |index -?\d+ out of bounds for type"
@@ -48,10 +48,12 @@ _VALGRIND_ERRORS = (
 
 @dataclass(frozen=True)
 class Format:
-    # Empty for the sanitizers that name themselves in the heading, and then end the process.
+    """The heading of one kind of report."""
+
+    # The name is empty for sanitizers that name themselves in the heading and then end the process.
     checker: str
     heading: re.Pattern[str]
-    # A heading of this form needs no stack.
+    # A heading that matches this pattern needs no stack. The default matches nothing.
     whole_form: re.Pattern[str] = re.compile(r"(?!)")
 
 
@@ -74,7 +76,7 @@ _FORMATS = (
     Format("valgrind", re.compile(rf"==(?:[\d:.]+ )?\d+== (?P<what>(?:{_VALGRIND_ERRORS}).*)")),
 )
 
-# The first that fits a heading gives its kind. Otherwise the heading's own words do.
+# The first pattern that matches a heading gives its kind. If none does, the heading's words do.
 _KINDS = {
     r"(?i)data race|^Conflicting ": RACE,
     r"^(?:Direct|Indirect) leak|^detected memory leaks| lost in loss record": LEAK,
@@ -90,11 +92,12 @@ _KINDS = {
     r"^load of value": "load of an invalid value",
     r" is outside the range of representable": "float cast overflow",
 }
-# Where a heading turns from the kind of fault to its details.
+# This matches where a heading's kind of fault ends and its details begin.
 _DETAILS = re.compile(
     r"[:,]| \(| /| (?:on (?:unknown )?(?:address|0x)|(?:of|for|from) (?:\S+ )?(?:type|size)|with)\b"
 )
 _NUMBERS = re.compile(r"(?<!\S)(?:-?\d\S*|#\d+|'[^']*')|\(\)")
+# A refused allocation can cause these kinds of crash.
 _ABORTS = re.compile(
     r"failed allocation|(?:calloc|reallocarray) parameters overflow|stack-overflow|fatal signal"
     r"|SEGV|ABRT|BUS|ILL|TRAP|.*null pointer.*"
@@ -111,19 +114,27 @@ def is_heading(line: str) -> bool:
 
 
 def report_of(lines: list[str]) -> CheckerReport | None:
-    """From a heading and the lines after it."""
-    form, heading = next((it, found) for it in _FORMATS if (found := it.heading.search(lines[0])))
+    """Parse a heading and the lines after it. Return None if they are not a real report."""
+    form, heading = next(
+        (form, found) for form in _FORMATS if (found := form.heading.search(lines[0]))
+    )
     stacks = stacks_in(lines)
     is_complete = bool(LAST_LINE.search(lines[-1]))
     has_stack = stacks and (is_complete or stacks[0].start <= _MOST_LINES_BEFORE_STACK)
     if not (has_stack or form.whole_form.match(lines[0])):
         return None
-    # Some reports have no last line, and the rest of the log just follows.
-    length = len(lines) if is_complete else stacks[-1].end + 2 if stacks else 1
-    kind, text = _kind_of(heading["what"]), "\n".join(lines[: min(length, _SHOWN_LINES)]).rstrip()
-    place = _place_of_race(stacks) if kind == RACE else stacks[0].place if stacks else ""
-    if form is _UBSAN and not ((source := frame_of(heading["source"])).is_library and stacks):
-        place = source.place
+    if not is_complete:
+        # Some reports have no last line, so cut off the unrelated log that follows.
+        lines = lines[: stacks[-1].end + 2] if stacks else lines[:1]
+    kind, text = _kind_of(heading["what"]), "\n".join(lines[:_SHOWN_LINES]).rstrip()
+    place = stacks[0].place if stacks else ""
+    if kind == RACE:
+        place = _place_of_race(stacks)
+    if form is _UBSAN:
+        # UBSan's heading gives a place. Prefer the stack only if that place is in a library.
+        source = frame_of(heading["source"])
+        if not (source.is_library and stacks):
+            place = source.place
     is_abort = bool(_ABORTS.fullmatch(kind) or _NEAR_NULL.search(text))
     is_fatal = (not form.checker and kind != LEAK) or kind == "fatal signal"
     return CheckerReport(form.checker or heading["checker"], kind, place, text, is_abort, is_fatal)
@@ -133,14 +144,13 @@ def _kind_of(words: str) -> str:
     for pattern, kind in _KINDS.items():
         if re.search(pattern, words):
             return kind
-    kind = " ".join(
-        _NUMBERS.sub("", _DETAILS.split(re.sub(r"^Thread #\d+:", "", words))[0]).split()
-    )
+    before_details = _DETAILS.split(re.sub(r"^Thread #\d+:", "", words))[0]
+    kind = " ".join(_NUMBERS.sub("", before_details).split())
     return kind if kind.isupper() else kind[:1].lower() + kind[1:]
 
 
 def _place_of_race(stacks: list[Stack]) -> str:
-    """Either access may come first, and the race must have the same name both ways."""
+    """Return the place of a race's write, the same whichever access the report lists first."""
     accesses = stacks[:2]
     writes = [stack for stack in accesses if "write" in stack.caption.lower()]
     return min(stack.place for stack in writes or accesses[:1])

@@ -1,11 +1,11 @@
-"""Finding checkers' reports in one stream of a log as it arrives, in bounded memory."""
+"""Finds checkers' reports in one stream of a log as it arrives, in bounded memory."""
 
 import re
 
 from conformance.model.ending import LEAK, CheckerReport
 from conformance.system.checkers.formats import LAST_LINE, has_clue, is_heading, report_of
 
-# Of a longer line, the two ends are kept. A heading may follow text that had no line break.
+# This many bytes are kept at each end of a long line, since a heading may follow other text.
 _LINE_END = 500
 _MOST_LINES = 120
 _MOST_FINDINGS = 200
@@ -16,11 +16,11 @@ _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
 class Scanner:
     def __init__(self) -> None:
         self._unfinished = b""
-        # The report that is arriving.
+        # These are the lines so far of the report that is arriving.
         self._lines: list[str] = []
         self._reports: dict[str, CheckerReport] = {}
         self._has_leak = False
-        # The last report to have arrived in full since `mark`.
+        # This is the last complete report that began after `mark`.
         self._latest: CheckerReport | None = None
         self._began_after_mark = False
 
@@ -35,7 +35,7 @@ class Scanner:
                     self._take(plain.rstrip(), may_be_heading)
 
     def reports(self) -> list[CheckerReport]:
-        """One for each finding so far."""
+        """Return one report for each finding so far, including a report that is still arriving."""
         reports = dict(self._reports)
         if arriving := self._arriving():
             reports.setdefault(arriving.finding, arriving)
@@ -43,20 +43,20 @@ class Scanner:
 
     @property
     def is_inside_fatal_report(self) -> bool:
-        """A sanitizer prints this heading first, and then takes a while to look up its stack."""
+        """True if a sanitizer has printed a fatal heading, and has yet to finish the report."""
         return bool(self._lines and _FATAL_HEADING.search(self._lines[0]))
 
     def mark(self) -> None:
         self._latest, self._began_after_mark = None, False
 
     def latest(self) -> CheckerReport | None:
-        """The last report that began after `mark`."""
+        """Return the last report that began after `mark`."""
         return (self._arriving() if self._began_after_mark else None) or self._latest
 
     def _take(self, line: str, may_be_heading: bool) -> None:
         if may_be_heading and is_heading(line):
             self._close()
-            # What only leaked memory points to is no second leak, unless there is no first.
+            # An indirect leak follows from a direct one, so it counts only if it is the first leak.
             if not (self._has_leak and "Indirect leak of" in line):
                 self._lines, self._began_after_mark = [line], True
         elif self._lines:

@@ -1,14 +1,15 @@
-"""The stacks in a checker's report, and the first place in them that is the user's code."""
+"""Parses the stacks in a checker's report, and finds the innermost frame of the user's code."""
 
 import ctypes
 import re
 from dataclasses import dataclass, field
 
-# #1 0x55c0 in main /src/b.c:10:12 (adapter+0x1476) (BuildId: cf88), where most parts are optional.
+# Most parts of a sanitizer's frame are optional. A full frame looks like this: `#1 0x55c0 in main
+# /src/b.c:10:12 (adapter+0x1476) (BuildId: cf88)`.
 _SANITIZER_FRAME = re.compile(
     r"#\d+ +(?:0x[0-9a-f]+ +(?:in )?|(?=\S.* \(\S+\+0x))(?P<rest>.*?)(?: \(BuildId: \w+\))?$"
 )
-# by 0x109364: main (b.c:14)
+# A frame of valgrind's looks like this: `by 0x109364: main (b.c:14)`.
 _VALGRIND_FRAME = re.compile(r"== +(?:at|by) 0x[0-9A-F]+: (?P<rest>.*)")
 # Go gives a frame two lines: the function, and then its file.
 _GO_FUNCTION = re.compile(r"  (\S+)\(\)$")
@@ -25,21 +26,22 @@ _LIBRARY_PATH = re.compile(
     r"|posix|resolv|socket|stdio-common|stdlib|string|time))/"
 )
 _SOURCE_IN_FOLDER = re.compile(r"/[^/\s]+:[1-9]")
-# C, C++ and Rust keep these names for their own libraries. `_Z` and `_R` start mangled names.
+# C, C++ and Rust reserve these names for their own libraries. `_Z` and `_R` start mangled names.
 _LIBRARY_FUNCTION = re.compile(r"_[^ZR]|(?:std|core|alloc)::")
 _LIBRARY_OPENINGS = ("operator new", "operator delete", "<std::", "<core::", "<alloc::")
 
 
 @dataclass(frozen=True)
 class StackFrame:
-    # Empty if the frame tells neither a line, a function nor an offset.
+    # The place is empty if the frame has no line, function or offset.
     place: str
     is_library: bool
 
 
 @dataclass
 class Stack:
-    # The line above it, and the numbers of that line and of its own last one.
+    # The caption is the line above the stack. `start` is its index in the report, and `end` is the
+    # index of the stack's last line.
     caption: str
     start: int
     end: int = 0
@@ -47,7 +49,7 @@ class Stack:
 
     @property
     def place(self) -> str:
-        """Of the innermost frame of the user's. Failing that, of the outermost frame."""
+        """The place of the innermost frame in the user's code, or else of the outermost frame."""
         own = (frame.place for frame in self.frames if frame.place and not frame.is_library)
         return next(own, self.frames[-1].place)
 
@@ -68,7 +70,7 @@ def stacks_in(lines: list[str]) -> list[Stack]:
 
 
 def frame_of(text: str) -> StackFrame:
-    """From a function, a file and line, and an offset in a program; any of them may be missing."""
+    """Parse a frame's function, file and line, and program offset. Any of them may be missing."""
     function = _function_in(text)
     if source := _SOURCE.search(text):
         place = f"at {source[1]}"
@@ -76,7 +78,7 @@ def frame_of(text: str) -> StackFrame:
         place = f"in {function}"
     else:
         place = f"at {offset[1]}" if (offset := _OFFSET.search(text)) else ""
-    # A user may give a function any name, so the name decides only where no folder does.
+    # A user may give a function any name, so the name decides only if the frame shows no folder.
     has_library_name = not _SOURCE_IN_FOLDER.search(text) and (
         text.startswith(_LIBRARY_OPENINGS)
         or _LIBRARY_FUNCTION.match(function)
@@ -86,7 +88,7 @@ def frame_of(text: str) -> StackFrame:
 
 
 def _function_in(text: str) -> str:
-    """Without its result type, template arguments, parameters and symbol version."""
+    """Return a frame's function, without result type, template arguments, parameters or version."""
     while (shorter := _TEMPLATE_ARGUMENTS.sub("", text)) != text:
         text = shorter
     words = [word for word in text.partition("(")[0].split() if not re.search(r":\d|\?:", word)]
@@ -96,7 +98,7 @@ def _function_in(text: str) -> str:
 def _go_frame(function: str, file: str, line: str) -> StackFrame:
     folders, slash, last = function.partition("[")[0].rpartition("/")
     package = folders + slash + last.partition(".")[0]
-    # A package of Go's own lies under src/, or under nothing in a build with -trimpath.
+    # A standard Go package is under src/, or has no prefix in a build with -trimpath.
     is_standard = re.search(rf"(?:^|/src/)(?:runtime|{re.escape(package)})/[^/]+$", file)
     is_library = bool(is_standard and "." not in package) or bool(_LIBRARY_PATH.search(file))
     return StackFrame(frame_of(line.strip()).place, is_library and package != "main")
