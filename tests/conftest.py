@@ -1,3 +1,5 @@
+"""Settings for all of the project's own tests."""
+
 import os
 
 from conformance.system.cores import useful_workers
@@ -8,5 +10,5 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", HYPOTHESIS_NO_PLUGINS="1")
 
 
 def pytest_xdist_auto_num_workers():
-    """Many more than the cores, since many tests wait."""
+    """Use about twice as many workers as cores, since many tests mostly wait."""
     return 2 * useful_workers() - 1

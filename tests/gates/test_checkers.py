@@ -1,4 +1,4 @@
-"""Real checkers, coverage tools and other machines: the recipes of docs/checkers.md, and faults."""
+"""Runs the recipes of docs/checkers.md with the real tools, on clean and on faulty ports."""
 
 import html
 import json
@@ -20,7 +20,8 @@ PAGE = (ROOT / "docs/checkers.md").read_text(encoding="utf-8")
 RECIPES = dict(re.findall(r"^### (\w+: .*)\n(?:(?!#).*\n)*?```sh\n((?:.*\n)*?)```", PAGE, re.M))
 ASAN, TSAN = "C: AddressSanitizer, LeakSanitizer and UBSan", "C: ThreadSanitizer"
 MSAN, VALGRIND, RACE = "C: MemorySanitizer", "C: valgrind", "Go: the race detector"
-# These meet the whole suite. The others meet both roles, errors, threads, deadlines and an abort.
+# These recipes run the whole suite. The others run `SAMPLE`, which covers both roles, errors,
+# threads, deadlines and an abort.
 IN_FULL = (ASAN, RACE)
 SAMPLE = [
     *("process.clean-exit", "frame.values-little-endian", "sum.subnormals/*/short"),
@@ -31,7 +32,7 @@ SAMPLE = [
     ),
     *("limit.huge-count/worker/recv-ffffffff", "frame.signalling-nan/worker/*"),
 ]
-# What the last command prints of the transport, if the processes left their data.
+# A recipe's last command prints this about the transport, if the processes saved their data.
 COVERED = {
     "C: gcov": r"transport\.c'\nLines executed:[5-9]\d\.",
     "Go: coverage": r"total\s+\(statements\)\s+[5-9]\d\.",
@@ -72,7 +73,7 @@ def only(globs):
 
 
 def plant(path, after, code):
-    """Return the line of the code."""
+    """Insert `code` on a new line after the text `after`, and return that line's number."""
     before, _, rest = Path(path).read_text().partition(after)
     assert rest
     Path(path).write_text(f"{before}{after}\n{code}{rest}")
@@ -121,7 +122,7 @@ PLANTED = [
 ]
 
 
-@pytest.mark.parametrize(("title", "code", "kind"), PLANTED, ids=lambda it: it[:19])
+@pytest.mark.parametrize(("title", "code", "kind"), PLANTED, ids=lambda text: text[:19])
 def test_a_fault_that_changes_no_byte_is_named_in_every_report(tmp_path, title, code, kind):
     start(tmp_path, title)
     if title == RACE:

@@ -1,4 +1,7 @@
-"""For tox's py311-lowest. A resolver moves up without a word if a lower bound cannot be met."""
+"""Checks that tox's py311-lowest has installed each dependency's declared lower bound.
+
+A resolver silently picks a later version if a lower bound cannot be met.
+"""
 
 from importlib.metadata import requires, version
 
@@ -7,10 +10,16 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 DECLARED = [Requirement(text) for text in requires("tcpreduce")]
-INSTALLED = [it for it in DECLARED if not it.marker or it.marker.evaluate({"extra": "test"})]
+INSTALLED = [
+    requirement
+    for requirement in DECLARED
+    if not requirement.marker or requirement.marker.evaluate({"extra": "test"})
+]
 
 
-@pytest.mark.parametrize("requirement", INSTALLED, ids=lambda it: it.name)
+@pytest.mark.parametrize("requirement", INSTALLED, ids=lambda requirement: requirement.name)
 def test_the_declared_lower_bound_is_what_is_installed(requirement):
-    bounds = [Version(it.version) for it in requirement.specifier if it.operator == ">="]
+    bounds = [
+        Version(clause.version) for clause in requirement.specifier if clause.operator == ">="
+    ]
     assert [Version(version(requirement.name))] == bounds

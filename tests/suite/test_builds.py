@@ -1,3 +1,5 @@
+"""Building ports: the cache, the original's source, and a build's processes."""
+
 import os
 import re
 import signal

@@ -100,7 +100,7 @@ transport.c:36:5: runtime error: the peer has closed
 ==7== 72 bytes in 1 blocks are still reachable in loss record 1 of 1
 ==7== ERROR SUMMARY: 0 errors from 0 contexts (suppressed: 0 from 0)
 """
-# What another part of the log may print next, and which is no checker's stack.
+# Another part of the log may print this next. It is not a checker's stack.
 BACKTRACE = "retrying\n" * 9 + "    #0 0x5544 in handler /src/log.c:10\n"
 
 
@@ -120,7 +120,10 @@ def findings(*chunks):
 @given(data=st.data())
 def test_a_finding_is_named_however_its_report_is_cut(text, data):
     cuts = sorted(data.draw(st.sets(st.integers(1, len(text) - 1))))
-    assert findings(*(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))) == FOUND[text]
+    assert (
+        findings(*(text[start:end] for start, end in pairwise([0, *cuts, len(text)])))
+        == FOUND[text]
+    )
 
 
 @pytest.mark.parametrize("text", [OVER_READ, LEAKS, VALGRIND], ids=["asan", "lsan", "valgrind"])
@@ -166,7 +169,7 @@ def test_only_a_report_of_the_last_request_can_have_ended_the_process():
 
 @pytest.mark.parametrize("opening", ["panic: the cause", "thread 'main' panicked at the cause"])
 def test_an_excerpt_has_the_start_of_a_crash_and_the_end(opening):
-    chatter, stack = "chatter\n" * 500, "".join(f"frame {n}\n" for n in range(900))
+    chatter, stack = "chatter\n" * 500, "".join(f"frame {depth}\n" for depth in range(900))
     lines = log_of(chatter + opening[:3], f"{opening[3:]}\n{stack}").excerpt().split("\n")
     assert lines[:3] == ["(4,000 bytes are left out)", opening, "frame 0"]
     assert lines[21:23] == ["(8,529 bytes are left out)", "frame 880"]

@@ -18,7 +18,8 @@ from tests.suite.fixtures.report_runs import result, run_of
 
 FROM_A_TERMINAL = (signal.SIGINT, signal.SIGHUP)
 TAG = "TCPREDUCE_TEST_TAG"
-# Children in the group, outside it, and without the environment; then a hang.
+# This starts one child in the process group, one outside it and one with a cleared environment, and
+# then hangs.
 UNRULY = (
     "sleep 300 & "
     "python3 -c 'import os, time; os.setsid(); time.sleep(300)' </dev/null >/dev/null 2>&1 & "
@@ -29,7 +30,7 @@ UNRULY = (
 
 @pytest.fixture
 def tag():
-    """Marks every descendant of a run. Whatever a failed test leaves of them is killed."""
+    """A value that marks every descendant of a run. Marked processes are killed after the test."""
     value = uuid.uuid4().hex
     yield value
     for process in tagged(value):
@@ -47,13 +48,17 @@ def tagged(tag):
 
 def wait_for(condition):
     deadline = time.monotonic() + 60
-    # It is not asked again once it holds, since it may hold only for a moment.
+    # The condition is not checked again once it holds, since it may hold only for a moment.
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
     return holds
 
 
 def start(folder, tag, *arguments):
+    def restore_signals():
+        for number in FROM_A_TERMINAL:
+            signal.signal(number, signal.SIG_DFL)
+
     (folder / "tmp").mkdir()
     return subprocess.Popen(
         [*COMMAND, "run", "--timeout=100", "--json=report.json", *arguments],
@@ -61,7 +66,7 @@ def start(folder, tag, *arguments):
         env={**os.environ, TAG: tag, "TMPDIR": str(folder / "tmp")},
         stdout=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in FROM_A_TERMINAL],
+        preexec_fn=restore_signals,
     )
 
 
@@ -83,8 +88,9 @@ def test_nothing_is_left_after_a_signal(tmp_path, tag, ending, workers):
     (tmp_path / "report.json").write_text(earlier)
     run = start(tmp_path, tag, "-n", workers, "--", greeting_then(tmp_path, UNRULY))
     assert wait_for((tmp_path / "hanging").exists)
-    # A terminal signals the whole group; a CI system or the kernel, one process.
-    (os.killpg if ending in FROM_A_TERMINAL else os.kill)(run.pid, ending)
+    # A terminal signals the whole group. A CI system or the kernel signals one process.
+    send_signal = os.killpg if ending in FROM_A_TERMINAL else os.kill
+    send_signal(run.pid, ending)
     status = run.wait(60)
     assert wait_for(lambda: not tagged(tag))
     assert list((tmp_path / "tmp").iterdir()) == []
@@ -99,7 +105,7 @@ def test_multiprocessing_ranks_do_not_outlive_a_sigkill(tmp_path, tag):
 
     def listens(process):
         with suppress(psutil.Error):
-            return any(it.status == "LISTEN" for it in process.net_connections())
+            return any(connection.status == "LISTEN" for connection in process.net_connections())
         return False
 
     with run:

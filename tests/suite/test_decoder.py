@@ -1,3 +1,5 @@
+"""`Decoder` and `Skimmer` find the same messages however a stream is split."""
+
 import zlib
 from itertools import pairwise
 
@@ -19,6 +21,11 @@ def decode(decoder, pieces):
     return messages
 
 
+def messages_of(from_worker, lengths):
+    frames = [frame(noise(length, length)) for length in lengths]
+    return [u32(7), *frames] if from_worker else frames
+
+
 def test_golden_bytes():
     stream = bytes.fromhex("02010000 00000000 03000000 0000803f 00002040 000040c0")
     rank, empty, three = decode(Decoder(from_worker=True), [stream])
@@ -30,7 +37,7 @@ def test_golden_bytes():
 @settings(database=None, deadline=None, derandomize=True)
 @given(st.booleans(), st.lists(st.integers(0, 9)), st.sets(st.integers(0, 200)))
 def test_the_messages_do_not_depend_on_the_pieces(from_worker, lengths, cuts):
-    sent = [u32(7)] * from_worker + [frame(noise(length, length)) for length in lengths]
+    sent = messages_of(from_worker, lengths)
     stream, decoder = b"".join(sent), Decoder(from_worker=from_worker)
     pieces = [stream[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     assert [message.raw for message in decode(decoder, pieces)] == sent
@@ -47,11 +54,12 @@ def test_an_incomplete_frame_waits_and_a_huge_count_is_only_a_number():
 @settings(database=None, deadline=None, derandomize=True)
 @given(st.booleans(), st.lists(st.integers(0, 70)), st.binary(), st.sets(st.integers(0, 600)))
 def test_a_skimmer_finds_the_messages_that_a_decoder_does(from_worker, lengths, tail, cuts):
-    stream = u32(7) * from_worker + b"".join(frame(noise(it, it)) for it in lengths) + tail
+    stream = b"".join(messages_of(from_worker, lengths)) + tail
     decoder, skimmer = Decoder(from_worker=from_worker), Skimmer(from_worker=from_worker)
     pieces = [stream[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
     assert [outline for piece in pieces for outline in skimmer.skim(piece)] == [
-        (it.header, it.raw[:SKIMMED_BYTES], zlib.crc32(it.raw)) for it in decode(decoder, [stream])
+        (message.header, message.raw[:SKIMMED_BYTES], zlib.crc32(message.raw))
+        for message in decode(decoder, [stream])
     ]
     assert skimmer.arrived == len(decoder.pending)
     assert skimmer.pending == decoder.pending[:SKIMMED_BYTES]

@@ -66,7 +66,7 @@ def test_a_leased_or_listening_port_is_not_leased_again(monkeypatch):
 
 
 def test_a_new_lease_is_free_while_another_thread_starts_adapters():
-    """A child has a copy of every open socket until it has started, that of a probe included."""
+    """Until its exec, a child has a copy of every open socket, including a lease's trial bind."""
 
     def start_adapters():
         for _ in range(100):

@@ -1,3 +1,5 @@
+"""Checks the oracle's bytes and sums, and the golden vectors, by independent means."""
+
 import json
 import struct
 from fractions import Fraction
@@ -15,21 +17,21 @@ from tests.command import run_command
 INFINITY, SIGN = 0x7F800000, 0x80000000
 
 
-def exact_sum(a, b):
-    """IEEE 754 addition in whole numbers, with no help from the processor; None for a NaN."""
+def exact_sum(first, second):
+    """Add two float32 bit patterns as IEEE 754 does, using only integers. Return None for a NaN."""
 
     def value(word):
         exponent, mantissa = word >> 23 & 0xFF, word & 0x7FFFFF
         magnitude = (mantissa | 1 << 23) << (exponent - 1) if exponent else mantissa
         return -magnitude if word & SIGN else magnitude
 
-    special = [word for word in (a, b) if word & INFINITY == INFINITY]
+    special = [word for word in (first, second) if word & INFINITY == INFINITY]
     if special:
         is_nan = any(word & 0x7FFFFF for word in special) or len(set(special)) == 2
         return None if is_nan else special[0]
-    total = value(a) + value(b)
+    total = value(first) + value(second)
     if total == 0:
-        return a & b & SIGN
+        return first & second & SIGN
     shift = max(0, abs(total).bit_length() - 24)
     magnitude = (shift << 23) + round(Fraction(abs(total), 1 << shift))
     return min(magnitude, INFINITY) | (SIGN if total < 0 else 0)
@@ -89,7 +91,7 @@ def test_the_vectors_are_right_by_other_means(tmp_path):
     for entry in vectors["sums"]:
         columns = zip(*entry["inputs"], strict=True)
         totals = [exact_rank_order_sum([int(word, 16) for word in column]) for column in columns]
-        assert entry["sum"] == ["nan" if it is None else f"{it:08x}" for it in totals]
+        assert entry["sum"] == ["nan" if total is None else f"{total:08x}" for total in totals]
 
 
 @pytest.mark.parametrize("length", [2**13, 2**13 + 1, 3 * 2**13 - 1])

@@ -9,15 +9,16 @@ import pytest
 from conformance.network.relay import BUFFER_BYTES, Relay
 from conformance.network.timers import Timers
 from conformance.system.loop import Loop
+from conformance.system.pool import Pool
 
 PATIENCE = 60
 
 
-class Bench:
+class RelayBench:
     """A client and a server, with the relay between them."""
 
     def __init__(self, stack):
-        self.loop, self.timers = Loop(PATIENCE, lambda: False), Timers()
+        self.loop, self.timers = Loop(PATIENCE, Pool()), Timers()
         stack.callback(self.loop.close)
         self.loop.alarms.append(self.timers.run_due)
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -30,13 +31,15 @@ class Bench:
         self.server.setblocking(False)
 
     def read(self, end, size=None):
-        """This many bytes, or else all of them; and how the stream ended, if it did."""
+        """Read `size` bytes, or to the end. Return them, then how the stream ended if it did."""
         data, endings = bytearray(), []
 
         def is_done():
             try:
-                data.extend(piece := end.recv(2**20))
-                endings.extend([] if piece else ["close"])
+                piece = end.recv(2**20)
+                data.extend(piece)
+                if not piece:
+                    endings.append("close")
             except BlockingIOError:
                 pass
             except ConnectionResetError:
@@ -50,7 +53,7 @@ class Bench:
 @pytest.fixture
 def bench():
     with ExitStack() as stack:
-        yield Bench(stack)
+        yield RelayBench(stack)
 
 
 def test_a_half_close_leaves_the_other_direction_open(bench):
@@ -108,7 +111,12 @@ def test_a_hold_stops_one_direction_until_it_is_lifted(bench):
 def test_a_reader_that_waits_holds_up_the_writer_and_loses_nothing(bench):
     flow, block = bench.relay.up, bytes(range(256)) * 4096
     written, seen, held = bytearray(), bytearray(), []
-    flow.inspect = lambda piece: (seen.extend(piece), held.append(len(seen) - flow.delivered))
+
+    def record(piece):
+        seen.extend(piece)
+        held.append(len(seen) - flow.delivered)
+
+    flow.inspect = record
     for _ in range(200):
         with suppress(BlockingIOError):
             written += block[: bench.client.send(block)]

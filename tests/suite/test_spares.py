@@ -8,7 +8,8 @@ from conformance.system.spares import Spares
 def test_the_warmest_are_kept_until_no_case_needs_them(monkeypatch):
     spares, retired = Spares(), []
     monkeypatch.setattr(
-        "conformance.system.spares.retire", lambda it, is_due: retired.append(it.cases_passed)
+        "conformance.system.spares.retire",
+        lambda process, is_due: retired.append(process.cases_passed),
     )
     for cases_passed in range(10):
         spares.keep(

@@ -1,3 +1,5 @@
+"""Fixtures that build worlds of real transports and raw sockets."""
+
 import contextlib
 import os
 import socket
@@ -17,8 +19,8 @@ class Lab:
     def __init__(self, stack):
         self.keep = stack.enter_context
         self._stack = stack
-        # Bound but not listening, this keeps the port from other tests and still lets the
-        # coordinator bind it. Only Linux allows both at once.
+        # A socket that is bound but not listening keeps the port from other tests, and still lets
+        # the coordinator bind it. Only Linux allows both at once.
         placeholder = self.keep(socket.socket())
         placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         placeholder.bind(("127.0.0.1", 0))
@@ -37,25 +39,26 @@ class Lab:
         return self.keep(TcpTransport.worker(address or self.address, rank, world_size, **options))
 
     def caller(self, first_bytes=b""):
+        """Connect a raw socket to the lab's port, and write `first_bytes`."""
         return self.keep(call(self.address, first_bytes))
 
     def pair(self, **options):
         return [self.keep(transport) for transport in loopback_pair(**options)]
 
     def world(self, size, **options):
-        """A real transport for every rank. The workers join last rank first."""
+        """Return a real transport for every rank. The workers join in reverse order of rank."""
         joining = self.start_coordinator(size, **options)
         workers = [self.worker(rank, size, **options) for rank in range(size - 1, 0, -1)]
         return [joining.result(), *reversed(workers)]
 
     def scripted_workers(self, world_size, **options):
-        """A real coordinator, then a raw socket for each worker."""
+        """Return a real coordinator, followed by a raw socket for each worker."""
         joining = self.start_coordinator(world_size, **options)
         workers = [self.caller(word(rank)) for rank in range(1, world_size)]
         return joining.result(), *workers
 
     def scripted_coordinator(self, **options):
-        """A real worker of rank 1, and the raw socket that it talks to."""
+        """Return a real worker of rank 1, and the raw socket that plays its coordinator."""
         with socket.create_server(("127.0.0.1", self.port)) as listener:
             worker = self.worker(1, **options)
             sock = self.keep(listener.accept()[0])
@@ -78,7 +81,10 @@ class Lab:
         return process
 
     def start_python(self, code, launcher=(), **environment):
-        """Run code in a new interpreter, for another release or a launcher. Else use `ranks`."""
+        """Run code in a new interpreter, for another release or under a launcher.
+
+        For any other test that needs a process, use the `ranks` marker.
+        """
         prelude = "import numpy as np; from tcpreduce import *\n"
         code = prelude + textwrap.dedent(code)
         return self.start(*launcher, sys.executable, "-uc", code, **environment)
@@ -98,13 +104,13 @@ def lab():
 
 @pytest.fixture
 def address(lab):
-    """The lab's port, for a test that runs in ranks. The lab itself cannot cross."""
+    """The lab's address, for a `ranks` test, whose processes cannot receive the lab itself."""
     return lab.address
 
 
 @pytest.fixture(params=["coordinator", "worker"])
 def facing(request, lab):
-    """Make a transport, in each role in turn, and a raw socket that plays its only peer."""
+    """A function that returns a transport and a raw socket as its only peer, in each role."""
     if request.param == "coordinator":
         return lambda **options: lab.scripted_workers(2, **options)
     return lab.scripted_coordinator

@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-PATIENCE = 30  # seconds; only ever turns a hang into a failure
-STREAMED = 2**19 + 3  # several chunks, the last one short
+PATIENCE = 30  # This many seconds turn a hang into a failure. No passing test waits so long.
+STREAMED = 2**19 + 3  # This length makes several chunks, with a short last one.
 BEYOND_SOCKET_BUFFERS = 2**22
 
 
@@ -31,7 +31,7 @@ def from_bits(*patterns):
 
 
 def sample(count, seed=0):
-    """Distinct values of mixed magnitude, so that a wrong index or order of addition shows."""
+    """Return random values whose scale depends on the seed, so a wrong order of addition shows."""
     return np.random.default_rng(seed).standard_normal(count, np.float32) * 10 ** (seed % 4)
 
 
@@ -41,7 +41,7 @@ def assert_same_bits(actual, expected):
 
 
 class Background:
-    """A call on a daemon thread."""
+    """Runs a call on a daemon thread."""
 
     def __init__(self, function, *args, **kwargs):
         self._future = concurrent.futures.Future()
@@ -69,7 +69,10 @@ def wait_until(condition):
 
 
 def allreduce_together(transports, arrays):
-    calls = [Background(t.allreduce_sum, a) for t, a in zip(transports, arrays, strict=True)]
+    calls = [
+        Background(transport.allreduce_sum, array)
+        for transport, array in zip(transports, arrays, strict=True)
+    ]
     for call in calls:
         call.result()
 
@@ -88,6 +91,7 @@ def connect(address):
 
 
 def call(address, first_bytes=b""):
+    """Connect a raw socket, write `first_bytes`, and return the socket."""
     sock = connect(address)
     try:
         sock.sendall(first_bytes)
@@ -115,9 +119,15 @@ def read_to_end(sock):
     return bytes(data)
 
 
+def write_and_half_close(sock, data):
+    sock.sendall(data)
+    sock.shutdown(socket.SHUT_WR)
+
+
 def expect_frame(sock, values):
     expected = frame(values)
-    matches = read_exactly(sock, len(expected)) == expected  # too long for pytest to compare
+    # Compare outside the assert, since pytest is too slow to show a difference this long.
+    matches = read_exactly(sock, len(expected)) == expected
     assert matches, "the frame differs from the one expected"
 
 

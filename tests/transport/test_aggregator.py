@@ -1,3 +1,5 @@
+"""`TcpAllReduceAggregator`: sums and averages, and the gradients that it refuses."""
+
 from unittest.mock import Mock
 
 import numpy as np
@@ -37,7 +39,10 @@ def test_dicts_are_averaged_by_key_whatever_their_order(lab):
     models = [{"a": sample(STREAMED, rank), "b": floats(rank)} for rank in range(3)]
     models[1] = dict(reversed(models[1].items()))
     expected = (models[0]["a"] + models[1]["a"] + models[2]["a"]) / 3
-    for call in [Background(TcpAllReduceAggregator(t).average, models[t.rank]) for t in world]:
+    for call in [
+        Background(TcpAllReduceAggregator(transport).average, models[transport.rank])
+        for transport in world
+    ]:
         call.result()
     for model in models:
         assert_same_bits(model["a"], expected)
@@ -55,7 +60,12 @@ def test_a_tied_gradient_is_summed_once(lab):
 def test_a_failed_round_changes_no_gradient(lab):
     coordinator, worker = lab.scripted_workers(2)
     gradients = [sample(STREAMED), floats(1)]
-    Background(lambda: (worker.sendall(frame(sample(STREAMED + 1))[:-4]), worker.close()))
+
+    def send_part_and_close():
+        worker.sendall(frame(sample(STREAMED + 1))[:-4])
+        worker.close()
+
+    Background(send_part_and_close)
     with pytest.raises(PeerClosedError):
         TcpAllReduceAggregator(coordinator).sum(gradients)
     assert_same_bits(gradients[0], sample(STREAMED))
@@ -65,8 +75,9 @@ def test_ctrl_c_after_the_round_changes_nothing_and_closes_the_transport(lab, mo
     coordinator, worker = lab.scripted_workers(2)
     worker.sendall(frame([10]))
     monkeypatch.setattr(packing, "ieee_arithmetic", Mock(side_effect=KeyboardInterrupt))
+    gradient = floats(1)
     with pytest.raises(KeyboardInterrupt):
-        TcpAllReduceAggregator(coordinator).average([gradient := floats(1)])
+        TcpAllReduceAggregator(coordinator).average([gradient])
     assert gradient == 1
     assert read_to_end(worker) == frame([11])
 
@@ -95,7 +106,7 @@ def test_a_bad_gradient_is_named(lab, gradients, error, message):
 
 
 class OneShot:
-    """An iterable that is no iterator, and yet is empty after its first use."""
+    """An iterable that is not an iterator, and yet is empty after its first use."""
 
     def __init__(self, arrays):
         self._arrays = iter(arrays)

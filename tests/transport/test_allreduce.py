@@ -21,6 +21,7 @@ from tests.transport.helpers import (
     from_bits,
     read_exactly,
     sample,
+    write_and_half_close,
 )
 
 both_lengths = pytest.mark.parametrize("count", [3, STREAMED])
@@ -60,7 +61,8 @@ def test_special_values_follow_ieee_754_in_silence(lab, count):
 def test_a_round_leaves_the_next_frame_in_the_stream(facing):
     transport, peer = facing()
     peer.sendall(frame([1, 2]) + frame([3]))
-    transport.allreduce_sum(data := floats(0, 0))
+    data = floats(0, 0)
+    transport.allreduce_sum(data)
     assert data.tolist() == [1, 2]
     assert transport.recv(0).tolist() == [3]
 
@@ -69,12 +71,14 @@ def test_a_round_leaves_the_next_frame_in_the_stream(facing):
 def test_a_frame_may_be_cut_anywhere(facing, count):
     transport, peer = facing()
     stream = frame(sample(count))
-    call = Background(transport.allreduce_sum, data := np.zeros(count, np.float32))
+    data = np.zeros(count, np.float32)
+    call = Background(transport.allreduce_sum, data)
     reading = Background(read_exactly, peer, len(stream))
     dribble(peer, stream[:7])
     peer.sendall(stream[7:-7])
     dribble(peer, stream[-7:])
-    call.result(), reading.result()
+    call.result()
+    reading.result()
     assert_same_bits(data, sample(count))
 
 
@@ -106,8 +110,8 @@ def test_a_half_closed_worker_gets_its_result_after_a_straggler(lab, count):
     coordinator, straggler, early = lab.scripted_workers(3)
     ones = np.ones(count, np.float32)
     call = Background(coordinator.allreduce_sum, ones.copy())
-    Background(lambda: (early.sendall(frame(ones)), early.shutdown(socket.SHUT_WR)))
-    early.recv(1, socket.MSG_PEEK)  # the coordinator is probing whether it is alive
+    Background(write_and_half_close, early, frame(ones))
+    early.recv(1, socket.MSG_PEEK)  # The coordinator is probing whether this worker is alive.
     Background(straggler.sendall, frame(ones))
     expect_frame(early, ones * 3)
     expect_frame(straggler, ones * 3)
@@ -127,7 +131,8 @@ def test_out_takes_the_sum(lab, count, place):
             "shifted": memory[1 : count + 1],
             "strided": memory[count::2],
         }[place]
-        transport.allreduce_sum(np.broadcast_to(data, count), out=out)  # a read-only view
+        # `broadcast_to` gives a read-only view.
+        transport.allreduce_sum(np.broadcast_to(data, count), out=out)
         assert_same_bits(out, sample(count, 0) + sample(count, 1))
         if place in ("apart", "strided"):
             assert_same_bits(data, sample(count, transport.rank))
@@ -137,7 +142,8 @@ def test_out_takes_the_sum(lab, count, place):
 
 
 def test_out_in_a_world_of_one_is_a_copy(lab):
-    lab.world(1)[0].allreduce_sum(floats(1, 2), out=(out := floats(0, 0)))
+    out = floats(0, 0)
+    lab.world(1)[0].allreduce_sum(floats(1, 2), out=out)
     assert out.tolist() == [1, 2]
 
 
@@ -163,4 +169,5 @@ def test_the_coordinator_needs_at_most_one_more_buffer(lab, size, in_place):
     for playing in plays:
         playing.result()
     assert (data == size).all()
-    assert peak < in_place * data.nbytes + 3 * 2**20
+    spare_buffer = data.nbytes if in_place else 0
+    assert peak < spare_buffer + 3 * 2**20

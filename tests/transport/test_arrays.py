@@ -1,4 +1,4 @@
-"""Arrays as people have them: the right result, or a message that names the cause."""
+"""Each kind of array or tensor gives the right result, or an error that names the cause."""
 
 import array
 
@@ -38,13 +38,13 @@ class DlpackTensor:
 
 
 VIEWS = {
-    "every-other": lambda a: a[::2],
-    "columns": lambda a: a[:, ::2],
-    "transposed": lambda a: a.T,
-    "reversed": lambda a: a[::-1, ::-1],
-    "new-axis": lambda a: a[:, None, 1:],
-    "scalar": lambda a: a[1, 1, ...],
-    "empty": lambda a: a[:0],
+    "every-other": lambda matrix: matrix[::2],
+    "columns": lambda matrix: matrix[:, ::2],
+    "transposed": lambda matrix: matrix.T,
+    "reversed": lambda matrix: matrix[::-1, ::-1],
+    "new-axis": lambda matrix: matrix[:, None, 1:],
+    "scalar": lambda matrix: matrix[1, 1, ...],
+    "empty": lambda matrix: matrix[:0],
 }
 
 

@@ -1,4 +1,4 @@
-"""A rank that is blocked in a write when the other side gives up."""
+"""A rank that is blocked in a write is released when the other side fails or closes."""
 
 import contextlib
 import socket
@@ -18,8 +18,6 @@ from tests.transport.helpers import (
     word,
 )
 
-# A peer that is not released waits for over a minute, and so for longer than `Background` does.
-
 
 def fill(sock, first_bytes):
     """Write until the other side's buffer and our own are full."""
@@ -32,6 +30,7 @@ def fill(sock, first_bytes):
 
 
 def expect_release(sock):
+    """Check that a blocked write fails. An unreleased write would outlast `Background`'s wait."""
     with pytest.raises(ConnectionError):
         Background(sock.sendall, bytes(4 * BEYOND_SOCKET_BUFFERS)).result()
 
@@ -40,7 +39,7 @@ def expect_release(sock):
 def test_a_close_releases_the_peer(facing, has_sent):
     transport, peer = facing()
     if has_sent:
-        transport.send(0, sample(2**16))  # more than the peer's window
+        transport.send(0, sample(2**16))  # This is more than the peer's window holds.
     fill(peer, word(2**28))
     transport.close()
     expect_release(peer)
@@ -58,7 +57,8 @@ def test_one_workers_death_releases_another(lab, call):
 
 def test_a_failed_join_releases_a_worker(lab):
     joining = lab.start_coordinator(3)
-    fill(writer := lab.caller(word(1)), word(2**28))
+    writer = lab.caller(word(1))
+    fill(writer, word(2**28))
     lab.caller(word(1))
     with pytest.raises(TransportError, match="duplicate"):
         joining.result()
@@ -69,7 +69,8 @@ def test_a_failed_join_releases_a_worker(lab):
 def test_a_round_fails_when_the_coordinator_only_ends_its_stream(lab, count):
     worker, coordinator = lab.scripted_coordinator()
     worker._peers[0].sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
-    call = Background(worker.allreduce_sum, data := sample(count))
+    data = sample(count)
+    call = Background(worker.allreduce_sum, data)
     coordinator.recv(1, socket.MSG_PEEK)
     coordinator.shutdown(socket.SHUT_WR)
     with pytest.raises(PeerClosedError, match="rank 0"):
@@ -78,7 +79,7 @@ def test_a_round_fails_when_the_coordinator_only_ends_its_stream(lab, count):
 
 
 def test_close_wakes_a_send_where_shutdown_does_nothing(facing, monkeypatch):
-    """As on macOS, once the peer has ended its stream."""
+    """On macOS, `shutdown` does nothing once the peer has ended its stream."""
     transport, peer = facing(timeout=None)
     monkeypatch.setattr(socket.socket, "shutdown", lambda *_: None)
     call = Background(transport.send, 0, np.zeros(2 * BEYOND_SOCKET_BUFFERS, np.float32))
@@ -90,7 +91,8 @@ def test_close_wakes_a_send_where_shutdown_does_nothing(facing, monkeypatch):
 
 def test_no_system_call_is_given_more_than_macos_takes(lab, monkeypatch):
     assert connection.MAX_TRANSFER < 2**31
-    monkeypatch.setattr(connection, "MAX_TRANSFER", limit := 2**15)
+    limit = 2**15
+    monkeypatch.setattr(connection, "MAX_TRANSFER", limit)
 
     def limited(call):
         def checked(sock, data, *flags):
@@ -103,7 +105,8 @@ def test_no_system_call_is_given_more_than_macos_takes(lab, monkeypatch):
         monkeypatch.setattr(socket.socket, name, limited(getattr(socket.socket, name)))
     world = lab.pair()
     for count in (CHUNK, 3 * CHUNK):
-        allreduce_together(world, arrays := [sample(count), sample(count, 1)])
+        arrays = [sample(count), sample(count, 1)]
+        allreduce_together(world, arrays)
         assert_same_bits(arrays[1], sample(count) + sample(count, 1))
         Background(world[0].send, 0, sample(count))
         assert_same_bits(world[1].recv(0), sample(count))

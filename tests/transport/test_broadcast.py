@@ -33,12 +33,17 @@ from tests.transport.helpers import (
 
 EMPTY = frame([])
 both_calls = pytest.mark.parametrize(
-    "call", [TcpTransport.barrier, lambda it: it.broadcast(floats(1))], ids=["barrier", "broadcast"]
+    "call",
+    [TcpTransport.barrier, lambda transport: transport.broadcast(floats(1))],
+    ids=["barrier", "broadcast"],
 )
 
 
 def broadcast_together(world, arrays):
-    for call in [Background(t.broadcast, a) for t, a in zip(world, arrays, strict=True)]:
+    for call in [
+        Background(transport.broadcast, array)
+        for transport, array in zip(world, arrays, strict=True)
+    ]:
         call.result()
 
 
@@ -50,12 +55,14 @@ def test_every_rank_gets_the_values_of_rank_0(lab, size, count):
     broadcast_together(world, arrays)
     for array in arrays:
         assert_same_bits(array, sample(count, 0))
-    allreduce_together(world, ones := [floats(1) for _ in world])
+    ones = [floats(1) for _ in world]
+    allreduce_together(world, ones)
     assert ones == [size] * size
 
 
 def test_bits_that_a_sum_with_zeros_would_change_are_kept(lab):
-    bits = from_bits(0x8000_0000, 0x7F80_0001, 0xFFC1_2345, 1)  # -0, two NaNs, a subnormal
+    # The values are -0, two NaNs and a subnormal.
+    bits = from_bits(0x8000_0000, 0x7F80_0001, 0xFFC1_2345, 1)
     arrays = [bits.copy(), np.ones(4, np.float32)]
     broadcast_together(lab.pair(), arrays)
     assert_same_bits(arrays[1], bits)
@@ -73,7 +80,8 @@ def test_the_bytes_of_a_broadcast_and_a_barrier(facing):
     from_coordinator, from_worker = frame([7, 8]) + EMPTY + EMPTY, EMPTY * 3
     peer.sendall(from_coordinator if transport.rank else from_worker)
     with transport:
-        transport.broadcast(data := floats(0, 0) if transport.rank else floats(7, 8))
+        data = floats(0, 0) if transport.rank else floats(7, 8)
+        transport.broadcast(data)
         transport.barrier()
     assert data.tolist() == [7, 8]
     assert read_to_end(peer) == (from_worker if transport.rank else from_coordinator)
@@ -82,7 +90,8 @@ def test_the_bytes_of_a_broadcast_and_a_barrier(facing):
 @pytest.mark.parametrize("cut", [0, 2, 9, -5, -4, -1])
 def test_a_broadcast_that_is_cut_short_leaves_the_array_unchanged(lab, cut):
     worker, coordinator = lab.scripted_coordinator()
-    call = Background(worker.broadcast, data := sample(STREAMED))
+    data = sample(STREAMED)
+    call = Background(worker.broadcast, data)
     coordinator.sendall((frame(sample(STREAMED, 1)) + EMPTY)[:cut])
     coordinator.shutdown(socket.SHUT_WR)
     with pytest.raises(PeerClosedError, match="rank 0"):
@@ -94,7 +103,7 @@ def test_a_broadcast_that_is_cut_short_leaves_the_array_unchanged(lab, cut):
 def test_one_rank_with_another_length_fails_all_and_changes_nothing(lab, count, odd):
     counts = [count, count, odd]
     arrays = [sample(length, rank) for rank, length in enumerate(counts)]
-    calls = [Background(t.broadcast, arrays[t.rank]) for t in lab.world(3)]
+    calls = [Background(transport.broadcast, arrays[transport.rank]) for transport in lab.world(3)]
     with pytest.raises(LengthMismatchError, match=f"expected {odd}, got {count} from rank 0"):
         calls[2].result()
     for call, blamed in zip(calls, ["rank 2", "rank 0"], strict=False):
@@ -108,8 +117,11 @@ def test_one_rank_with_another_length_fails_all_and_changes_nothing(lab, count, 
 def test_a_broadcast_is_never_taken_for_a_sum(lab, broadcaster):
     world, arrays = lab.pair(), [floats(1, 2), floats(3, 4)]
     calls = [
-        Background(t.broadcast if t.rank == broadcaster else t.allreduce_sum, arrays[t.rank])
-        for t in world
+        Background(
+            transport.broadcast if transport.rank == broadcaster else transport.allreduce_sum,
+            arrays[transport.rank],
+        )
+        for transport in world
     ]
     with pytest.raises(LengthMismatchError, match="broadcast and check_layout start with 0"):
         calls[0].result()
@@ -132,7 +144,8 @@ def test_a_bad_array_is_refused_and_the_transport_stays_usable(lab, data, error)
     for transport in world:
         with pytest.raises(error):
             transport.broadcast(data)
-    broadcast_together(world, arrays := [floats(5), floats(0)])
+    arrays = [floats(5), floats(0)]
+    broadcast_together(world, arrays)
     assert arrays[1] == 5
 
 
@@ -140,7 +153,7 @@ def test_a_barrier_lets_nobody_through_until_the_last_rank_comes(lab, caplog, mo
     coordinator, late, early = lab.scripted_workers(3)
     monkeypatch.setattr(deadline, "REPORT_INTERVAL", 0.01)
     early.sendall(EMPTY)
-    early.shutdown(socket.SHUT_WR)  # which makes the coordinator probe it
+    early.shutdown(socket.SHUT_WR)  # A half-close makes the coordinator probe this worker.
     call = Background(coordinator.barrier)
     wait_until(lambda: "still waiting for rank 1" in caplog.text)
     assert len(early.recv(4, socket.MSG_PEEK)) == 3
@@ -171,7 +184,8 @@ def test_a_death_is_noticed_while_a_lower_rank_is_silent(lab, call, last_words):
 
 def test_a_worker_that_does_not_read_holds_up_no_other(lab):
     coordinator, *workers = lab.scripted_workers(3)
-    call = Background(coordinator.broadcast, values := sample(BEYOND_SOCKET_BUFFERS))
+    values = sample(BEYOND_SOCKET_BUFFERS)
+    call = Background(coordinator.broadcast, values)
     for worker in workers:
         worker.sendall(EMPTY * 2)
     for worker in reversed(workers):

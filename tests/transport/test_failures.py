@@ -52,11 +52,11 @@ def expect_failure(transport, count, error, message):
 
 
 @pytest.mark.parametrize("count", [0, 3, STREAMED])
-@pytest.mark.parametrize("theirs", [2, 4, 0x40000003, 0xFFFFFFFF])
-def test_a_mismatch_is_reported_at_the_header(facing, count, theirs):
+@pytest.mark.parametrize("their_count", [2, 4, 0x40000003, 0xFFFFFFFF])
+def test_a_mismatch_is_reported_at_the_header(facing, count, their_count):
     transport, peer = facing()
-    peer.sendall(word(theirs))
-    message = f"length mismatch: expected {count}, got {theirs} from rank {1 - transport.rank}"
+    peer.sendall(word(their_count))
+    message = f"length mismatch: expected {count}, got {their_count} from rank {1 - transport.rank}"
     expect_failure(transport, count, LengthMismatchError, message).result()
 
 
@@ -203,7 +203,7 @@ def test_workers_that_are_only_late_are_not_taken_for_dead(lab, caplog, monkeypa
     coordinator, *workers = lab.scripted_workers(3)
     monkeypatch.setattr(deadline, "REPORT_INTERVAL", 0.01)
     call = Background(coordinator.allreduce_sum, floats(1))
-    # The warning follows an inspection of the other workers.
+    # The coordinator logs this warning only after it has inspected the other workers.
     wait_until(lambda: "still waiting for rank 1 after" in caplog.text)
     for worker in workers:
         worker.sendall(frame([2]))

@@ -20,6 +20,7 @@ from tests.transport.helpers import (
     read_to_end,
     sample,
     word,
+    write_and_half_close,
 )
 
 
@@ -50,11 +51,8 @@ def test_a_write_may_end_one_frame_and_hold_the_next(facing):
     peer.sendall(stream[:6])
     first = Background(transport.recv, 0)
     peer.sendall(stream[6:])
-    assert [a.tolist() for a in (first.result(), transport.recv(0), transport.recv(0))] == [
-        [1, 2],
-        [],
-        [3],
-    ]
+    received = [first.result(), transport.recv(0), transport.recv(0)]
+    assert [array.tolist() for array in received] == [[1, 2], [], [3]]
 
 
 def test_a_long_frame_comes_back_as_an_array_of_its_own(facing):
@@ -87,9 +85,14 @@ def test_close_delivers_what_was_sent_even_with_a_frame_unread(facing):
     peer.sendall(frame([1]) + frame([2]))
     transport.recv(0)
     values = sample(BEYOND_SOCKET_BUFFERS)
-    leaving = Background(lambda: (transport.send(0, values), transport.close()))
+
+    def send_and_close():
+        transport.send(0, values)
+        transport.close()
+
+    leaving = Background(send_and_close)
     expected, received = frame(values), bytearray()
-    # Slow while the sender runs, so that its buffer is still full when it closes.
+    # Read slowly while the sender runs, so that its buffer is still full when it closes.
     while leaving.thread.is_alive():
         received += peer.recv(2**16)
         leaving.thread.join(0.001)
@@ -146,7 +149,7 @@ def test_an_oversized_array_is_refused_before_it_is_copied(lab):
 def test_memory_follows_the_bytes_that_arrive(facing):
     transport, peer = facing()
     stream = word(2**28) + bytes(2**21)
-    Background(lambda: (peer.sendall(stream), peer.shutdown(socket.SHUT_WR)))
+    Background(write_and_half_close, peer, stream)
     tracemalloc.start()
     try:
         with pytest.raises(PeerClosedError):

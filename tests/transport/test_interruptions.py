@@ -1,4 +1,4 @@
-"""Exceptions at every point of every call, as signal handlers raise them.
+"""Raises exceptions at every point of every call, as signal handlers can.
 
 The peer's frames are in the socket beforehand, so each run takes the same path, on one thread.
 """
@@ -20,7 +20,7 @@ from tcpreduce.connection import Connection
 from tests.transport.helpers import PATIENCE, Background, floats, frame, read_to_end, word
 
 PACKAGE = str(Path(tcpreduce.__file__).parent)
-# Some are of the kinds that the transport itself catches.
+# The transport itself catches some of these kinds.
 EXCEPTIONS = [
     KeyboardInterrupt,
     SystemExit,
@@ -88,11 +88,12 @@ def aggregate(method, split):
 
 
 def sum_after_a_check(transport, data):
-    transport._agreement.has_begun = True  # so the first sum checks its layout
+    transport._agreement.has_begun = True  # This makes the first sum check its layout.
     TcpAllReduceAggregator(transport).sum([data])
 
 
-# Each call, and what a worker and a coordinator write for two of them in a row.
+# Each entry has a call, and what the peer writes for two such calls: first as a worker, and then as
+# the coordinator.
 FIRST, SECOND = frame([10, 20, 30]), frame([1000, 2000, 3000])
 ROUNDS = (FIRST + SECOND,) * 2
 CALLS = {
@@ -111,25 +112,27 @@ CALLS = {
 }
 
 
-class History(NamedTuple):
+class TwoCalls(NamedTuple):
+    """The arrays after two calls in a row, and the bytes that the transport wrote."""
+
     first: list[float]
-    second: list[float] | None  # None after an error
+    second: list[float] | None  # This is None if the second call failed.
     written: bytes
 
 
 @contextlib.contextmanager
 def connected(rank, incoming):
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        theirs.sendall(incoming)
-        ours.setblocking(False)
-        transport = TcpTransport([Connection(ours, 1 - rank)], rank, 2, PATIENCE, 100)
-        transport._reducer._spinner = None  # its path depends on the clock
-        yield transport, theirs
+    own_end, peer_end = socket.socketpair()
+    with own_end, peer_end:
+        peer_end.sendall(incoming)
+        own_end.setblocking(False)
+        transport = TcpTransport([Connection(own_end, 1 - rank)], rank, 2, PATIENCE, 100)
+        transport._reducer._spinner = None  # A spin's path depends on the clock.
+        yield transport, peer_end
 
 
 def play(name, rank, run_first):
-    """Let `run_first` make the first call, or not, and then make a second one."""
+    """Make the named call twice. `run_first` makes, interrupts or skips the first call."""
     call, incoming = CALLS[name]
     first, second = floats(1, 2, 3), floats(100, 200, 300)
     with connected(rank, incoming[rank]) as (transport, peer):
@@ -141,7 +144,7 @@ def play(name, rank, run_first):
         except TransportError:
             outcome = None
         transport.close()
-        return History(first.tolist(), outcome, read_to_end(peer))
+        return TwoCalls(first.tolist(), outcome, read_to_end(peer))
 
 
 def check_every_point(name, rank):
@@ -151,7 +154,7 @@ def check_every_point(name, rank):
     assert None not in (whole.second, skipped.second)
     failures = 0
     for point in range(1, counter.passed + 1):
-        # Once; then again and again, from soon after, which is in the clean-up.
+        # Interrupt once. Then interrupt repeatedly, at points close enough to hit the clean-up.
         gaps = [chance.choice([1, 1, 2, 3, 5, 8, 13, 21]) for _ in range(8)]
         for points in ({point}, set(itertools.accumulate([point, *gaps]))):
             interrupter = Interrupter(points, chance.choice(EXCEPTIONS))
@@ -160,17 +163,17 @@ def check_every_point(name, rank):
             def run_first(*args, interrupter=interrupter, returned=returned):
                 returned.append(interrupter.run(*args))
 
-            history, where = play(name, rank, run_first), f"interrupted at {sorted(points)}"
+            observed, where = play(name, rank, run_first), f"interrupted at {sorted(points)}"
             if returned:
-                assert history == whole, where
-            elif history.second is None:
+                assert observed == whole, where
+            elif observed.second is None:
                 failures += 1
-                assert history.first in (whole.first, skipped.first), where
-                assert whole.written.startswith(history.written), where
+                assert observed.first in (whole.first, skipped.first), where
+                assert whole.written.startswith(observed.written), where
             else:
-                # A call that had ended is legal only where no real signal can come: the second
-                # exception would have to stop the first statement of an `except` block.
-                assert history in ([skipped] if len(points) == 1 else [skipped, whole]), where
+                # An interrupted call may have finished only if a second exception hit the first
+                # statement of an `except` block, where no real signal can arrive.
+                assert observed in ([skipped] if len(points) == 1 else [skipped, whole]), where
     assert failures > counter.passed / 2
 
 
@@ -180,7 +183,7 @@ def test_after_any_exceptions_the_next_call_fails_or_is_right(name, rank, monkey
     if name == "streamed":
         monkeypatch.setattr(allreduce, "CHUNK", 2)
         monkeypatch.setattr(allreduce, "CHUNK_SIZE", 8)
-    # This thread keeps its own trace function. Only pytest's timeout bounds the long loop.
+    # A new thread leaves this thread's trace function alone. Only pytest's timeout bounds the loop.
     Background(check_every_point, name, rank).result(patience=None)
 
 
@@ -193,7 +196,8 @@ def check_every_point_of_a_close():
             assert transport._peers[0].sock.fileno() == -1
             assert read_to_end(peer) == b""
 
-    close_twice(counter := Interrupter(()))
+    counter = Interrupter(())
+    close_twice(counter)
     for point in range(1, counter.passed + 1):
         close_twice(Interrupter({point}, KeyboardInterrupt))
 

@@ -1,4 +1,4 @@
-"""Forming a world."""
+"""Joining: ranks, stray clients, addresses and deadlines."""
 
 import errno
 import math
@@ -36,7 +36,10 @@ from tests.transport.helpers import (
 def test_each_rank_knows_its_place(lab):
     joining = lab.start_coordinator(3)
     told, untold = lab.worker(2, 3), lab.worker(1)
-    assert [(t.rank, t.world_size, t.role) for t in (joining.result(), untold, told)] == [
+    assert [
+        (transport.rank, transport.world_size, transport.role)
+        for transport in (joining.result(), untold, told)
+    ] == [
         (0, 3, NodeRole.COORDINATOR),
         (1, None, NodeRole.WORKER),
         (2, 3, NodeRole.WORKER),
@@ -123,7 +126,7 @@ def test_a_stray_is_dropped_with_a_warning(lab, caplog, first_bytes, closes, war
 def test_a_stray_that_resets_is_dropped_with_a_warning(lab, caplog):
     joining = lab.start_coordinator(2)
     stray = lab.caller()
-    # Connections are accepted in order, so once this one is dropped the stray is in.
+    # Connections are accepted in order, so the stray has been accepted once this one is dropped.
     read_to_end(lab.caller(b"GET "))
     reset(stray)
     wait_until(lambda: "that failed (" in caplog.text)
@@ -159,7 +162,8 @@ def test_a_connection_that_is_gone_before_its_accept_does_not_fail_the_join(lab,
 
 def test_a_join_that_times_out_names_the_missing_and_the_strays(lab):
     joining = lab.start_coordinator(4, join_timeout=1.5)
-    lab.caller(word(2)), lab.caller(b"GET "), lab.caller()
+    for first_bytes in (word(2), b"GET ", b""):
+        lab.caller(first_bytes)
     with pytest.raises(TransportTimeoutError, match=r"for rank 1, rank 3 to join.*GET .*silent"):
         joining.result()
 
@@ -232,7 +236,7 @@ def test_an_address_that_is_no_string_is_refused(lab):
 
 
 def answer_lookups(monkeypatch, *answers):
-    """Give each answer in turn, then the last for ever: a host, or the number of an error."""
+    """Answer name lookups in turn, repeating the last answer. Each is a host or an error code."""
     answers, look_up = list(answers), socket.getaddrinfo
 
     def answer(name, *args, **kwargs):
@@ -305,7 +309,8 @@ def opened(monkeypatch):
     opened, open_socket = [], sockets.open_socket
 
     def record(family):
-        opened.append(sock := open_socket(family))
+        sock = open_socket(family)
+        opened.append(sock)
         return sock
 
     monkeypatch.setattr(sockets, "open_socket", record)
@@ -328,7 +333,8 @@ def test_a_worker_never_takes_itself_for_the_coordinator(lab, monkeypatch):
         return sock
 
     monkeypatch.setattr(sockets, "open_socket", open_on_the_target_port)
-    with pytest.raises(TransportError, match=r"connected to itself|Invalid argument"):  # or macOS
+    # macOS refuses such a connect with "Invalid argument".
+    with pytest.raises(TransportError, match=r"connected to itself|Invalid argument"):
         lab.worker(1, join_timeout=0.2)
 
 

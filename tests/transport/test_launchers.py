@@ -111,14 +111,14 @@ def test_variables_that_cannot_all_be_right_are_refused(monkeypatch, settings, n
     [
         (srun(0, 4), (0, 4)),
         (srun(0, 1), (0, 1)),
-        (srun(1, 2, job=4), (1, 2)),  # with --preserve-env
+        (srun(1, 2, job=4), (1, 2)),  # srun was given --preserve-env.
         (BATCH + " SLURM_STEP_ID=0", (0, 4)),
         ("SLURM_PROCID=0 SLURM_NTASKS=1", (0, 1)),
         ("PMI_RANK=2 PMI_SIZE=4" + srun(2, 4), (2, 4)),
         ("RANK=2 WORLD_SIZE=4" + srun(2, 4), (2, 4)),
         ("RANK=9 WORLD_SIZE=16" + srun(1, 2), (9, 16)),
         (torchrun(9, 16, 8) + srun(1, 2), (9, 16)),
-        (torchrun(0, 2) + srun(1, 2), (0, 2)),  # torchrun puts the machines in its own order
+        (torchrun(0, 2) + srun(1, 2), (0, 2)),  # torchrun puts the machines in its own order.
         (torchrun(0, 1) + srun(3, 4), (0, 1)),
         (torchrun(0, 1) + open_mpi(3, 4), (0, 1)),
         (torchrun(1, 2, 2) + BATCH, (1, 2)),
@@ -126,8 +126,9 @@ def test_variables_that_cannot_all_be_right_are_refused(monkeypatch, settings, n
         (open_mpi(1, 2) + BATCH, (1, 2)),
         (open_mpi(0, 1) + BATCH, (0, 1)),
         (open_mpi(1, 2) + INTERACTIVE, (1, 2)),
-        (open_mpi(1, 2) + srun(2, 3), (1, 2)),  # the step is that of mpirun's helpers
-        (open_mpi(1, 2) + srun(0, 4) + " PMI_RANK=0 PMI_SIZE=4", (1, 2)),  # in `srun --pty bash`
+        (open_mpi(1, 2) + srun(2, 3), (1, 2)),  # The step is that of mpirun's helpers.
+        # mpirun was started inside `srun --pty bash`.
+        (open_mpi(1, 2) + srun(0, 4) + " PMI_RANK=0 PMI_SIZE=4", (1, 2)),
         (ALONE + BATCH, (0, 1)),
         (ALONE + INTERACTIVE, (0, 1)),
         ("RANK=1 WORLD_SIZE=2 PMI_RANK=none", (1, 2)),
@@ -177,7 +178,7 @@ def test_the_example_runs_under_mpirun(lab, tmp_path, trained_alone):
     process = lab.start(
         *[require_program("mpirun"), "-n", "2"],
         *[sys.executable, EXAMPLE, "--save", tmp_path / "model.npy"],
-        # Variables, not flags, so that an MPI other than Open MPI ignores them.
+        # These are variables and not flags, so that an MPI other than Open MPI ignores them.
         OMPI_ALLOW_RUN_AS_ROOT="1",
         OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
         OMPI_MCA_rmaps_base_oversubscribe="1",

@@ -1,4 +1,4 @@
-"""Ranks that may disagree on which gradient is which."""
+"""`check_layout`, and ranks that disagree on their gradients."""
 
 import numpy as np
 import pytest
@@ -23,8 +23,8 @@ BIAS = {"bias": floats(0, 0)}
 BIAS_LAYOUT = b"layout\ntcpreduce 0.3 or later, and a world of 2\n'bias' of shape (2,)"
 
 
-class Tensor:
-    """Hashed by identity, as a framework's tensors are."""
+class HashableTensor:
+    """A tensor that is hashed by identity, as a framework's tensors are."""
 
     def __init__(self, value):
         self.array = floats(value)
@@ -39,7 +39,7 @@ class Tensor:
         return self.array[0] < other.array[0]
 
 
-class Lines:
+class TwoLineKey:
     def __repr__(self):
         return "two\nlines"
 
@@ -49,7 +49,10 @@ def zeros(*shape):
 
 
 def start_checks(world, models):
-    return [Background(TcpAllReduceAggregator(t).check_layout, models[t.rank]) for t in world]
+    return [
+        Background(TcpAllReduceAggregator(transport).check_layout, models[transport.rank])
+        for transport in world
+    ]
 
 
 @pytest.mark.parametrize("method", ["sum", "average", "check_layout"])
@@ -59,7 +62,7 @@ def start_checks(world, models):
         (set, "got a set"),
         (frozenset, "got a set"),
         (lambda tensors: iter(set(tensors)), "got a set"),
-        (lambda tensors: {it: it.array for it in tensors}, "a tensor as a key"),
+        (lambda tensors: {tensor: tensor.array for tensor in tensors}, "a tensor as a key"),
         (lambda _: {object(): zeros(1), object(): zeros(1)}, "must sort the same way"),
         (lambda _: {"a": zeros(1), 1: zeros(1)}, "must sort the same way"),
         (lambda _: {frozenset("a"): zeros(1), frozenset("b"): zeros(1)}, "have no order"),
@@ -69,27 +72,40 @@ def start_checks(world, models):
 def test_gradients_with_no_shared_order_are_refused(lab, method, make, message):
     world = lab.pair()
     with pytest.raises(TypeError, match=message):
-        getattr(TcpAllReduceAggregator(world[0]), method)(make([Tensor(1), Tensor(2)]))
-    allreduce_together(world, arrays := [floats(1), floats(2)])
+        getattr(TcpAllReduceAggregator(world[0]), method)(
+            make([HashableTensor(1), HashableTensor(2)])
+        )
+    arrays = [floats(1), floats(2)]
+    allreduce_together(world, arrays)
     assert arrays == [3, 3]
 
 
 @pytest.mark.parametrize(
-    "make", [list, tuple, iter, lambda it: dict.fromkeys(it).keys(), lambda it: dict(enumerate(it))]
+    "make",
+    [
+        list,
+        tuple,
+        iter,
+        lambda model: dict.fromkeys(model).keys(),
+        lambda model: dict(enumerate(model)),
+    ],
 )
 def test_ordered_containers_are_summed(lab, make):
-    models = [[Tensor(1), Tensor(100)], [Tensor(1), Tensor(100)]]
-    calls = [Background(TcpAllReduceAggregator(t).sum, make(models[t.rank])) for t in lab.pair()]
+    models = [[HashableTensor(1), HashableTensor(100)], [HashableTensor(1), HashableTensor(100)]]
+    calls = [
+        Background(TcpAllReduceAggregator(transport).sum, make(models[transport.rank]))
+        for transport in lab.pair()
+    ]
     for call, model in zip(calls, models, strict=True):
         call.result()
-        assert [it.array[0] for it in model] == [2, 200]
+        assert [tensor.array[0] for tensor in model] == [2, 200]
 
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        ({Tensor(1): zeros(1)}, {Tensor(2): zeros(1)}),
-        ({Lines(): zeros(1)}, {Lines(): zeros(1)}),
+        ({HashableTensor(1): zeros(1)}, {HashableTensor(2): zeros(1)}),
+        ({TwoLineKey(): zeros(1)}, {TwoLineKey(): zeros(1)}),
         ({"a": zeros(2, 3), "größe\n\0": zeros()}, {"größe\n\0": zeros(), "a": zeros(3, 2).T}),
         ({(0, "w"): zeros(1)}, {(np.int64(0), np.str_("w")): zeros(1)}),
         ([floats(1)], [np.frombuffer(bytes(4), np.float32)]),
@@ -99,7 +115,8 @@ def test_ordered_containers_are_summed(lab, make):
 def test_the_same_layout_passes_and_the_world_goes_on(lab, ours, theirs):
     world = lab.world(3, max_elements=1)
     assert [call.result() for call in start_checks(world, [ours, ours, theirs])] == [None] * 3
-    allreduce_together(world, arrays := [floats(1) for _ in world])
+    arrays = [floats(1) for _ in world]
+    allreduce_together(world, arrays)
     assert arrays == [3, 3, 3]
 
 
@@ -180,13 +197,14 @@ OTHER_CALLS = {
 @pytest.mark.parametrize("checker", [0, 1])
 @pytest.mark.parametrize("other", OTHER_CALLS)
 def test_no_other_call_fits_a_check(checker, other):
-    lengths = [0, 1, 2, len(BIAS_LAYOUT) // 4]  # those of the check's frames, and its gradient's
+    # These are the lengths of the check's frames and of its gradient.
+    lengths = [0, 1, 2, len(BIAS_LAYOUT) // 4]
     for length in [0] if other == "barrier" else lengths:
         world, array = loopback_pair(), np.ones(length, np.float32)
         with world[0], world[1]:
             checking = Background(TcpAllReduceAggregator(world[checker]).check_layout, BIAS)
             if checker == 1 and length == 0 and other != "broadcast":
-                # A round of nothing has no value to get wrong. The next call fails instead.
+                # An empty round has no value to get wrong, so only the next call fails.
                 OTHER_CALLS[other](world[0], array)
             with pytest.raises(TransportError):
                 OTHER_CALLS[other](world[1 - checker], array)
@@ -196,7 +214,7 @@ def test_no_other_call_fits_a_check(checker, other):
 
 
 def start_steps(world, steps_by_rank):
-    """Each rank checks its first gradients, and averages each of the others."""
+    """Have each rank check the layout of its first step, and average each later step."""
 
     def train(transport):
         first, *steps = steps_by_rank[transport.rank]
@@ -214,10 +232,10 @@ def filled(names, value):
 @pytest.mark.parametrize(
     "plans",
     [
-        ("xy x", "xy y"),  # each leaves out another gradient
+        ("xy x", "xy y"),  # Each rank leaves out a different gradient.
         ("x x", "x y"),
         ("x y", "x x"),
-        ("x y x", "x y y"),  # both have been agreed on before
+        ("x y x", "x y y"),  # Both layouts have been agreed on before.
         ("x y xy y", "x y xy x"),
     ],
 )
@@ -231,7 +249,8 @@ def test_gradients_that_come_to_differ_after_a_check_are_never_mixed(lab, plans)
 
 def test_gradients_may_change_on_all_ranks_at_once(lab):
     plan = ["abc", "ab", "c", "ab", "bc", "ab"]
-    many = [range(count) for count in range(1, 70)]  # more than are remembered
+    # These are more layouts than a transport remembers.
+    many = [range(count) for count in range(1, 70)]
     steps = [[filled(names, rank) for names in [*plan, *many, *plan]] for rank in range(2)]
     for rank, call in enumerate(start_steps(lab.pair(), steps)):
         call.result()
@@ -247,7 +266,7 @@ def test_a_silent_peer_is_named_at_the_deadline(facing):
 def test_the_bytes_of_a_check_and_of_the_sums_after_it(facing):
     transport, peer = facing()
     same = word(1) + b"ok\0\0"
-    sums = frame([0, 0]) * 2  # with no further check
+    sums = frame([0, 0]) * 2  # No further check comes before these sums.
     from_coordinator = word(len(BIAS_LAYOUT) // 4) + BIAS_LAYOUT + same + sums
     from_worker = word(0) + same + sums
     peer.sendall(from_coordinator if transport.rank else from_worker)

@@ -51,7 +51,7 @@ def inside(process, command):
 
 
 def linked_ranks(lab, code):
-    """Two ranks that wait for a line of input, each at an end of the link `wire`."""
+    """Start two ranks at the ends of a link named `wire`. Each waits for a line of input."""
     isolate = [require_program("unshare"), "--net"]
     if subprocess.run([*isolate, "true"], capture_output=True).returncode:
         pytest.skip("making a network namespace needs CAP_SYS_ADMIN")

@@ -15,17 +15,22 @@ ROOM = 400
 
 
 def random_view(chance, shape, *, may_repeat=False, may_misalign=False):
-    """A function from memory to a view of it, with axes in any order and of any stride."""
+    """Return a function that views memory in `shape`, with random strides and order of axes."""
     strides, extent = [0] * len(shape), 4
     is_plain = chance.random() < 0.4
     axes = list(reversed(range(len(shape))))
+    steps = [1, 1, 2, -1, -2, 0] if may_repeat else [1, 1, 2, -1, -2]
     for axis in axes if is_plain else chance.sample(axes, len(axes)):
-        step = 1 if is_plain else chance.choice([1, 1, 2, -1, -2, *[0] * may_repeat])
+        step = 1 if is_plain else chance.choice(steps)
         strides[axis] = step * extent
         extent *= max(1, abs(step) * shape[axis])
-    lowest = sum(min(0, stride * max(0, n - 1)) for stride, n in zip(strides, shape, strict=True))
+    lowest = sum(
+        min(0, stride * max(0, length - 1)) for stride, length in zip(strides, shape, strict=True)
+    )
     offset = 4 * chance.choice([0, 0, 1, chance.randrange(60), 200]) - lowest
-    offset += chance.choice([0, 0, 0, 1, 2]) * may_misalign
+    misalignment = chance.choice([0, 0, 0, 1, 2])
+    if may_misalign:
+        offset += misalignment
     return lambda memory: np.ndarray(shape, np.float32, memory, offset, strides)
 
 
@@ -49,7 +54,8 @@ def test_any_data_and_out_give_the_exact_sum(lab, size, monkeypatch):
             total = read(memory).copy() if total is None else total + read(memory)
             arrays.append((memory, read, write))
         for plan, (memory, read, write) in zip(plans, arrays, strict=True):
-            write(expected := memory.copy())[...] = total
+            expected = memory.copy()
+            write(expected)[...] = total
             plan.append((read(memory), write(memory), memory, expected))
 
     def reduce_all(transport):
@@ -70,7 +76,8 @@ def test_a_long_out_may_overlap_its_data(lab, size, sharing, tmp_path):
     def reduce(transport):
         memory = sample(2 * count)
         if sharing == "one file":
-            memory.tofile(path := tmp_path / str(transport.rank))
+            path = tmp_path / str(transport.rank)
+            memory.tofile(path)
             data, out = np.memmap(path, np.float32)[:count], np.memmap(path, np.float32)
         else:
             data, out = memory[::2], memory
@@ -91,8 +98,10 @@ def test_gradients_that_overlap_alike_on_every_rank_are_averaged_once(lab):
 
     def average_all(transport):
         for views in models:
-            views = views + views[:1] * (len(views) % 2)  # a tied weight
-            expected = (memory := sample(ROOM, transport.rank)).copy()
+            if len(views) % 2:
+                views = [*views, views[0]]  # The first weight is tied to another.
+            memory = sample(ROOM, transport.rank)
+            expected = memory.copy()
             for view in views:
                 view(expected)[...] = view(mean)
             TcpAllReduceAggregator(transport).average([view(memory) for view in views])

@@ -17,7 +17,9 @@ LIMIT = 8
 reproducible = settings(
     database=None, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
 )
-payloads = st.integers(0, LIMIT).flatmap(lambda n: st.binary(min_size=4 * n, max_size=4 * n))
+payloads = st.integers(0, LIMIT).flatmap(
+    lambda count: st.binary(min_size=4 * count, max_size=4 * count)
+)
 read_sizes = st.lists(st.integers(1, 12), min_size=1)
 
 

@@ -112,7 +112,7 @@ def test_ctrl_c_ends_a_round_and_releases_the_peer(transport, address, closes, c
     pid = pid_of_rank_0(transport)
     if transport.rank:
         with call(address, word(1) + frame([1] * 2**18)[:-4]) as worker:
-            worker.recv(1)  # the round is under way
+            worker.recv(1)  # The round is under way once a byte arrives.
             os.kill(pid, signal.SIGINT)
             assert len(read_to_end(worker)) < 2**20
         transport.barrier()
@@ -155,12 +155,12 @@ def test_two_signals_at_once_leave_no_round_half_done():
         try:
             worker.allreduce_sum(floats(2))
         finally:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [])  # runs any handler that is still due
+            signal.pthread_sigmask(signal.SIG_BLOCK, [])  # This runs any handler that is still due.
 
     coordinator, worker = loopback_pair()
-    worker._peers[0].read_whole = deliver_both  # once the frame is out
+    worker._peers[0].read_whole = deliver_both  # The signals come once the frame is sent.
     # A tracer such as coverage.py lets the second signal in before the first is recorded. The call
-    # then seems to be running still, so `close` leaves its socket to it.
+    # then still seems to be running, so `close` leaves the socket open and the test closes it.
     with coordinator, worker, worker._peers[0].sock:
         with pytest.raises(KeyboardInterrupt):
             interrupted_round()
@@ -182,7 +182,7 @@ def test_ctrl_c_ends_a_join_and_releases_those_who_came(transport, address):
     pid = pid_of_rank_0(transport)
     if transport.rank:
         with call(address, word(1)) as worker, call(address, b"GET ") as stray:
-            read_to_end(stray)  # callers are heard in order, so the worker is in
+            read_to_end(stray)  # Connections are read in order, so the worker has joined.
             os.kill(pid, signal.SIGINT)
             assert read_to_end(worker) == b""
         transport.barrier()
@@ -191,7 +191,7 @@ def test_ctrl_c_ends_a_join_and_releases_those_who_came(transport, address):
     with pytest.raises(KeyboardInterrupt) as interruption:
         TcpTransport.coordinator(address, 3, join_timeout=None)
     transport.barrier()
-    assert interruption.tb  # all that time, it held the join's frames
+    assert interruption.tb  # The traceback kept the join's sockets from being collected.
 
 
 @pytest.mark.skipif(
@@ -203,12 +203,12 @@ def test_ctrl_c_ends_a_join_and_releases_those_who_came(transport, address):
 def test_a_thread_that_flushes_subnormals_still_sums_them(transport, count):
     libc, environment = ctypes.CDLL(None), (ctypes.c_uint32 * 8)()
     libc.fegetenv(environment)
-    environment[7] |= 0x8040  # MXCSR: flush to zero, and read subnormals as zero
+    environment[7] |= 0x8040  # These MXCSR bits flush results to zero, and read subnormals as zero.
     libc.fesetenv(environment)
     data = np.ones(count, np.uint32).view(np.float32)
     transport.allreduce_sum(data)
     assert (data.view(np.uint32) == 2).all()
-    assert (data + data).view(np.uint32)[-1] == 0  # the thread flushes as before
+    assert (data + data).view(np.uint32)[-1] == 0  # The thread still flushes subnormals.
 
 
 @pytest.mark.ranks(2)
@@ -229,14 +229,14 @@ def test_a_forked_child_does_not_hide_its_parents_death(address):
     if os.fork() == 0:
         worker = TcpTransport.worker(address, 1)
         if (child := os.fork()) == 0:
-            os.read(never_written, 1)  # lives until the test ends
+            os.read(never_written, 1)  # The child lives until the test ends.
         worker.send(0, [child])
         os._exit(0)
     with TcpTransport.coordinator(address, 2, timeout=20) as coordinator:
         [child] = coordinator.recv(0)
         with pytest.raises(PeerClosedError, match="rank 1"):
             coordinator.recv(0)
-    os.kill(int(child), 0)  # raises if it is gone
+    os.kill(int(child), 0)  # This raises if the child is gone.
 
 
 @with_a_scripted_peer
@@ -273,7 +273,7 @@ def test_having_no_descriptors_is_a_quick_error(address, join, message):
 def test_running_out_of_descriptors_while_joining_is_a_quick_error(transport, address):
     if transport.rank:
         with call(address, word(1)), call(address, word(2)), contextlib.ExitStack() as third:
-            # Its arrival ends the join, which may reset it before it has written.
+            # The third connection ends the join, which may reset it before it has written.
             with contextlib.suppress(ConnectionError):
                 third.enter_context(call(address, word(3)))
             transport.barrier()
@@ -300,7 +300,8 @@ def test_silent_strays_cannot_use_up_the_descriptors(transport, address):
 @alone
 def test_no_socket_outlives_a_close_or_a_failure(address):
     before = os.listdir("/dev/fd")  # noqa: PTH208
-    kept = [*loopback_pair(), *loopback_pair(timeout=0.01)]  # no help from the collector
+    # Keep every object alive, so that the garbage collector closes no socket.
+    kept = [*loopback_pair(), *loopback_pair(timeout=0.01)]
     kept[0].close()
     for attempt in [
         lambda: kept[1].recv(0),

@@ -12,7 +12,7 @@ from tests.transport.helpers import STREAMED, floats, sample
 def release(number):
     return {
         "PYTHONPATH": str(Path(__file__).parent / "fixtures" / f"tcpreduce-{number}.zip"),
-        "PYTHONSAFEPATH": "1",  # or the checkout would come first
+        "PYTHONSAFEPATH": "1",  # Otherwise the checkout would come first on the path.
     }
 
 
@@ -49,8 +49,8 @@ RANK = f"""
 @pytest.mark.parametrize("releases", [("old", "new", "old"), ("new", "old", "new")], ids="-".join)
 def test_old_and_new_ranks_work_and_fail_together(lab, releases):
     ranks = [
-        lab.start_python(RANK, RANK=str(rank), WORLD_SIZE="3", **(RELEASE if it == "old" else {}))
-        for rank, it in enumerate(releases)
+        lab.start_python(RANK, RANK=str(rank), WORLD_SIZE="3", **(RELEASE if age == "old" else {}))
+        for rank, age in enumerate(releases)
     ]
     digest = hashlib.sha256()
     for count in COUNTS:

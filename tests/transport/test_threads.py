@@ -1,4 +1,4 @@
-"""One transport, several threads."""
+"""Several threads that use one transport."""
 
 import numpy as np
 import pytest
@@ -48,7 +48,8 @@ def test_frames_of_different_threads_never_interleave(lab):
 
 def test_nothing_may_overlap_an_allreduce(facing):
     transport, peer = facing()
-    reducing = Background(transport.allreduce_sum, data := floats(0))
+    data = floats(0)
+    reducing = Background(transport.allreduce_sum, data)
     wait_until(lambda: transport._reducer._outbox.values.size)
     for intruder in (lambda: transport.allreduce_sum(floats(7)), lambda: transport.send(0, [7])):
         with pytest.raises(TransportError, match="another thread"):

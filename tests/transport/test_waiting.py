@@ -1,4 +1,4 @@
-"""What a wait costs, counted in operations and on a made-up clock."""
+"""The cost of waiting, counted in operations and on a fake clock."""
 
 import resource
 import socket
@@ -11,7 +11,7 @@ from tcpreduce.connection import Connection
 from tests.transport.helpers import Background, expect_frame, floats, frame, wait_until, word
 
 
-class Clock:
+class FakeClock:
     now = 0.0
 
     def __call__(self):
@@ -20,7 +20,7 @@ class Clock:
 
 @pytest.fixture
 def clock():
-    return Clock()
+    return FakeClock()
 
 
 def test_a_slow_inspection_is_not_repeated_at_every_read(clock, monkeypatch):
@@ -46,7 +46,12 @@ def test_a_wait_looks_only_at_workers_that_have_news(lab, caplog, monkeypatch):
     for worker in others[:10]:
         worker.sendall(frame([1]))
     looked_at, peek = [], Connection.peek_header
-    monkeypatch.setattr(Connection, "peek_header", lambda it: looked_at.append(it.rank) or peek(it))
+
+    def record_and_peek(connection):
+        looked_at.append(connection.rank)
+        return peek(connection)
+
+    monkeypatch.setattr(Connection, "peek_header", record_and_peek)
     monkeypatch.setattr(deadline, "REPORT_INTERVAL", 0.01)
     monkeypatch.setattr(deadline, "_ON_TICK_SHARE", 1)
     call = Background(coordinator.allreduce_sum, floats(1))
@@ -59,7 +64,7 @@ def test_a_wait_looks_only_at_workers_that_have_news(lab, caplog, monkeypatch):
 
 
 def test_a_join_accepts_a_crowd_in_one_pass(lab):
-    """Each pass polls every connection that is still silent, so one at a time is quadratic."""
+    """Each pass polls every silent connection, so one accept per pass would be quadratic."""
     listener = lab.keep(socket.create_server(("127.0.0.1", lab.port), backlog=128))
     listener.setblocking(False)
     callers = [lab.caller(word(rank)) for rank in range(1, 61)]
@@ -73,7 +78,7 @@ def test_a_join_accepts_a_crowd_in_one_pass(lab):
 
 @pytest.fixture
 def spin_for(clock, monkeypatch):
-    """Spin for an answer that is some seconds away. Return the outcome, and the time taken."""
+    """A function that spins for an answer `seconds` away, and returns the outcome and the time."""
     monkeypatch.setattr(spin, "monotonic", clock)
     spinner = spin.Spinner()
 
