@@ -1,6 +1,5 @@
 """Implementations by name: the built-in ones, and those of the user's configuration."""
 
-import json
 import os
 import re
 import shlex
@@ -119,6 +118,14 @@ def load_config(path: Path | None = None, start: Path | None = None) -> Config:
     return Config(None, {})
 
 
+def _strings_in(value: object) -> list[str]:
+    """Return the strings of a TOML value, ignoring nested arrays and tables, which no key takes."""
+    if isinstance(value, dict):
+        value = [*value.keys(), *value.values()]
+    parts = value if isinstance(value, list) else [value]
+    return [part for part in parts if isinstance(part, str)]
+
+
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -143,6 +150,10 @@ class _Reader:
         table = self._table(value, name)
         self._check_keys(table, _KEYS, name)
         self._check_kind(table, name)
+        for key in table:
+            # No path, argument or environment variable can contain a NUL.
+            if any("\0" in text for text in _strings_in(table[key])):
+                raise self._error(f"{key} has a NUL character", "", name, key)
         folder = self._path_at(table, name, "folder") or str(self._path.parent)
         if not os.path.isdir(folder):  # noqa: PTH112 - `is_dir` raises if the name is too long
             raise self._error(f"there is no folder {folder}", "", name, "folder")
@@ -175,10 +186,6 @@ class _Reader:
         if len(kinds) > 1:
             cause = f"{name} has both {kinds[0]} and {kinds[1]}"
             raise self._error(cause, "keep one of them", name, kinds[1])
-        for key, value in table.items():
-            # No path, word or variable can hold one.
-            if "\\u0000" in json.dumps(value, default=str).replace("\\\\", ""):
-                raise self._error(f"{key} has a NUL character", "", name, key)
 
     def _reuse(self, table: dict[str, Any], name: str) -> bool:
         value = table.get("reuse", False)

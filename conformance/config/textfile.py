@@ -1,7 +1,6 @@
-"""Reading a text file as people and their editors save it."""
+"""Reads the user's text files, in the encodings and with the line ends that editors write."""
 
 import codecs
-import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -9,16 +8,6 @@ from typing import Any
 from conformance.model.errors import NoVerdictError
 
 MOST_BYTES = 2**20
-# tomllib recurses into brackets, and needs memory by the square of a dotted key's parts.
-_DEEPEST = 32
-_LONGEST_WORD = 200
-# Strings and comments come first, since anything goes within them. An unclosed one matches too.
-_TOKEN = re.compile(
-    r'''"""(?:[^"\\]+|\\.|"(?!""))*"{0,5}|"(?:[^"\\\n]+|\\.)*"?'''
-    r"""|'''(?:[^']+|'(?!''))*'{0,5}|'[^'\n]*'?|#[^\n]*"""
-    r"|(?P<word>[\w-]+)|(?P<dot>\.)|(?P<open>[\[{])|(?P<close>[\]}])|(?P<end>[\n,=])",
-    re.DOTALL,
-)
 
 
 def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
@@ -30,7 +19,10 @@ def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
-    """UTF-8, or UTF-16 with its byte-order mark as PowerShell writes it; any line ends."""
+    """Return the file's text, with every line end as a line feed.
+
+    The file must be UTF-8, or UTF-16 with a byte-order mark, which PowerShell writes.
+    """
     data = read_start(path, most_bytes + 1)
     if len(data) > most_bytes:
         limit = f"{most_bytes // 2**20} MiB"
@@ -47,26 +39,15 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
-    _require_within_limits(text, path)
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
+        # tomllib accepts values that Python cannot print, such as a huge hexadecimal integer.
+        # Printing the document here refuses them before an error message tries to quote one.
+        repr(document)
     except tomllib.TOMLDecodeError as error:
         raise NoVerdictError(f"{path}: {error}", "the file must be valid TOML") from None
-
-
-def _require_within_limits(text: str, path: Path) -> None:
-    depth = dots = 0
-    for token in _TOKEN.finditer(text):
-        kind = token.lastgroup
-        depth += (kind == "open") - (kind == "close")
-        dots = 0 if kind == "end" else dots + (kind == "dot")
-        if depth > _DEEPEST:
-            excess = f"arrays and tables are nested deeper than the limit of {_DEEPEST}"
-        elif dots >= _DEEPEST:
-            excess = f"a dotted key has more parts than the limit of {_DEEPEST}"
-        elif kind == "word" and len(token[0]) > _LONGEST_WORD:
-            excess = f"a key or number is longer than the limit of {_LONGEST_WORD} characters"
-        else:
-            continue
-        line = text.count("\n", 0, token.start()) + 1
-        raise NoVerdictError(f"{path}:{line}: {excess}")
+    except RecursionError:
+        raise NoVerdictError(f"{path}: arrays or tables are nested too deeply") from None
+    except ValueError:
+        raise NoVerdictError(f"{path}: an integer has too many digits") from None
+    return document

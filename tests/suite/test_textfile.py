@@ -1,47 +1,38 @@
-"""The limits on a user's files."""
+"""Oversized and deeply nested files give a clear error, and no traceback."""
 
-import tomllib
 from pathlib import Path
 
 import pytest
 
 from conformance.config.textfile import MOST_BYTES, parse_toml, read_text
 from conformance.model.errors import NoVerdictError
-from tests.command import ROOT
+from tests.command import refusal_of
 
+HUGE_HEXADECIMAL = "0x" + "f_f" * 5000
 EXCESSES = {
-    "arrays": ("a = " + "[" * 5000 + "]" * 5000, "nested deeper than the limit of 32"),
-    "arrays on lines": ("a = " + "[" * 33 + "[ # ]\n" * 5000, "nested deeper"),
-    "tables": ("a = " + "{b = " * 5000 + "1" + "}" * 5000, "nested deeper"),
-    "key": ("a." * 30_000 + "a = 1", "more parts than the limit of 32"),
-    "quoted key": ('\'=\' . "\\"," . ' * 5000 + "a = 1", "more parts"),
-    "heading": ("[" + "a." * 30_000 + "a]", "more parts"),
-    "after a string": ('a = {b = """x"""", ' + "a." * 5000 + "a = 1}", "more parts"),
-    "integer": ("a = " + "9" * 5000, "longer than the limit of 200"),
-    "hexadecimal": ("a = 0x" + "f_f" * 5000, "longer than the limit of 200"),
+    "arrays": ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+    "arrays on lines": ("a = " + "[ # ]\n" * 5000, "nested too deeply"),
+    "tables": ("a = " + "{b = " * 5000 + "1" + "}" * 5000, "nested too deeply"),
+    "integer": ("a = " + "9" * 5000, "an integer has too many digits"),
+    "hexadecimal": (f"a = {HUGE_HEXADECIMAL}", "an integer has too many digits"),
 }
 
 
 @pytest.mark.parametrize(("text", "said"), EXCESSES.values(), ids=EXCESSES)
-def test_toml_past_a_limit_is_refused_in_one_line(text, said):
-    with pytest.raises(NoVerdictError, match=rf"\Ac\.toml:2: .*{said}.*\Z"):
-        parse_toml(f"first = 1\n{text}", Path("c.toml"))
+def test_toml_that_python_cannot_handle_is_refused_in_one_line(text, said):
+    with pytest.raises(NoVerdictError, match=rf"\Ac\.toml: .*{said}\Z"):
+        parse_toml(text, Path("c.toml"))
 
 
-def test_the_limits_leave_strings_comments_and_long_arrays_alone():
-    wild = "[{a." * 100 + "9" * 300
-    lines = [
-        f'basic = "\\"{wild}" # {wild}',
-        f"literal = '{wild}\\'",
-        f'long = """\n"" {wild}\\"""\\\n{wild}"""""',
-        f"long-literal = '''\n'' {wild}\n'''",
-        f"numbers = [{'1.5, [2.5], ' * 100}]",
-        f"{'a.' * 31}a = {'[' * 32}1.5{']' * 32}",
-        (ROOT / "pyproject.toml").read_text(),
-        *(f"[tool.many.t{n}]\nversion = 1.{n}" for n in range(3000)),
-    ]
-    text = "\n".join(lines)
-    assert parse_toml(text, Path("pyproject.toml")) == tomllib.loads(text)
+@pytest.mark.parametrize("key", ["command", "python", "timeout", "environment.LEVEL"])
+@pytest.mark.parametrize(
+    "assignment", [f" = {HUGE_HEXADECIMAL}", ".a" * 1100 + " = 1"], ids=["hexadecimal", "dotted"]
+)
+def test_an_unprintable_value_gives_no_traceback(tmp_path, monkeypatch, key, assignment):
+    monkeypatch.chdir(tmp_path)
+    command = "" if key in ("command", "python") else 'command = "x"'
+    Path("tcpreduce.toml").write_text(f"[implementations.mine]\n{command}\n{key}{assignment}")
+    assert refusal_of("run").startswith(f"error: {Path.cwd()}/tcpreduce.toml:")
 
 
 def test_a_file_may_be_as_large_as_the_limit(tmp_path):
