@@ -1,7 +1,8 @@
 """A conformance suite for the tcpreduce protocol.
 
-Its public surface is the command, the pytest plugin's options and the file formats, not these
-modules.
+The command, the pytest plugin's options and the file formats are public. These modules are not,
+except for the names in `conformance.testing`.
 
-PYTEST_DONT_REWRITE: pytest would warn if a program had imported this before starting a session.
+PYTEST_DONT_REWRITE: without this marker, pytest warns if a program imports the package before it
+starts a session.
 """

@@ -1,9 +1,14 @@
-"""The pytest plugin, loaded with `-p conformance.plugin`. It leaves other tests alone."""
+"""The pytest plugin, loaded with `-p conformance.plugin`.
+
+It runs the suite's cases in a user's own pytest session, and provides the `world` fixture and the
+`--tcpreduce-*` options. It does not affect other tests.
+"""
 
 import shlex
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import pytest
 
@@ -14,7 +19,9 @@ from conformance.harness.world import World
 from conformance.implementations.builtin import REFERENCE
 from conformance.model.ending import ProcessEnding
 from conformance.model.errors import NoVerdictError
+from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable, say
+from conformance.reports.text import describe
 from conformance.runner.collection import SHARED, CaseItem
 from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
@@ -26,15 +33,43 @@ pytest_plugins = ["pytest_tcpreduce", "conformance.runner.collection"]
 
 _PREFIX = "tcpreduce-"
 _OPTIONS = {
-    "implementation": {"metavar": "NAME", "help": "a built-in or configured name"},
-    "command": {"metavar": "COMMAND", "help": "an adapter's command line"},
+    "implementation": {
+        "metavar": "NAME",
+        "help": "test this built-in or configured implementation",
+    },
+    "command": {"metavar": "COMMAND", "help": "test the adapter that this command starts"},
     **options.PYTHON,
     **options.CHOOSING,
     **options.JUDGING,
 }
-# The world behind a test that is a user's own case.
-_OWN = pytest.StashKey[World]()
+# A test that uses the `world` fixture keeps its World and its CheckerWatch under these keys.
+_WORLD = pytest.StashKey[World]()
 _CHECKERS = pytest.StashKey[CheckerWatch]()
+
+
+class _PluginController(Controller):
+    """Adds the header and the whole-run results to pytest's output. The command prints its own."""
+
+    def pytest_report_header(self) -> str:
+        names = ", ".join(port.name for port in self._plan.settings.implementations)
+        names = "nothing" if self._plan.settings.refusal else names
+        return printable(f"tcpreduce: cases and the world fixture test {names}")
+
+    def finish(self, session: pytest.Session) -> None:
+        """Report each checker's finding, and unclean exits, as one more test."""
+        super().finish(session)
+        for result in self._judge.whole_run_results():
+            if result.outcome != "pass":
+                session.ihook.pytest_runtest_logreport(report=self._report_of(result))
+
+    def _report_of(self, result: CaseResult) -> pytest.TestReport:
+        name, gates = result.case.id, result.exit_status(strict=self._plan.settings.strict)
+        extras: dict[str, Any] = {}
+        if not gates:
+            extras["wasxfail"] = printable(result.diagnosis or result.full_message)
+        outcome: Any = "failed" if gates else "skipped"
+        text, place = "\n".join(describe(result)), ("tcpreduce", None, name)
+        return pytest.TestReport(f"tcpreduce::{name}", place, {}, outcome, text, "call", **extras)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -53,10 +88,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     except NoVerdictError as error:
         if _has_options(config):
             pytest.exit(printable(str(error)), returncode=2)
-        # The session may have none of our tests, so only those are stopped.
+        # The session may have no tests that need a port. Only such tests get the error.
         refused = Settings(refusal=printable(str(error)))
         plan = Plan(refused, refused, {})
-    config.pluginmanager.register(Controller(plan, Judge(plan.settings), config))
+    config.pluginmanager.register(_PluginController(plan, Judge(plan.settings), config))
 
 
 @pytest.fixture
@@ -68,11 +103,11 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
         started = World(settings.implementations[0], "world", settings.timeout)
     rerun = shlex.join(["pytest", *request.config.invocation_params.args])
 
-    def to_session(ending: ProcessEnding) -> None:
+    def report_ending(ending: ProcessEnding) -> None:
         shared.on_bad_end(replace(ending, origin=request.node.nodeid, rerun=rerun))
 
-    checkers = CheckerWatch(started, to_session)
-    request.node.stash[_OWN], request.node.stash[_CHECKERS] = started, checkers
+    checkers = CheckerWatch(started, report_ending)
+    request.node.stash[_WORLD], request.node.stash[_CHECKERS] = started, checkers
     yield own_world.WorldFixture(started)
     with own_world.PATCHES.lifted():
         started.close()
@@ -81,10 +116,10 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
-    # A patch of an earlier test's session fixture may still be in force.
+    # A session fixture of an earlier test may have left patches that would disturb a case.
     with own_world.PATCHES.lifted() if isinstance(item, CaseItem) else nullcontext():
         yield
-    if own := item.stash.get(_OWN, None):
+    if own := item.stash.get(_WORLD, None):
         own_world.finish(own)
         with own_world.PATCHES.lifted():
             failure = item.stash[_CHECKERS].failure()
@@ -97,7 +132,7 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed and call.when == "call" and (own := item.stash.get(_OWN, None)):
+    if report.failed and call.when == "call" and (own := item.stash.get(_WORLD, None)):
         title = printable(f"transcript of {own.implementation.name}")
         report.sections.append((title, own_world.evidence(own)))
     return report
@@ -110,10 +145,14 @@ def _has_options(config: pytest.Config) -> bool:
 
 def _plan_from_options(config: pytest.Config) -> Plan:
     given = options.without_prefix(config.option, _OPTIONS, _PREFIX)
-    choices = [it for it in (given.command, given.implementation, given.python) if it is not None]
+    choices = [
+        choice
+        for choice in (given.command, given.implementation, given.python)
+        if choice is not None
+    ]
     flags = "--tcpreduce-command, --tcpreduce-implementation and --tcpreduce-python"
-    # A CI variable that is not set must not quietly judge the reference instead.
-    if not all(it.strip() for it in choices):
+    # An unset CI variable gives an empty value, which must not fall back on the reference.
+    if not all(choice.strip() for choice in choices):
         raise NoVerdictError(f"{flags} cannot be empty")
     if len(choices) > 1:
         raise NoVerdictError(f"give only one of {flags}")
@@ -135,6 +174,6 @@ def _plan_from_options(config: pytest.Config) -> Plan:
     wanted = settings_from(given, [implementation], names, command)
     wanted = replace(with_scenarios(wanted, []), shows_log=config.option.capture == "no")
     if implementation is REFERENCE and not (given.case or given.known_failures):
-        # There is nothing to check, and the session may have none of our tests.
+        # The reference needs no build or preflight, and the session may never use it.
         return Plan(wanted, wanted, {})
     return make_plan(wanted, given.known_failures, say)

@@ -1,4 +1,4 @@
-"""Running `tcpreduce-conformance` as a user does, and small fake adapters to run it on."""
+"""Helpers that run `tcpreduce-conformance` as a user does, and that write small fake adapters."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from conformance.system.environment import changed_environment
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-P", "-m", "conformance"]
-# One quick case for each level.
+# These are the ids of a quick `must` case and a quick `should` case.
 A_MUST = "frame.values-little-endian/worker/send"
 A_SHOULD = "info.worker-world-size/worker/5"
 
@@ -38,8 +38,9 @@ class Finished:
 
 
 def run_command(folder, *arguments, environment=None, command=None):
-    """In this process, which is much quicker, unless it is given a command or an environment.
+    """Run the command in `folder`, and return its status, output and report.
 
+    It runs in this process, which is much quicker, unless `command` or `environment` is given.
     `run`, `interop` and `probe` also write a JSON report, which is read and removed.
     """
     words = [str(argument) for argument in arguments]
@@ -77,7 +78,7 @@ def _status_of(words, output, errors):
 
 @contextmanager
 def kept_handlers():
-    """Undo what the command does to signals, when it runs in the test's own process."""
+    """Restore the signal handlers, which the command replaces when it runs in this process."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     try:
         yield
@@ -87,7 +88,7 @@ def kept_handlers():
 
 
 def refusal_of(*arguments):
-    """Run the command in this process, and return its error. It must change no file here."""
+    """Return the command's error output. Check that it exits with 2 and changes no file here."""
 
     def contents():
         return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
@@ -113,7 +114,7 @@ def script(folder, body, name="adapter.sh"):
 
 
 def greeting_then(folder, action):
-    """An adapter that answers `hello` and `close`, and meets all else with this shell command."""
+    """Write an adapter that answers `hello` and `close`, and runs `action` for other requests."""
     return script(
         folder,
         f"""

@@ -1,4 +1,8 @@
-"""The `tcpreduce-conformance` command."""
+"""The entry point of `tcpreduce-conformance`: parses the arguments and runs a subcommand.
+
+Each subcommand's module has a function that declares its options and sets `execute`, which
+returns the exit status. Every error that reaches `main` becomes status 2, "no verdict".
+"""
 
 import argparse
 import atexit
@@ -16,25 +20,26 @@ from conformance.cli.streams import ReaderGoneError, complain, guarded_streams
 from conformance.model.errors import NoVerdictError
 
 _NO_VERDICT = 2
-# Each command's summary, and the function that adds its options. Only the chosen one is loaded.
+# Each subcommand's summary and `module:function`, in the order of `--help`. Only the chosen
+# subcommand's module is imported, because imports are most of a short command's time.
 _COMMANDS = {
-    "run": ("judge one implementation", "judging:configure_run"),
-    "interop": ("run implementations against each other", "judging:configure_interop"),
-    "soak": ("run implementations together under random faults", "soak:configure"),
-    "probe": ("judge an ordinary program, which has no adapter", "probe:configure"),
-    "decode": ("judge a packet capture", "decode:configure"),
-    "init": ("start a port: an adapter, a transport and a configuration", "init:configure"),
-    "rules": ("list the rules", "rules:configure"),
-    "vectors": ("write golden frames and sums as JSON", "vectors:configure"),
-    "mutants": ("score the suite against planted faults", "mutants:configure"),
-    "bench": ("time implementations side by side", "bench:configure"),
+    "run": ("test one implementation", "judging:configure_run"),
+    "init": ("create the starting files of a new port", "init:configure"),
+    "soak": ("test for longer, with random scenarios and network faults", "soak:configure"),
+    "interop": ("test implementations against each other", "judging:configure_interop"),
+    "probe": ("test an ordinary program, which has no adapter", "probe:configure"),
+    "decode": ("check a packet capture against the protocol", "decode:configure"),
+    "rules": ("list the protocol's rules, or the test cases", "rules:configure"),
+    "vectors": ("write test vectors for a port's own unit tests", "vectors:configure"),
+    "bench": ("compare the all-reduce speed of implementations", "bench:configure"),
+    "mutants": ("check that the suite catches deliberate bugs", "mutants:configure"),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with guarded_streams():
-            _treat_endings_as_interrupts()
+            _treat_termination_as_interrupt()
             options = _parse(list(sys.argv[1:] if arguments is None else arguments))
             status: int = options.execute(options)
     except ReaderGoneError:
@@ -48,15 +53,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         complain(f"error: {limit_behind(error) or error}")
     except Exception:
-        # Left to Python it would exit with 1, which here says that the port does not conform.
+        # An uncaught exception would exit with 1, which means that the port does not conform.
         complain(traceback.format_exc().rstrip())
     else:
         return status
     return _NO_VERDICT
 
 
-def _treat_endings_as_interrupts() -> None:
-    """The reports are then still written when CI cancels the job, or the terminal closes."""
+def _treat_termination_as_interrupt() -> None:
+    """Make SIGTERM and SIGHUP act like Ctrl-C, so that a cancelled run still writes its reports."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Under nohup, a hang-up is meant to be ignored.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
@@ -64,18 +69,19 @@ def _treat_endings_as_interrupts() -> None:
 
 
 def _on_hangup(*_: object) -> None:
-    # The shell and the kernel each send one, and the second would cut the reports short.
+    # The shell and the kernel each send a SIGHUP, and the second would cut the reports short.
     signal.signal(signal.SIGHUP, lambda *_: None)
     raise KeyboardInterrupt
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    own, adapter = words, None
+    adapter = None
     if "--" in words:
-        own, adapter = words[: words.index("--")], words[words.index("--") + 1 :]
-    parser = _parser(next((word for word in own if not word.startswith("-")), None))
-    options, unparsed = parser.parse_known_args(own)
-    # argparse takes only the first run of names, and people put flags between them.
+        dashes = words.index("--")
+        words, adapter = words[:dashes], words[dashes + 1 :]
+    parser = _parser(next((word for word in words if not word.startswith("-")), None))
+    options, unparsed = parser.parse_known_args(words)
+    # In `interop go --strict c`, argparse leaves the names after the flag unparsed.
     if hasattr(options, "names") and not any(word.startswith("-") for word in unparsed):
         options.names += unparsed
     elif unparsed and getattr(options, "takes_program", False) and adapter is None:
@@ -86,13 +92,16 @@ def _parse(words: list[str]) -> argparse.Namespace:
         if not adapter:
             parser.error("probe needs a program: tcpreduce-conformance probe -- PROGRAM ARGS")
     elif adapter is not None and not (adapter and hasattr(options, "names")):
-        parser.error("only run, interop, soak, bench and probe take `--`, and a command follows it")
+        parser.error(
+            "`--` is valid only with run, soak, interop, probe or bench,"
+            " and only if a command follows it"
+        )
     options.adapter = adapter
     return options
 
 
 class _ShowVersion(argparse.Action):
-    """argparse's own action needs the version beforehand, and finding it is slow."""
+    """Like argparse's `version` action, but does the slow look-up only if the flag is given."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from conformance.system.versions import suite_version
@@ -104,8 +113,8 @@ class _ShowVersion(argparse.Action):
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tcpreduce-conformance",
-        description="Judge an implementation of the tcpreduce all-reduce protocol.",
-        epilog="Exit status: 0 it conforms, 1 it does not, 2 no verdict.",
+        description="Test an implementation (a port) of the tcpreduce all-reduce protocol.",
+        epilog="Exit status: 0 if the port conforms, 1 if it does not, 2 if there is no verdict.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
@@ -119,7 +128,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _load(configure: str) -> Any:
-    # Imports make little garbage, and at exit none matters. Looking for it slows a short command.
+    # Garbage collection during imports and at exit frees little, and slows a short command.
     gc.disable()
     atexit.register(gc.freeze)
     try:

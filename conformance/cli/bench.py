@@ -1,11 +1,11 @@
-"""The `bench` command."""
+"""The `bench` command: times the all-reduce of several implementations side by side."""
 
 import argparse
 import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from conformance.cli.choosing import add_choice_options, choose_many
+from conformance.cli.choosing import DEFAULT_IS_ALL, add_choice_options, choose_many
 from conformance.cli.output_kinds import TIMINGS
 from conformance.cli.outputs import require_replaceable, require_writable, write_output
 from conformance.config.options import positive_seconds
@@ -23,26 +23,48 @@ from conformance.tools.bench import joined, measure
 _SIZE = re.compile(r"(\d+) ?(?:([KMG])(?:iB|B)?|B)?", re.IGNORECASE | re.ASCII)
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _LARGEST_SIZE = 2**30
-# Half of Linux's delayed acknowledgement, which no honest round of a few bytes comes near.
+# This is half of Linux's delayed-ACK time. A tiny round that takes longer suggests that Nagle's
+# algorithm is holding its bytes back.
 _NAGLE_MICROSECONDS = 20_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, "default: all that can run here")
+    add_choice_options(parser, DEFAULT_IS_ALL)
     add_measuring_options(parser)
     parser.set_defaults(execute=_execute)
 
 
 def add_measuring_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--ranks", metavar="N,...", type=_world_sizes, default="2,4", help="default: %(default)s")
-    sizes = "16,4K,256K,4M"
-    add("--sizes", metavar="BYTES,...", type=_counts, default=sizes, help="default: %(default)s")
     add(
-        "--turns", metavar="N", type=_positive, default=5, help="to take the median of (default: 5)"
+        "--ranks",
+        metavar="N,...",
+        type=_world_sizes,
+        default="2,4",
+        help="the world sizes to time (default: %(default)s)",
     )
-    add("--turn-seconds", metavar="S", type=positive_seconds, default=0.2, help="default: 0.2")
-    add("--json", metavar="FILE", type=Path, help="write the measurements")
+    add(
+        "--sizes",
+        metavar="BYTES,...",
+        type=_element_counts,
+        default="16,4K,256K,4M",
+        help="the buffer sizes to time (default: %(default)s)",
+    )
+    add(
+        "--turns",
+        metavar="N",
+        type=_positive,
+        default=5,
+        help="time each size N times, and show the median (default: %(default)s)",
+    )
+    add(
+        "--turn-seconds",
+        metavar="S",
+        type=positive_seconds,
+        default=0.2,
+        help="how long each turn lasts (default: %(default)s)",
+    )
+    add("--json", metavar="FILE", type=Path, help="write the measurements as JSON")
 
 
 def _positive(text: str) -> int:
@@ -58,7 +80,8 @@ def _world_sizes(text: str) -> list[int]:
     return sizes
 
 
-def _counts(text: str) -> list[int]:
+def _element_counts(text: str) -> list[int]:
+    """Convert sizes in bytes, such as `16,4K`, to numbers of float32 elements."""
     counts = []
     for word in text.split(","):
         match = _SIZE.fullmatch(word.strip())
@@ -86,12 +109,12 @@ def _execute(options: argparse.Namespace) -> int:
     chosen, left_out = choose_many(options, say)
     require_use_of(options.rust_source, chosen)
     timeout = options.timeout or timeout_for(chosen)
-    built = [prepare(it, options.rust_source, say) for it in chosen]
+    built = [prepare(implementation, options.rust_source, say) for implementation in chosen]
     for implementation in built:
         preflight(implementation, timeout)
     for name, reason in left_out.items():
         say(f"# left out {name}: {reason}")
-    sources = {it.name: it.source for it in built if it.source}
+    sources = {port.name: port.source for port in built if port.source}
     for line in source_lines(sources):
         say(f"# {line}")
     say(timings.HEADER)
@@ -100,7 +123,7 @@ def _execute(options: argparse.Namespace) -> int:
         for ranks in options.ranks:
             with ExitStack() as worlds:
                 patience = timeout + 4 * options.turn_seconds
-                contenders = [worlds.enter_context(joined(it, ranks, patience)) for it in built]
+                contenders = [worlds.enter_context(joined(port, ranks, patience)) for port in built]
                 for count in options.sizes:
                     new = measure(contenders, ranks, count, options.turns, options.turn_seconds)
                     measurements += new
@@ -108,7 +131,11 @@ def _execute(options: argparse.Namespace) -> int:
     finally:
         if options.json:
             write_timings(options.json, measurements)
-    stalled = [it for it in measurements if it.size <= 4096 and it.time > _NAGLE_MICROSECONDS]
-    for name in dict.fromkeys(it.implementation for it in stalled if it.ranks <= 8):
+    stalled = [
+        timing.implementation
+        for timing in measurements
+        if timing.size <= 4096 and timing.ranks <= 8 and timing.time > _NAGLE_MICROSECONDS
+    ]
+    for name in dict.fromkeys(stalled):
         say(f"# hint: tiny rounds of {name} take tens of milliseconds; is TCP_NODELAY set?")
-    return 0 if all(it.is_right for it in measurements) else 1
+    return 0 if all(timing.is_right for timing in measurements) else 1

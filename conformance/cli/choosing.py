@@ -1,4 +1,4 @@
-"""The options that choose implementations, shared by `run`, `interop`, `soak` and `bench`."""
+"""Chooses the implementations for `run`, `interop`, `soak` and `bench` from their arguments."""
 
 import argparse
 
@@ -10,20 +10,23 @@ from conformance.implementations.cache import Announce
 from conformance.model.errors import NoVerdictError
 from conformance.model.implementation import Implementation
 
-COMMAND_NAME = "command"
-DEFAULT_HELP = "default: the one that is configured, or else the reference"
+DEFAULT_IS_ONE = "the one in your configuration, or else reference"
+DEFAULT_IS_ALL = "all that can run on this machine"
+# In a list of implementations, the adapter after `--` has this name.
+_COMMAND_NAME = "command"
 
 
-def add_choice_options(parser: argparse.ArgumentParser, names_help: str) -> None:
-    parser.epilog = "Any other adapter goes last, after two dashes: -- ./my-adapter --its-flag"
-    add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"{', '.join(BUILT_IN)} or yours; {names_help}")
-    declare(add, CHOOSING)
+def add_choice_options(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.epilog = "To use any other adapter, put its command last: -- ./my-adapter --its-flag"
+    names = f"{', '.join(BUILT_IN)}, or a name from your configuration (default: {default})"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=names)
+    declare(parser.add_argument, CHOOSING)
 
 
 def choose_one(options: argparse.Namespace) -> Implementation:
     python = getattr(options, "python", None)
-    if len(options.names) + bool(options.adapter) + (python is not None) > 1:
+    choices = [*options.names, options.adapter, python]
+    if sum(choice is not None for choice in choices) > 1:
         hint = "give one name, --python, or a whole command after --; `interop` takes several"
         raise NoVerdictError("`run` judges one implementation", hint)
     if python is not None:
@@ -37,40 +40,39 @@ def choose_one(options: argparse.Namespace) -> Implementation:
 def choose_many(
     options: argparse.Namespace, announce: Announce
 ) -> tuple[list[Implementation], dict[str, str]]:
-    """The named implementations, or else all that can run here; and why the others cannot."""
-    config = load_config(options.config)
-    chosen = [config.find(name) for name in dict.fromkeys(options.names)]
-    left_out = {}
-    if not options.names:
-        for name, implementation in BUILT_IN.items():
-            try:
-                prepare(implementation, options.rust_source, announce)
-            except NoVerdictError as error:
-                if name == "rust" and options.rust_source:
-                    raise
-                left_out[name] = "; ".join(filter(None, [error.cause, error.hint]))
-            else:
-                chosen.append(implementation)
-        # The user's own are never left out: a gate must not pass because their build broke.
-        chosen += config.implementations.values()
-    return _with_command(chosen, options), left_out
+    """Return the named implementations, or else all that can run here.
+
+    The second value gives, by name, the reason why each other built-in cannot run.
+    """
+    if options.names:
+        return choose_named(options), {}
+    config, left_out = load_config(options.config), {}
+    for name, implementation in BUILT_IN.items():
+        try:
+            prepare(implementation, options.rust_source, announce)
+        except NoVerdictError as error:
+            if name == "rust" and options.rust_source:
+                raise
+            left_out[name] = "; ".join(filter(None, [error.cause, error.hint]))
+    usable = [BUILT_IN[name] for name in BUILT_IN if name not in left_out]
+    # Configured ports are never left out, or a broken build would let the run pass.
+    return _with_command([*usable, *config.implementations.values()], options.adapter), left_out
 
 
 def choose_named(options: argparse.Namespace) -> list[Implementation]:
-    """Those that are named or given after `--`, or else the one that `run` would judge."""
+    """Return the named implementations and the adapter after `--`, or else the default of `run`."""
     if not options.names and not options.adapter:
         return [choose_one(options)]
     config = load_config(options.config)
     chosen = [config.find(name) for name in dict.fromkeys(options.names)]
-    return _with_command(chosen, options)
-
-
-def _with_command(
-    chosen: list[Implementation], options: argparse.Namespace
-) -> list[Implementation]:
     warn_of_repeats(options.names)
-    if not options.adapter:
+    return _with_command(chosen, options.adapter)
+
+
+def _with_command(chosen: list[Implementation], command: list[str] | None) -> list[Implementation]:
+    if not command:
         return chosen
-    if any(implementation.name == COMMAND_NAME for implementation in chosen):
-        raise NoVerdictError(f"the adapter after -- is called {COMMAND_NAME}, and so is another")
-    return [*chosen, from_command(options.adapter, COMMAND_NAME)]
+    if any(implementation.name == _COMMAND_NAME for implementation in chosen):
+        cause = f"the adapter after -- and a configured port are both called {_COMMAND_NAME}"
+        raise NoVerdictError(cause)
+    return [*chosen, from_command(command, _COMMAND_NAME)]

@@ -1,4 +1,4 @@
-"""The `decode` command."""
+"""The `decode` command: checks a packet capture against the protocol."""
 
 import argparse
 import io
@@ -11,7 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from conformance.cli.reporting import add_report_options, check_outputs, reported
-from conformance.config.options import JUDGING, declare, whole_number
+from conformance.config.options import whole_number
 from conformance.model.errors import NoVerdictError
 from conformance.network.capture.packets import require_within_limit
 from conformance.reports.terminal import Terminal
@@ -30,9 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="a pcap or pcapng file, or - for standard input",
     )
-    port = whole_number(1, 65535)
-    add("--port", metavar="N", type=port, help="the coordinator's (default: find it)")
-    declare(add, {"strict": {**JUDGING["strict"], "help": "warnings gate too"}})
+    add(
+        "--port",
+        metavar="N",
+        type=whole_number(1, 65535),
+        help="the coordinator's TCP port (default: find it in the capture)",
+    )
+    add("--strict", action="store_true", help="treat warnings as failures")
     add("-v", "--verbose", action="store_true", help="list every round")
     add_report_options(parser)
     dissector = str(files("conformance") / "tcpreduce.lua").replace("%", "%%")
@@ -53,8 +57,8 @@ def _execute(options: argparse.Namespace) -> int:
                 size = os.fstat(file.fileno()).st_size
                 require_within_limit(size)
                 with _showing_progress(terminal, size) as show:
-                    # The size of a compressed file counts its own bytes.
                     decoding = Decoding(run, options.port)
+                    # For a compressed file, `read` counts unpacked bytes and would exceed `size`.
                     decoding.read(file, lambda read: show(file.tell() if size else read))
         except BrokenPipeError:
             raise
@@ -72,14 +76,18 @@ def _opened(path: Path) -> io.BufferedReader:
 
 @contextmanager
 def _showing_progress(terminal: Terminal, size: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise a line now and then. A pipe has a size of 0."""
+    """Yield a function that shows the bytes read: as a bar on a terminal, or else as lines.
+
+    `size` is 0 if the capture comes from a pipe.
+    """
     last_line = time.monotonic()
 
     def print_line(position: int) -> None:
         nonlocal last_line
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            terminal.say(f"read {position / 1e6:,.0f}{f' of {size / 1e6:,.0f}' * bool(size)} MB")
+            of_total = f" of {size / 1e6:,.0f}" if size else ""
+            terminal.say(f"read {position / 1e6:,.0f}{of_total} MB")
 
     if not terminal.can_animate:
         yield print_line

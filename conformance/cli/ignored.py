@@ -1,4 +1,4 @@
-"""What a command line says to no effect: a warning or, if a verdict could mislead, an error."""
+"""Warns of repeated flags and names, and refuses a repeat that could make a verdict misleading."""
 
 import argparse
 from collections import Counter
@@ -7,16 +7,12 @@ from typing import Any
 from conformance.cli.streams import complain
 from conformance.reports.formats import RENDERERS
 
-# A second value would leave the first one unjudged, or its file with an earlier run's verdict.
+# Ignoring the first value of these flags would leave a port untested, or an output file stale.
 _ONLY_ONCE = ("python", "rust_source", "write_known_failures", *RENDERERS)
 
 
-def warn(text: str) -> None:
-    complain(f"warning: {text}")
-
-
 class StoreLast(argparse.Action):
-    """As argparse's `store`, but it tells of a value that a later one replaces."""
+    """Like argparse's `store` action, but reports a value that a later value replaces."""
 
     was_given = False
 
@@ -30,7 +26,10 @@ class StoreLast(argparse.Action):
         if self.was_given and (earlier := getattr(namespace, self.dest)) != values:
             if self.dest in _ONLY_ONCE:
                 parser.error(f"{option_string} is given twice, and takes only one value")
-            warn(f"{option_string} {earlier} is ignored: only the last {option_string} counts")
+            complain(
+                f"warning: {option_string} {earlier} is ignored:"
+                f" only the last {option_string} counts"
+            )
         self.was_given = True
         setattr(namespace, self.dest, values)
 
@@ -38,5 +37,7 @@ class StoreLast(argparse.Action):
 def warn_of_repeats(names: list[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
-            how = "; for two sources, configure two names with rust-source" * (name == "rust")
-            warn(f"{name} is named {count} times, and counts once{how}")
+            hint = (
+                "; for two sources, configure two names with rust-source" if name == "rust" else ""
+            )
+            complain(f"warning: {name} is named {count} times, and counts once{hint}")

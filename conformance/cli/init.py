@@ -1,4 +1,4 @@
-"""The `init` command."""
+"""The `init` command: writes a starter port and its configuration into a folder."""
 
 import argparse
 import json
@@ -13,40 +13,47 @@ from conformance.reports.escaping import say
 _NAME = "my-port"
 
 _CONFIG = """\
-# Judge this port with: tcpreduce-conformance run {name}
+# Test this port with: tcpreduce-conformance run {name}
 
 [implementations.{name}]
 # Starts the adapter: a list of words, or one string for the shell.
 command = {command}
 
-# Runs once before the cases.
+# Builds the adapter, once before each run.
 {build}
 
-# Where those commands run. Paths start from this file's folder, which is the default.
+# The working folder of `command` and `build`. Paths here are relative to this file.
 # folder = "."
 
 # Cases that are expected to fail. --write-known-failures writes the file.
 # known-failures = "known-failures.txt"
 
-# The seconds that a reply may take before it is a hang.
+# How many seconds to wait for a reply before it counts as a hang.
 # timeout = 5
 
-# Added to the environment of those commands.
+# Extra environment variables for `command` and `build`.
 # environment = {{ LOG_LEVEL = "debug" }}
 """
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--language", required=True, choices=STARTERS, help="of the port")
-    parser.add_argument("folder", metavar="DIR", type=Path, help="made if it is missing")
+    parser.add_argument(
+        "--language",
+        required=True,
+        choices=STARTERS,
+        help="the port's language; `cargo` makes an adapter for the whole yscv-model crate",
+    )
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="the folder to write in; created if it is missing"
+    )
     parser.set_defaults(execute=_execute)
 
 
 def _execute(options: argparse.Namespace) -> int:
     starter, folder = STARTERS[options.language](), options.folder
     files = {**starter.files, "tcpreduce.toml": _config(starter).encode()}
-    # The first run's build would overwrite its products.
-    _require_room(folder, [*files, *starter.products])
+    # The build's outputs must not exist either, or the first run would overwrite them.
+    _require_unused(folder, [*files, *starter.products])
     _write_all(folder, files)
     say(f"wrote {', '.join(files)} in {folder}")
     print(f"{next(iter(files))} calls {starter.transport}. Next:")
@@ -59,13 +66,13 @@ def _execute(options: argparse.Namespace) -> int:
 
 
 def _config(starter: Starter) -> str:
-    # As JSON, these strings and lists are valid TOML too.
+    # The JSON form of these strings and lists is also valid TOML.
     build = f"build = {json.dumps(starter.build)}" if starter.build else '# build = "make"'
     return _CONFIG.format(name=_NAME, command=json.dumps(starter.command), build=build)
 
 
-def _require_room(folder: Path, names: list[str]) -> None:
-    # lexists also sees a link that points nowhere.
+def _require_unused(folder: Path, names: list[str]) -> None:
+    # Unlike `exists`, `lexists` also finds a dangling symbolic link.
     for name in names:
         nearest = next(filter(os.path.lexists, (folder / name).parents), None)
         if nearest and not nearest.is_dir():
@@ -84,7 +91,7 @@ def _write_all(folder: Path, files: dict[str, bytes]) -> None:
                 written.append(folder / name)
                 file.write(content)
     except OSError as error:
-        # Half a starter would be in the way of the next attempt.
+        # `init` never overwrites, so files that are left behind would block the next attempt.
         for path in written:
             path.unlink()
         raise NoVerdictError(f"cannot write in {folder}: {error.strerror}") from None

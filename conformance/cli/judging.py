@@ -1,4 +1,4 @@
-"""The `run` and `interop` commands."""
+"""The `run` and `interop` commands: turn the options into settings, and run the cases."""
 
 import argparse
 import sys
@@ -7,7 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_many, choose_one
+from conformance.cli.choosing import (
+    DEFAULT_IS_ALL,
+    DEFAULT_IS_ONE,
+    add_choice_options,
+    choose_many,
+    choose_one,
+)
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.cli.rewriting import ListRewriter
 from conformance.cli.saving import add_saving_option, require_folder, save_failures
@@ -19,12 +25,18 @@ from conformance.model.results import Run
 from conformance.reports.terminal import Terminal
 from conformance.runner.execution import Scheduling, execute
 from conformance.runner.last_failed import LastFailed
-from conformance.runner.planning import cases_of, make_plan, settings_from, with_scenarios
+from conformance.runner.planning import (
+    cases_of,
+    make_plan,
+    selected_cases,
+    settings_from,
+    with_scenarios,
+)
 from conformance.system.limits import require_descriptors_for_whole_run
 
 
 def configure_run(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, DEFAULT_HELP)
+    add_choice_options(parser, DEFAULT_IS_ONE)
     declare(parser.add_argument, PYTHON)
     _add_judging_options(parser)
     add = parser.add_argument_group("scenarios").add_argument
@@ -33,17 +45,19 @@ def configure_run(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         action="append",
         default=[],
-        help="run this file or folder instead of the built-in cases",
+        help="replay this scenario file, or a folder of them, instead of the built-in cases",
     )
     add_saving_option(add)
     _add_editing_options(parser).add_argument(
-        "--debug", action="store_true", help="run one case with no deadlines; wait for a debugger"
+        "--debug",
+        action="store_true",
+        help="run one case with no timeout, and pause so that you can attach a debugger",
     )
     parser.set_defaults(execute=_execute, interop=False)
 
 
 def configure_interop(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, "default: all that can run here")
+    add_choice_options(parser, DEFAULT_IS_ALL)
     _add_judging_options(parser)
     _add_editing_options(parser)
     parser.set_defaults(
@@ -51,30 +65,45 @@ def configure_interop(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def worker_count(text: str) -> str:
+def _worker_count(text: str) -> str:
     if text != "auto" and not (text.isascii() and text.isdigit()):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a number nor auto")
     return text
 
 
 def _add_judging_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("judging").add_argument
+    add = parser.add_argument_group("running the cases").add_argument
     declare(add, JUDGING)
-    add("--every-hang", action="store_true", help="run every case, however many hang")
-    add("-x", "--exitfirst", action="store_true", help="stop at the first case that gates")
+    add("--every-hang", action="store_true", help="run every case, even after many have hung")
+    add("-x", "--exitfirst", action="store_true", help="stop at the first case that fails the run")
     add(
-        "-n", metavar="N", dest="workers", type=worker_count, help="default: by the number of cores"
+        "-n",
+        metavar="N",
+        dest="workers",
+        type=_worker_count,
+        help="run the cases in N extra processes (default: chosen from the cores and the cases)",
     )
-    add("--tx", metavar="SPEC", action="append", default=[], help="add an xdist worker elsewhere")
+    add(
+        "--tx",
+        metavar="SPEC",
+        action="append",
+        default=[],
+        help="run cases on this pytest-xdist worker, such as ssh=HOST; may be repeated",
+    )
     add = add_report_options(parser).add_argument
-    add("-v", "--verbose", action="store_true", help="show the evidence for every cause")
-    add("--write-known-failures", metavar="FILE", type=Path, help="list this run's failures")
+    add("-v", "--verbose", action="store_true", help="show the details of every cause of failure")
+    add(
+        "--write-known-failures",
+        metavar="FILE",
+        type=Path,
+        help="write or update a list of this run's failures, for --known-failures",
+    )
 
 
 def _add_editing_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("while you edit")
     add = group.add_argument
-    add("--lf", action="store_true", help="only the cases that failed or warned last time")
+    add("--lf", action="store_true", help="run only the cases that failed or warned last time")
     add_log_option(add)
     return group
 
@@ -85,9 +114,9 @@ def _check_combinations(options: argparse.Namespace) -> None:
         hint = "leave out --case, -x, --lf and --debug"
         raise NoVerdictError("--write-known-failures needs a complete run", hint)
     if options.debug and options.save_failures:
-        raise NoVerdictError("--save-failures replays a failure, which --debug would hold up")
+        raise NoVerdictError("--save-failures and --debug cannot be combined")
     if options.workers and options.tx:
-        raise NoVerdictError("-n and --tx do not combine", "--tx popen adds a local worker")
+        raise NoVerdictError("-n and --tx cannot be combined", "--tx popen adds a local worker")
     if options.debug and (options.tx or options.workers not in (None, "0")):
         raise NoVerdictError("--debug runs in the command's own process", "leave out -n and --tx")
 
@@ -128,11 +157,9 @@ def _settings(options: argparse.Namespace, run: Run, terminal: Terminal) -> Sett
         shows_log=options.shows_log,
         saves_failures=bool(options.save_failures),
     )
-    return (
-        settings
-        if options.interop
-        else with_scenarios(settings, options.scenario, options.save_failures)
-    )
+    if options.interop:
+        return settings
+    return with_scenarios(settings, options.scenario, options.save_failures)
 
 
 def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Terminal) -> None:
@@ -148,19 +175,19 @@ def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Te
     run.total = len(cases)
     if not wanted.interop and all(map(wanted.selects, cases)):
         require_descriptors_for_whole_run()
-    # A list that is being written is not read: it may be missing, or out of date.
-    listing = "" if options.write_known_failures else options.known_failures
-    plan = make_plan(wanted, listing, terminal.say)
-    run.greetings, run.selected = plan.greetings, sum(map(wanted.selects, cases))
-    run.sources, run.reused = plan.sources, any(it.reuse for it in wanted.implementations)
+    # A run that writes the known failures ignores the old list, which may be missing or stale.
+    known_failures = "" if options.write_known_failures else options.known_failures
+    plan = make_plan(wanted, known_failures, terminal.say)
+    run.greetings, run.selected = plan.greetings, len(selected_cases(wanted))
+    run.sources, run.reused = plan.sources, any(port.reuse for port in wanted.implementations)
     terminal.header(run, wanted.timeout)
     if plan.sources:
         terminal.say("note: rust is the crate's tcp_transport.rs only, and not its distributed.rs")
-    # As with pytest, a log that is shown comes from one case at a time.
+    # With -s, cases run one at a time by default, so that their logs do not interleave.
     workers = options.workers or ("0" if wanted.shows_log else None)
     scheduling = Scheduling(options.exitfirst and not options.debug, workers, options.tx)
     try:
-        # The bar would be drawn over the log.
+        # A progress bar would be drawn over the log.
         with nullcontext() if wanted.shows_log else terminal.showing_progress(run):
             execute(plan, scheduling, run, partial(terminal.case_ended, run))
     finally:
@@ -170,15 +197,9 @@ def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Te
 
 
 def _for_debugging(wanted: Settings) -> Settings:
-    """Of the cases that last failed, the first is the most basic."""
-    cases = [case.id for case in cases_of(wanted) if wanted.selects(case)]
+    """Narrow the run to one case. With `--lf` that is the first, most basic failure."""
+    cases = [case.id for case in selected_cases(wanted)]
     if len(cases) > 1 and not wanted.case_ids:
         hint = f"choose one, as in --case {cases[0]}; after a failure, --lf takes the first"
         raise NoVerdictError(f"--debug runs one case, and {len(cases)} are selected", hint)
-    return replace(
-        wanted,
-        case_ids=cases[:1],
-        debug=True,
-        shows_log=True,
-        shrink_seconds=0,
-    )
+    return replace(wanted, case_ids=cases[:1], debug=True, shows_log=True, shrink_seconds=0)

@@ -1,4 +1,7 @@
-"""Telling an earlier output of the command, of any release, from a file of the user's own."""
+"""Recognises the files that any release of the command has written, by their content.
+
+An output may replace only an earlier output of its kind, never a file that the user wrote.
+"""
 
 import json
 import re
@@ -13,7 +16,8 @@ _JUNIT = re.compile(
 _HTML = re.compile(r"<!doctype html>.*? - tcpreduce conformance</title>", re.S)
 _MARKDOWN_HEAD = re.compile(r"## \S+ tcpreduce (conformance|interop) of .*\n\n.* in [\d.]+ s; .*")
 _FENCED_BLOCK = re.compile(r"^(```+)text\n.*?^\1$", re.M | re.S)
-# Every line that a report has outside its fenced blocks. Any other line is the user's addition.
+# This matches each line that a report can have outside its fenced blocks. A file with any other
+# line has been edited by the user.
 _MARKDOWN_LINE = re.compile(
     r"|\|.*\||</?details.*|- (`|<code>|Note: |Since ).*|\*\*(Incomplete|No verdict):\*\*.*"
     r"|### (\S+ (Failure|Warning): .*|Port \d+: .*|Not judged|Known failures|Skipped)"
@@ -22,14 +26,14 @@ _MARKDOWN_LINE = re.compile(
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     name: str
     recognises: Callable[[str], object]
 
 
 def _json_with(text: str, *keys: str) -> Any:
-    """The text as one of our JSON documents, or None if it lacks one of the keys."""
-    # Parsing a large data set only to refuse it would be slow.
+    """Return the text parsed as a JSON object, or None unless it has `schema` and these keys."""
+    # The substring search avoids parsing a large data set only to refuse it.
     if all(f'"{key}"' in text for key in keys):
         with suppress(ValueError, RecursionError):
             document = json.loads(text)
@@ -50,12 +54,14 @@ def _is_markdown_report(text: str) -> bool:
     return all(map(_MARKDOWN_LINE.fullmatch, lines))
 
 
-# By the name of their flag.
+# The keys are the names of the reports' flags.
 REPORTS = {
-    "json": Kind("JSON report", lambda text: _json_with(text, "verdict", "adapters", "cases")),
-    "junit": Kind("JUnit report", _JUNIT.fullmatch),
-    "markdown": Kind("Markdown report", _is_markdown_report),
-    "html": Kind("HTML report", lambda text: _HTML.match(text) and text.endswith("</html>")),
+    "json": OutputKind(
+        "JSON report", lambda text: _json_with(text, "verdict", "adapters", "cases")
+    ),
+    "junit": OutputKind("JUnit report", _JUNIT.fullmatch),
+    "markdown": OutputKind("Markdown report", _is_markdown_report),
+    "html": OutputKind("HTML report", lambda text: _HTML.match(text) and text.endswith("</html>")),
 }
-TIMINGS = Kind("output of bench", _is_timings)
-VECTORS = Kind("file of vectors", lambda text: _json_with(text, "ranks", "frames", "sums"))
+TIMINGS = OutputKind("output of bench", _is_timings)
+VECTORS = OutputKind("file of vectors", lambda text: _json_with(text, "ranks", "frames", "sums"))

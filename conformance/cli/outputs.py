@@ -1,4 +1,8 @@
-"""Writing a file that the command is asked for, so that no file of the user's is lost."""
+"""Writes the command's output files without destroying or truncating a file of the user's.
+
+A file is replaced by renaming a temporary file over it, or in place if that is not allowed.
+Devices, pipes and the command's own redirected streams are simply written to.
+"""
 
 import errno
 import os
@@ -10,20 +14,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import combinations
 from pathlib import Path
 
-from conformance.cli.output_kinds import Kind
+from conformance.cli.output_kinds import OutputKind
 from conformance.config.textfile import read_text
 from conformance.model.errors import NoVerdictError
 
-# Several times the size of the largest report.
+# This is several times the size of the largest report.
 _LARGEST_OUTPUT = 2**27
 
 
 def require_writable(paths: Sequence[Path]) -> None:
-    """Refuse now what would fail after the run."""
+    """Check before the run that each path can be written, and that no two are the same file."""
     with ExitStack() as stack:
-        # While they all exist, the file system itself says which names are one file.
+        # `samefile` needs all the files to exist at the same time.
         for path in paths:
-            stack.enter_context(_tried_out(path))
+            stack.enter_context(_test_opened(path))
         for first, second in combinations(paths, 2):
             if first.samefile(second) and not first.is_char_device():
                 also = "" if first == second else f", also as {second}"
@@ -31,11 +35,11 @@ def require_writable(paths: Sequence[Path]) -> None:
                 raise NoVerdictError(f"{first} is given twice{also}", hint)
 
 
-def require_replaceable(path: Path, kind: Kind) -> None:
-    """An output replaces only an empty file, or an earlier output of its kind."""
-    if not is_stored(path):
+def require_replaceable(path: Path, kind: OutputKind) -> None:
+    """Refuse an existing file unless it is empty, or an earlier output of this kind."""
+    if not is_ordinary_file(path):
         return
-    # A file that cannot be read as text is not ours.
+    # A file that cannot be read as text is not an earlier output.
     with suppress(NoVerdictError):
         text = read_text(path, _LARGEST_OUTPUT).strip()
         if not text or kind.recognises(text):
@@ -45,9 +49,9 @@ def require_replaceable(path: Path, kind: Kind) -> None:
 
 
 @contextmanager
-def _tried_out(path: Path) -> Iterator[None]:
-    """Open the file for writing. A new file exists only within the block."""
-    with _explained(path):
+def _test_opened(path: Path) -> Iterator[None]:
+    """Check that the path can be opened for writing. A file that this creates is removed after."""
+    with _as_write_error(path):
         if path.is_dir():
             raise NoVerdictError(f"cannot write {path}: it is a folder")
         folder = path.absolute().parent
@@ -55,8 +59,9 @@ def _tried_out(path: Path) -> Iterator[None]:
             cause = f"cannot write {path}: there is no folder {folder}"
             raise NoVerdictError(cause, "create it first")
         is_new = not path.exists()
-        # Permission bits do not tell of a read-only mount or a name that is too long.
-        if is_new or is_stored(path) or not os.access(path, os.W_OK):
+        # Only opening reveals a read-only mount or a name that is too long. A writable pipe is
+        # not opened, because that could block.
+        if is_new or is_ordinary_file(path) or not os.access(path, os.W_OK):
             path.open("a").close()
     try:
         yield
@@ -65,23 +70,23 @@ def _tried_out(path: Path) -> Iterator[None]:
             path.resolve().unlink(missing_ok=True)
 
 
-def is_stored(path: Path) -> bool:
-    """Whether it has content to replace, unlike a device, a pipe or our redirected output."""
-    return path.is_file() and _open_descriptor(path) is None
+def is_ordinary_file(path: Path) -> bool:
+    """True if the path is a regular file, and not the target of one of the command's streams."""
+    return path.is_file() and _inherited_descriptor(path) is None
 
 
-def write_output(path: Path, kind: Kind, text: str) -> None:
+def write_output(path: Path, kind: OutputKind, text: str) -> None:
     # Something else, such as the port's build, may have written there since the run began.
     require_replaceable(path, kind)
     write_text(path, text)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace the file whole or not at all, whatever it holds."""
+    """Replace the file completely or not at all, without checking what it holds."""
     data = text.encode(errors="backslashreplace")
-    with _explained(path):
-        if (descriptor := _open_descriptor(path)) is not None:
-            # Opening it again would empty a log that the shell is appending to.
+    with _as_write_error(path):
+        if (descriptor := _inherited_descriptor(path)) is not None:
+            # Opening the path again would truncate a log that the shell is appending to.
             sys.stdout.flush()
             _write_all(descriptor, data)
         elif path.exists() and not path.is_file():
@@ -92,47 +97,48 @@ def write_text(path: Path, text: str) -> None:
             except OSError as error:
                 if error.errno in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
                     raise
-                # Its folder is read-only, or it is another user's file, or a mount of its own.
+                # A read-only folder, another owner or a bind mount can prevent the replacement.
                 _overwrite(path, data)
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_write_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise NoVerdictError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _open_descriptor(path: Path) -> int | None:
+def _inherited_descriptor(path: Path) -> int | None:
+    """Return the open descriptor that the path refers to: 1, 2, or N for `/dev/fd/N`."""
     with suppress(OSError, ValueError):
         is_numbered = path.parent.resolve() == Path("/dev/fd").resolve()
         for descriptor in [int(path.name)] if is_numbered else [1, 2]:
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
-                # A device such as /dev/null may be there for reading only, and is safe to open.
+                # The descriptor of a device may be read-only, and a device is safe to open again.
                 return None if path.is_char_device() else descriptor
     return None
 
 
 def _replace(target: Path, data: bytes) -> None:
-    draft = target.with_name(f".tcpreduce-{uuid.uuid4().hex}")
-    file = draft.open("xb", buffering=0)
+    temporary = target.with_name(f".tcpreduce-{uuid.uuid4().hex}")
+    file = temporary.open("xb", buffering=0)
     try:
         with file:
             if target.exists():
                 old = target.stat()
-                shutil.copystat(target, draft)
+                shutil.copystat(target, temporary)
                 os.fchown(file.fileno(), old.st_uid, old.st_gid)
             _write_all(file.fileno(), data)
-            # Some file systems tell of a full disk only now.
+            # Some file systems report a full disk only on fsync.
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _overwrite(path: Path, data: bytes) -> None:
-    """First add the data at the end, so that the old content is touched only if there is room."""
+    """Write the file in place. The data is appended first, so a full disk loses no old content."""
     descriptor = os.open(path, os.O_WRONLY)
     size = os.lseek(descriptor, 0, os.SEEK_END)
     try:

@@ -1,4 +1,4 @@
-"""The `probe` command."""
+"""The `probe` command: tests an ordinary program that has no adapter."""
 
 import argparse
 import shlex
@@ -6,11 +6,9 @@ import sys
 
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.config.options import (
-    CHOOSING,
     DEFAULT_TIMEOUT,
-    JUDGING,
     add_log_option,
-    declare,
+    positive_seconds,
     whole_number,
 )
 from conformance.model.case import BOTH
@@ -22,15 +20,26 @@ from conformance.tools.probe.session import Probe, Wanted
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- PROGRAM [ARGS ...]"
     parser.epilog = (
-        "In the program's words, {address}, {host}, {port}, {rank} and {world_size} are replaced."
-        " TCPREDUCE_ADDR, RANK and WORLD_SIZE are set."
+        "In the program's arguments, {address}, {host}, {port}, {rank} and {world_size} are"
+        " replaced by their values. The environment variables TCPREDUCE_ADDR, RANK and WORLD_SIZE"
+        " are also set."
     )
     add = parser.add_argument
-    add("--role", choices=BOTH, help="judge only this role (default: both)")
-    length = whole_number(0, LONGEST_ROUND)
-    add("--length", metavar="N", type=length, help="the elements of a round (default: learn it)")
-    declare(add, {"timeout": {**CHOOSING["timeout"], "default": DEFAULT_TIMEOUT}})
-    declare(add, {"strict": {**JUDGING["strict"], "help": "should rules and warnings gate too"}})
+    add("--role", choices=BOTH, help="test the program in this role only (default: both)")
+    add(
+        "--length",
+        metavar="N",
+        type=whole_number(0, LONGEST_ROUND),
+        help="the number of elements in each all-reduce (default: learn it from the program)",
+    )
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive_seconds,
+        default=DEFAULT_TIMEOUT,
+        help="how long the program may take to start or to send a frame (default: %(default)g)",
+    )
+    add("--strict", action="store_true", help="also fail on warnings and broken `should` rules")
     add_log_option(add)
     add_report_options(parser)
     parser.set_defaults(execute=_execute, takes_program=True, seed=0)

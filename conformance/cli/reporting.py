@@ -1,4 +1,4 @@
-"""The reports of a command that judges. They are written however the command ends."""
+"""The report options, and the writing of the reports, which happens however a run ends."""
 
 import argparse
 import shlex
@@ -9,7 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from conformance.cli.output_kinds import REPORTS
-from conformance.cli.outputs import is_stored, require_replaceable, require_writable, write_output
+from conformance.cli.outputs import (
+    is_ordinary_file,
+    require_replaceable,
+    require_writable,
+    write_output,
+)
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import Run
 from conformance.reports.formats import RENDERERS
@@ -22,30 +27,32 @@ _UNFINISHED = "the run has not ended, or was killed"
 def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("reports")
     for name in RENDERERS:
-        group.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write the {name} report")
+        group.add_argument(
+            f"--{name}", metavar="FILE", type=Path, help=f"write the {REPORTS[name].name}"
+        )
     return group
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    """Call it before `reported`, so that a refused command changes no file."""
-    reports, listing = _paths(options), getattr(options, "write_known_failures", None)
+    """Check the output paths. Call this before `reported`, so that a refusal changes no file."""
+    reports, known_failures = _paths(options), getattr(options, "write_known_failures", None)
     if hasattr(options, "names"):
-        _require_no_name_taken_for_a_file(options, reports)
-    require_writable([*reports.values(), *filter(None, [listing])])
+        _refuse_implementation_as_path(options, reports)
+    require_writable([*reports.values(), *filter(None, [known_failures])])
     for name, path in reports.items():
         require_replaceable(path, REPORTS[name])
 
 
-def _require_no_name_taken_for_a_file(options: argparse.Namespace, paths: dict[str, Path]) -> None:
-    """`run --json go` would judge another implementation than the one that was meant."""
+def _refuse_implementation_as_path(options: argparse.Namespace, paths: dict[str, Path]) -> None:
+    """Refuse `run --json go`, which would test the default port and write a file called `go`."""
     if options.names or options.adapter or getattr(options, "python", None) or not paths:
         return
-    # Here, since `decode` needs neither.
+    # These are imported late so that `decode` does not load them.
     from conformance.config.file import load_config
     from conformance.implementations.builtin import BUILT_IN
 
     configured: Collection[str] = ()
-    # The run itself tells of a bad configuration, and one that is a pipe can be read only once.
+    # The run reports a bad configuration later. A pipe is skipped, as it can be read only once.
     with suppress(NoVerdictError):
         if options.config is None or options.config.is_file():
             configured = load_config(options.config).implementations
@@ -64,13 +71,14 @@ def reported(
     stopped_early: bool = False,
     subject: str = "",
 ) -> Iterator[Run]:
+    """Yield a new Run for the caller to fill in, and write its reports even after an error."""
     subject = subject or ", ".join(options.names) or shlex.join(options.adapter or [])
     run = Run(subject or "(not yet chosen)", strict=options.strict, seed=options.seed)
     run.suite_version, run.platform = suite_version(), platform_words()
     paths, start = _paths(options), time.monotonic()
     try:
-        # A killed process writes nothing, and the last run's verdict must not pass for its own.
-        earlier = {name: path for name, path in paths.items() if is_stored(path)}
+        # Replace old reports at once, so that a killed run does not leave an earlier pass behind.
+        earlier = {name: path for name, path in paths.items() if is_ordinary_file(path)}
         _write_reports(earlier, replace(run, error=_UNFINISHED))
         yield run
     except BaseException as error:
@@ -88,7 +96,7 @@ def reported(
 
 
 def _write_reports(paths: dict[str, Path], run: Run) -> list[str]:
-    """Write all that can be written, and return why the others could not."""
+    """Write as many of the reports as possible, and return the errors of the others."""
     failures = []
     for name, path in paths.items():
         try:

@@ -1,10 +1,13 @@
-"""`--write-known-failures`: only a run of the list's own implementation may change a list."""
+"""Implements `--write-known-failures`.
 
-from collections.abc import Iterator
+A list has an *owner*: the command whose failures it holds, such as `run my-port`. Only the owner
+may rewrite the list, because another run would drop lines for cases that still fail for the owner.
+"""
+
 from pathlib import Path
 
 from conformance.cases.registry import all_cases
-from conformance.cli.outputs import is_stored, write_text
+from conformance.cli.outputs import is_ordinary_file, write_text
 from conformance.config import known_failures
 from conformance.config.file import load_config
 from conformance.config.settings import Settings
@@ -20,10 +23,10 @@ _THOROUGH = " --thorough"
 
 
 class ListRewriter:
-    """Made before the run, so that a file that it may not change is refused at once."""
+    """Rewrites one list. It is created before the run, so that a wrong file is refused at once."""
 
     def __init__(self, path: Path, settings: Settings, config: Path | None, is_named: bool) -> None:
-        """`is_named` is false if the run fell back on the reference."""
+        """`is_named` is false if the run tests the reference only because no port was chosen."""
         self._path = path
         self._settings = settings
         self._config = config
@@ -35,11 +38,11 @@ class ListRewriter:
             raise NoVerdictError(
                 f"cannot write {path}: it is shipped with the suite", "name a file"
             )
-        self._old_text()
+        self._read_and_check()
 
     def write(self, results: list[CaseResult]) -> None:
         # The user may have edited the list during the run.
-        old = self._old_text()
+        old = self._read_and_check()
         is_own = bool(known_failures.owner_of(old)) or self._is_configured()
         new = known_failures.updated_text(
             old,
@@ -50,33 +53,33 @@ class ListRewriter:
         )
         write_text(self._path, new)
 
-    def _old_text(self) -> str:
-        text = read_text(self._path) if is_stored(self._path) else ""
+    def _read_and_check(self) -> str:
+        text = read_text(self._path) if is_ordinary_file(self._path) else ""
         if globs := known_failures.numbered_globs(text, self._path):
             self._require_owner(text, list(globs))
             cases = cases_of(self._settings)
             for glob, number in globs.items():
-                place = f"{self._path}:{number}: not rewritten, as this is no list of this run"
+                place = f"{self._path}:{number}: not rewritten, as a line does not fit this run"
                 known_failures.require_listable(glob, cases, place)
         return text
 
     def _require_owner(self, text: str, globs: list[str]) -> None:
-        """The configuration says whose list it is. Failing that, its heading does."""
+        """Refuse another owner's list. The configuration names the owner, or else the heading."""
         headed = known_failures.owner_of(text) or ""
         if headed.endswith(_THOROUGH) and not self._depth:
             hint = "add --thorough, or keep another list for runs without it"
             raise self._refusal("its cases may fail only under --thorough", hint)
         if self._is_configured():
             return
-        for name in self._configured_owners():
+        if name := self._configured_owner():
             raise self._refusal(f"it is the list of {name}", f"write it with `run {name}`")
-        claim = f"if it is this run's, head it with: {known_failures.heading(self._owner)}"
+        claim = f"if it is this run's list, start it with: {known_failures.heading(self._owner)}"
         if owner := headed.removesuffix(_THOROUGH):
             if not self._covers(owner):
                 raise self._refusal(f"it is the list of `{owner}`", claim)
         elif self._settings.interop:
-            of_run = [case for case in all_cases() if case not in WHOLE_RUN_CASES]
-            if any(case.matches(glob) for glob in globs for case in of_run):
+            run_cases = [case for case in all_cases() if case not in WHOLE_RUN_CASES]
+            if any(case.matches(glob) for glob in globs for case in run_cases):
                 raise self._refusal("it lists cases of `run`", claim)
         elif not self._is_named:
             hint = "name the implementation that it belongs to, even if that is the reference"
@@ -86,12 +89,12 @@ class ListRewriter:
         return not self._settings.interop and self._is_list_of(self._settings.implementations[0])
 
     def _covers(self, owner: str) -> bool:
-        """A larger matrix runs every case of a smaller one."""
+        """True if this run is the owner, or is an interop run with all of the owner's ports."""
         if self._settings.interop:
             return set(owner.split()) <= set(self._owner.split())
         return owner == self._owner
 
-    def _configured_owners(self) -> Iterator[str]:
+    def _configured_owner(self) -> str | None:
         configs = [load_config(start=self._path.resolve().parent)]
         # A configuration that is a pipe can be read only once.
         if self._config is None or self._config.is_file():
@@ -99,7 +102,8 @@ class ListRewriter:
         for config in configs:
             for name, implementation in config.implementations.items():
                 if self._is_list_of(implementation):
-                    yield name
+                    return name
+        return None
 
     def _is_list_of(self, implementation: Implementation) -> bool:
         listed = Path(implementation.known_failures or "")

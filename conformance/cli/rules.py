@@ -1,4 +1,4 @@
-"""The `rules` command."""
+"""The `rules` command: lists the rules, or the case ids."""
 
 import argparse
 from collections import Counter
@@ -8,7 +8,9 @@ from conformance.spec.rules import RULES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cases", action="store_true", help="list the case ids instead")
+    parser.add_argument(
+        "--cases", action="store_true", help="list the case ids instead of the rules"
+    )
     parser.set_defaults(execute=_execute)
 
 

@@ -1,4 +1,4 @@
-"""`--save-failures`: one scenario file for each cause of failure."""
+"""Implements `--save-failures`, which writes one scenario file for each cause of failure."""
 
 import argparse
 import itertools
@@ -15,20 +15,24 @@ from conformance.config.textfile import MOST_BYTES, read_text
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, ProblemGroup, Run
 from conformance.reports.escaping import printable
-from conformance.runner.keeping import keep
+from conformance.runner.keeping import shortest_scenario
 from conformance.scenario.parsing import ScenarioError, parse
 
-# If these failures of one cause cannot be replayed, its others are unlikely to be.
+# If this many failures of one cause cannot be replayed, the rest probably cannot either.
 _MOST_TRIED = 4
 _LONGEST_NAME = 70
 
 
 def add_saving_option(add: Callable[..., object]) -> None:
-    add("--save-failures", metavar="DIR", help="keep each cause of failure as a scenario file")
+    add(
+        "--save-failures",
+        metavar="DIR",
+        help="save each cause of failure in DIR, as a scenario file that you can replay",
+    )
 
 
 def require_folder(options: argparse.Namespace) -> None:
-    """Refuse now what would fail after the run. The folder is made only when it is needed."""
+    """Check before the run that the folder could be written, without creating it."""
     if options.save_failures is None:
         return
     if not options.save_failures:
@@ -41,7 +45,7 @@ def require_folder(options: argparse.Namespace) -> None:
 
 
 def save_failures(run: Run, settings: Settings, folder: Path, say: Callable[[str], None]) -> None:
-    """Each saved scenario also goes into its result, for the reports."""
+    """Write a scenario for each cause, and add it to the cause's first result for the reports."""
     for cause in run.causes():
         first = cause.results[0]
         if first.outcome not in ("fail", "unsupported"):
@@ -51,12 +55,12 @@ def save_failures(run: Run, settings: Settings, folder: Path, say: Callable[[str
         tried = [result for result in cause.results if result.drafts][:_MOST_TRIED]
         if tried:
             say(f"searching for the shortest scenario of: {cause.title}")
-        kept = keep(tried, port, settings.timeout)
-        # A file beyond the limit could not be replayed. The margin is for its heading.
-        if kept is None or len(kept) > MOST_BYTES // 2:
+        scenario = shortest_scenario(tried, port, settings.timeout)
+        # A file over MOST_BYTES could not be read back. Half of that is left for the heading.
+        if scenario is None or len(scenario) > MOST_BYTES // 2:
             run.remarks.append(f"not saved, as no scenario reproduces it: {cause.title}")
             continue
-        text = _heading(cause) + kept
+        text = _heading(cause) + scenario
         path = _store(folder, _name_of(first), text)
         run.remarks.append(f"saved {path}")
         saved = replace(first, scenario=text, rerun=settings.rerun_file(port, path, first))
@@ -76,14 +80,17 @@ def _name_of(result: CaseResult) -> str:
 
 
 def _store(folder: Path, name: str, text: str) -> Path:
-    """A file that is there is never replaced. One with the same steps already keeps the failure."""
+    """Write the text under an unused name, and return the path.
+
+    If a file of this name already has the same steps, return that file and write nothing.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise NoVerdictError(f"cannot make {folder}: {error.strerror}") from None
     for number in itertools.count(1):
         file_name = f"{name}.scenario" if number == 1 else f"{name}-{number}.scenario"
-        # A file of that name in a folder below would be the same case.
+        # Subfolders count too, because a scenario's case id depends only on its file name.
         path = next(folder.rglob(file_name), folder / file_name)
         if not os.path.lexists(path):
             write_text(path, text)

@@ -1,4 +1,4 @@
-"""The `soak` command."""
+"""The `soak` command: plays random scenarios for a given time."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from conformance.cli.choosing import DEFAULT_HELP, add_choice_options, choose_named
+from conformance.cli.choosing import DEFAULT_IS_ONE, add_choice_options, choose_named
 from conformance.cli.reporting import add_report_options, check_outputs, reported
 from conformance.cli.saving import add_saving_option, require_folder, save_failures
 from conformance.config.options import JUDGING, add_log_option, declare
@@ -27,11 +27,15 @@ _SECONDS_BETWEEN_LINES = (1, 30)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_choice_options(parser, DEFAULT_HELP)
-    add = parser.add_argument_group("soaking").add_argument
-    add("--seconds", metavar="N", help=f"how long to play (default: {_DEFAULT_SECONDS})")
-    add("--seed", metavar="N", default="0", help="picks the scenarios (default: 0)")
-    add("--episode", metavar="N", help="play only this one: once, or for --seconds if given")
+    add_choice_options(parser, DEFAULT_IS_ONE)
+    add = parser.add_argument_group("running the scenarios").add_argument
+    add("--seconds", metavar="N", help=f"how long to run (default: {_DEFAULT_SECONDS})")
+    add("--seed", metavar="N", default="0", help="the seed of the random scenarios (default: 0)")
+    add(
+        "--episode",
+        metavar="N",
+        help="play only scenario number N: once, or repeatedly if --seconds is given",
+    )
     declare(add, {"strict": JUDGING["strict"]})
     add_log_option(add)
     add_saving_option(add)
@@ -50,7 +54,7 @@ def _execute(options: argparse.Namespace) -> int:
     terminal = Terminal(sys.stdout)
     with reported(options, terminal, verbose=True) as run:
         implementations = choose_named(options)
-        run.implementation = ", ".join(it.name for it in implementations)
+        run.implementation = ", ".join(port.name for port in implementations)
         wanted = settings_from(options, implementations, options.names, options.adapter or [])
         plan = make_plan(replace(wanted, shows_log=options.shows_log), "", terminal.say)
         run.greetings, run.sources = plan.greetings, plan.sources
@@ -89,7 +93,7 @@ def _seconds(text: str) -> float:
 def _showing_progress(
     terminal: Terminal, soak: Soak, seconds: float, shows_log: bool
 ) -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """Yield a function that shows progress: as a bar on a terminal, or else as lines."""
     start = last_line = time.monotonic()
     least, most = _SECONDS_BETWEEN_LINES
     interval = min(max(seconds / _LINES_OF_PROGRESS, least), most)
@@ -100,7 +104,7 @@ def _showing_progress(
             last_line = time.monotonic()
             terminal.say(f"{last_line - start:.0f} of {seconds:g} s: {soak.counts}")
 
-    # The bar would be drawn over the log.
+    # A progress bar would be drawn over the log.
     if shows_log or not terminal.can_animate:
         yield print_line
         return

@@ -1,4 +1,4 @@
-"""The command's standard streams, which may be closed, full, or a pipe whose reader has gone."""
+"""Handles standard streams that are closed, on a full disk, or a pipe without a reader."""
 
 import os
 import sys
@@ -11,13 +11,13 @@ from conformance.reports.escaping import printable
 
 
 class ReaderGoneError(NoVerdictError):
-    """The reader of standard output has seen enough, as `head` does. That needs no message."""
+    """The reader of standard output, such as `head`, has closed the pipe. No message is printed."""
 
 
 class _Output:
-    """Standard output. A failed write ends the command with no verdict, whoever made it.
+    """Wraps standard output, so that any failed write ends the command with no verdict.
 
-    Left to itself, argparse would ignore the failure, and rich would exit with status 1.
+    Without it, argparse would ignore the failure, and rich would exit with status 1.
     """
 
     def __init__(self, stream: TextIO) -> None:
@@ -27,30 +27,31 @@ class _Output:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._explained():
+        with self._as_no_verdict():
             return self._stream.write(text)
 
     def flush(self) -> None:
-        with self._explained():
+        with self._as_no_verdict():
             self._stream.flush()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_no_verdict(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             # Otherwise Python would complain again when it flushes the stream at exit.
-            _point_at_nothing(self._stream.fileno())
+            _redirect_to_devnull(self._stream.fileno())
             kind = ReaderGoneError if isinstance(error, BrokenPipeError) else NoVerdictError
             raise kind(f"cannot write to standard output: {error.strerror}") from None
 
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
+    """Open /dev/null for each closed standard stream, and wrap standard output in `_Output`."""
     for descriptor, stream in enumerate((sys.stdin, sys.stdout, sys.stderr)):
         if stream is None:
             # The next file to be opened would take this number, and adapters would inherit it.
-            _point_at_nothing(descriptor)
+            _redirect_to_devnull(descriptor)
         elif descriptor and hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
@@ -64,17 +65,17 @@ def guarded_streams() -> Iterator[None]:
 
 
 def complain(text: str) -> None:
-    """If standard error cannot be written either, only the exit status is left to tell."""
+    """Print to standard error, and ignore a failure to do so."""
     try:
         print(printable(text), file=sys.stderr, flush=True)
     except OSError:
         with suppress(OSError):
-            _point_at_nothing(sys.stderr.fileno())
+            _redirect_to_devnull(sys.stderr.fileno())
 
 
-def _point_at_nothing(descriptor: int) -> None:
-    nothing = os.open(os.devnull, os.O_RDWR)
-    if nothing != descriptor:
-        os.dup2(nothing, descriptor)
-        os.close(nothing)
+def _redirect_to_devnull(descriptor: int) -> None:
+    devnull = os.open(os.devnull, os.O_RDWR)
+    if devnull != descriptor:
+        os.dup2(devnull, descriptor)
+        os.close(devnull)
     os.set_inheritable(descriptor, True)

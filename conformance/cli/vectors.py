@@ -1,4 +1,4 @@
-"""The `vectors` command."""
+"""The `vectors` command: writes known-good frames and sums as JSON."""
 
 import argparse
 import json
@@ -10,7 +10,13 @@ from conformance.spec.vectors import golden_vectors
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", metavar="FILE", type=Path, help="default: print them")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        type=Path,
+        help="the JSON file to write (default: standard output)",
+    )
     parser.set_defaults(execute=_execute)
 
 

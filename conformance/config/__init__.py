@@ -1,1 +1,1 @@
-"""What a run is asked to do: options, the configuration file and the known failures."""
+"""Reads what the user asks for: options, the configuration, known failures and scenario files."""

@@ -1,4 +1,4 @@
-"""Implementations by name: the built-in ones, and those of the user's configuration."""
+"""Reads `tcpreduce.toml` or `pyproject.toml`, and finds an implementation by its name."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from conformance.model.errors import NoVerdictError, did_you_mean
 from conformance.model.implementation import Implementation
 from conformance.system.measuring import variables_to_measure_children
 
-# An implementation has exactly one of these.
+# An implementation's table must have exactly one of these keys.
 _KINDS = ("command", "python", "rust-source")
 _KEYS = (
     *_KINDS,
@@ -31,7 +31,7 @@ _KEYS = (
 )
 _PYTHON_ADAPTER = "conformance.implementations.python_class"
 _CLASS_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-# A name becomes part of interop case ids, which are safe in a shell and a glob.
+# A name becomes part of interop case ids, which must be safe in a shell and in a glob.
 _NAME = re.compile(r"\w[\w.-]*")
 
 
@@ -41,16 +41,17 @@ class Config:
     implementations: dict[str, Implementation]
 
     def default(self) -> Implementation:
-        """What is judged when nothing is named: the user's own port, or else the reference."""
+        """Return the only configured implementation, or the reference if there is none."""
         if len(self.implementations) > 1:
             cause = f"{self.path} has several implementations: {', '.join(self.implementations)}"
-            raise NoVerdictError(cause, "name the one to judge, or `reference`")
+            raise NoVerdictError(cause, "name the one to test, or `reference`")
         return next(iter(self.implementations.values()), REFERENCE)
 
     def find(self, name: str) -> Implementation:
         known = BUILT_IN | self.implementations
         if name.startswith(MUTANT_PREFIX):
-            known = {m.implementation.name: m.implementation for m in all_mutants().values()}
+            mutants = [mutant.implementation for mutant in all_mutants().values()]
+            known = {mutant.name: mutant for mutant in mutants}
         if found := built_in(name) or known.get(name):
             return found
         where = f"{self.path} does not have it" if self.path else "no tcpreduce.toml was found"
@@ -82,11 +83,11 @@ def _with_class(implementation: Implementation, name: str) -> Implementation:
         raise NoVerdictError(f"{name!r} is not of the form MODULE:CLASS", hint)
     arguments, measuring = [name, implementation.folder or "."], variables_to_measure_children()
     if implementation.environment:
-        # Variables such as PYTHONPATH count only as a process starts, so it cannot be forked.
+        # Python reads variables such as PYTHONPATH only at start-up, so a fork would miss them.
         command = [sys.executable, "-P", "-m", _PYTHON_ADAPTER, *arguments]
         environment = measuring | implementation.environment
         return replace(implementation, python=name, command=command, environment=environment)
-    # As it is now: pytest will put the installed packages in front of the user's PYTHONPATH.
+    # Record sys.path before pytest puts the installed packages ahead of the user's PYTHONPATH.
     arguments += map(str, sys.path)
     return replace(
         implementation,
@@ -98,17 +99,21 @@ def _with_class(implementation: Implementation, name: str) -> Implementation:
 
 
 def load_config(path: Path | None = None, start: Path | None = None) -> Config:
-    """The given file, or else the nearest one in or above `start`, or the working folder."""
+    """Read `path`, or else the nearest configuration in or above the folder `start`.
+
+    `start` defaults to the working folder.
+    """
     if path is not None:
         return _Reader(path.absolute()).config()
     start = start or Path.cwd()
     for folder in (start, *start.parents):
         own, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
-        # A link that points nowhere is an error, and not the absence of a configuration.
+        # A dangling link must give an error, or the run would silently test the reference.
         config = _Reader(own).config() if own.is_file() or own.is_symlink() else None
         if config and config.implementations:
             return config
-        # A pyproject.toml that is broken elsewhere is no concern of ours.
+        # A pyproject.toml that never mentions tcpreduce is not parsed, so it may be invalid.
+        # Dropping the zero bytes lets the search work on UTF-16 too.
         if shared.is_file() and b"tcpreduce" in read_start(shared).replace(b"\0", b""):
             in_pyproject = _Reader(shared).config()
             if in_pyproject.implementations:
@@ -127,6 +132,8 @@ def _strings_in(value: object) -> list[str]:
 
 
 class _Reader:
+    """Reads and checks one configuration file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._text = read_text(path)
@@ -135,8 +142,9 @@ class _Reader:
         document = parse_toml(self._text, self._path)
         if self._path.name == "pyproject.toml":
             tools = self._table(document.get("tool", {}), "tool")
-            for name in tools.keys() & {"tcpreduce-conformance", "tcpreduce_conformance"}:
-                raise self._error(f"unknown table tool.{name}", "write tool.tcpreduce", name)
+            for name in ("tcpreduce-conformance", "tcpreduce_conformance"):
+                if name in tools:
+                    raise self._error(f"unknown table tool.{name}", "write tool.tcpreduce", name)
             document = tools.get("tcpreduce", {})
         self._check_keys(self._table(document, "tcpreduce"), ("implementations",))
         tables = self._table(document.get("implementations", {}), "implementations")
@@ -146,7 +154,9 @@ class _Reader:
         if name in BUILT_IN:
             raise self._error(f"{name} is a built-in name", f"call yours my-{name}", name)
         if not _NAME.fullmatch(name):
-            raise self._error(f"{name!r} is no name", "use letters, digits, '.', '_' and '-'", name)
+            raise self._error(
+                f"{name!r} is not a valid name", "use letters, digits, '.', '_' and '-'", name
+            )
         table = self._table(value, name)
         self._check_keys(table, _KEYS, name)
         self._check_kind(table, name)
@@ -215,7 +225,8 @@ class _Reader:
         variables = self._table(table.get("environment", {}), name, "environment")
         for variable, value in variables.items():
             if type(value) not in (str, int) or not variable or "=" in variable:
-                raise self._error(f"{variable!r} must be a name with a string", "", name, variable)
+                cause = f"the variable {variable!r} needs a name without '=', and a string as value"
+                raise self._error(cause, "", name, variable)
         return {variable: str(value) for variable, value in variables.items()}
 
     def _timeout(self, table: dict[str, Any], name: str) -> float | None:
@@ -223,7 +234,7 @@ class _Reader:
         if value is None:
             return None
         if type(value) not in (int, float) or not 0 < value <= LONGEST_TIMEOUT:
-            cause = f"timeout must be a number of seconds from above 0 to a day, not {value!r:.40}"
+            cause = f"timeout must be a positive number of seconds, up to a day, not {value!r:.40}"
             how = "write it without quotes" if isinstance(value, str) else "for example"
             raise self._error(cause, f"{how}: timeout = 10", name, "timeout")
         return float(value)
@@ -241,7 +252,10 @@ class _Reader:
                 raise self._error(f"unknown key {key}", hint, *within, key)
 
     def _error(self, cause: str, hint: str, *keys: str) -> NoVerdictError:
-        """tomllib keeps no positions, so look for the keys, one after the other, in the text."""
+        """Return an error that gives the line of the last of these nested keys.
+
+        tomllib keeps no positions, so the keys are searched for in the text, one after another.
+        """
         position = max(self._text.find("tool.tcpreduce"), 0)
         for key in keys:
             as_key = rf"""^[^#\n]*?(?<![\w-])({re.escape(key)})["']?\s*[=.\]]"""

@@ -1,4 +1,8 @@
-"""Known-failures files: one glob a line, and `#` comments."""
+"""Reads and updates lists of known failures, which have one glob a line and `#` comments.
+
+A *finding* is a bug that a checker, such as a sanitizer, has reported. Findings and the user's
+scenario files have case ids too, but these ids differ from run to run.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -20,7 +24,7 @@ from conformance.spec.rules import RULES
 SHIPPED_PREFIX = "builtin:"
 SHIPPED = {"builtin:rust": SOURCES / "rust-known-failures.txt"}
 
-# Each glob is tried on each case.
+# Each glob is matched against each case, so these limits bound the time that a list takes.
 _MOST_GLOBS = 5000
 _LONGEST_GLOB = 300
 _HEADING = "# Known failures of: "
@@ -28,7 +32,7 @@ _HEADING_LINE = re.compile(rf"^[ \t]*{_HEADING}(.*)$", re.MULTILINE)
 
 
 def heading(owner: str) -> str:
-    """The comment that says whose failures a list holds, such as those of `run my-port`."""
+    """Return the comment line that names a list's owner, which is a command like `run my-port`."""
     return _HEADING + owner
 
 
@@ -39,7 +43,7 @@ def owner_of(text: str) -> str | None:
 
 def read_globs(name: str, cases: Sequence[Case]) -> list[str]:
     if name.startswith(SHIPPED_PREFIX) and name not in SHIPPED:
-        raise NoVerdictError(f"no list is shipped as {name}", f"there is {', '.join(SHIPPED)}")
+        raise NoVerdictError(f"no built-in list is called {name}", f"use {' or '.join(SHIPPED)}")
     path = SHIPPED.get(name, Path(name))
     globs = numbered_globs(read_text(path), path)
     for glob, number in globs.items():
@@ -48,7 +52,11 @@ def read_globs(name: str, cases: Sequence[Case]) -> list[str]:
 
 
 def covers(glob: str, case: Case) -> bool:
-    """A glob covers a finding or a scenario file only if it says so, and never by accident."""
+    """True if the glob lists the case as a known failure.
+
+    A broad glob such as `*` must not hide a finding or a scenario file by accident. So the glob
+    must start with `process.` for a finding, and contain `/scenario/` for a file.
+    """
     if case.role == FILE_ROLE:
         return f"/{FILE_ROLE}/" in glob and case.matches(glob)
     if case.role != FINDING_ROLE:
@@ -57,7 +65,10 @@ def covers(glob: str, case: Case) -> bool:
 
 
 def vanished_findings(globs: Iterable[str], results: Sequence[CaseResult]) -> list[str]:
-    """The listed findings that a complete run has not met. A race need not show every time."""
+    """Return the globs of listed findings that no result matches.
+
+    Data races are left out, because a race does not show in every run.
+    """
     return [
         glob
         for glob in globs
@@ -68,13 +79,14 @@ def vanished_findings(globs: Iterable[str], results: Sequence[CaseResult]) -> li
 
 
 def require_listable(glob: str, cases: Sequence[Case], place: str) -> None:
-    """Findings and scenario files differ from run to run, and interop judges its processes too."""
+    """Refuse a glob that matches no case, unless it is for a finding or a scenario file."""
     if not (glob.startswith(FINDING_PREFIX) or f"/{FILE_ROLE}/" in glob):
+        # An interop run can fail the whole-run cases, although they are not among its cases.
         require_match(glob, [*cases, *WHOLE_RUN_CASES], place)
 
 
 def numbered_globs(text: str, path: Path) -> dict[str, int]:
-    """Each glob, with the number of its first line."""
+    """Map each glob to the number of the first line that has it."""
     globs: dict[str, int] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if glob := _glob_of(line):
@@ -89,12 +101,13 @@ def numbered_globs(text: str, path: Path) -> dict[str, int]:
 
 
 def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
+    """Refuse a glob that matches none of the cases, and suggest a better spelling."""
     if any(case.matches(glob) for case in cases):
         return
     if glob.startswith(FINDING_PREFIX):
         hint = "the `rerun` line of its report names the cases that show it"
         raise NoVerdictError(f"{place}: {glob} is a checker's finding, and no case to run", hint)
-    # Spell out each case as deep as the glob goes, and keep its wildcards where they stand.
+    # The candidates are the case ids, cut to the glob's number of parts, with its `*` parts kept.
     parts = glob.split("/")
     spellings = {
         "/".join(
@@ -118,21 +131,23 @@ def updated_text(
     is_own: bool = True,
     is_complete: bool = True,
 ) -> str:
-    """The list with these failures added, and without the lines that a pass has made stale.
+    """Return the list with the run's failures added and its stale lines removed.
 
-    Unless the list is known to be the owner's, every such line stays as a comment.
+    A line is stale if a case that it covers has passed, or if `is_complete` and its finding has
+    vanished. A stale line stays as a comment if it has a comment to keep. If `is_own` is false,
+    the list may belong to another port, so every stale line stays as a comment.
     """
-    # A listed case gets a fresh process, so one that fails only in a reused process would pass.
+    # A listed case always gets a fresh process, so a failure that needs reuse counts as a pass.
     passes = [
         result for result in results if result.outcome == "pass" or result.is_only_when_reused
     ]
-    # Not splitlines, which also splits a comment at a form feed.
+    # `splitlines` would also split a comment at a form feed.
     old_lines = old_text.removesuffix("\n").split("\n") if old_text else []
     old_globs = set(map(_glob_of, old_lines)) - {""}
     stale = {glob for glob in old_globs if any(covers(glob, result.case) for result in passes)}
     if is_complete:
         stale.update(vanished_findings(old_globs, results))
-    # A rule's text is our own comment, and one that many lines share is kept once.
+    # Comments that only quote a rule were written by the suite. Any other comment is kept once.
     needless = {"", *(_one_line(rule.text) for rule in RULES.values())}
     lines = []
     for line in old_lines:
@@ -145,10 +160,10 @@ def updated_text(
     for result in results:
         # A case that this host skipped was not tested, so it stays listed if it was.
         was_listed = result.outcome == "skipped" and any(map(result.case.matches, stale))
-        # The line of a finding also excuses the cases whose process it ends.
+        # If a checker ended the case's process, the finding's own line excuses the case.
         is_listable = not (result.is_only_when_reused or result.was_ended_by_checker)
-        is_due = was_listed or (result.is_problem and is_listable)
-        if is_due and not any(covers(glob, result.case) for glob in old_globs - stale):
+        must_be_listed = was_listed or (result.is_problem and is_listable)
+        if must_be_listed and not any(covers(glob, result.case) for glob in old_globs - stale):
             reason = _one_line(result.diagnosis or result.case.rule.text)
             lines.append(f"{result.case.id}  # {reason}")
     if any(map(_glob_of, lines)):
@@ -161,4 +176,5 @@ def _one_line(text: str) -> str:
 
 
 def _glob_of(line: str) -> str:
+    """Return the line without its comment, or any byte-order mark or zero-width space around it."""
     return line.partition("#")[0].strip().strip("\ufeff\u200b")

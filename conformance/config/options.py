@@ -1,4 +1,4 @@
-"""The options that the command and the pytest plugin share, declared once."""
+"""Declares the options that the command and the pytest plugin share."""
 
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
@@ -11,12 +11,10 @@ LONGEST_TIMEOUT = 86_400
 
 
 def positive_seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) <= LONGEST_TIMEOUT:
             return float(text)
-    except ValueError:
-        pass
-    raise ArgumentTypeError(f"{text!r} is not a number of seconds from above 0 to a day")
+    raise ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to a day")
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -34,27 +32,47 @@ def _option(metavar: str, help: str, **more: Any) -> dict[str, Any]:
 
 
 CHOOSING = {
-    "config": _option("FILE", "default: the nearest tcpreduce.toml", type=Path),
+    "config": _option(
+        "FILE",
+        "the configuration file (default: the nearest tcpreduce.toml or pyproject.toml)",
+        type=Path,
+    ),
     "rust-source": _option(
         "PATH",
-        "a yscv checkout or its tcp_transport.rs, instead of the published crate",
+        "build `rust` from this yscv checkout or tcp_transport.rs, not from the published crate",
         type=lambda path: str(Path(path).absolute()),
     ),
     "timeout": _option(
         "SECONDS",
-        f"how long a reply may take before it is a hang (default: {DEFAULT_TIMEOUT:g})",
+        "how long to wait for a reply before it counts as a hang"
+        f" (default: as configured, or else {DEFAULT_TIMEOUT:g})",
         type=positive_seconds,
     ),
 }
 JUDGING = {
-    "strict": {"action": "store_true", "help": "should rules gate too"},
-    "known-failures": _option("FILE", "cases that are expected to fail, a glob a line"),
-    "case": _option("GLOB", "only these cases or rules", action="append", default=[]),
-    "seed": _option("N", "for generated cases (default: 0)", type=int, default=0),
-    "thorough": {"action": "store_true", "help": "hold for 65 s, and go deeper: takes minutes"},
-    "reuse": {"action": "store_true", "help": "keep adapter processes from case to case: quicker"},
+    "strict": {"action": "store_true", "help": "also fail if a `should` rule is broken"},
+    "known-failures": _option("FILE", "a list of cases that are expected to fail, one glob a line"),
+    "case": _option(
+        "GLOB",
+        "run only the cases or rules whose id matches; may be repeated",
+        action="append",
+        default=[],
+    ),
+    "seed": _option("N", "the seed of the generated cases (default: 0)", type=int, default=0),
+    "thorough": {
+        "action": "store_true",
+        "help": "test with longer pauses (65 s), more calls and more examples; takes minutes",
+    },
+    "reuse": {
+        "action": "store_true",
+        "help": "save time by reusing adapter processes across cases",
+    },
 }
-PYTHON = {"python": _option("MODULE:CLASS", "judge a class that is shaped like TcpTransport")}
+PYTHON = {
+    "python": _option(
+        "MODULE:CLASS", "test a Python class with the methods of TcpTransport; needs no adapter"
+    )
+}
 
 
 def declare(add: Callable[..., object], options: dict[str, Any], prefix: str = "") -> None:
@@ -63,9 +81,15 @@ def declare(add: Callable[..., object], options: dict[str, Any], prefix: str = "
 
 
 def add_log_option(add: Callable[..., object]) -> None:
-    add("-s", dest="shows_log", action="store_true", help="show the port's log as it comes")
+    add(
+        "-s",
+        dest="shows_log",
+        action="store_true",
+        help="show the port's log output as it is written",
+    )
 
 
 def without_prefix(parsed: Namespace, names: Iterable[str], prefix: str) -> Namespace:
+    """Return the plugin's prefixed options under the names that the command gives them."""
     keys = {name.replace("-", "_"): f"{prefix}{name}".replace("-", "_") for name in names}
     return Namespace(**{key: getattr(parsed, prefixed) for key, prefixed in keys.items()})

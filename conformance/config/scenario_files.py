@@ -1,4 +1,4 @@
-"""Finding and checking the scenario files that a run is given."""
+"""Finds, reads and checks the scenario files that a run is given."""
 
 import os
 import re
@@ -10,13 +10,13 @@ from conformance.model.errors import NoVerdictError
 from conformance.scenario.model import check
 from conformance.scenario.parsing import ScenarioError, parse
 
-MOST_FILES = 5000
-# Some editors add the second ending unasked.
+_MOST_FILES = 5000
+# Some editors append `.txt` to a file's name without asking.
 _ENDING = re.compile(r"\.scenarios?(\.txt)?$", re.IGNORECASE)
 
 
 def read_scenarios(paths: Sequence[str], *, may_be_empty: bool) -> dict[str, list[str]]:
-    """The path and the text of each, by a name that is safe in a case id."""
+    """Return `[path, text]` for each scenario file, keyed by a name that is safe in a case id."""
     files: dict[str, Path] = {}
     for given in paths:
         found = list(_named_files(given))
@@ -36,13 +36,16 @@ def _named_files(given: str) -> Iterator[tuple[str, Path]]:
         yield _name(Path(given).name), Path(given)
         return
     for number, path in enumerate(_walk(Path(given))):
-        if number == MOST_FILES:
-            raise NoVerdictError(f"{given} has more scenarios than the limit of {MOST_FILES:,}")
+        if number == _MOST_FILES:
+            raise NoVerdictError(f"{given} has more scenarios than the limit of {_MOST_FILES:,}")
         yield _name(path.name), path
 
 
 def _walk(top: Path) -> Iterator[Path]:
-    """Hidden files and folders are left out: editors and version control keep copies there."""
+    """Yield the scenario files under a folder, following links but visiting no folder twice.
+
+    Hidden files and folders are skipped, because editors and version control keep copies there.
+    """
 
     def refuse(error: OSError) -> None:
         raise NoVerdictError(f"cannot read {error.filename}: {error.strerror}")

@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""The settings of a run, and the command lines that repeat parts of that run."""
 
 import json
 import shlex
@@ -18,20 +18,20 @@ from conformance.spec.rules import RULES, Rule
 
 @dataclass(frozen=True)
 class Settings:
-    """A run judges `implementations[0]`; an interop run, all of them together."""
+    """What a run is asked to do. Only `interop` and `soak` have several implementations."""
 
     implementations: list[Implementation] = field(default_factory=lambda: [REFERENCE])
     interop: bool = False
     strict: bool = False
     case_globs: list[str] = field(default_factory=list)
-    # Unless it is empty, only these of the cases that the globs select.
+    # If this is not empty, a case must be in it as well as match `case_globs`.
     case_ids: list[str] = field(default_factory=list)
-    # The globs of the known failures, and the list that they came from.
+    # These are the globs of the known failures, and the file that they came from.
     known_failures: list[str] = field(default_factory=list)
     known_failures_file: str = ""
-    # The path and the text of each scenario file, by its name.
+    # This maps each scenario file's name to `[path, text]`.
     scenarios: dict[str, list[str]] = field(default_factory=dict)
-    # The paths of --scenario. With any, no other case runs.
+    # These are the paths given with --scenario. If there are any, no built-in case runs.
     typed_scenarios: list[str] = field(default_factory=list)
     saves_failures: bool = False
     timeout: float = DEFAULT_TIMEOUT
@@ -40,13 +40,13 @@ class Settings:
     every_hang: bool = False
     shows_log: bool = False
     debug: bool = False
-    # For each cause. The second up to ten is for ending the last experiment's processes.
+    # The search for one cause's trigger may take 10 s, of which 1 s is kept for ending processes.
     trigger_seconds: float = 9.0
     shrink_seconds: float = 5.0
     rust_source: str | None = None
-    # Why a pytest session that named no implementation cannot test the configured one.
+    # If the plugin could not set up the default implementation, this is the error message.
     refusal: str = ""
-    # How the command line names these implementations: the words before `--`, and after it.
+    # These are the arguments that chose the implementations: before `--`, and after it.
     typed_choice: list[str] = field(default_factory=list)
     typed_command: list[str] = field(default_factory=list)
 
@@ -62,68 +62,75 @@ class Settings:
         return not self.case_globs or any(map(case.matches, self.case_globs))
 
     def lists(self, case: Case) -> bool:
-        """Whether the case is a known failure."""
+        """True if the case is listed as a known failure."""
         return any(covers(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case, *, with_list: bool, rule: Rule) -> str:
-        """Without the list, a known failure shows its evidence."""
-        flags = ["--case", case.id] + ["--strict"] * (rule.level == "should")
-        return self._repeating(flags + (self._list_flags() if with_list else []))
+        """Return the command that runs this case alone.
+
+        Pass `with_list=False` for a known failure, whose evidence the list would hide.
+        """
+        return self._rerun(["--case", case.id], strict=rule.level == "should", with_list=with_list)
 
     def rerun_file(self, port: Implementation, path: Path, result: CaseResult) -> str:
-        """For a saved scenario. Of a soak's implementations, only the one at fault plays it."""
+        """Return the command that replays a saved scenario, on only the port that is at fault."""
         flags = ["--scenario", str(path)]
-        flags += ["--strict"] * (result.blamed_rule.level == "should")
+        if result.blamed_rule.level == "should":
+            flags.append("--strict")
         others = {member.name for member in self.implementations} - {port.name}
-        alone = replace(self, typed_choice=[it for it in self.typed_choice if it not in others])
-        if port.name in self.typed_choice:
-            alone = replace(alone, typed_command=[])
-        return alone.command_line("run", flags)
+        choice = [word for word in self.typed_choice if word not in others]
+        command = [] if port.name in self.typed_choice else self.typed_command
+        return replace(self, typed_choice=choice, typed_command=command).command_line("run", flags)
 
     def rerun_for_endings(self, endings: Sequence[ProcessEnding], failed: Case) -> str:
-        """The cases that these processes served. A listed finding shows only without the list."""
-        is_listed, is_strict = self.lists(failed), failed.rule.level == "should"
+        """Return the command that reruns the cases whose processes ended badly."""
         if endings[0].was_reused:
             flags = self._reuse_flags()
         else:
             flags = [word for ending in endings for word in ("--case", ending.origin)]
-        listing = [] if is_listed else self._list_flags()
-        return self._repeating(flags + ["--strict"] * is_strict + listing)
+        # The list would hide the evidence of a listed finding.
+        with_list = not self.lists(failed)
+        return self._rerun(flags, strict=failed.rule.level == "should", with_list=with_list)
 
     def rerun_with_reuse(self) -> str:
-        return self._repeating(
-            self._reuse_flags() + ["--strict"] * self.strict + self._list_flags()
-        )
+        return self._rerun(self._reuse_flags(), strict=self.strict, with_list=True)
 
     def _reuse_flags(self) -> list[str]:
-        """The earlier cases are part of what fails, so all of them run again, in one process."""
+        """Select all this run's cases in one process, as a reused adapter's fault needs them."""
         return ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
 
     def advice_on_stale_list(self) -> str:
         if self.known_failures_file in SHIPPED:
-            command = self._repeating(["--write-known-failures", "known-failures.txt"])
+            command = self._rerun(["--write-known-failures", "known-failures.txt"])
             return f"write a list of your own with `{command}`"
-        command = self._repeating(["--write-known-failures", self.known_failures_file])
+        command = self._rerun(["--write-known-failures", self.known_failures_file])
         return f"rewrite the list with `{command}`"
 
-    def _list_flags(self) -> list[str]:
-        """A run reads the list that is configured for it without being told to."""
+    def _rerun(self, flags: list[str], *, strict: bool = False, with_list: bool = False) -> str:
+        """Return a command with these flags, and with this run's scenarios, depth and seed."""
+        if strict:
+            flags.append("--strict")
+        # A run reads its configured list without a flag.
         configured = None if self.interop else self.implementations[0].known_failures
-        if self.known_failures_file == (configured or ""):
-            return []
-        return ["--known-failures", self.known_failures_file]
-
-    def _repeating(self, flags: list[str]) -> str:
+        if with_list and self.known_failures_file != (configured or ""):
+            flags += ["--known-failures", self.known_failures_file]
         flags += [word for path in self.typed_scenarios for word in ("--scenario", path)]
-        flags += ["--thorough"] * self.thorough + [f"--seed={self.seed}"] * bool(self.seed)
+        if self.thorough:
+            flags.append("--thorough")
+        if self.seed:
+            flags.append(f"--seed={self.seed}")
         return self.command_line("interop" if self.interop else "run", flags)
 
     def command_line(self, verb: str, flags: list[str]) -> str:
-        """For the same implementations, with the same timeout."""
+        """Return a command with these flags, and with this run's implementations and timeout."""
         words = ["tcpreduce-conformance", verb, *self.typed_choice, *flags]
-        words += [f"--timeout={self.timeout:g}"] * (self.timeout != DEFAULT_TIMEOUT)
-        words += ["--rust-source", self.rust_source] if self.rust_source else []
-        return shlex.join(words + (["--", *self.typed_command] if self.typed_command else []))
+        if self.timeout != DEFAULT_TIMEOUT:
+            words.append(f"--timeout={self.timeout:g}")
+        if self.rust_source:
+            words += ["--rust-source", self.rust_source]
+        if self.typed_command:
+            words += ["--", *self.typed_command]
+        return shlex.join(words)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

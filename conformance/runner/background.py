@@ -1,6 +1,7 @@
-"""The cases that may wait for long. They run side by side, in a process beside the session.
+"""The pytest session's side of the background process, which runs waiting cases side by side.
 
-The session's own item for such a case only collects its trial.
+The background process sends each trial to the controller, which passes it on to the xdist
+workers. The pytest item of a background case only waits for its trial.
 """
 
 import threading
@@ -19,13 +20,17 @@ from conformance.runner.helper import Helper
 from conformance.runner.trial import Trial
 
 
-def for_the_background(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
-    """The holds, the cases that an ordinary port may hang in, and those that load Hypothesis."""
+def background_cases(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
+    """Return the cases that run in the background process.
+
+    These are the holds (cases with a long pause), the cases whose hang would not stop the run,
+    and the cases that load Hypothesis. `stops_early` is true under `-x` or `--maxfail`.
+    """
 
     def may_wait(case: Case) -> bool:
         if is_hold(case):
             return True
-        # A log that is shown comes from one case at a time.
+        # With -s, the logs of overlapping cases would interleave.
         if settings.shows_log:
             return False
         if is_drawn(case) and not stops_early:
@@ -34,24 +39,26 @@ def for_the_background(cases: list[Case], settings: Settings, stops_early: bool)
         return settings.lists(case) or (case.rule.level == "should" and not would_stop_the_run)
 
     chosen = [] if settings.interop or settings.refusal else list(filter(may_wait, cases))
-    # One case has no other to overlap with. So a debugged case stays where Enter arrives.
+    # A lone case has nothing to overlap with. This also keeps a case under --debug in the process
+    # that reads the user's Enter key.
     return chosen if len(chosen) > 1 else []
 
 
 class BackgroundTrials:
-    """The trials that have come in. With xdist, the controller tells every worker of each."""
+    """The background's finished trials. Each xdist worker has a copy that the controller feeds."""
 
     def __init__(self) -> None:
-        # The controller alone decides which cases these are, before any item runs.
+        # The controller decides which cases run in the background, before any item runs.
         self.case_ids: set[str] = set()
         self._trials: dict[Case, Trial] = {}
         self._channels: list[Any] = []
         self._changed = threading.Condition()
 
-    def pass_on_over(self, channel: Any) -> None:
+    def send_over(self, channel: Any) -> None:
+        """Send the case ids and all past and future trials to one worker."""
         with self._changed:
             self._channels.append(channel)
-            for news in (self.case_ids, *map(_outcome_of, self._trials.values())):
+            for news in (self.case_ids, *map(_without_evidence, self._trials.values())):
                 tell([channel], news)
 
     def receive_over(self, channel: Any) -> None:
@@ -72,7 +79,7 @@ class BackgroundTrials:
         with self._changed:
             self._trials[trial.result.case] = trial
             if self._channels:
-                tell(self._channels, _outcome_of(trial))
+                tell(self._channels, _without_evidence(trial))
             self._changed.notify_all()
 
     def wait_for(self, case: Case) -> Trial:
@@ -81,17 +88,17 @@ class BackgroundTrials:
             return self._trials[case]
 
     def with_evidence(self, reported: Trial) -> Trial:
-        """The whole of a trial that an item has reported."""
+        """Return the controller's full copy of a trial, whose evidence a worker never gets."""
         return self._trials.get(reported.result.case, reported)
 
 
-def _outcome_of(trial: Trial) -> str:
-    """The evidence can be large, and only the controller needs it."""
+def _without_evidence(trial: Trial) -> str:
+    """Pack a trial for the workers. Its evidence can be large, and only the controller needs it."""
     return packed(Trial(replace(trial.result, events=(), log="")))
 
 
 class BackgroundProcess:
-    """The session's end of that process, which stops when its input is closed."""
+    """Starts and stops the background process, and receives its trials and bad endings."""
 
     def __init__(
         self,
@@ -104,19 +111,19 @@ class BackgroundProcess:
         self._on_bad_end, self._trials, self._unfinished = on_bad_end, trials, set(cases)
         case_ids = [case.id for case in cases]
         trials.expect(set(case_ids))
-        orders = [replace(settings, case_ids=case_ids).to_json(), workers]
+        arguments = [replace(settings, case_ids=case_ids).to_json(), workers]
         module = "conformance.runner.background_process"
-        self._helper = Helper(module, orders, self._hear, self._fail_unfinished)
+        self._helper = Helper(module, arguments, self._receive, self._fail_unfinished)
 
     def stop(self) -> None:
         self._helper.stop()
 
     def finish(self) -> None:
-        """Wait until it has told how each of its adapters ended."""
+        """Stop the process and receive its last endings. Raise if it died after its last case."""
         if (status := self._helper.stop()) and not self._unfinished:
             raise NoVerdictError(f"the background process ended with status {status}")
 
-    def _hear(self, news: Trial | ProcessEnding) -> None:
+    def _receive(self, news: Trial | ProcessEnding) -> None:
         if isinstance(news, Trial):
             self._unfinished.remove(news.result.case)
             self._trials.add(news)

@@ -1,6 +1,7 @@
-"""The cases as pytest items. Every process of a session loads this plugin, workers included.
+"""A pytest plugin that makes each case an item. The controller and every xdist worker load it.
 
-PYTEST_DONT_REWRITE: pytest would warn that `conformance.plugin` has imported this already.
+PYTEST_DONT_REWRITE: without this marker, pytest warns that `conformance.plugin` has already
+imported this module.
 """
 
 import gc
@@ -21,7 +22,7 @@ from conformance.model.case import Case
 from conformance.model.ending import ProcessEnding
 from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable, say
-from conformance.runner.background import BackgroundTrials, for_the_background
+from conformance.runner.background import BackgroundTrials, background_cases
 from conformance.runner.channels import packed, tell
 from conformance.runner.hang_budget import HangBudget
 from conformance.runner.interop import rounds
@@ -32,15 +33,16 @@ from conformance.system.exits import await_exits
 from conformance.system.processes import exit_with_parent
 from conformance.system.spares import Spares
 
-# Where a pytest report carries the trial of its case.
+# A pytest report carries its case's trial in this attribute.
 TRIAL_ATTRIBUTE = "tcpreduce_trial"
-# Every wait has its own deadline, so this only catches a fault of the harness.
+# pytest-timeout ends a case after this many timeouts. Every wait has its own deadline, so only a
+# bug in the harness gets that far.
 _BACKSTOP_TIMEOUTS = 400
 
 
 @dataclass
 class Shared:
-    """What the cases of one process have in common."""
+    """The state that all the items in one pytest process share."""
 
     settings: Settings
     hang_budget: HangBudget
@@ -53,12 +55,15 @@ class Shared:
         await_exits()
 
     def built_settings(self, session: pytest.Session) -> Settings:
-        """A worker on another host builds on first use. Without an implementation, tests fail."""
+        """Return the settings with every adapter built, or fail the test if there is no port.
+
+        Only a worker on another host still has anything to build.
+        """
         if self.settings.refusal:
             session.shouldstop = "tcpreduce has no implementation to test"
             pytest.fail(self.settings.refusal, pytrace=False)
         built = [
-            prepare(it, self.settings.rust_source, say) for it in self.settings.implementations
+            prepare(port, self.settings.rust_source, say) for port in self.settings.implementations
         ]
         self.settings = replace(self.settings, implementations=built)
         return self.settings
@@ -68,20 +73,20 @@ SHARED = pytest.StashKey[Shared]()
 
 
 class CaseItem(pytest.Item):
-    """It takes no fixtures, so a case is the same here as in the background."""
+    """The item of one case. It has no fixtures, so the case runs the same in the background."""
 
     def __init__(self, *, case: Case, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.case = case
-        # Whether it comes after every item that needs an adapter of this process.
-        self.is_put_off = False
+        # A deferred item is a background case that comes after every item that starts adapters.
+        self.is_deferred = False
         self.trial: Trial | None = None
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        """The message of a verdict is enough, and pytest takes long to format a traceback."""
+        """Show only the message of a failed case, since pytest is slow to format a traceback."""
         if isinstance(excinfo.value, pytest.fail.Exception) and self.trial:
             return str(excinfo.value)
         return super().repr_failure(excinfo, style)
@@ -92,7 +97,7 @@ class CaseItem(pytest.Item):
         if not shared.hang_budget.allows(self.case):
             pytest.skip("not run: too many cases have hung")
         if self.case.id in shared.background_trials.case_ids:
-            if self.is_put_off:
+            if self.is_deferred:
                 shared.end_processes()
             self.trial = shared.background_trials.wait_for(self.case)
         else:
@@ -111,22 +116,22 @@ class CaseItem(pytest.Item):
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    if orders := getattr(config, "workerinput", None):
-        settings = Settings.from_json(orders["tcpreduce_settings"])
+    if worker_input := getattr(config, "workerinput", None):
+        settings = Settings.from_json(worker_input["tcpreduce_settings"])
         shared = config.stash[SHARED] = Shared(
             settings,
             HangBudget(settings),
-            lambda ending: tell([orders["tcpreduce_endings"]], packed(ending)),
+            lambda ending: tell([worker_input["tcpreduce_endings"]], packed(ending)),
         )
-        shared.hang_budget.share_over(orders["tcpreduce_hangs"])
-        shared.background_trials.receive_over(orders["tcpreduce_trials"])
-        if orders["tcpreduce_parent"] == os.getppid():
-            # It would go on for seconds after its controller is killed.
+        shared.hang_budget.share_over(worker_input["tcpreduce_hangs"])
+        shared.background_trials.receive_over(worker_input["tcpreduce_trials"])
+        if worker_input["tcpreduce_parent"] == os.getppid():
+            # Otherwise a local worker would run on for seconds after its controller is killed.
             exit_with_parent()
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    """A worker tells of its last endings before xdist reports that it has finished."""
+    """End the last adapters, so that a worker sends their endings before it counts as finished."""
     if shared := session.config.stash.get(SHARED, None):
         shared.end_processes()
 
@@ -137,7 +142,7 @@ def pytest_pycollect_makeitem(
 ) -> list[CaseItem] | None:
     settings = collector.config.stash[SHARED].settings
     if settings.interop and obj is rounds.play:
-        cases = interop_cases([it.name for it in settings.implementations])
+        cases = interop_cases([port.name for port in settings.implementations])
     elif obj is play_file:
         cases = settings.file_cases
     elif not (cases := cases_of_test(obj)):
@@ -153,25 +158,26 @@ def pytest_pycollect_makeitem(
     return items
 
 
-# Last, so that it sees only the items that `-k` and the like have left.
+# This hook runs last, so that it sees only the items that `-k` and other filters have left.
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     shared, stops_early = config.stash[SHARED], bool(config.option.maxfail)
     ours = [item for item in items if isinstance(item, CaseItem)]
     others = [item for item in items if not isinstance(item, CaseItem)]
     cases = [item.case for item in ours]
-    in_background = set(for_the_background(cases, shared.settings, stops_early))
+    in_background = set(background_cases(cases, shared.settings, stops_early))
 
     for item in ours:
-        # No worker should wait for the background while there is work, unless the order decides.
-        item.is_put_off = item.case in in_background and not stops_early
+        # Background cases go last, so that no worker waits while there is work. A run that stops
+        # early keeps the usual order, because that decides which failure is reported.
+        item.is_deferred = item.case in in_background and not stops_early
 
     def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
-        return item.is_put_off, running_order(item.case, is_hold(item.case))
+        return item.is_deferred, running_order(item.case, is_hold(item.case))
 
     items[:] = [*others, *(ours if shared.settings.interop else sorted(ours, key=place))]
     if hasattr(config, "workerinput") and not others:
-        # What is loaded lives as long as this worker, so no collection need visit it again.
+        # Everything loaded so far lives as long as this worker, so the collector can skip it.
         gc.freeze()
 
 

@@ -1,4 +1,8 @@
-"""The pytest hooks of the one process that sees every report, with or without xdist."""
+"""The pytest hooks of the controller: the one process that sees every report.
+
+The controller starts the background process, connects xdist's workers if there are any, and
+passes each trial to the judge.
+"""
 
 import os
 from collections.abc import Generator, Iterable
@@ -7,10 +11,9 @@ from typing import Any
 import pytest
 
 from conformance.model.case import Case
-from conformance.model.results import CaseResult
 from conformance.reports.escaping import printable
 from conformance.reports.text import describe
-from conformance.runner.background import BackgroundProcess, for_the_background
+from conformance.runner.background import BackgroundProcess, background_cases
 from conformance.runner.channels import unpacked
 from conformance.runner.collection import SHARED, TRIAL_ATTRIBUTE, CaseItem, Shared
 from conformance.runner.judge import Judge
@@ -32,12 +35,12 @@ class Controller:
         self._config = config
 
     def start_background(self, cases: Iterable[Case]) -> None:
-        """For those of the session's cases that belong there, unless it has been started."""
+        """Start the background process, if it is not yet running and any of these cases need it."""
         settings, options = self._plan.settings, self._options
         if self._background or options.collectonly:
             return
-        if cases := for_the_background(list(cases), settings, bool(options.maxfail)):
-            # Workers may be on other hosts, and these cases all run on this one.
+        if cases := background_cases(list(cases), settings, bool(options.maxfail)):
+            # Some workers may be on other hosts, but all background cases run on this host.
             workers = min(len(getattr(options, "tx", [])), useful_workers())
             trials = self._shared.background_trials
             self._background = BackgroundProcess(
@@ -46,7 +49,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """A local worker shares our builds; one on another host makes its own."""
+        """Give a worker its settings and channels. A remote worker must make its own builds."""
         is_local, hangs = bool(node.gateway.spec.popen), node.gateway.newchannel()
         self._judge.hang_budget.share_over(hangs)
         endings = node.gateway.newchannel()
@@ -61,8 +64,8 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodeready(self, node: Any) -> None:
-        """Not earlier: execnet drops what arrives on a channel that the worker has yet to get."""
-        self._shared.background_trials.pass_on_over(node.workerinput["tcpreduce_trials"])
+        """Start sending trials. execnet would drop any sent before the worker has the channel."""
+        self._shared.background_trials.send_over(node.workerinput["tcpreduce_trials"])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
@@ -72,42 +75,26 @@ class Controller:
         )
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.start_background(it.case for it in session.items if isinstance(it, CaseItem))
-
-    def pytest_report_header(self) -> str:
-        names = ", ".join(it.name for it in self._plan.settings.implementations)
-        names = "nothing" if self._plan.settings.refusal else names
-        return printable(f"tcpreduce: cases and the world fixture test {names}")
+        self.start_background(item.case for item in session.items if isinstance(item, CaseItem))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        """Afterwards, wait for the last processes, and report on all as on one more test."""
+        """Call `finish` after the last test, unless the user has interrupted the run."""
         try:
             outcome = yield
         except BaseException as stop:
-            # pytest and xdist stop at a failure by raising their own subclasses.
+            # pytest and xdist raise subclasses of KeyboardInterrupt to stop a session early.
             if type(stop) is not KeyboardInterrupt:
-                self._report_endings(session)
+                self.finish(session)
             raise
-        self._report_endings(session)
+        self.finish(session)
         return outcome
 
-    def _report_endings(self, session: pytest.Session) -> None:
+    def finish(self, session: pytest.Session) -> None:
+        """Wait until every adapter has ended, so that the judge has all the endings."""
         self._shared.end_processes()
         if self._background:
             self._background.finish()
-        for result in self._judge.whole_run_results():
-            if result.outcome != "pass":
-                session.ihook.pytest_runtest_logreport(report=self._report_of(result))
-
-    def _report_of(self, result: CaseResult) -> pytest.TestReport:
-        name, gates = result.case.id, result.exit_status(strict=self._plan.settings.strict)
-        extras: dict[str, Any] = {TRIAL_ATTRIBUTE: ""}
-        if not gates:
-            extras["wasxfail"] = printable(result.diagnosis or result.full_message)
-        outcome: Any = "failed" if gates else "skipped"
-        text, place = "\n".join(describe(result)), ("tcpreduce", None, name)
-        return pytest.TestReport(f"tcpreduce::{name}", place, {}, outcome, text, "call", **extras)
 
     def _stop_at_bad_ending(self) -> None:
         plugins = self._config.pluginmanager
@@ -122,7 +109,7 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Put the explanation in the report, before pytest shows it."""
+        """Pass the trial to the judge, and put its explanation in the report for pytest to show."""
         if text := getattr(report, TRIAL_ATTRIBUTE, None):
             trial = self._shared.background_trials.with_evidence(unpacked(text))
             result = self._judge.conclude(trial)

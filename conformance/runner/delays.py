@@ -1,4 +1,4 @@
-"""How slow a port is by itself.
+"""Measures how long a port sleeps and computes in calls that have nothing to wait for.
 
 From outside, a port that sleeps before it acts looks like one that waits for its peer. So a run
 first times a few plain calls, and cases then wait that much longer before they conclude anything
@@ -17,42 +17,47 @@ from conformance.model.implementation import Implementation
 from conformance.model.violation import ViolationError
 from conformance.system.activity import Idleness
 
-# Seconds by request.
+# This maps a request's verb, such as "send", to seconds.
 Delays = dict[str, float]
 
 _SIZE, _LENGTH = 4, 67
-# A port that is broken, and not slow, must not hold the run up.
+# A port that hangs must not delay the run, so no sleep is measured beyond this.
 _LONGEST_DELAY = 1.0
-# Less than this is covered by every wait anyway.
+# Every wait of the suite already covers a shorter sleep than this.
 _SHORTEST_DELAY = 0.001
-# More than this is the port's own doing, and not the system's.
+# A longer sleep than this comes from the port, and not from the operating system.
 _PLAIN_SLEEP = 0.01
-# Processor time comes in ticks, and a runtime that warms up uses some too.
+# Less processor time than this is noise, from clock ticks or a runtime that is warming up.
 _COMPUTING_SECONDS = 0.025
 
 
 def measure_delays(
     implementation: Implementation, timeout: float, on_bad_end: Callable[[ProcessEnding], None]
 ) -> tuple[Delays, Delays]:
-    """Of sleeping, and of computing. Failures are ignored here, and left for the cases to find."""
+    """Return the port's longest sleep and its longest computation for each verb.
+
+    A call that fails is ignored here, because the cases will find the fault.
+    """
     sleeps: Delays = {}
     computes: Delays = {}
 
-    def tell(role: str, ending: ProcessEnding) -> None:
+    def report_ending(role: str, ending: ProcessEnding) -> None:
         on_bad_end(replace(ending, origin=role))
 
     for role in BOTH:
         with World(implementation, role, timeout) as world:
             world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
-            world.on_bad_end = partial(tell, role)
+            world.on_bad_end = partial(report_ending, role)
             measure = partial(_make_plain_calls, world, sleeps, computes)
-            # A busy suite may miss the sleep in the one join, so a port that sleeps joins again.
+            # An attempt has only one join, whose sleep a busy suite may miss. So a port that
+            # sleeps at all is measured twice.
             if not world.attempt(measure) and max(sleeps.values()) > _PLAIN_SLEEP:
                 world.attempt(measure)
     return _notable(sleeps, _SHORTEST_DELAY), _notable(computes, _COMPUTING_SECONDS)
 
 
 def _notable(delays: Delays, least: float) -> Delays:
+    # `aggregate` is not measured, because it is only a wrapper around `allreduce`.
     delays = delays | {"aggregate": delays.get("allreduce", 0)}
     return {verb: seconds for verb, seconds in delays.items() if seconds >= least}
 
@@ -87,10 +92,13 @@ def _make_plain_calls(world: World, sleeps: Delays, computes: Delays) -> None:
 
 
 def _delay_of(call: AdapterCall, deliver: Callable[[], object]) -> tuple[float, float]:
-    """The times that the adapter sleeps and computes, which a busy machine does not lengthen."""
+    """Return how long the adapter sleeps and computes in a call. `deliver` plays the peers' part.
+
+    Unlike elapsed time, these two times do not grow on a busy machine.
+    """
     loop, activity = call.rank.loop, call.rank.process.activity
     before = activity.processor_seconds()
-    # A port that polls is now at the start of its sleep.
+    # Delivering just as a polling port falls asleep measures the whole of its sleep.
     loop.await_idle(until=call.has_replied)
     deliver()
     idleness = Idleness([activity])

@@ -1,4 +1,4 @@
-"""The verdict on how a run's processes lived and ended: checkers' reports, and clean exits.
+"""Turns the bad endings of a run's processes into results: checkers' findings and unclean exits.
 
 A process may end long after its case has passed. So bad endings are gathered from the whole run,
 and become one result for each finding and one for all unclean exits.
@@ -20,19 +20,19 @@ from conformance.model.events import Exited
 from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import Check, Kind, Violation
 
-# From some endings and the case that they fail, the command that meets them again.
+# Given some endings and the case that they fail, this returns a command that reproduces them.
 Rerun = Callable[[Sequence[ProcessEnding], Case], str]
-# The lower an origin's number, the better an example it makes.
+# This ranks an ending's origin, such as a case id. The lowest makes the best example.
 Order = Callable[[str], int]
 
-# A race need not show every time, so its `rerun` has this many of the cases that met it.
+# A race does not show every time, so its `rerun` command has up to this many cases.
 _EXAMPLES_OF_A_RACE = 5
 _LINGERS = "the adapter does not exit at the end of its input"
 
 
 @dataclass
 class _Sightings:
-    """Of one finding, or of unclean exits."""
+    """All the occurrences of one finding, or of unclean exits if `report` is None."""
 
     report: CheckerReport | None
     examples: list[ProcessEnding] = field(default_factory=list)
@@ -43,9 +43,10 @@ class _Sightings:
         self.count += 1
         self.implementations.add(ending.implementation)
         if all(ending.origin != example.origin for example in self.examples):
-            # One case is enough to show it in a fresh process, so those make the best examples.
+            # Fresh processes make the best examples, because a single case reproduces the ending.
             ranked = sorted(
-                [*self.examples, ending], key=lambda it: (it.was_reused, order(it.origin))
+                [*self.examples, ending],
+                key=lambda example: (example.was_reused, order(example.origin)),
             )
             is_race = self.report and self.report.kind == RACE
             self.examples = ranked[: _EXAMPLES_OF_A_RACE if is_race else 1]
@@ -53,12 +54,14 @@ class _Sightings:
     @property
     def where(self) -> str:
         first, others = self.examples[0], self.count - 1
-        more = f", and in {others:,} more {'process' if others == 1 else 'processes'}"
-        return f"in {first.lane} of {first.origin}{more * bool(others)}"
+        place = f"in {first.lane} of {first.origin}"
+        if not others:
+            return place
+        return f"{place}, and in {others:,} more {'process' if others == 1 else 'processes'}"
 
 
 class EndingJudge:
-    """Any thread may add an ending."""
+    """Collects bad endings, from any thread, and makes results of them."""
 
     def __init__(self, settings: Settings, rerun: Rerun, order: Order = lambda origin: 0) -> None:
         self._settings, self._rerun, self._order = settings, rerun, order
@@ -66,11 +69,13 @@ class EndingJudge:
         self._lock = threading.Lock()
 
     def add(self, ending: ProcessEnding) -> None:
-        met: dict[Case, CheckerReport | None] = {report.case: report for report in ending.reports}
+        reports_by_case: dict[Case, CheckerReport | None] = {
+            report.case: report for report in ending.reports
+        }
         if ending.is_unclean:
-            met[CLEAN_EXIT] = None
+            reports_by_case[CLEAN_EXIT] = None
         with self._lock:
-            for case, report in met.items():
+            for case, report in reports_by_case.items():
                 self._sightings.setdefault(case, _Sightings(report)).add(ending, self._order)
 
     @property
@@ -78,20 +83,20 @@ class EndingJudge:
         return any(result.exit_status(strict=self._settings.strict) for result in self.failures())
 
     def failures(self) -> list[CaseResult]:
-        """Known failures too. Findings come first."""
+        """Return a result for each finding and then for unclean exits, known failures included."""
         with self._lock:
             results = [self._failure(case, seen) for case, seen in self._sightings.items()]
         return sorted(results, key=lambda result: result.case == CLEAN_EXIT)
 
     def settle(self, passes: Sequence[CaseResult]) -> list[CaseResult]:
-        """The failures, and each of these passes whose rule has none."""
+        """Return the failures, and each of `passes` whose rule has no failure."""
         failures = self.failures()
         failed_rules = {result.case.rule for result in failures}
         return failures + [result for result in passes if result.case.rule not in failed_rules]
 
     def _failure(self, case: Case, sightings: _Sightings) -> CaseResult:
         report, first = sightings.report, sightings.examples[0]
-        result = _of_report(report, sightings) if report else _of_exit(first, sightings)
+        result = _finding_result(report, sightings) if report else _exit_result(first, sightings)
         is_mixed = len(self._settings.implementations) > 1
         return replace(
             result,
@@ -103,13 +108,13 @@ class EndingJudge:
         )
 
 
-def _of_report(report: CheckerReport, sightings: _Sightings) -> CaseResult:
+def _finding_result(report: CheckerReport, sightings: _Sightings) -> CaseResult:
     expected, seen = "no report from a checker", f"{report.checker} reported this {sightings.where}"
     violation = Violation(Check.ALIVE, "wrong", expected, seen, log=report.text)
     return replace(failure_of(report.case, violation), diagnosis=report.finding)
 
 
-def _of_exit(first: ProcessEnding, sightings: _Sightings) -> CaseResult:
+def _exit_result(first: ProcessEnding, sightings: _Sightings) -> CaseResult:
     exited, lingered = Exited(first.lane, first.status), first.status is None
     kind: Kind = "hang" if lingered else "crash" if exited.signal else "wrong"
     expected = "an exit with status 0 after `close` and the end of the input"

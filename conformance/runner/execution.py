@@ -1,4 +1,4 @@
-"""Carrying out a plan, so that the first failure is of the most basic rule that is broken."""
+"""Runs a plan, and orders its results so that the most basic broken rule is reported first."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from conformance.model.ending import CLEAN_EXIT, FINDING_ROLE, NO_CHECKER_REPORT
 from conformance.model.errors import NoVerdictError
 from conformance.model.results import CaseResult, Run
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan, cases_of
+from conformance.runner.planning import Plan, selected_cases
 from conformance.runner.session import run_session
 from conformance.scenario.verdicts import reach_words
 from conformance.system.cores import useful_workers
@@ -19,8 +19,9 @@ _CASES_WORTH_A_WORKER = 60
 
 @dataclass(frozen=True)
 class Scheduling:
+    """How pytest runs the cases. The fields are the values of `-x`, `-n` and `--tx`."""
+
     stop_at_first: bool = False
-    # xdist's -n and --tx.
     workers: str | None = None
     hosts: Sequence[str] = ()
 
@@ -28,7 +29,7 @@ class Scheduling:
         flags = ["-x"] if self.stop_at_first else []
         if self.hosts:
             return [*flags, "--dist=load", *(f"--tx={spec}" for spec in self.hosts)]
-        # Workers take a second to start, and would run past the first failure.
+        # Workers take a second to start, and under -x they would run past the first failure.
         workers = min(useful_workers(), selected // _CASES_WORTH_A_WORKER)
         default = workers if workers > 1 and not self.stop_at_first else 0
         # With longer queues, one worker would be left with the last long cases.
@@ -38,31 +39,37 @@ class Scheduling:
 def execute(
     plan: Plan, scheduling: Scheduling, run: Run, on_result: Callable[[CaseResult], None]
 ) -> None:
-    """Add the results to `run` as they come, so that it has them after an interrupt too."""
+    """Run the cases. Each result is added to `run` at once, so an interrupt loses none."""
 
     def record(result: CaseResult) -> None:
         run.results.append(result)
         on_result(result)
 
-    selected = [case for case in cases_of(plan.settings) if plan.settings.selects(case)]
+    selected = selected_cases(plan.settings)
     judge = Judge(plan.settings)
     judge.on_result = record
     is_settled = False
     try:
         run_session(plan, judge, scheduling.pytest_flags(len(selected)))
         if scheduling.stop_at_first and (cases := _cases_of_blamed_rule(run, selected)):
-            # Had these run earlier, the run would have stopped at one of them instead.
+            # The failure is blamed on another rule, so that rule's cases run too. If one of
+            # them fails, it replaces the failures that the rule has caused.
             blocked = [result for result in run.results if run.gates(result) and result.other_rule]
             run_session(_narrowed(plan, cases), judge, scheduling.pytest_flags(len(cases)))
-            if any(run.gates(it) and it.case in cases and it.is_of_own_rule for it in run.results):
+            if any(
+                run.gates(result) and result.case in cases and result.is_of_own_rule
+                for result in run.results
+            ):
                 run.results = [result for result in run.results if result not in blocked]
         is_settled = True
     finally:
-        # After an interrupt some processes have yet to end, so no pass can be given for them.
+        # After an interrupt some processes are still running, so the whole-run cases cannot pass.
         for result in judge.whole_run_results() if is_settled else judge.endings.failures():
             record(result)
         run.results = in_order_of_blame(run.results, selected)
-        generated = (it.pairs for it in run.results if it.case.variant.startswith("generated"))
+        generated = (
+            result.pairs for result in run.results if result.case.variant.startswith("generated")
+        )
         if pairs := frozenset().union(*generated):
             run.remarks.append(reach_words(pairs))
         extra = _extra_results(run, selected)
@@ -72,23 +79,30 @@ def execute(
 
 
 def _extra_results(run: Run, selected: list[Case]) -> int:
-    """Findings and an unclean exit come under any selection. Findings replace their rule's case."""
+    """Return the number of results beyond the selected cases: findings and an unclean exit."""
     unselected = {result.case for result in run.results}.difference(selected)
     has_finding = any(case.role == FINDING_ROLE for case in unselected)
     has_own_result = any(result.case == NO_CHECKER_REPORT for result in run.results)
-    return len(unselected) - (has_finding and NO_CHECKER_REPORT in selected and not has_own_result)
+    if has_finding and NO_CHECKER_REPORT in selected and not has_own_result:
+        # One finding takes the place of the selected case that says there are no findings.
+        return len(unselected) - 1
+    return len(unselected)
 
 
 def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[CaseResult]:
-    """In running order, except that a rule's own failure precedes those that it caused."""
-    # A checker's finding is in no selection, and comes before all that it may have caused.
+    """Sort results in running order, but put a rule's own failure before the failures it caused."""
+    # A checker's finding is never in `selected`. It goes first, as it may have caused the rest.
     places = defaultdict(lambda: -1, {CLEAN_EXIT: len(selected)})
     places.update({case: place for place, case in enumerate(selected)})
     results = sorted(results, key=lambda result: places[result.case])
     # A rule that passes all its cases is not to blame, whatever a cause suggests.
-    cleared = {it.case.rule for it in results} - {it.case.rule for it in results if it.kind}
-    results = [replace(it, other_rule=None) if it.other_rule in cleared else it for it in results]
-    first_blamed = {it.other_rule: places[it.case] for it in reversed(results)}
+    failed_rules = {result.case.rule for result in results if result.kind}
+    cleared = {result.case.rule for result in results} - failed_rules
+    results = [
+        replace(result, other_rule=None) if result.other_rule in cleared else result
+        for result in results
+    ]
+    first_blamed = {result.other_rule: places[result.case] for result in reversed(results)}
 
     def position(result: CaseResult) -> tuple[int, bool]:
         own = places[result.case]
@@ -100,6 +114,7 @@ def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[C
 
 
 def _cases_of_blamed_rule(run: Run, selected: list[Case]) -> list[Case]:
+    """If the first failure is blamed on another rule, return that rule's remaining cases."""
     blamed = next((result.other_rule for result in run.results if run.gates(result)), None)
     done = {NO_CHECKER_REPORT, *(result.case for result in run.results)}
     return [case for case in selected if case.rule == blamed and case not in done]
@@ -107,5 +122,8 @@ def _cases_of_blamed_rule(run: Run, selected: list[Case]) -> list[Case]:
 
 def _narrowed(plan: Plan, cases: list[Case]) -> Plan:
     globs = [case.id for case in cases]
-    settings, unbuilt = (replace(it, case_globs=globs) for it in (plan.settings, plan.unbuilt))
-    return replace(plan, settings=settings, unbuilt=unbuilt)
+    return replace(
+        plan,
+        settings=replace(plan.settings, case_globs=globs),
+        unbuilt=replace(plan.unbuilt, case_globs=globs),
+    )

@@ -1,4 +1,4 @@
-"""The time that a run may spend on hangs once one of them has made it fail."""
+"""Limits the time that a run spends on further hangs, once a hang has made the run fail."""
 
 from typing import Any
 
@@ -7,13 +7,14 @@ from conformance.model.case import Case
 from conformance.model.results import CaseResult
 from conformance.runner.channels import tell
 
-# In timeouts: first the cases like those that hung are left out, and then all of them.
+# Both limits are in timeouts. At the first, cases like those that hung are left out. At the
+# second, all remaining cases are.
 _SIMILAR_LEFT_OUT_AFTER = 4
 _ALL_LEFT_OUT_AFTER = 12
 
 
 class HangBudget:
-    """A run has one. With xdist, the controller passes each hang on to every worker's copy."""
+    """Counts a run's hangs. With xdist, the controller relays each hang to every worker's copy."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -21,7 +22,7 @@ class HangBudget:
         self._hangs: list[tuple[str, float]] = []
 
     def share_over(self, channel: Any) -> None:
-        """An execnet channel has its own thread, so hangs get through while a diagnosis runs."""
+        """Exchange hangs with another process, on execnet's thread, so even during a diagnosis."""
         self._channels.append(channel)
         channel.setcallback(lambda hang: self._add(hang, source=channel))
 
@@ -29,7 +30,7 @@ class HangBudget:
         spent = 0 if self._settings.every_hang else sum(timeouts for _, timeouts in self._hangs)
         if spent >= _SIMILAR_LEFT_OUT_AFTER and self._group(case) in dict(self._hangs):
             return False
-        # Every cell of a matrix needs its verdict, whatever hangs in the others.
+        # In interop, every pairing needs a verdict, however much the other pairings hang.
         return spent < _ALL_LEFT_OUT_AFTER or self._settings.interop
 
     def charge(self, result: CaseResult) -> None:
@@ -41,5 +42,5 @@ class HangBudget:
         tell([channel for channel in self._channels if channel is not source], hang)
 
     def _group(self, case: Case) -> str:
-        """What the cases that would hang for the same reason have in common."""
+        """Return a key that is shared by the cases that would hang for the same reason."""
         return f"{case.variant if self._settings.interop else case.rule.id}/{case.role}"

@@ -1,4 +1,9 @@
-"""A Python process that works beside this one, tells its news, and stops when its input ends."""
+"""Runs a module's `main` in a helper process that sends messages back to its parent.
+
+The parent uses `Helper`, and the helper uses `ParentProcess`. The parent writes the helper's
+arguments (its *orders*) to standard input as one line of JSON, and closes that input to stop the
+helper. The helper writes one packed message a line to a separate pipe.
+"""
 
 import json
 import os
@@ -11,7 +16,7 @@ from typing import Any
 
 from conformance.runner.channels import packed, unpacked
 
-# The path is not passed in PYTHONPATH, which the adapters would inherit.
+# sys.path is passed as an argument, because the adapters would inherit PYTHONPATH.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import conformance.system.lean_numpy;"
     "from {} import main; main()"
@@ -19,7 +24,7 @@ _START = (
 
 
 class Helper:
-    """The starting side. A thread of its own calls `on_news`, and at last `on_exit`."""
+    """Starts a helper. A thread calls `on_news` with each message, and finally `on_exit`."""
 
     def __init__(
         self,
@@ -29,25 +34,25 @@ class Helper:
         on_exit: Callable[[int], None] = lambda status: None,
     ) -> None:
         self._on_news, self._on_exit = on_news, on_exit
-        # Not its standard output, to which anything that Python loads as it starts may print.
-        lines, its_end = os.pipe()
+        # Standard output cannot carry the messages, because a sitecustomize.py may print there.
+        read_end, write_end = os.pipe()
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START.format(module), json.dumps(sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                pass_fds=[its_end],
+                pass_fds=[write_end],
                 encoding="ascii",
                 start_new_session=True,
             )
         finally:
-            os.close(its_end)
-        self._reader = threading.Thread(target=self._collect, args=[lines], daemon=True)
+            os.close(write_end)
+        self._reader = threading.Thread(target=self._collect, args=[read_end], daemon=True)
         self._reader.start()
-        print(json.dumps([orders, its_end]), file=self._process.stdin, flush=True)
+        print(json.dumps([orders, write_end]), file=self._process.stdin, flush=True)
 
     def stop(self) -> int:
-        """Wait for its last news, and return its exit status."""
+        """Tell the helper to stop, wait for its last message, and return its exit status."""
         assert self._process.stdin is not None
         self._process.stdin.close()
         self._reader.join()
@@ -56,13 +61,14 @@ class Helper:
     def _collect(self, descriptor: int) -> None:
         with open(descriptor, encoding="ascii") as lines:
             for line in lines:
+                # A helper that is killed may leave half a line.
                 if line.endswith("\n"):
                     self._on_news(unpacked(line))
         self._on_exit(self._process.wait())
 
 
 class ParentProcess:
-    """The process that has started this helper."""
+    """The helper's connection to the process that started it."""
 
     def __init__(self) -> None:
         self.orders, self._output = json.loads(sys.stdin.readline())
@@ -70,7 +76,7 @@ class ParentProcess:
 
     def on_stop(self, action: Callable[[], None]) -> None:
         def await_end_of_input() -> None:
-            # Not through `sys.stdin`, whose lock would be held as the interpreter exits.
+            # `sys.stdin.read` would hold the stream's lock while the interpreter exits.
             os.read(sys.stdin.fileno(), 1)
             action()
 

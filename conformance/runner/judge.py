@@ -1,4 +1,7 @@
-"""Explaining each failure. A judge makes no experiment twice."""
+"""Turns trials into results, by finding each failure's cause and trigger.
+
+The judge may run experiments on the port, and keeps their outcomes for later failures.
+"""
 
 import functools
 import time
@@ -42,29 +45,30 @@ class Judge:
         spares: Spares | None = None,
         alarm: Callable[[], None] = lambda: None,
     ) -> None:
-        """The last two are for its experiments."""
+        """Experiments reuse the processes in `spares`, and call `alarm`, which may cancel them."""
         self.hang_budget = HangBudget(settings)
         self.on_result: Callable[[CaseResult], None] = lambda result: None
         self.endings = EndingJudge(
-            settings, settings.rerun_for_endings, lambda it: self._places.get(it, 0)
+            settings, settings.rerun_for_endings, lambda origin: self._places.get(origin, 0)
         )
         self._settings = settings
         self._concluded: set[Case] = set()
-        # The results of WHOLE_RUN_CASES, until every process has ended.
+        # A pass of one of WHOLE_RUN_CASES is held here until every process has ended.
         self._held: list[CaseResult] = []
         self._blame = Blame(settings)
         self._experiments = {
-            it.name: Experiments(it, settings.timeout, spares, alarm)
-            for it in settings.implementations
+            port.name: Experiments(port, settings.timeout, spares, alarm)
+            for port in settings.implementations
         }
         self._seconds_searched: defaultdict[str, float] = defaultdict(float)
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
-        """In running order, which has the simplest cases first."""
+        """Map each case id to its place in the running order, where simple cases come first."""
         return {case.id: place for place, case in enumerate(cases_of(self._settings))}
 
     def conclude(self, trial: Trial) -> CaseResult:
+        """Explain a trial, and pass its result to `on_result` unless it must be held."""
         result = self.explain(trial)
         self._concluded.add(result.case)
         if result.case in WHOLE_RUN_CASES and result.outcome == "pass":
@@ -74,11 +78,12 @@ class Judge:
         return result
 
     def whole_run_results(self) -> list[CaseResult]:
-        """Call it once every process has ended. Only a complete run shows a list to be stale."""
+        """Return the results about findings and exits. Call this once every process has ended."""
         settings, held = self._settings, {result.case for result in self._held}
-        # A case that has failed by itself has its result already.
+        # A whole-run case that failed in its own steps already has a result.
         done = self._concluded - held
-        results = [it for it in self.endings.settle(self._held) if it.case not in done]
+        results = [result for result in self.endings.settle(self._held) if result.case not in done]
+        # Only a complete run can show that a listed failure has gone.
         if not settings.known_failures or len(self._concluded) < len(cases_of(settings)):
             return results
         vanished = [
@@ -89,21 +94,21 @@ class Judge:
             for glob in vanished_findings(settings.known_failures, results)
         ]
         return [
-            passed_though_listed(it, settings)
-            if it.outcome == "pass" and settings.lists(it.case)
-            else it
-            for it in results
-        ] + [passed_though_listed(it, settings) for it in vanished]
+            passed_though_listed(result, settings)
+            if result.outcome == "pass" and settings.lists(result.case)
+            else result
+            for result in results
+        ] + [passed_though_listed(result, settings) for result in vanished]
 
     def explain(self, trial: Trial) -> CaseResult:
         result = trial.result
         if trial.violation:
             try:
-                # The evidence may hold any bits, signalling NaNs included.
+                # The evidence may hold any bits, and numpy would warn of signalling NaNs.
                 with np.errstate(all="ignore"):
                     result = self._explain(result, trial.violation)
             except Exception:
-                # The outcome stands, explained or not.
+                # A bug in the diagnosis must not change the case's outcome.
                 trouble = f"the diagnosis itself failed:\n{traceback.format_exc()}"
                 result = replace(result, log=f"{result.log}\n{trouble}".strip())
         return result
@@ -116,7 +121,7 @@ class Judge:
             suspects = list(dict.fromkeys(name for name, _ in sides))
         experiments = self._experiments[(suspects or list(self._experiments))[0]]
         evidence = Evidence(violation, experiments, result.rule.id)
-        # Under a debugger, another process might wait for ever, or want the debugger's port.
+        # Under --debug, a second adapter might wait for a debugger, or need the same debug port.
         can_experiment = len(suspects) == 1 and not self._settings.debug
         diagnosis = (diagnose if can_experiment else diagnose_without_experiments)(evidence)
         result = replace(result, diagnosis=diagnosis.text if diagnosis else None)
@@ -132,7 +137,8 @@ class Judge:
         if result.broken_rule:
             is_same_level = broken and broken.level == result.rule.level
             return replace(result, broken_rule=broken) if is_same_level else result
-        # A `must` case relies on no `should` rule, and interop has cases of only a few rules.
+        # A failure is not blamed on another rule if that turns a `must` into a `should`. Nor is
+        # it in interop, which may have no case of the other rule.
         is_weaker = broken and (broken.level, case.rule.level) == ("should", "must")
         if broken is None or is_weaker or self._settings.interop:
             return result
@@ -142,7 +148,7 @@ class Judge:
 
 
 def _drafts(evidence: Evidence) -> tuple[str, ...]:
-    """A failure that a simpler experiment accounts for is saved as that experiment."""
+    """Return scenarios that may reproduce the failure, with those of a simpler failure first."""
     violation = evidence.violation
     if played := violation.scenario or violation.draft:
         return (played,)

@@ -1,4 +1,4 @@
-"""For a cause of failure, the shortest scenario that shows it in new processes."""
+"""Finds the shortest scenario that reproduces a failure in new processes, for `--save-failures`."""
 
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
@@ -10,8 +10,10 @@ from conformance.scenario.replay import Replayer
 SEARCH_SECONDS = 10
 
 
-def keep(results: list[CaseResult], port: Implementation, timeout: float) -> str | None:
-    """The text of a scenario, from the first of these failures that a draft reproduces."""
+def shortest_scenario(
+    results: list[CaseResult], port: Implementation, timeout: float
+) -> str | None:
+    """Replay the results' draft scenarios, and return the first that fails again, shortened."""
     with World(port, "world", timeout) as world:
         replayer = Replayer(world)
         for result in results:
@@ -19,7 +21,7 @@ def keep(results: list[CaseResult], port: Implementation, timeout: float) -> str
                 try:
                     scenario = parse(draft)
                 except ScenarioError:
-                    # The case is beyond the notation's limits.
+                    # The case exceeds the limits of the scenario notation.
                     continue
                 found = replayer.replay(scenario)
                 if found and _is_same_kind(found, result):

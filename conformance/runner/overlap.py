@@ -1,6 +1,7 @@
-"""Running cases in threads, so that their waits overlap and their work does not pile up.
+"""Runs cases in threads, so that their waits overlap but their work does not.
 
-Only a few cases are *busy* at a time. One that has begun to wait steps aside, and the next starts.
+A case is *busy* from its start, and only a few may be busy at a time. Once its adapters only wait,
+the case *steps aside*: it keeps running but is not counted as busy, so the next case can start.
 """
 
 import threading
@@ -10,21 +11,23 @@ from contextlib import suppress
 from conformance.harness.world import World
 from conformance.system.limits import has_room_for_another_world
 
-# Enough for all holds and some more. It bounds the memory that the adapters take.
+# This leaves room for all the holds and a few other cases, and bounds the adapters' memory.
 MOST_AT_ONCE = 72
 # A case steps aside once nothing has happened for this long while its adapters slept.
 _ASLEEP_SECONDS = 0.04
 # An adapter that polls never sleeps, so its case steps aside after this long.
 _POLLING_SECONDS = 0.5
-# The host gives no sign when it has room again.
+# Nothing signals that the host has resources again, so they are checked at this interval.
 _CROWDED_SECONDS = 0.2
 
 
 class _Cancelled(BaseException):
-    """Not an Exception, which a trial would report."""
+    """Ends a case's thread. It is not an Exception, because `run_trial` would report that."""
 
 
 class Overlap:
+    """Starts each job in a thread, as soon as there is room for it."""
+
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
         self._running: set[RunningSlot] = set()
@@ -33,16 +36,16 @@ class Overlap:
         self._is_cancelled = False
 
     def start(self, job: Callable[["RunningSlot"], None], most_busy: int, connections: int) -> None:
-        """Wait until there is room. A busy case may still make this many connections."""
+        """Wait for room, and start the job. Each busy case may yet open `connections` sockets."""
         with self._changed:
             while self._running and not self._has_room(most_busy, connections):
                 self._changed.wait(_CROWDED_SECONDS)
             if self._is_cancelled:
                 return
-            turn = RunningSlot(self)
-            self._running.add(turn)
-            self._busy.add(turn)
-        self._threads.append(threading.Thread(target=self._run, args=[job, turn]))
+            slot = RunningSlot(self)
+            self._running.add(slot)
+            self._busy.add(slot)
+        self._threads.append(threading.Thread(target=self._run, args=[job, slot]))
         self._threads[-1].start()
 
     def join(self) -> None:
@@ -56,9 +59,9 @@ class Overlap:
         if self._is_cancelled:
             raise _Cancelled
 
-    def release(self, turn: "RunningSlot") -> None:
+    def release(self, slot: "RunningSlot") -> None:
         with self._changed:
-            self._busy.discard(turn)
+            self._busy.discard(slot)
             self._changed.notify()
 
     def _has_room(self, most_busy: int, connections: int) -> bool:
@@ -68,18 +71,18 @@ class Overlap:
             and has_room_for_another_world(connections * (len(self._busy) + 1))
         )
 
-    def _run(self, job: Callable[["RunningSlot"], None], turn: "RunningSlot") -> None:
+    def _run(self, job: Callable[["RunningSlot"], None], slot: "RunningSlot") -> None:
         try:
             with suppress(_Cancelled):
-                job(turn)
+                job(slot)
         finally:
             with self._changed:
-                self._running.remove(turn)
-                self.release(turn)
+                self._running.remove(slot)
+                self.release(slot)
 
 
 class RunningSlot:
-    """One case's place among those that run."""
+    """A running case's handle on the Overlap, through which the case steps aside."""
 
     def __init__(self, overlap: Overlap) -> None:
         self._overlap = overlap
@@ -96,7 +99,7 @@ class RunningSlot:
 
     def _notice_wait(self, world: World) -> None:
         seconds = world.loop.quiet_seconds
-        # A start may be work that does not show, as it is in a container.
+        # An adapter that is starting may look idle while it works, as it does in a container.
         if not (self._is_busy and seconds) or world.pool.is_starting():
             return
         if world.pool.is_running():

@@ -1,4 +1,4 @@
-"""From what the user asked for to a run that can start: files read, adapters built and greeted."""
+"""Prepares a run: reads the user's files, builds the adapters and checks that they start."""
 
 import os
 from argparse import Namespace
@@ -31,38 +31,43 @@ _ORDINARY_WORLD = 8
 @dataclass(frozen=True)
 class Plan:
     settings: Settings
-    # For a worker on another host, which makes its own builds.
+    # A worker on another host gets these settings instead, and builds the adapters itself.
     unbuilt: Settings
+    # This maps each implementation to the name that its adapter gave in reply to `hello`.
     greetings: dict[str, str]
 
     @property
     def sources(self) -> dict[str, dict[str, str]]:
-        return {it.name: it.source for it in self.settings.implementations if it.source}
+        return {port.name: port.source for port in self.settings.implementations if port.source}
 
 
 def timeout_for(implementations: Sequence[Implementation]) -> float:
-    return max(it.timeout or DEFAULT_TIMEOUT for it in implementations)
+    return max(port.timeout or DEFAULT_TIMEOUT for port in implementations)
 
 
 def cases_of(settings: Settings) -> list[Case]:
-    names = [it.name for it in settings.implementations]
+    names = [port.name for port in settings.implementations]
     return interop_cases(names) if settings.interop else all_cases() + settings.file_cases
 
 
+def selected_cases(settings: Settings) -> list[Case]:
+    return [case for case in cases_of(settings) if settings.selects(case)]
+
+
 def require_use_of(rust_source: str | None, implementations: Sequence[Implementation]) -> None:
-    """A run that ignored this source would pass without having judged it."""
+    """Refuse `--rust-source` without `rust`, as the run would pass without testing the source."""
     if rust_source and not any(member.name == "rust" for member in implementations):
-        cause = f"nothing would judge {rust_source}: --rust-source applies only to the name rust"
+        cause = f"{rust_source} would not be tested: --rust-source applies only to the name rust"
         raise NoVerdictError(cause, "add that name, as in `run rust --rust-source PATH`")
 
 
 def settings_from(
     options: Namespace, implementations: list[Implementation], names: list[str], command: list[str]
 ) -> Settings:
-    """From the shared options, and the names or the command as they were typed."""
+    """Make settings from the shared options. `names` and `command` are as the user typed them."""
     require_use_of(options.rust_source, implementations)
     if getattr(options, "reuse", False):
-        implementations = [replace(it, reuse=True) for it in implementations]
+        implementations = [replace(port, reuse=True) for port in implementations]
     return Settings(
         implementations,
         strict=options.strict,
@@ -77,7 +82,11 @@ def settings_from(
 
 
 def with_scenarios(settings: Settings, paths: list[str], saved_to: str | None = None) -> Settings:
-    """The files at these paths in place of the built-in cases, or else the configured ones too."""
+    """Add the scenario files to the settings.
+
+    The files at `paths` replace the built-in cases. With no paths, the configured files run beside
+    the built-in cases. The configured folder may be missing only if failures are `saved_to` it.
+    """
     configured = settings.implementations[0].scenarios
     if configured and not (paths or os.path.lexists(configured)):
         if saved_to and Path(saved_to).resolve() == Path(configured).resolve():
@@ -89,7 +98,10 @@ def with_scenarios(settings: Settings, paths: list[str], saved_to: str | None = 
 
 
 def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) -> Plan:
-    """Flags override the configuration. Cheap checks come before builds."""
+    """Check the settings, and then build, greet and time the adapters.
+
+    `known_failures` is a file's name, "" for no list, or None for the configured list.
+    """
     cases = cases_of(wanted)
     for glob in wanted.case_globs:
         require_match(glob, wanted.file_cases if wanted.typed_scenarios else cases, "--case")
@@ -98,32 +110,41 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     globs = read_globs(known_failures, cases) if known_failures else []
     require_descriptors(_ORDINARY_WORLD)
     if limit := task_shortage():
-        raise NoVerdictError(limit, "raise it: a run needs a few hundred")
-    built = [prepare(it, wanted.rust_source, announce) for it in wanted.implementations]
+        raise NoVerdictError(limit, "raise it: a run needs a few hundred processes and threads")
+    built = [prepare(port, wanted.rust_source, announce) for port in wanted.implementations]
     endings: list[ProcessEnding] = []
     greet = require_start if wanted.debug else partial(preflight, on_bad_end=endings.append)
-    greetings = {it.name: greet(it, wanted.timeout) for it in built}
+    greetings = {port.name: greet(port, wanted.timeout) for port in built}
     sleeps: Delays = {}
     computes: Delays = {}
     if len(built) == 1 and not (wanted.interop or wanted.debug):
         sleeps, computes = measure_delays(built[0], wanted.timeout, endings.append)
     await_exits()
 
-    def informed(member: Implementation) -> Implementation:
-        patience = exit_patience([it for it in endings if it.implementation == member.name])
+    def with_measurements(member: Implementation) -> Implementation:
+        patience = exit_patience(
+            [ending for ending in endings if ending.implementation == member.name]
+        )
         return replace(member, sleeps=sleeps, computes=computes, exit_patience=patience)
 
     listed = replace(wanted, known_failures=globs, known_failures_file=known_failures or "")
     return Plan(
-        replace(listed, implementations=list(map(informed, built))),
-        replace(listed, implementations=list(map(informed, wanted.implementations))),
+        replace(listed, implementations=list(map(with_measurements, built))),
+        replace(listed, implementations=list(map(with_measurements, wanted.implementations))),
         greetings,
     )
 
 
 def exit_patience(first_endings: Sequence[ProcessEnding]) -> float | None:
-    """If an adapter lingers whatever it has done, a run need not wait long for its exits."""
-    lingered = {it.origin: it for it in first_endings if it.is_unclean and it.status is None}
+    """Return a shorter wait for exits if the adapter seems never to exit, and otherwise None.
+
+    The sign is that it had to be killed after a mere `hello`, or after plain calls in both roles.
+    """
+    lingered = {
+        ending.origin: ending
+        for ending in first_endings
+        if ending.is_unclean and ending.status is None
+    }
     if "hello" not in lingered and not lingered.keys() >= set(BOTH):
         return None
-    return 0 if all(it.was_spinning for it in lingered.values()) else BRIEF_PATIENCE
+    return 0 if all(ending.was_spinning for ending in lingered.values()) else BRIEF_PATIENCE

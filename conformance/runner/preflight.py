@@ -1,4 +1,7 @@
-"""One check that an adapter starts and speaks the protocol, before any case is blamed for it."""
+"""Checks that an adapter starts and answers `hello`, before any case runs.
+
+A broken adapter then gives one clear error, and not a failure of every case.
+"""
 
 import errno
 import re
@@ -34,7 +37,7 @@ def preflight(
         world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin="hello"))
         greeting = _launch(world).hello()
         try:
-            name = _hear_out(world, greeting)
+            name = _check_greeting(world, greeting)
         except ViolationError as error:
             diagnosis = ADAPTER.first(error.violation)
             hint = diagnosis.text if diagnosis else _HELLO_HINT
@@ -49,7 +52,7 @@ def preflight(
 
 
 def require_start(implementation: Implementation, timeout: float) -> str:
-    """In place of `preflight`, for an adapter that may wait for a debugger before it replies."""
+    """Check only that the adapter starts. Under `--debug` it may not reply without a debugger."""
     with World(implementation, "world", timeout) as world:
         _launch(world)
     return "under --debug"
@@ -63,7 +66,7 @@ def _launch(world: World) -> Rank:
         raise NoVerdictError(cause, _START_HINTS.get(error.errno, "")) from None
 
 
-def _hear_out(world: World, greeting: AdapterCall) -> str:
+def _check_greeting(world: World, greeting: AdapterCall) -> str:
     if not world.loop.pause(_HEAD_START_SECONDS, until=greeting.has_replied):
         _wait_beside_a_twin(world, greeting)
     reply = greeting.wait()
@@ -81,9 +84,10 @@ def _hear_out(world: World, greeting: AdapterCall) -> str:
             _HELLO_HINT,
         )
     if match[1] != str(PROTOCOL_VERSION):
-        cause = f"it speaks adapter protocol {match[1]}, and the suite {PROTOCOL_VERSION}"
+        cause = f"it speaks adapter protocol {match[1]}, but the suite speaks {PROTOCOL_VERSION}"
         raise _failure(world.implementation, greeting, cause, _HELLO_HINT)
-    # Catches one that exits after a line, or replies twice. What it says is for the cases.
+    # A second request catches an adapter that exits after one line, or replies twice. The cases
+    # check the content of the reply.
     closing = greeting.rank.close()
     world.loop.pause(_HEAD_START_SECONDS, until=closing.has_replied)
     greeting.rank.check_health()
@@ -91,10 +95,11 @@ def _hear_out(world: World, greeting: AdapterCall) -> str:
 
 
 def _wait_beside_a_twin(world: World, greeting: AdapterCall) -> None:
-    """Tell a slow start from a reply that will never come.
+    """Wait for a late reply to `hello`, or raise an error that says why none came.
 
-    The twin's input ends after `hello`. Once it has exited, starting takes no longer than that,
-    and what it printed shows whether the reply is only stuck in a buffer.
+    A second copy of the adapter, the twin, gets `hello` and then the end of its input. Once the
+    twin has exited, the adapter has had time to start. Exiting also flushes the twin's output,
+    which shows whether the reply is only stuck in a buffer.
     """
     loop = world.loop
     twin = world.launch("its twin", world.implementation)

@@ -1,4 +1,4 @@
-"""A pytest session that nothing of the user's own pytest set-up can reach."""
+"""Runs the command's own pytest session, isolated from the user's pytest set-up and plugins."""
 
 import contextlib
 import io
@@ -12,7 +12,7 @@ from conformance.model.errors import NoVerdictError
 from conformance.runner.collection import TRIAL_ATTRIBUTE
 from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
-from conformance.runner.planning import Plan, cases_of
+from conformance.runner.planning import Plan, selected_cases
 from conformance.system.environment import changed_environment
 from conformance.system.measuring import coverage_variables
 from conformance.system.processes import reaper
@@ -22,7 +22,7 @@ _FLAGS = [
     *("-p", "conformance.runner.collection", "-p", "xdist", "-p", "timeout"),
     *("-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"),
     *("-p", "no:threadexception", "-p", "no:unittest", "-p", "no:doctest", "-p", "no:subtests"),
-    # This plugin ends a session with full garbage collections.
+    # This plugin would slow the end of a session with full garbage collections.
     *("-p", "no:unraisableexception"),
     *("-W", "ignore::pytest.PytestAssertRewriteWarning"),
     *("--noconftest", "--assert=plain", "--capture=no", "--tb=short", "--max-worker-restart=0"),
@@ -32,6 +32,8 @@ _SHOWN_LINES = 40
 
 
 class _Listener:
+    """A plugin that registers the controller, and records what goes wrong in pytest itself."""
+
     def __init__(self, plan: Plan, judge: Judge) -> None:
         self._plan = plan
         self._judge = judge
@@ -43,9 +45,8 @@ class _Listener:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         controller = Controller(self._plan, self._judge, session.config)
         session.config.pluginmanager.register(controller)
-        # Nothing else chooses the cases here, so the holds need not wait for their collection.
-        settings = self._plan.settings
-        controller.start_background(filter(settings.selects, cases_of(settings)))
+        # Only the settings select cases here, so the background need not wait for collection.
+        controller.start_background(selected_cases(self._plan.settings))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed and not hasattr(report, TRIAL_ATTRIBUTE):
@@ -61,7 +62,7 @@ class _Listener:
             self.refusal = excinfo.value
 
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
-        # pytest and xdist also stop a session by raising their own subclasses.
+        # pytest and xdist raise subclasses of KeyboardInterrupt to stop a session early.
         self.was_interrupted = excinfo.type is KeyboardInterrupt
 
 
@@ -71,7 +72,7 @@ def run_session(plan: Plan, judge: Judge, flags: list[str]) -> None:
     measuring = coverage_variables()
     with (
         tempfile.TemporaryDirectory(prefix="tcpreduce-") as folder,
-        # Workers put their working folder on the path.
+        # xdist's workers put their working folder on sys.path, so it must not be the user's.
         contextlib.chdir(folder),
         changed_environment(dict.fromkeys(_USERS_VARIABLES) | measuring),
         contextlib.redirect_stdout(output),

@@ -1,4 +1,4 @@
-"""Running one case. Its outcome is settled here; the judge only explains it."""
+"""Runs one case and settles its outcome. The judge only explains that outcome afterwards."""
 
 import inspect
 import os
@@ -23,12 +23,14 @@ from conformance.runner.interop.rounds import play
 from conformance.system.limits import HostLimitError, limit_behind, task_shortage
 
 ONLY_WHEN_REUSED = "it fails only in a reused process, and passes in a fresh one"
-# How a port fails if it cannot start a thread.
-_OF_A_SHORTAGE = ("error", "crash", "hang")
+# A correct port can fail in these ways if the host does not let it start a thread.
+_SHORTAGE_SYMPTOMS = ("error", "crash", "hang")
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a case: its result, and the violation if the judge has yet to explain it."""
+
     result: CaseResult
     violation: Violation | None = None
 
@@ -55,9 +57,10 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
     start, violation, earlier_cases = time.monotonic(), None, 0
     try:
         violation = world.attempt(whole_case)
-        # A checker's report is a fault in any process, so it needs no second attempt.
-        may_be_of_reuse = violation and violation.kind != "unsupported" and not violation.report
-        if may_be_of_reuse and world.pool.earlier_cases:
+        # A failure in a reused process is tried again in a fresh one. A checker's report needs
+        # no second attempt, because it is a fault in any process.
+        may_need_reuse = violation and violation.kind != "unsupported" and not violation.report
+        if may_need_reuse and world.pool.earlier_cases:
             world.pool.spares = None
             when_fresh = world.attempt(whole_case)
             earlier_cases = 0 if when_fresh else world.pool.earlier_cases
@@ -65,7 +68,7 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         result = (
             failure_of(case, violation) if violation else CaseResult(case, "pass", note=world.note)
         )
-        if violation and violation.kind in _OF_A_SHORTAGE and (limit := task_shortage()):
+        if violation and violation.kind in _SHORTAGE_SYMPTOMS and (limit := task_shortage()):
             raise HostLimitError(limit)
     except CannotRunHere as reason:
         result = CaseResult(case, "skipped", message=str(reason))
@@ -82,14 +85,14 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         result = replace(
             result, is_only_when_reused=True, needs_reuse=True, diagnosis=ONLY_WHEN_REUSED
         )
-        # With no violation the judge explains nothing: its experiments are on fresh processes.
+        # The judge gets no violation, because its experiments would pass in fresh processes.
         return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
         rerun = settings.rerun_command(
             case, with_list=result.outcome != "known-failure", rule=result.rule
         )
         result = replace(result, rerun=rerun)
-    # A checker has said more than the judge's experiments could.
+    # A checker's report needs no explaining: it says more than the judge's experiments could.
     return Trial(result, None if report else violation)
 
 

@@ -1,4 +1,4 @@
-"""The GitHub Action: its contract, and its shell steps run as the runner would run them."""
+"""Tests the GitHub Action's inputs and outputs, and runs its shell steps as a runner would."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from tests.command import ROOT
+from tests.command import ROOT, mutant_command
 from tests.support import require_program
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text(encoding="utf-8"))
@@ -24,12 +24,12 @@ NARROW = f"--case '{STAR}'"
 
 
 def mutant(name):
-    return shlex.join([sys.executable, "-m", "conformance.implementations.mutants.adapter", name])
+    return shlex.join(mutant_command(name))
 
 
 @pytest.fixture
 def use_action(tmp_path):
-    """Run the steps after `install`, for which the environment of these tests stands in."""
+    """Return a function that runs the steps after `install`, using these tests' own venv."""
     home = tmp_path / "runner temp"
     (home / "venv").mkdir(parents=True)
     (home / "venv" / "bin").symlink_to(sysconfig.get_path("scripts"))
@@ -60,7 +60,7 @@ def use_action(tmp_path):
         )
 
     def use(**given):
-        inputs = {name: it.get("default", "") for name, it in ACTION["inputs"].items()}
+        inputs = {name: spec.get("default", "") for name, spec in ACTION["inputs"].items()}
         inputs |= {name.replace("_", "-"): value for name, value in given.items()}
         context = {f"inputs.{name}": value for name, value in inputs.items()}
         context["steps.venv.outputs.home"] = str(home)
@@ -87,7 +87,8 @@ def test_only_the_adapter_is_required():
 
 def test_every_input_is_used_and_none_is_pasted_into_a_script():
     used = set(EXPRESSION.findall(json.dumps(STEPS)))
-    assert {it for it in used if "inputs." in it} == {f"inputs.{it}" for it in ACTION["inputs"]}
+    used_inputs = {expression for expression in used if "inputs." in expression}
+    assert used_inputs == {f"inputs.{name}" for name in ACTION["inputs"]}
     assert not [name for name, step in STEPS.items() if "${{" in step.get("run", "")]
 
 
@@ -98,7 +99,7 @@ def test_the_jobs_python_and_path_stay_as_they_are():
 
 @pytest.fixture
 def moved_python(tmp_path):
-    """As setup-python's is in a container: it starts only if the loader is told of its library."""
+    """Build a Python that needs LD_LIBRARY_PATH to start, as setup-python's does in a container."""
     prefix = tmp_path / "tool cache"
     (prefix / "bin").mkdir(parents=True)
     (prefix / "lib").mkdir()
@@ -121,9 +122,11 @@ def moved_python(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="container jobs run on Linux only")
-@pytest.mark.parametrize("jobs_own", [{}, {"LD_LIBRARY_PATH": "/the job's"}])
-def test_python_starts_in_a_container_and_adapters_see_no_change(tmp_path, moved_python, jobs_own):
-    job = {"PATH": os.environ["PATH"], **jobs_own}
+@pytest.mark.parametrize("job_variables", [{}, {"LD_LIBRARY_PATH": "/the job's"}])
+def test_python_starts_in_a_container_and_adapters_see_no_change(
+    tmp_path, moved_python, job_variables
+):
+    job = {"PATH": os.environ["PATH"], **job_variables}
     runner = {
         "RUNNER_TEMP": tmp_path,
         "GITHUB_OUTPUT": tmp_path / "output",
@@ -132,14 +135,14 @@ def test_python_starts_in_a_container_and_adapters_see_no_change(tmp_path, moved
     }
     subprocess.run(["bash", "-ec", STEPS["venv"]["run"]], env=job | runner, check=True)
     venv = Path((tmp_path / "output").read_text().strip().removeprefix("home="), "venv")
-    # The suite starts more Pythons, and those start adapters.
+    # The suite starts Python workers, which start the adapters.
     worker = "import os, sys; print(sys.prefix, flush=True); os.execvp('env', ['env'])"
     suite = f"import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', {worker!r}])"
     output = subprocess.check_output([venv / "bin/python", "-c", suite], env=job, text=True)
     prefix, *lines = output.splitlines()
     seen = dict(line.split("=", 1) for line in lines)
     assert prefix == str(venv)
-    # Any shell adds the first three, and Python the last.
+    # Any shell sets PWD, SHLVL and _, and Python sets LC_CTYPE.
     assert {key: seen[key] for key in seen.keys() - {"PWD", "SHLVL", "_", "LC_CTYPE"}} == job
 
 

@@ -11,11 +11,11 @@ import pytest
 from conformance.cases.registry import all_cases
 from conformance.config.settings import Settings
 from conformance.implementations.mutants.registry import all_mutants
-from conformance.runner.background import BackgroundProcess, for_the_background
+from conformance.runner.background import BackgroundProcess, background_cases
 from tests.command import A_MUST, A_SHOULD, COMMAND, run_command, script
 from tests.suite.test_cleanup import wait_for
 
-# It notes its process id once it is asked to wait for a listener or a worker, and waits.
+# When this adapter is asked to join, it writes its process id to a file and never replies.
 WAITING = """
 while read -r verb address size; do
     case $verb/$size in
@@ -30,16 +30,16 @@ HOLDS = ["join.nobody-listening/worker/held", "deadline.default/coordinator/join
 
 @contextmanager
 def held_run(folder, workers):
-    """A run whose holds are all under way, and their adapters."""
+    """Start a run of HOLDS. Yield its process and its adapters once they are all waiting."""
     flags = [f"-n{workers}", "--json=report.json", "--timeout=60"]
-    command = [*COMMAND, "run", *flags, *(f"--case={it}" for it in HOLDS)]
+    command = [*COMMAND, "run", *flags, *(f"--case={case}" for case in HOLDS)]
     waiting = folder / "waiting"
     waiting.touch()
     with subprocess.Popen(
         [*command, "--", script(folder, WAITING)],
         cwd=folder,
         stdout=subprocess.DEVNULL,
-        # A shell starts background jobs with this ignored.
+        # A shell starts background jobs with SIGINT ignored.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         assert wait_for(lambda: len(waiting.read_text().split()) == len(HOLDS))
@@ -49,10 +49,10 @@ def held_run(folder, workers):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_holds_run_at_the_same_time_and_end_with_the_run(tmp_path, workers):
     with held_run(tmp_path, workers) as (run, adapters):
-        assert len({it.ppid() for it in adapters}) == 1
+        assert len({adapter.ppid() for adapter in adapters}) == 1
         run.send_signal(signal.SIGINT)
         assert run.wait() == 2
-    assert not any(it.is_running() for it in adapters)
+    assert not any(adapter.is_running() for adapter in adapters)
 
 
 def test_holds_whose_process_dies_give_no_verdict(tmp_path):
@@ -98,15 +98,17 @@ CASES = {case.id: case for case in all_cases()}
 def test_a_case_goes_to_the_background_if_a_hang_would_not_end_the_run(
     settings, stops_early, chosen
 ):
-    cases = [CASES[it] for it in (*HOLDS, A_MUST, A_SHOULD, LISTED)]
-    assert [it.id for it in for_the_background(cases, Settings(**settings), stops_early)] == chosen
+    cases = [CASES[case_id] for case_id in (*HOLDS, A_MUST, A_SHOULD, LISTED)]
+    assert [
+        case.id for case in background_cases(cases, Settings(**settings), stops_early)
+    ] == chosen
 
 
 def test_a_lone_case_needs_no_other_process():
-    assert for_the_background([CASES[A_HOLD], CASES[A_MUST]], Settings(), False) == []
+    assert background_cases([CASES[A_HOLD], CASES[A_MUST]], Settings(), False) == []
 
 
-# No round goes on until all of them wait, so the cases pass only if they overlap.
+# Each large round waits until four processes are in one, so the cases pass only if they overlap.
 MEETS_THE_OTHERS = """
 import os, pathlib, time
 from tcpreduce import TcpTransport
@@ -133,17 +135,17 @@ def test_hangs_in_the_background_keep_their_evidence_and_use_up_no_budget(tmp_pa
     cases = "--case=failure.noticed-promptly/*/*-short"
     mutant = all_mutants()["reads-in-turn"]
     finished = run_command(tmp_path, "run", f"mutant:{mutant.name}", "--timeout=1", cases, *flags)
-    assert [(it["kind"], it["diagnosis"]) for it in finished.problems] == [
+    assert [(case["kind"], case["diagnosis"]) for case in finished.problems] == [
         ("hang", mutant.cause)
     ] * 5
-    assert finished.status == ("--strict" in flags)
-    assert all(it["transcript"] for it in finished.problems)
+    assert finished.status == (1 if "--strict" in flags else 0)
+    assert all(case["transcript"] for case in finished.problems)
 
 
 def test_a_run_stops_at_a_basic_failure_although_the_background_has_failed_too(tmp_path):
     cases = ["--case=info.worker-world-size", "--case=join.rank-little-endian/worker/*"]
     finished = run_command(tmp_path, "run", "mutant:big-endian-rank", "-x", *cases)
-    assert [it["rule"] for it in finished.report["cases"]] == ["join.rank-little-endian"]
+    assert [case["rule"] for case in finished.report["cases"]] == ["join.rank-little-endian"]
 
 
 def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeypatch):
@@ -158,7 +160,7 @@ def test_workers_get_the_trials_that_ended_before_they_started(tmp_path, monkeyp
     assert list(finished.outcomes.values()) == ["pass"] * 2
 
 
-def test_what_python_prints_as_it_starts_is_no_trial(tmp_path, monkeypatch):
+def test_python_start_up_output_is_not_mistaken_for_a_trial(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     finished = run_command(tmp_path, "run", "-n0", "--case=join.duplicate-rank/*/?")

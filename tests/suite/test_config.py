@@ -1,3 +1,5 @@
+"""Tests finding and reading the configuration file, and the errors for mistakes in it."""
+
 import json
 from argparse import Namespace
 
@@ -101,7 +103,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('\n[implementation.a]\ncommand = "x"', 2, "did you mean implementations?"),
         ('[implementations.go]\ncommand = "x"', 1, "built-in name"),
         ('[implementations.java]\ncommand = "x"', 1, "call yours my-java"),
-        ('[implementations."a b"]\ncommand = "x"', 1, "is no name"),
+        ('[implementations."a b"]\ncommand = "x"', 1, "is not a valid name"),
         ("[implementations.a]\ntimeout = 1", 1, "has no command"),
         ("[implementations.a]\ncommand = []", 2, "list of words"),
         ('[implementations.a]\ncommand = "x"\ntimeout = "5s"', 3, "number of seconds"),
@@ -109,7 +111,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('[implementations.a]\ncommand = "x"\ntimeout = "5"', 3, "without quotes"),
         ('[implementations.a]\ncommand = "x"\ntimeout = 0', 3, "for example"),
         ('[implementations.a]\ncommand = "x"\nfolder = "nowhere"', 3, "no folder"),
-        ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "with a string"),
+        ('[implementations.a]\ncommand = "x"\nenvironment = { A = [] }', 3, "a string as value"),
         ('[implementations.a]\ncommand = "x"\ntimeout = 1e308', 3, "to a day"),
         ('[implementations.a]\ncommand = "x"\ntimeout = nan', 3, "to a day"),
         (f'[implementations.a]\ncommand = "x"\ntimeout = {10**100}', 3, "to a day"),
@@ -127,7 +129,7 @@ def test_a_rust_source_is_found_from_the_file(tmp_path):
         ('[implementations]\na = "x"', 2, "must be a table"),
     ],
 )
-def test_a_mistake_gets_its_file_its_line_and_a_way_out(tmp_path, text, line, said):
+def test_a_mistake_gets_its_file_its_line_and_a_hint(tmp_path, text, line, said):
     path = tmp_path / "tcpreduce.toml"
     path.write_text(text)
     with pytest.raises(NoVerdictError) as caught:

@@ -1,4 +1,4 @@
-"""`--lf`, `-s` and `--debug`."""
+"""Tests `--lf`, `-s` and `--debug`."""
 
 import re
 import subprocess
@@ -118,7 +118,7 @@ def test_s_shows_the_log_of_a_passing_case_as_text(tmp_path):
 
 
 def test_debug_names_the_process_waits_for_enter_and_has_no_deadline(tmp_path):
-    # With deadlines, this start-up would be a hang many times over.
+    # Without --debug, the adapter's start-up would take far longer than this timeout allows.
     flags = ["--debug", "--timeout=0.001", "--case", A_MUST]
     with subprocess.Popen(
         [*COMMAND, "run", *flags, "--", talkative_adapter(tmp_path, "sleep 0.2")],

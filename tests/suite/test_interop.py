@@ -1,10 +1,12 @@
+"""Tests which pairings `interop` fails, and which side it blames."""
+
 import pytest
 
 from tests.command import mutant_command, run_command
 
 
 def red_cells(finished):
-    """The sides at fault, by pairing."""
+    """Map each failed pairing to the sides at fault."""
     cells = {}
     for case in finished.problems:
         cells.setdefault(case["id"].split("/")[2], set()).update(case["at_fault"])

@@ -1,3 +1,5 @@
+"""Tests reading, applying and rewriting a list of known failures."""
+
 import shlex
 
 import pytest
@@ -60,14 +62,14 @@ def test_a_listed_case_must_fail(tmp_path):
 
 
 def test_no_case_of_a_listed_rule_may_pass():
-    # The other two are settled at the end of a run.
+    # The outcomes of WHOLE_RUN_CASES are settled only at the end of a run.
     for case in set(all_cases()) - set(WHOLE_RUN_CASES):
         with World(REFERENCE, case.role, 5) as world:
             trial = run_trial(case, world, lambda: None, Settings(known_failures=[case.rule.id]))
         assert trial.result.outcome == "unexpected-pass", case.id
 
 
-def test_a_shipped_list_is_not_the_one_to_rewrite():
+def test_the_advice_for_a_stale_shipped_list_is_to_write_a_new_file():
     settings = Settings(known_failures_file="builtin:rust", typed_choice=["next"], seed=3)
     command = "run next --write-known-failures known-failures.txt --seed=3"
     assert command in settings.advice_on_stale_list()
@@ -82,7 +84,8 @@ def test_rewriting_a_list_keeps_what_still_holds():
         "address.ipv6/worker/loopback": "skipped",
     }
     results = [
-        CaseResult(CASES[id_], outcome, diagnosis="why") for id_, outcome in outcomes.items()
+        CaseResult(CASES[case_id], outcome, diagnosis="why")
+        for case_id, outcome in outcomes.items()
     ]
     old = f"# ours\n{A_MUST}\ninfo.*  # on purpose\nlimit.rank/*\naddress.ipv6\n"
     new = "# ours\ninfo.*  # on purpose\naddress.ipv6\nlimit.rank/worker/4294967296  # why\n"
@@ -104,14 +107,14 @@ def test_rewriting_loses_none_of_the_users_comments():
 
 
 def test_our_own_comments_do_not_pile_up():
-    def once_mended(diagnosis):
+    def list_after_fix(diagnosis):
         cases = all_cases()[:30]
         failures = [CaseResult(case, "fail", diagnosis=diagnosis) for case in cases]
         old = updated_text("", failures, "run port")
         return updated_text(old, [CaseResult(case, "pass") for case in cases], "run port")
 
-    assert once_mended(None) == ""
-    assert once_mended("one bug").count("\n") == 1
+    assert list_after_fix(None) == ""
+    assert list_after_fix("one bug").count("\n") == 1
 
 
 def test_a_skipped_case_stays_listed_when_its_pattern_goes():
@@ -129,7 +132,7 @@ def test_a_failure_of_reuse_alone_is_not_listed():
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("".join(f"*[!{n}]\n" for n in range(5001)), ":5001: .* limit of 5,000"),
+        ("".join(f"*[!{number}]\n" for number in range(5001)), ":5001: .* limit of 5,000"),
         ("\n" + "*a" * 151, ":2: .* limit of 300"),
         ("*?" * 149 + "!", "matches no case"),
         ("[" * 300, "matches no case"),

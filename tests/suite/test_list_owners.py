@@ -1,4 +1,4 @@
-"""A known-failures list loses no line to a run that did not test it."""
+"""A run may rewrite a list of known failures only if it tests the port that the list is for."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def in_folder(tmp_path, monkeypatch):
 
 
 def rewritten(settings, failing):
-    """The list after a whole run in which only the cases of one glob fail."""
+    """Rewrite the list after a run in which only the cases that match `failing` fail; return it."""
     results = [
         CaseResult(case, "fail" if case.matches(failing) else "pass", diagnosis="why")
         for case in cases_of(settings)
@@ -56,7 +56,7 @@ def test_a_configured_list_belongs_to_its_implementation(words):
     assert "it is the list of mine" in refusal_of(*words)
 
 
-def test_that_holds_from_another_folder_and_through_a_link(monkeypatch):
+def test_a_configured_list_is_recognised_from_another_folder_and_through_a_link(monkeypatch):
     for folder in ("port", "elsewhere"):
         Path(folder).mkdir()
     Path("port/tcpreduce.toml").write_text(CONFIG)
@@ -82,11 +82,11 @@ def test_the_configuration_prevails_over_the_heading():
     assert rewritten(settings, "sum.*") == "# Known failures of: run mine\nsum.*\n"
 
 
-def test_a_list_of_nobodys_is_changed_only_by_a_run_that_names_its_port():
+def test_a_list_without_an_owner_is_changed_only_by_a_run_that_names_its_port():
     KNOWN.write_text("mismatch.*\nsum.*\n")
     assert "this run would judge the reference" in refusal_of("run", WRITE)
     assert "it lists cases of `run`" in refusal_of("interop", "reference", WRITE)
-    # The name may still be the wrong one, so even a line with no comment is kept as one.
+    # The user may have named the wrong port, so every dropped line is kept as a comment.
     kept = "# Known failures of: run reference\n# no longer listed: mismatch.*\nsum.*\n"
     assert rewritten(Settings(), "sum.*") == kept
 

@@ -1,4 +1,4 @@
-"""When the next case may start beside those that run."""
+"""Tests when another background case may start beside the running ones."""
 
 import threading
 from types import SimpleNamespace
@@ -10,23 +10,26 @@ from conformance.system import limits
 
 
 def peak_of(jobs, most_busy, *, steps_aside):
-    """The most jobs that ran at once. They end one by one, whenever the next has to wait."""
-    running, counts, ending = [], [], threading.Semaphore(0)
+    """Return how many jobs were running when one first had to wait, or `jobs` if none had to.
+
+    A running job ends only when the next job finds no room.
+    """
+    snapshots, ending = [], threading.Semaphore(0)
     scheduler = overlap.Overlap()
     has_room = scheduler._has_room
 
-    def job(turn):
+    def job(slot):
         if steps_aside:
-            turn.step_aside()
+            slot.step_aside()
         ending.acquire()
 
-    def note_room(*limits):
-        if has_room(*limits):
+    def note_room(*arguments):
+        if has_room(*arguments):
             return True
         is_settled = not (steps_aside and scheduler._busy)
-        if is_settled and running != [now := set(scheduler._running)]:
-            running[:] = [now]
-            counts.append(len(now))
+        running = set(scheduler._running)
+        if is_settled and running not in snapshots:
+            snapshots.append(running)
             ending.release()
         return False
 
@@ -35,7 +38,7 @@ def peak_of(jobs, most_busy, *, steps_aside):
         scheduler.start(job, most_busy, connections=0)
     ending.release(jobs)
     scheduler.join()
-    return counts[0] if counts else jobs
+    return len(snapshots[0]) if snapshots else jobs
 
 
 def test_busy_cases_do_not_pile_up():

@@ -1,3 +1,5 @@
+"""An adapter that cannot start or answer `hello` gets one error, with its cause and a hint."""
+
 import sys
 
 import pytest
@@ -47,7 +49,7 @@ def test_a_file_that_cannot_be_started_says_why(tmp_path):
             preflight(from_command([str(path)]), timeout=1)
 
 
-def test_a_start_that_takes_longer_than_a_reply_may_is_no_failure(tmp_path):
+def test_a_start_may_take_longer_than_the_timeout(tmp_path):
     slow = script(tmp_path, f"sleep 2; exec {greeting_then(tmp_path, 'echo @ok')}", "slow.sh")
     assert preflight(from_command([str(slow)]), timeout=1.5) == "fake"
 

@@ -1,8 +1,9 @@
-"""Files that users have kept from releases 0.1.0 and 0.2.0.
+"""Files that users have kept from releases 0.1.0 and 0.2.0 must still work.
 
-Never regenerate the fixtures. The releases wrote the vectors (both the same), the timings and the
-plain lists of known failures. They write neither globs nor a configuration with every key, but
-accept these. The stored reports are opened by test_reports_json.py and test_replacing.py.
+Never regenerate the fixtures. Those releases wrote the vectors (the same in both), the timings and
+the plain lists of known failures. The list of globs and the configurations were written separately,
+and those releases accept them. The stored reports are opened by test_reports_json.py and
+test_replacing.py.
 """
 
 import json
@@ -22,7 +23,7 @@ from tests.command import run_command
 FIXTURES = Path(__file__).parent / "fixtures"
 LISTED = "info.worker-world-size/worker/5"
 UNLISTED = "info.rank/worker/1"
-# It passes no case, so an outcome shows only whether the case is listed.
+# This adapter passes no case, so an outcome shows only whether the case is listed.
 ADAPTER = """\
 echo "adapter $PORT_LOG $LEVEL" >> log
 while read -r verb rest; do
@@ -37,7 +38,7 @@ done
 
 @pytest.fixture
 def project(tmp_path):
-    """A user's folder, laid out as the stored configuration expects."""
+    """Make a user's folder, laid out as the stored configuration expects."""
     shutil.copy(FIXTURES / "config-0.1.0.toml", tmp_path / "tcpreduce.toml")
     shutil.copy(FIXTURES / "known-failures-0.1.0.txt", tmp_path / "known-failures.txt")
     (tmp_path / "adapter.sh").write_text(ADAPTER)
@@ -54,7 +55,8 @@ def test_every_key_of_a_stored_configuration_takes_effect(project):
     assert (finished.status, finished.outcomes) == (0, {LISTED: "known-failure"})
     log = (project / "port/log").read_text().splitlines()
     assert set(log) == {"build debug 2", "adapter debug 2"}
-    assert "17.5" in finished.output  # the JSON report does not hold the timeout
+    # The JSON report does not hold the timeout.
+    assert "17.5" in finished.output
 
 
 def test_the_other_forms_in_a_stored_configuration_take_effect(project):
@@ -73,7 +75,9 @@ def test_the_keys_of_the_second_release_are_read(project):
     )
 
 
-@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("known-failures-*")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "stored", sorted(FIXTURES.glob("known-failures-*")), ids=lambda path: path.name
+)
 def test_a_stored_list_is_rewritten_with_every_line_that_holds(tmp_path, stored):
     path = Path(shutil.copy(stored, tmp_path))
     settings = Settings(known_failures=read_globs(str(path), all_cases()))
@@ -94,7 +98,11 @@ def test_a_stored_list_is_rewritten_with_every_line_that_holds(tmp_path, stored)
     ],
 )
 def test_a_stored_list_excuses_the_same_cases(project, name, listed):
-    flags = ["--known-failures", FIXTURES / name, *(f"--case={it}" for it in [*listed, UNLISTED])]
+    flags = [
+        "--known-failures",
+        FIXTURES / name,
+        *(f"--case={case}" for case in [*listed, UNLISTED]),
+    ]
     finished = run_command(project, "run", *flags, "--", "sh", "adapter.sh")
     assert finished.outcomes == dict.fromkeys(listed, "known-failure") | {UNLISTED: "unsupported"}
 

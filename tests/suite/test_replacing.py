@@ -28,7 +28,7 @@ from tests.suite.fixtures.report_runs import (
 FIXTURES = Path(__file__).parent / "fixtures"
 KINDS = {**REPORTS, "bench": TIMINGS, "vectors": VECTORS}
 SUFFIXES = {"json": "json", "junit": "xml", "markdown": "md", "html": "html"}
-# What the releases wrote, with its kind. Both wrote the same vectors.
+# This maps each stored output of a release to its kind. Both releases wrote the same vectors.
 STORED = {"vectors-0.1.0.json": "vectors"}
 for release in ("0.1.0", "0.2.0"):
     STORED[f"bench-{release}.json"] = "bench"
@@ -86,7 +86,7 @@ def test_every_command_refuses_a_file_of_the_users(words):
     assert "README.md" in refusal_of(*words, "README.md")
 
 
-def test_probe_refuses_it_too_and_one_refusal_keeps_every_report_from_being_written():
+def test_probe_refuses_a_users_file_and_then_writes_no_report_at_all():
     Path("train.py").write_text("print()\n")
     said = refusal_of("probe", "--json=new", "--html=train.py", "--", "python3", "train.py")
     assert "train.py: it is neither empty nor an earlier HTML report" in said
@@ -105,7 +105,7 @@ def test_any_output_replaces_an_empty_file(content):
 @pytest.mark.parametrize(("name", "kind"), STORED.items())
 def test_an_output_of_any_release_is_replaced_by_its_own_kind_only(name, kind):
     text = (FIXTURES / name).read_text(encoding="utf-8")
-    # As it was written, as git checks it out on Windows, and as PowerShell redirects it.
+    # git on Windows changes the line ends, and a PowerShell redirect writes UTF-16.
     for content in (text.encode(), text.replace("\n", "\r\n").encode(), text.encode("utf-16")):
         assert kinds_that_replace(content) == {kind}
 

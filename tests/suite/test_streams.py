@@ -1,4 +1,4 @@
-"""Standard output that cannot be written gives one line and no verdict."""
+"""If standard output cannot be written, the command exits with 2 and at most one line of error."""
 
 import io
 import os
@@ -25,7 +25,7 @@ def test_a_full_disk(words):
 
 
 def test_a_reader_that_leaves_in_mid_run_is_no_failure_of_the_port(tmp_path):
-    # Only the case asks for a `pair`. It fails once the reader has gone, which is news to print.
+    # Only the case requests `pair`. It fails after the reader has gone, so the run then prints.
     action = "[ $verb = pair ] && until [ -e gone ]; do sleep 0.01; done; echo @error"
     case = "--case=allreduce.loopback-pair/world/sum"
     command = [*COMMAND, "run", case, "--timeout=60", "--", greeting_then(tmp_path, action)]

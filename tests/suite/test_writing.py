@@ -27,7 +27,7 @@ def old(tmp_path):
 
 @pytest.fixture(params=["renamed", "in place"])
 def either_way(request, monkeypatch):
-    """Root may write in any folder, so a refused rename stands for a read-only one."""
+    """Run a test twice, once with renames refused. A read-only folder would not stop root."""
 
     def refuse(*_):
         raise OSError(errno.EACCES, "Permission denied")

@@ -1,1 +1,1 @@
-"""Implementations against each other."""
+"""The cases of `interop`, which tests implementations against each other."""

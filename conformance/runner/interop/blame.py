@@ -1,4 +1,7 @@
-"""Which side of a failed interop case is at fault."""
+"""Finds the side at fault in a failed interop case.
+
+The case runs again for each rank, with all other ranks replaced by a port known to be correct.
+"""
 
 from functools import partial
 
@@ -15,15 +18,15 @@ class Blame:
         self._fails_alone: dict[tuple[str, str, int, int], bool] = {}
 
     def sides_at_fault(self, case: Case) -> list[tuple[str, str]]:
-        """The name and role of each member that fails among ports that are known to be right."""
+        """Return the name and role of each member that still fails among correct ports."""
         members, sides = members_of(case, self._settings), []
         stand_in = all_mutants()["plain"].implementation
         for number, member in enumerate(members):
             key = (case.rule.id, member.name, number, len(members))
             if key not in self._fails_alone:
-                cast = [member if place == number else stand_in for place in range(len(members))]
+                ranks = [member if place == number else stand_in for place in range(len(members))]
                 with World(member, "world", self._settings.timeout) as world:
-                    violation = world.attempt(partial(SCENARIOS[case.rule.id], world, cast))
+                    violation = world.attempt(partial(SCENARIOS[case.rule.id], world, ranks))
                 self._fails_alone[key] = violation is not None
             if self._fails_alone[key]:
                 sides.append((member.name, "worker" if number else "coordinator"))

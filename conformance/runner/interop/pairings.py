@@ -1,4 +1,4 @@
-"""The interop cases for a set of implementations. They check rules of the suite, by other means."""
+"""Lists the interop cases for a set of implementations. Each case belongs to an ordinary rule."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,10 @@ BAD_RANK = "join.rank-in-range"
 
 
 def interop_cases(names: Sequence[str]) -> list[Case]:
-    """`RULE/pair/COORDINATOR+WORKER`, and `RULE/mixed/COORDINATOR+all` with all as workers."""
+    """Return the cases `RULE/pair/COORDINATOR+WORKER` and `RULE/mixed/COORDINATOR+all`.
+
+    In a mixed case, every implementation is one of the workers.
+    """
     among_processes = (TRANSFER, ALLREDUCE, MISMATCH, BAD_RANK)
     cases = []
     for coordinator in names:

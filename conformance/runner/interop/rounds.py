@@ -1,4 +1,4 @@
-"""What the interop cases do."""
+"""The steps of the interop cases, with one function for each rule."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from conformance.model.implementation import Implementation
 from conformance.runner.interop import pairings
 from conformance.spec.arrays import INFINITY, LARGEST, SIGN, Bits, patterns
 
-# The coordinator first.
+# The members are in rank order, so the first is the coordinator.
 Members = Sequence[Implementation]
 Scenario = Callable[[World, Members], None]
 
@@ -19,7 +19,7 @@ _SPECIAL = patterns([SIGN, 1, 0x807FFFFF, LARGEST, INFINITY, 0x7FC12345])
 
 
 def relay(world: World, members: Members) -> None:
-    """Through scripted peers that check each byte: a mistake that both ends share shows here."""
+    """Test each side against a scripted peer, which catches a mistake that both sides share."""
     coordinator, worker = world.spawn_all([("rank 0", members[0]), ("rank 1", members[1])])
     upper = ScriptedWorld.join(world, rank=coordinator, role="coordinator")
     world.move_to_new_port()
@@ -29,7 +29,7 @@ def relay(world: World, members: Members) -> None:
             values = world.fresh(length)
             sender.check_send(values)
             receiver.check_recv(values)
-        # Empty, so that the frames are judged and not the arithmetic.
+        # The round is empty, so that only the framing is tested and not the arithmetic.
         sender.check_round(0)
 
 
@@ -64,7 +64,7 @@ def bad_rank(world: World, members: Members) -> None:
     joining = world.start_coordinator(size, processes.ranks[0])
     for number in range(1, size - 1):
         processes.join_worker(joining, processes.ranks[number], number, size).expect_ok()
-    # The last worker believes in a larger world. Whether it notices the refusal is its choice.
+    # The last worker announces a rank that is out of range. Its own join may succeed or fail.
     processes.join_worker(joining, processes.ranks[-1], size, size + 1)
     joining.expect_error()
     ProcessWorld(world.again(), members).join()
@@ -80,7 +80,7 @@ SCENARIOS: dict[str, Scenario] = {
 
 
 def members_of(case: Case, settings: Settings) -> Members:
-    everyone = {it.name: it for it in settings.implementations}
+    everyone = {port.name: port for port in settings.implementations}
     coordinator, worker = case.variant.split("+")
     return [
         everyone[coordinator],
