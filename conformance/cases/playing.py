@@ -1,4 +1,4 @@
-"""Cases that are scenarios. They share processes until one fails, and that one is shrunk."""
+"""Plays a case's scenarios in shared processes until one fails, and then shrinks that scenario."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -18,20 +18,18 @@ Row = TypeVar("Row")
 
 
 def play_all(search: Search, scenarios: Iterable[Scenario], shoulds: Collection[str]) -> None:
-    """Of the `should` rules, only these count."""
+    """Play the scenarios in turn. Of the `should` rules, only those in `shoulds` count."""
     earlier: Scenario = ()
     for scenario in scenarios:
         if violation := _examine(search, scenario, shoulds):
             replayer = Replayer(search.world, shoulds)
             with replayer.impatient():
-                is_enough = not earlier or replayer.reproduce(scenario, violation)
-            # What the process has been through may be part of the failure.
-            raise _shortened(
-                replayer,
-                scenario if is_enough else earlier + scenario,
-                violation,
-                search.shrink_seconds,
-            )
+                fails_alone = not earlier or replayer.reproduce(scenario, violation)
+            # The failure may need the state that the earlier scenarios left in the process.
+            failing = scenario if fails_alone else earlier + scenario
+            # A failure that does not repeat is still a failure.
+            shortest = replayer.shorten(failing, violation, search.shrink_seconds) or violation
+            raise ViolationError(replace(shortest, draft=shortest.scenario or text_of(failing)))
         earlier += scenario
 
 
@@ -42,13 +40,14 @@ def play_table(
     simpler: Callable[[Row], Iterable[Row]],
     describe: Callable[[Row], str] = str,
 ) -> None:
-    """A failure's example is the simplest row that still fails."""
-    failures = ((row, _examine(search, scenario_of(row), RULES)) for row in rows)
-    first = next(((row, violation) for row, violation in failures if violation), None)
-    if first is None:
+    """Play each row's scenario. After a failure, report the simplest row that still fails."""
+    for row in rows:
+        if first := _examine(search, scenario_of(row), RULES):
+            break
+    else:
         return
     replayer, deadline = Replayer(search.world), time.monotonic() + search.shrink_seconds
-    row, violation = first
+    violation = first
 
     def retry(candidate: Row, best: Row) -> Row | None:
         nonlocal violation
@@ -61,17 +60,21 @@ def play_table(
     with replayer.impatient():
         row = descend(row, simpler, retry, deadline)
     example = describe(row)
-    if violation.kind == "hang" and violation is not first[1]:
+    if violation.kind == "hang" and violation is not first:
         example += " (shrunk from a hang of a whole timeout)"
     draft = text_of(scenario_of(row))
     raise ViolationError(replace(violation, example=example, draft=draft, scenario=None))
 
 
 def _examine(search: Search, scenario: Scenario, shoulds: Collection[str]) -> Violation | None:
+    """Play one scenario. Return its violation if that should be shrunk, and otherwise raise it.
+
+    A violation that the host may have caused is raised, so that the whole case starts again.
+    `World.examine` would repeat only this scenario, without the state that earlier ones left.
+    """
     world = search.world
     try:
-        play(world, scenario, shoulds=shoulds)
-        world.finish()
+        play(world, scenario, shoulds=shoulds, then_finish=True)
     except ViolationError as error:
         violation = replace(world.violation_of(error), draft=text_of(scenario))
         world.clear()
@@ -79,11 +82,3 @@ def _examine(search: Search, scenario: Scenario, shoulds: Collection[str]) -> Vi
             raise ViolationError(violation) from None
         return violation
     return None
-
-
-def _shortened(
-    replayer: Replayer, scenario: Scenario, violation: Violation, seconds: float
-) -> ViolationError:
-    """A failure that does not repeat is still a failure."""
-    shortest = replayer.shorten(scenario, violation, seconds) or violation
-    return ViolationError(replace(shortest, draft=shortest.scenario or text_of(scenario)))

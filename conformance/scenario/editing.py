@@ -1,10 +1,11 @@
-"""Making an edited scenario legal again, and short to read."""
+"""Edits scenarios: rewrites their steps, makes them legal again, and makes them short to read."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from conformance.scenario.model import DeadlockError, IllegalStepError, Model
+from conformance.scenario.model import IllegalStepError, Model
 from conformance.scenario.parsing import DEEPEST_REPEAT, ScenarioError
+from conformance.scenario.state import DeadlockError
 from conformance.scenario.steps import Call, NewWorld, RankStep, Repeat, Scenario, Step
 
 _MOST_REPAIRS = 12
@@ -12,7 +13,10 @@ _LONGEST_TURN = 6
 
 
 def rewritten(scenario: Scenario, change: Callable[[Step], Step | None]) -> Scenario:
-    """With each step changed, or left out for None. A repeat is changed after its steps."""
+    """Return the scenario with `change` applied to every step, those inside repeats included.
+
+    A step is left out if `change` returns None. So is a repeat that has no steps left.
+    """
     steps: list[Step] = []
     for step in scenario:
         if isinstance(step, Repeat):
@@ -27,24 +31,25 @@ def rewritten(scenario: Scenario, change: Callable[[Step], Step | None]) -> Scen
 
 
 def repaired(scenario: Scenario) -> Scenario | None:
-    """Without the steps that the model refuses, and with the writes that its calls wait for."""
+    """Drop the steps that the model refuses, and add the writes that calls wait for.
+
+    Return None if that does not give a legal scenario.
+    """
     for _ in range(_MOST_REPAIRS):
-        model, place = Model(), 0
+        model, position = Model(), 0
         try:
             for step in scenario:
-                for move in model.moves_of(step):
-                    model.apply(*move)
-                place += 1
-            for move in model.moves(()):
-                model.apply(*move)
+                model.apply_all(model.moves_of(step))
+                position += 1
+            model.apply_all(model.ending_moves())
         except IllegalStepError as error:
             if isinstance(error.step, NewWorld):
                 return None
             scenario = _without(scenario, error.step)
         except DeadlockError as error:
-            if not error.debts:
+            if not error.missing_writes:
                 return None
-            scenario = (*scenario[:place], *error.debts, *scenario[place:])
+            scenario = (*scenario[:position], *error.missing_writes, *scenario[position:])
         except ScenarioError:
             return None
         else:
@@ -64,7 +69,7 @@ def unrolled(scenario: Scenario) -> Scenario:
 
 
 def compact(scenario: Scenario) -> Scenario:
-    """The same steps in fewer lines, with ranges and repeats."""
+    """Return the same steps in fewer lines, by using ranges and repeats."""
     merged: list[Step] = []
     for step in scenario:
         if isinstance(step, Repeat):
@@ -77,22 +82,24 @@ def compact(scenario: Scenario) -> Scenario:
             merged[-1] = both
         else:
             merged.append(step)
-    steps: list[Step] = []
-    while len(steps) < len(merged):
-        start = len(steps)
+    start = 0
+    while start < len(merged):
         period, times = _longest_run(merged, start)
         turn = tuple(merged[start : start + period])
-        # A repeat takes two lines of its own.
+        # `repeat` and `end` take two lines, so a repeat must save more than that.
         if period * (times - 1) > 2 and _depth(turn) < DEEPEST_REPEAT:
             merged[start : start + period * times] = [Repeat(times, turn)]
-        steps.append(merged[start])
-    return tuple(steps)
+        start += 1
+    return tuple(merged)
 
 
 def _merged(first: Step, second: Step) -> Step | None:
+    """Return one step that does what the two do in turn, or None if there is no such step."""
     if isinstance(first, Repeat) or isinstance(second, Repeat):
-        one, other = (it if isinstance(it, Repeat) else Repeat(1, (it,)) for it in (first, second))
-        return Repeat(one.times + other.times, one.steps) if one.steps == other.steps else None
+        before = first if isinstance(first, Repeat) else Repeat(1, (first,))
+        after = second if isinstance(second, Repeat) else Repeat(1, (second,))
+        is_same_turn = before.steps == after.steps
+        return Repeat(before.times + after.times, before.steps) if is_same_turn else None
     if not (isinstance(first, RankStep) and isinstance(second, RankStep)):
         return None
     if isinstance(first, Call) and isinstance(second, Call) and first.peers and second.peers:
@@ -100,21 +107,20 @@ def _merged(first: Step, second: Step) -> Step | None:
         if peers and replace(first, peers=second.peers) == second:
             return replace(first, peers=peers)
     ranks = _joined(first.ranks, second.ranks)
-    return (
-        replace(first, ranks=ranks)
-        if ranks and replace(first, ranks=second.ranks) == second
-        else None
-    )
+    if ranks and replace(first, ranks=second.ranks) == second:
+        return replace(first, ranks=ranks)
+    return None
 
 
 def _joined(first: range, second: range) -> range | None:
-    way = second[0] - first[-1]
-    both = range(first[0], second[-1] + way, way) if way in (1, -1) else None
+    """Return the two ranges as one, or None if the second does not continue the first."""
+    direction = second[0] - first[-1]
+    both = range(first[0], second[-1] + direction, direction) if direction in (1, -1) else None
     return both if both and len(both) == len(first) + len(second) else None
 
 
 def _longest_run(steps: list[Step], start: int) -> tuple[int, int]:
-    """The number of steps in a turn, and of turns, that cover most from here on."""
+    """Find the repeat at `start` that saves most steps. Return its steps per turn and its turns."""
     runs = []
     for period in range(1, _LONGEST_TURN + 1):
         end = start + period

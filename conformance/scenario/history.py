@@ -1,6 +1,11 @@
-"""Whether each rank's first error has something that explains it.
+"""Decides whether something explains each rank's first error.
 
-This is judged afterwards: a rank's error may be reported before the neighbour's that caused it.
+An error is *justified*, and breaks no rule, if the model allows it, a fault has ended one of the
+rank's connections, or the call has waited for long enough. It is *excused* if it breaks only a
+`should` rule. Either kind also explains the errors that it may have caused at a neighbour, and so
+on. The coordinator is every worker's neighbour.
+
+Errors are judged afterwards, since one may be reported before the neighbour's that caused it.
 """
 
 from collections.abc import Callable
@@ -21,27 +26,29 @@ class Failure:
     rank: int
     start: float
     end: float
-    # How long faults, peers or a slow machine kept it waiting. A deadlock does not count.
+    # Faults, peers or a slow machine kept the call waiting this long. Deadlocks do not count.
     waited: float
-    # What to report if nothing explains it. None if the model allows the error.
+    # This is reported if nothing explains the error. It is None if the model allows the error.
     violation: Violation | None
-    # The `should` rule that it breaks, if the model holds it against no `must` rule.
+    # If the model excuses the error, this is the `should` rule that the error breaks.
     excuse: str | None = None
 
 
 @dataclass
 class History:
+    """The errors of one world, and the faults that may explain them."""
+
     failures: list[Failure] = field(default_factory=list)
-    # By rank: when it first lost a connection to a fault, and when it was first stopped.
+    # These give the time of each rank's first connection lost to a fault, and of its first stop.
     severed: dict[int, float] = field(default_factory=dict)
     stopped: dict[int, float] = field(default_factory=dict)
 
     def unexplained(self) -> Violation | None:
-        """The error to report, with the `should` rule if that is all that it breaks."""
-        left = _without(self.failures, self._is_justified)
-        if inexcusable := _without(left, self._excuse):
+        """Return the first error that breaks a `must` rule, or else a `should` rule, or None."""
+        unjustified = _not_explained_by(self.failures, self._is_justified)
+        if inexcusable := _not_explained_by(unjustified, self._excuse):
             return inexcusable[0].violation
-        for failure in left:
+        for failure in unjustified:
             if failure.violation and (rule := self._excuse(failure)):
                 return replace(failure.violation, rule=RULES[rule])
         return None
@@ -59,9 +66,12 @@ class History:
         return STOP_RULE if was_stopped else None
 
 
-def _without(failures: list[Failure], is_cause: Callable[[Failure], object]) -> list[Failure]:
-    """Return the failures that are no cause, and that no neighbour's failure explains."""
+def _not_explained_by(
+    failures: list[Failure], is_cause: Callable[[Failure], object]
+) -> list[Failure]:
+    """Return the failures that are not causes, and that no chain of neighbours links to a cause."""
     explained = list(filter(is_cause, failures))
+    # The list grows during the loop, so each explained failure is tried as a cause in turn.
     for cause in explained:
         explained += [
             failure

@@ -5,7 +5,7 @@ from random import Random
 
 from conformance.scenario.steps import frame_bytes
 
-# People size their chunks and buffers in these, in bytes or in elements.
+# Ports tend to have chunks and buffers of these sizes, in bytes or in elements.
 _ROUND_SIZES = (1000, 1024, 1460, 4096, 10_000, 2**14, 2**15, 2**16, 100_000, 2**17, 2**18, 10**6)
 _BUFFER_SIZES = tuple(2**power for power in range(10, 19))
 
@@ -19,19 +19,19 @@ def random_length(random: Random, most: int) -> int:
     else:
         sizes = [size for size in _ROUND_SIZES if size <= 4 * most] or [64]
         whole = random.choice(sizes) * random.choice([1, 1, 2, 3, 4]) // random.choice([1, 4, 4])
-        # With its count or without, the frame ends at such a size or beside it.
+        # The frame ends at or next to that size, whether or not its count is included.
         length = whole + random.choice([-2, -1, -1, 0, 0, 0, 1])
     return length if length <= most else random_length(random, most)
 
 
 def other_length(random: Random, length: int) -> int:
-    """Often in the same size class of a pool."""
+    """Return a different length, which often falls in the same size class of a buffer pool."""
     others = (0, length + 1, length - 1, length - length // 4, length // 2, length + length // 8)
     return random.choice([other for other in others if other != length and other >= 0])
 
 
 def random_cut(random: Random, length: int) -> int:
-    """An offset inside a frame."""
+    """Return a byte offset inside a frame of `length` elements."""
     size = frame_bytes(length)
     chunks = [chunk + header for chunk in _BUFFER_SIZES for header in (0, 4) if chunk < size]
     in_values = [4, 5, 6, 8, size // 2, size - 4, size - 1, random.randrange(size)]
@@ -40,6 +40,9 @@ def random_cut(random: Random, length: int) -> int:
 
 
 def lengths_across_buffers(already: int, largest: int) -> list[int]:
-    """With `already` bytes in front of these frames, a count lies across the end of each buffer."""
+    """Return lengths of frames that put a count at the end of each buffer size up to `largest`.
+
+    The buffer holds `already` bytes in front of the first frame.
+    """
     ends = [0, *((size - 1 - already) // 4 for size in _BUFFER_SIZES if size <= largest)]
     return [*(end - start - 1 for start, end in pairwise(ends)), 259]

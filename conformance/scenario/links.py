@@ -22,15 +22,17 @@ from conformance.scenario.printing import line_of
 from conformance.scenario.steps import Fault
 from conformance.scenario.streams import ModelMessage
 
-# A fault that paces bytes does so for this many pieces.
+# `delay`, `chop` and `throttle` each affect this many pieces.
 PIECES = 8
 _PAUSES = {"chop": 0.001, "throttle": 0.002}
-# For a stop to interrupt a read before its bytes come.
+# A stop holds the bytes back for this long, so that the signal interrupts a read that waits.
 _SIGNAL_SECONDS = 0.002
 
 
 @dataclass(frozen=True, eq=False)
 class Struck(Event):
+    """The line of a transcript that shows a fault as it strikes."""
+
     text: str
 
     def __str__(self) -> str:
@@ -38,18 +40,20 @@ class Struck(Event):
 
 
 class Links:
+    """Holds one world's relays and timers, and signals or ends its real ranks."""
+
     def __init__(
         self, world: World, ranks: Mapping[int, Rank], history: History, tally: Counter[str]
     ) -> None:
         self.timers = Timers()
-        # By worker.
+        # Each worker has one relay.
         self.relays: dict[int, Relay] = {}
-        # The ranks that have been killed or dismissed.
+        # These ranks have been killed or dismissed.
         self.ended: set[int] = set()
         self._world, self._ranks, self._history, self._tally = world, ranks, history, tally
 
     @property
-    def has_lost_one(self) -> bool:
+    def has_lost_a_rank(self) -> bool:
         relays = self.relays.values()
         return bool(self.ended) or any(relay.was_broken or relay.down.has_ended for relay in relays)
 
@@ -62,7 +66,7 @@ class Links:
         return flow is not None and flow.delivered >= message.start + message.size
 
     def arm(self, message: ModelMessage) -> None:
-        """A fault beyond the message's last byte strikes once that byte has passed."""
+        """Schedule the message's faults. A fault beyond its last byte strikes after that byte."""
         flow = self._flow(message.stream.sender, message.stream.receiver)
         if flow is None:
             return
@@ -74,7 +78,7 @@ class Links:
                 flow.at(message.start + message.size - 1, partial(self.timers.after, 0, strike))
 
     def dismiss(self, number: int) -> None:
-        """For a rank that has closed its transport. To its peers, this is as good as a kill."""
+        """End the process of a closed rank, and so any connection that it has left open."""
         if number not in self.ended:
             self.ended.add(number)
             self._world.dismiss(self._ranks[number])
@@ -93,7 +97,8 @@ class Links:
             with suppress(psutil.Error):
                 member.kill()
 
-    def lift(self) -> None:
+    def shut_down(self) -> None:
+        """Continue every stopped rank, and reset every relay."""
         for number in self._history.stopped:
             self._signal(number, signal.SIGCONT)
         for relay in self.relays.values():
@@ -118,9 +123,10 @@ class Links:
             case "stall":
                 flow.hold(fault.seconds)
             case "partition":
-                for relay in (relay for number, relay in self.relays.items() if number >= worker):
-                    relay.up.hold(fault.seconds)
-                    relay.down.hold(fault.seconds)
+                for number, relay in self.relays.items():
+                    if number >= worker:
+                        relay.up.hold(fault.seconds)
+                        relay.down.hold(fault.seconds)
             case "stop":
                 self._history.stopped.setdefault(fault.number, now)
                 self._signal(fault.number, signal.SIGSTOP)
@@ -134,7 +140,8 @@ class Links:
                 self._sever([0, worker], now)
                 self.relays[worker].cut(flow)
             case "kill":
-                # Its call may have failed and hung up already, with the reply yet to be read.
+                # The rank's call may have failed and ended its connections already, with the reply
+                # still unread. So the loss counts from the start of that call.
                 call = self._ranks[fault.number].pending
                 neighbours = [0] if fault.number else list(self._ranks)[1:]
                 self._sever(neighbours, call.request.time if call else now)
@@ -146,6 +153,6 @@ class Links:
 
     def _signal(self, number: int, which: signal.Signals) -> None:
         if number not in self.ended:
-            # One that has died by itself is reported by the next wait.
+            # If the rank has died by itself, the next wait reports that.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._ranks[number].process.pid, which)

@@ -1,4 +1,4 @@
-"""Scenarios that make one kind of call, alone, for longer than counters and budgets last."""
+"""The *long lives*: scenarios that repeat one kind of call until a port's counters wrap."""
 
 import math
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from conformance.scenario.steps import (
     writes,
 )
 
-# Just over 2^16. With the lengths of this turn, they move just over 2^27 bytes, and over 2^15 of
-# their frames are empty, and as many are not.
+# This is just over 2^16 calls. With the lengths of TURN, which repeat, the calls move just over
+# 2^27 bytes. Over 2^15 of their frames are empty, and as many are not.
 CALLS = 66_000
 TURN = (*[0] * 30, *[5] * 28, 1_501, 29_001)
-# Just over 2^10 frames.
+# This many turns are just over 2^10 frames.
 _LEAD = 18
 
 
@@ -30,7 +30,7 @@ _LEAD = 18
 class LongLife:
     verb: str
     role: str
-    # For this many turns the peer stays ahead, so that a port's queue is full when a counter wraps.
+    # The peer writes this many turns ahead, so that a port's queue is full when a counter wraps.
     lead: int = 0
 
     def __str__(self) -> str:
@@ -42,12 +42,17 @@ class LongLife:
         frames: tuple[Step, ...] = () if self.verb == "send" else (writes(peer, *arrays),)
         turn: list[Step] = []
         for values in arrays:
-            kinds = {"send": send(port, peer, values), "recv": recv(port, peer)}
-            turn.append(kinds.get(self.verb) or allreduce(port, values))
+            if self.verb == "send":
+                turn.append(send(port, peer, values))
+            elif self.verb == "recv":
+                turn.append(recv(port, peer))
+            else:
+                turn.append(allreduce(port, values))
         turns = math.ceil(calls / len(lengths))
         lead = min(self.lead, turns)
         parts = [(lead, frames), (turns - lead, (*frames, *turn)), (lead, tuple(turn))]
-        # What a refused call leaves behind may matter only once a counter has wrapped.
+        # A call with a bad index comes first, since the state that it leaves behind may matter only
+        # once a counter has wrapped.
         return (
             NewWorld(2, port),
             bad_call(port, 1, None),
@@ -56,11 +61,11 @@ class LongLife:
 
     @staticmethod
     def bytes_after(calls: int) -> int:
-        """Each way that its calls move any."""
+        """Return the bytes that this many calls move in one direction, in whole turns."""
         return calls // len(TURN) * sum(map(frame_bytes, TURN))
 
 
-# The roles mostly share their `send` and `recv`, so the last two can be spared if time is short.
+# A port mostly has one `send` and one `recv` for both roles, so the last two matter least.
 LONG_LIVES = (
     LongLife("recv", "coordinator", _LEAD),
     LongLife("send", "worker"),

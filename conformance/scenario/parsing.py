@@ -1,4 +1,4 @@
-"""From text to a scenario. Whether its steps make sense together is for the model to say."""
+"""Parses a scenario's text. The model checks whether the steps make sense together."""
 
 import math
 import re
@@ -33,8 +33,8 @@ MOST_STEPS = 300_000
 MOST_FRAMES_IN_A_WRITE = 10_000
 DEEPEST_REPEAT = 4
 LONGEST_WAIT = 120
-# A nearer deadline could pass, and the model would have to say when.
-NEAREST_DEADLINE = 10
+# A shorter deadline could expire during a scenario, which the model cannot predict.
+_LEAST_DEADLINE = 10
 
 
 class ScenarioError(Exception):
@@ -43,25 +43,28 @@ class ScenarioError(Exception):
         self.cause, self.hint, self.line = cause, hint, line
 
 
-_N = r"[0-9]{1,10}"
-_RANKS = rf"{_N}(?:\.\.{_N})?"
-_SECONDS = rf"(?P<seconds>{_N}(?:\.[0-9]{{1,9}})?) ?s"
-_VALUES = rf"\[[^\]]*\]|{_N}(?: (?:{'|'.join(PATTERNS)}))?(?: seed {_N})?"
+_NUMBER = r"[0-9]{1,10}"
+_RANKS = rf"{_NUMBER}(?:\.\.{_NUMBER})?"
+_SECONDS = rf"(?P<seconds>{_NUMBER}(?:\.[0-9]{{1,9}})?) ?s"
+_VALUES = rf"\[[^\]]*\]|{_NUMBER}(?: (?:{'|'.join(PATTERNS)}))?(?: seed {_NUMBER})?"
 _WHO = rf"(?P<ranks>{_RANKS})"
-_PEER = rf"(?:(?P<peers>{_RANKS})|index (?P<bad_index>{_N}))"
-_UP_TO = rf"up to byte (?P<up_to>{_N})"
+_PEER = rf"(?:(?P<peers>{_RANKS})|index (?P<bad_index>{_NUMBER}))"
+_UP_TO = rf"up to byte (?P<up_to>{_NUMBER})"
 _ROUTE = (
-    rf"(?P<sender>{_N}) to (?P<receiver>{_N}) at byte (?P<offset>{_N})"
+    rf"(?P<sender>{_NUMBER}) to (?P<receiver>{_NUMBER}) at byte (?P<offset>{_NUMBER})"
     r"(?P<is_in_rank> of the rank)? ?: ?"
 )
-_FRAME = re.compile(rf"(?:({_N}) x )?frame ({_VALUES})")
+# This repeats the frame or the element that follows, as in `1024 x -0`.
+_TIMES = rf"{_NUMBER} x "
+_FRAME = re.compile(rf"({_TIMES})?frame ({_VALUES})")
 
-# The groups of a form are the fields of its step.
+# Each named group of a pattern is a field of its step. `_FIELDS` converts those that are not plain
+# integers.
 _FORMS: list[tuple[Callable[..., Step], str]] = [
     (
         NewWorld,
-        rf"world (?P<size>{_N}), ?port is (?:rank (?P<port>{_N})|every rank)"
-        rf"(?P<has_small_buffers>, ?small buffers)?(?:, ?deadline (?P<deadline>{_N}) ?s)?",
+        rf"world (?P<size>{_NUMBER}), ?port is (?:rank (?P<port>{_NUMBER})|every rank)"
+        rf"(?P<has_small_buffers>, ?small buffers)?(?:, ?deadline (?P<deadline>{_NUMBER}) ?s)?",
     ),
     (Wait, rf"wait(?: {_SECONDS})?"),
     (Call, rf"{_WHO} (?P<verb>send) (?P<values>{_VALUES}) to {_PEER}"),
@@ -70,17 +73,17 @@ _FORMS: list[tuple[Callable[..., Step], str]] = [
     (Call, rf"{_WHO} (?P<verb>close)"),
     (Sleep, rf"{_WHO} sleeps {_SECONDS}"),
     (Stop, rf"{_WHO} is stopped and continued"),
-    (Join, rf"{_WHO} joins(?: as rank (?P<announces>{_N}))?(?: {_UP_TO})?"),
+    (Join, rf"{_WHO} joins(?: as rank (?P<announces>{_NUMBER}))?(?: {_UP_TO})?"),
     (Write, rf"{_WHO} writes (?:the rest|{_UP_TO})"),
-    (Write, rf"{_WHO} writes (?P<frames>(?:{_N} x )?frame .*?)(?: {_UP_TO})?"),
+    (Write, rf"{_WHO} writes (?P<frames>(?:{_TIMES})?frame .*?)(?: {_UP_TO})?"),
     (Read, rf"{_WHO} (?P<how>reads again|reads slowly|stops reading)"),
     (End, rf"{_WHO} (?P<how>half-closes|closes|resets)"),
     (Fault, rf"{_ROUTE}(?P<kind>delay|stall|partition) {_SECONDS}"),
-    (Fault, rf"{_ROUTE}(?P<kind>chop|throttle|kill) (?P<number>{_N})"),
-    (Fault, rf"{_ROUTE}(?P<kind>stop) (?P<number>{_N}) for {_SECONDS}"),
+    (Fault, rf"{_ROUTE}(?P<kind>chop|throttle|kill) (?P<number>{_NUMBER})"),
+    (Fault, rf"{_ROUTE}(?P<kind>stop) (?P<number>{_NUMBER}) for {_SECONDS}"),
     (Fault, rf"{_ROUTE}(?P<kind>reset|cut)"),
 ]
-# By the word that tells what a line is meant to be.
+# An error shows the example for the line's keyword.
 _EXAMPLES = {
     "version": f"version {VERSION}",
     "world": "world 3, port is rank 0",
@@ -106,12 +109,12 @@ _EXAMPLES = {
 
 
 def parse(text: str) -> Scenario:
-    # The steps so far of the scenario and of each open repeat.
+    # The first block has the scenario's steps so far, and each open repeat has a further block.
     blocks: list[list[Step]] = [[]]
     repeats: list[Repeat] = []
-    counted, spelt, size = 0, 0, 1
+    step_count, run_elements, world_size = 0, 0, 1
     for number, raw in enumerate(text.split("\n"), 1):
-        # Files that were joined have a byte-order mark in the middle.
+        # Concatenated files may have a byte-order mark in the middle.
         line = " ".join(raw.partition("#")[0].replace("\ufeff", "").lower().split())
         try:
             if line == "end":
@@ -119,21 +122,27 @@ def parse(text: str) -> Scenario:
                 opening, steps = repeats.pop(), tuple(blocks.pop())
                 _require(steps, "this repeat has no steps")
                 blocks[-1].append(Repeat(opening.times, steps, line=opening.line))
-            elif found := re.fullmatch(rf"repeat ({_N})", line):
+            elif found := re.fullmatch(rf"repeat ({_NUMBER})", line):
                 _require(int(found[1]), "a repeat needs at least one turn")
                 _require(len(repeats) < DEEPEST_REPEAT, f"repeats nest only {DEEPEST_REPEAT} deep")
                 repeats.append(Repeat(int(found[1]), (), line=number))
                 blocks.append([])
-            elif found := re.fullmatch(rf"version ({_N})", line):
+            elif found := re.fullmatch(rf"version ({_NUMBER})", line):
                 cause = f"this is version {found[1]}, and this release reads version {VERSION}"
                 _require(int(found[1]) == VERSION, cause)
             elif line:
-                spelt += _elements_in_runs(line)
-                _require(spelt <= MAX_ELEMENTS, f"over {MAX_ELEMENTS:,} elements are written out")
-                blocks[-1].append(step := _step(line, number))
-                size = step.size if isinstance(step, NewWorld) and not step.port else size
-                counted += _count_in(repeats, step, size)
-                _require(counted <= MOST_STEPS, f"this makes more than {MOST_STEPS:,} steps")
+                # Expanding a huge run could exhaust the memory, so runs are counted first.
+                run_elements += _elements_in_runs(line)
+                cause = f"the runs such as `1024 x` add up to over {MAX_ELEMENTS:,} elements"
+                _require(run_elements <= MAX_ELEMENTS, cause)
+                step = _step(line, number)
+                blocks[-1].append(step)
+                if isinstance(step, NewWorld) and not step.port:
+                    world_size = step.size
+                turns = math.prod(repeat.times for repeat in repeats)
+                step_count += turns * _cost_in_steps(step, world_size)
+                cause = f"written out, the scenario has more than {MOST_STEPS:,} steps"
+                _require(step_count <= MOST_STEPS, cause)
         except ScenarioError as error:
             raise ScenarioError(error.cause, error.hint, number) from None
     if repeats:
@@ -144,14 +153,18 @@ def parse(text: str) -> Scenario:
 
 
 def _elements_in_runs(line: str) -> int:
-    return sum(map(int, re.findall(rf"({_N}) x (?!frame)", line)))
+    return sum(map(_times, re.findall(rf"{_TIMES}(?!frame)", line)))
 
 
-def _count_in(repeats: list[Repeat], step: Step, size: int) -> int:
-    """A coordinator's round counts once for each worker."""
-    is_round = isinstance(step, Call) and step.verb in ("allreduce", "aggregate")
-    more = max(size - 2, 0) if isinstance(step, Call) and is_round and 0 in step.ranks else 0
-    return math.prod(repeat.times for repeat in repeats) * (count_steps((step,)) + more)
+def _times(prefix: str | None) -> int:
+    return int(prefix.removesuffix(" x ")) if prefix else 1
+
+
+def _cost_in_steps(step: Step, world_size: int) -> int:
+    """Count a step towards MOST_STEPS. A coordinator's round counts once for each worker."""
+    if isinstance(step, Call) and step.verb in ("allreduce", "aggregate") and 0 in step.ranks:
+        return count_steps((step,)) + max(world_size - 2, 0)
+    return count_steps((step,))
 
 
 def _require(condition: object, cause: str) -> None:
@@ -164,7 +177,9 @@ def _step(line: str, number: int) -> Step:
         if found := re.fullmatch(form, line):
             given = {name: text for name, text in found.groupdict().items() if text is not None}
             fields = {name: _FIELDS.get(name, int)(text) for name, text in given.items()}
-            return kind(**({"port": None} if kind is NewWorld else {}) | fields, line=number)
+            if kind is NewWorld:
+                fields.setdefault("port", None)
+            return kind(**fields, line=number)
     raise _not_understood(line)
 
 
@@ -191,14 +206,14 @@ def _size(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    _require(float(text) <= LONGEST_WAIT, f"the longest time is {LONGEST_WAIT} s")
+    _require(float(text) <= LONGEST_WAIT, f"a pause lasts at most {LONGEST_WAIT} s")
     _require(float(text) == round(float(text), 3), "a time is a whole number of milliseconds")
     return float(text)
 
 
 def _deadline(text: str) -> int:
-    cause = f"a deadline is from {NEAREST_DEADLINE} s to a day"
-    _require(NEAREST_DEADLINE <= int(text) <= 86_400, cause)
+    cause = f"a deadline is from {_LEAST_DEADLINE} s to a day"
+    _require(_LEAST_DEADLINE <= int(text) <= 86_400, cause)
     return int(text)
 
 
@@ -209,13 +224,13 @@ def _index(text: str) -> int:
 
 def _frames(text: str) -> tuple[Values, ...]:
     frames: list[Values] = []
-    # A plus sign between brackets belongs to a number.
-    for part in re.split(r" ?\+ ?(?=frame|[0-9]{1,10} x )", text):
+    # Split only before a frame, since a number such as 1e+9 has a plus sign too.
+    for part in re.split(rf" ?\+ ?(?=frame|{_TIMES})", text):
         found = _FRAME.fullmatch(part)
         if found is None:
             hint = "a frame looks like this: frame 67, frame 67 zeros, or frame [1 2.5 -3]"
             raise ScenarioError(f"cannot read this frame: {part:.60}", hint)
-        times = int(found[1] or 1)
+        times = _times(found[1])
         cause = f"a write holds from 1 to {MOST_FRAMES_IN_A_WRITE:,} frames"
         _require(0 < times <= MOST_FRAMES_IN_A_WRITE - len(frames), cause)
         frames += [_values(found[2])] * times
@@ -224,10 +239,11 @@ def _frames(text: str) -> tuple[Values, ...]:
 
 def _values(text: str) -> Values:
     if text.startswith("["):
-        runs = re.findall(rf"(?:({_N}) x )?(\S+)", text[1:-1].replace(", ", " "))
-        literal = tuple(word for times, one in runs for word in [_element(one)] * int(times or 1))
-        _require(len(literal) <= MAX_ELEMENTS, f"an array has at most {MAX_ELEMENTS:,} elements")
-        return Values(len(literal), literal=literal)
+        words: list[int] = []
+        for times, element in re.findall(rf"({_TIMES})?(\S+)", text[1:-1].replace(", ", " ")):
+            words += [_element(element)] * _times(times)
+        _require(len(words) <= MAX_ELEMENTS, f"an array has at most {MAX_ELEMENTS:,} elements")
+        return Values(len(words), literal=tuple(words))
     described, _, seed = text.partition(" seed ")
     length, _, pattern = described.partition(" ")
     _require(int(length) <= MAX_ELEMENTS, f"an array has at most {MAX_ELEMENTS:,} elements")
@@ -242,7 +258,7 @@ def _element(text: str) -> int:
             word = int.from_bytes(struct.pack(">f", float(text)))
     except (ValueError, OverflowError):
         hint = "write numbers with spaces between them, or their bits: [2.5 -0 inf 0x7fc00001]"
-        raise ScenarioError(f"`{text:.40}` is no float32", hint) from None
+        raise ScenarioError(f"`{text:.40}` is not a float32", hint) from None
     is_signalling = word & MAGNITUDE > INFINITY and not word & QUIET
     _require(not is_signalling, f"{text} is a signalling NaN, which a correct port may alter")
     return word

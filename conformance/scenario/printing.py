@@ -1,7 +1,8 @@
-"""A scenario as text. Parsing that text gives the scenario back."""
+"""Prints a scenario as text. Parsing that text gives the scenario back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
+from typing import TypeVar
 
 from conformance.scenario.steps import (
     Call,
@@ -21,6 +22,9 @@ from conformance.scenario.steps import (
 )
 from conformance.spec.arrays import MAGNITUDE, floats, patterns
 
+Item = TypeVar("Item")
+
+# These are the bits of 2^23.
 _LARGEST_PLAIN_NUMBER = 0x4B000000
 
 
@@ -50,7 +54,11 @@ def _words(step: Step) -> list[str]:
             return ["wait", _seconds(step.seconds) if step.seconds else ""]
         case Fault():
             place = f"{step.offset} of the rank" if step.is_in_rank else step.offset
-            return [f"{step.sender} to {step.receiver} at byte {place}:", step.kind, _extent(step)]
+            return [
+                f"{step.sender} to {step.receiver} at byte {place}:",
+                step.kind,
+                _fault_arguments(step),
+            ]
         case Call():
             values = _values(step.values) if step.values else ""
             return [_ranks(step.ranks), step.verb, values, _peer(step)]
@@ -79,7 +87,7 @@ def _world(step: NewWorld) -> str:
     return ", ".join(parts)
 
 
-def _extent(fault: Fault) -> str:
+def _fault_arguments(fault: Fault) -> str:
     match fault.kind:
         case "chop" | "throttle" | "kill":
             return str(fault.number)
@@ -110,20 +118,25 @@ def _up_to(offset: int | None) -> str:
 
 
 def _frames(frames: tuple[Values, ...]) -> str:
-    runs = [(_values(values), len(list(run))) for values, run in groupby(frames)]
-    return " + ".join(f"frame {text}" if n == 1 else f"{n} x frame {text}" for text, n in runs)
+    return " + ".join(_runs(frames, lambda values: f"frame {_values(values)}"))
+
+
+def _runs(items: Iterable[Item], show: Callable[[Item], str]) -> Iterator[str]:
+    """Yield the text of each run of equal items, such as `3 x frame 5`."""
+    for item, run in groupby(items):
+        times = len(list(run))
+        yield show(item) if times == 1 else f"{times} x {show(item)}"
 
 
 def _values(values: Values) -> str:
     if values.literal:
-        runs = [(_element(word), len(list(run))) for word, run in groupby(values.literal)]
-        return f"[{' '.join(text if n == 1 else f'{n} x {text}' for text, n in runs)}]"
+        return f"[{' '.join(_runs(values.literal, _element))}]"
     seed = "" if values.seed is None else f"seed {values.seed}"
     return " ".join(filter(None, [str(values.length), values.pattern, seed]))
 
 
 def _element(word: int) -> str:
-    """A number where that is exact and short, and otherwise its bits."""
+    """Return the element as a decimal number if that is exact and short, and otherwise as bits."""
     if word & MAGNITUDE < _LARGEST_PLAIN_NUMBER:
         number = float(floats(patterns([word]))[0])
         if (4 * number).is_integer():

@@ -1,4 +1,4 @@
-"""Random scenarios in which the port plays every rank, over connections that misbehave."""
+"""Generates random scenarios in which the port plays every rank, over faulty connections."""
 
 from dataclasses import dataclass, field, replace
 from random import Random
@@ -23,39 +23,40 @@ from conformance.scenario.steps import (
     send,
 )
 
-# A sender and a receiver.
+# A route is a sender and a receiver.
 Route = tuple[int, int]
 
-_PASSING: tuple[FaultKind, ...] = (
+_TEMPORARY_FAULTS: tuple[FaultKind, ...] = (
     *("delay", "throttle", "chop", "chop", "chop"),
     *("stall", "partition", "stop"),
 )
-_FATAL: tuple[FaultKind, ...] = ("reset", "cut", "kill")
-# Rare, since they cost time: one just inside the shortest legal deadline, and one beyond it.
+# One pause is just under the shortest legal deadline, and one is over it. They cost time, so they
+# are rare and come only later in a soak.
 _LONG_PAUSES = (1.1, 1.1, 2.0)
 _FIRST_WITH_LONG_PAUSES = 30
 _ORDINARY = 2**16
 _LARGE = range(2**16, 2**18)
-# More than the kernel's buffers hold. Every so many scenarios have such a frame.
+# A huge frame is more than the kernel's buffers hold. One scenario in _HUGE_EVERY has one.
 _HUGE, _HUGE_EVERY = range(5 * 2**18, 6 * 2**18), 11
 
 
 @dataclass
 class _Exchange:
-    """The join, a round, or a send with its recv."""
+    """The steps of the join, of a round, or of a `send` with its `recv`."""
 
     calls: list[Step]
     routes: list[Route]
     length: int = 0
-    # Faults and sleeps, which come before the calls.
+    # These faults and sleeps come before the calls.
     trouble: list[Step] = field(default_factory=list)
 
 
 def real_scenario(random: Random, number: int) -> Scenario:
-    """`number` counts the scenarios of a soak, and spreads the costly ones over it."""
+    """Return a random scenario. `number` is its place in a soak, and spaces out the costly ones."""
     size = random.choices([1, 2, 3, 4, 5, 12], [1, 10, 12, 6, 2, 1])[0]
     workers = random.sample(range(1, size), size - 1)
-    exchanges = [_Exchange([Join(only(it)) for it in workers], [(it, 0) for it in workers])]
+    joins: list[Step] = [Join(only(worker)) for worker in workers]
+    exchanges = [_Exchange(joins, [(worker, 0) for worker in workers])]
     is_long = random.random() < 0.03
     for _ in range(300 if is_long else random.randint(1, 10)):
         values = Values(random.randrange(9) if is_long else random_length(random, _ORDINARY))
@@ -64,7 +65,7 @@ def real_scenario(random: Random, number: int) -> Scenario:
         if random.random() < 0.1:
             values = replace(values, seed=1)
         route = _route(random, size) if size > 1 and not is_long and random.random() < 0.4 else None
-        # Repeats meet stale buffers, and put frames back to back.
+        # A repeated exchange may meet a stale buffer, and puts frames back to back.
         for _ in range(1 if is_long else random.choice([1, 1, 1, 2, 3])):
             exchanges.append(_exchange(size, values, route))
     if size > 1:
@@ -98,26 +99,29 @@ def _add_trouble(random: Random, exchanges: list[_Exchange], size: int, number: 
         exchanges.append(
             _exchange(size, Values(random.choice(_HUGE if is_huge else _LARGE)), route)
         )
-        # Only a reader that waits makes a writer's buffer fill.
+        # The writer's buffer fills only if the reader stalls.
         add(exchanges[-1], "stall", 0.03)
     if chance < 0.15:
+        # One worker has another length in the last round.
         length, odd_one = random_length(random, _ORDINARY), random.randrange(1, size)
         odd = random.choice([other for other in (0, 1, length // 2, length + 1) if other != length])
         exchanges.append(_exchange(size, Values(length), None))
         lengths = (odd if rank == odd_one else length for rank in range(size))
-        exchanges[-1].calls = [allreduce(rank, Values(its)) for rank, its in enumerate(lengths)]
+        exchanges[-1].calls = [
+            allreduce(rank, Values(own_length)) for rank, own_length in enumerate(lengths)
+        ]
     elif chance < 0.6:
-        # Mostly at the end, since the steps after it are never reached.
+        # A fatal fault mostly comes last, since the steps after it are never reached.
         add(
             exchanges[-1] if random.random() < 0.7 else random.choice(exchanges),
-            random.choice(_FATAL),
+            random.choice(FATAL_FAULTS),
         )
     for _ in range(random.randint(0, 6)):
         if random.random() < 0.1:
             late = Sleep(only(random.randrange(size)), random.randint(5, 25) / 1000)
             random.choice(exchanges[1:]).trouble.append(late)
         else:
-            add(random.choice(exchanges), random.choice(_PASSING))
+            add(random.choice(exchanges), random.choice(_TEMPORARY_FAULTS))
     if random.random() < 0.02 and number >= _FIRST_WITH_LONG_PAUSES:
         pauses: list[FaultKind] = ["stall", "partition", "stop"]
         add(random.choice(exchanges), random.choice(pauses), random.choice(_LONG_PAUSES))
@@ -125,7 +129,8 @@ def _add_trouble(random: Random, exchanges: list[_Exchange], size: int, number: 
 
 def _fault(random: Random, kind: FaultKind, exchange: _Exchange, seconds: float) -> Fault:
     route, size = random.choice(exchange.routes), frame_bytes(exchange.length)
-    # Before the message, in its count, in its first values, at its last byte, or anywhere.
+    # A fault strikes before the message, in its count, in its first values, at its last byte, or
+    # anywhere.
     offsets = [0, random.randrange(4), random.randrange(12), size - 1, random.randrange(size)]
     offset, is_upward = random.choice(offsets) % size, route[1] == 0
     if kind in FATAL_FAULTS and (is_upward or exchange.length in _LARGE) and random.random() < 0.5:

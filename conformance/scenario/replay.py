@@ -1,9 +1,10 @@
-"""Playing a scenario to a verdict, and again in new processes until it is as short as can be."""
+"""Replays a scenario in new processes, and searches for a shorter one that fails alike."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from conformance.harness.world import World
 from conformance.model.implementation import Implementation
@@ -14,7 +15,7 @@ from conformance.scenario.shrink import is_alike, shrink
 from conformance.scenario.steps import Scenario
 from conformance.spec.rules import RULES
 
-# How long a search waits for a port that does nothing at all.
+# A search waits this fraction of the timeout for a port that does nothing, but at least this long.
 _TIMEOUT_FRACTION, _SHORTEST_WAIT_SECONDS = 0.015, 0.07
 
 
@@ -31,29 +32,28 @@ class Replayer:
     def replay(
         self, scenario: Scenario, on_turn: Callable[[], None] = lambda: None
     ) -> Violation | None:
-        """In new processes, so that the scenario alone is what shows the failure."""
-
-        def body() -> None:
-            play(self.world, scenario, shoulds=self.shoulds, members=self.members, on_turn=on_turn)
-            self.world.finish()
-
+        """Play the scenario in new processes, so that only the scenario can cause a failure."""
+        body = partial(
+            play,
+            self.world,
+            scenario,
+            shoulds=self.shoulds,
+            members=self.members,
+            on_turn=on_turn,
+            then_finish=True,
+        )
         self.world.clear()
         self.world.pool.spares = None
         violation = self.world.attempt(body)
-        return violation and replace(violation, scenario=text_of(scenario))
+        return replace(violation, scenario=text_of(scenario)) if violation else None
 
     def reproduce(self, scenario: Scenario, like: Violation) -> Violation | None:
+        """Replay the scenario, and return its violation if that resembles `like`."""
         found = self.replay(scenario)
         return found if found and is_alike(found, like) else None
 
     def shorten(self, scenario: Scenario, like: Violation, seconds: float) -> Violation | None:
-        """The failure of the shortest scenario that is found in this time, if any is shorter."""
-        with self.impatient():
-            shortest = self._search(scenario, like, seconds)
-        # Only a whole timeout shows a hang, and a failure that came once may have been luck.
-        return self.reproduce(shortest, like) if shortest else None
-
-    def _search(self, scenario: Scenario, like: Violation, seconds: float) -> Scenario | None:
+        """Search for a shorter scenario for `seconds`. Return its violation, if one is found."""
         deadline = time.monotonic() + seconds
 
         def check_time() -> None:
@@ -66,12 +66,14 @@ class Replayer:
                 return found is not None and is_alike(found, like)
             return False
 
-        shortest = shrink(scenario, fails, deadline)
-        return None if shortest == scenario else shortest
+        with self.impatient():
+            shortest = shrink(scenario, fails, deadline)
+        # Only a whole timeout proves a hang, and a failure that came once may have been chance.
+        return None if shortest == scenario else self.reproduce(shortest, like)
 
     @contextmanager
     def impatient(self) -> Iterator[None]:
-        """A hang that is found in this block may be only slowness."""
+        """Shorten the timeouts in the block. A hang that is found there may be only slowness."""
         loop = self.world.loop
         loop.wait_scale = min(max(_TIMEOUT_FRACTION, _SHORTEST_WAIT_SECONDS / loop.timeout), 1)
         try:

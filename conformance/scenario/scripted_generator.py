@@ -1,8 +1,9 @@
-"""Random scenarios for one port among scripted peers.
+"""Generates random scenarios for one port among scripted peers.
 
-A *conversation* uses a random subset of the vocabulary. A mixture of everything would hide the
-faults that need one thing to pile up, or to be absent. Chance seldom makes the extremes of that, so
-each of the other functions here is a shape of its own, whose details are random.
+Each public function but `scripted_scenario` makes one *shape* of scenario, with random details. A
+`conversation` is the general shape. It uses only a random subset of the calls and changes, since a
+mixture of everything would hide the bugs that need one thing to pile up or to be absent. The other
+shapes are extremes that chance would seldom produce.
 """
 
 import itertools
@@ -25,28 +26,28 @@ from conformance.scenario.steps import (
     only,
     writes,
 )
+from conformance.spec.arrays import SIGN
 
 VERBS = ("send", "recv", "allreduce")
-# Calls with a peer index that is out of range.
+# These calls have a peer index that is out of range.
 REFUSED = ("bad send", "bad recv")
-# Each has one worker more than a likely size of a table, a batch or a pool.
+# Each of these worlds has one worker more than a likely size of a table, a batch or a pool.
 CROWDS = (10, 18, 34, 66)
-# Before a streak's calls comes nothing, all of their frames, or a reader that stalls. In a tide the
-# backlog doubles again and again, while a few calls take from it.
+# Before a streak, nothing happens, a peer writes all of its frames, or a peer stops reading. In a
+# "tide" the backlog doubles again and again, while a few calls read from it.
 LEAD_INS = ("nothing", "backlog", "stall", "tide")
-# After them comes one call with another length, or no call. A round may instead meet a mismatch,
-# because only the port or only one peer changes its length.
+# After a streak comes one call with another length, or no call. A round may instead meet a
+# mismatch, in which only the port or only one peer changes its length.
 ENDINGS = ("another length", "nothing", "own mismatch", "peer's mismatch")
-# An echo's last call meets the length before it again: in a peer's frame or the port's own buffer,
-# while the other side has gone back to the first length, or in a frame that is cut short.
+# An echo's last call meets the second length again. In a mismatch, only the peer or only the port
+# has that length, and the other has the first. A torn frame has that length and is cut short.
 ECHOES = ("peer's mismatch", "own mismatch", "torn recv", "torn allreduce")
-_NEGATIVE_ZERO = 0x80000000
-# Enough to fill one peer's buffers, and to go on.
+# This effort is enough to fill one peer's buffers, with some left for other steps.
 _EFFORT_OF_A_STALL = 200
 
 
 def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
-    """Of any quick shape. `effort` is about its steps, with a long array counting as many."""
+    """Return a scenario of a random shape without long pauses, of roughly `effort` steps."""
     shapes = ["conversation"] * 9 + ["streak"] * 4 + ["dribble", "desertion", "departure"]
     shapes += ["echo", "zeros"]
     if role == "coordinator":
@@ -84,6 +85,7 @@ def scripted_scenario(random: Random, role: str, effort: int) -> Scenario:
 
 
 def conversation(random: Random, role: str, effort: int) -> Scenario:
+    """Random changes of state and calls follow one another, sometimes after earlier worlds."""
     author = Author(random, effort)
     for _ in range(random.choice([0, 0, 0, 0, 0, 0, 1, 2])):
         earlier_role = random.choice([role, role, "coordinator", "worker"])
@@ -100,53 +102,53 @@ def conversation(random: Random, role: str, effort: int) -> Scenario:
 
 
 def crowd(random: Random, change: str, size: int, effort: int) -> Scenario:
-    """All workers but one make the same change of state. Then calls meet that one."""
+    """All workers but one make the same change of state. Then the port calls the remaining one."""
     author = _author_of(random, effort, change)
     author.begin("coordinator", size)
     spared = random.choice([1, size - 1])
     author.change(change, [peer for peer in author.peers if peer != spared])
     author.add(Wait())
     if random.random() < 0.5:
-        author.bad_call(spared, Values(3), random.random() < 0.5)
+        author.bad_call(Values(3), is_send=random.random() < 0.5)
     for verb in random.sample(["send", "recv", "recv"], 3):
-        author.every_call[verb](spared, Values(random.choice([3, *author.lengths])), False)
+        author.call(verb, spared, Values(random.choice([3, *author.lengths])))
         author.add(Wait())
     if change == "stalls":
-        # A short frame may take a quick path, past the writers that are blocked.
-        author.every_call["send"](spared, Values(70_001), False)
+        # A short frame may take a fast path around the blocked writers, so send a long one too.
+        author.call("send", spared, Values(70_001))
         author.add(Wait())
     return _finished(author, random, "coordinator")
 
 
 def odd_one(random: Random, change: str, size: int) -> Scenario:
-    """One worker changes its state. Then calls meet all the others."""
+    """One worker changes its state. Then the port calls all the others."""
     author = _author_of(random, _EFFORT_OF_A_STALL, change)
     author.begin("coordinator", size)
     odd = random.choice([1, size - 1])
     author.change(change, [odd])
     author.changes = []
     if random.random() < 0.5:
-        author.bad_call(odd, Values(3), random.random() < 0.5)
+        author.bad_call(Values(3), is_send=random.random() < 0.5)
     for verb in ("send", "recv"):
         author.add(Wait())
         for peer in set(author.peers) - {odd}:
-            author.every_call[verb](peer, Values(3), True)
+            author.call(verb, peer, Values(3), is_ahead=True)
     return _finished(author, random, "coordinator")
 
 
 def pair(random: Random, first: str, second: str) -> Scenario:
     """Two workers each change their state, and little else happens before the end."""
     author = _author_of(random, 2 * _EFFORT_OF_A_STALL, first, second)
-    author.bursts = False
+    author.makes_bursts = False
     author.begin("coordinator", random.choice([3, 4]))
     for change, peer in zip(author.changes, random.sample(author.peers, 2), strict=True):
         author.change(change, [peer])
         author.add(Wait())
-    return _finished(author, random, "coordinator", checks=0.5)
+    return _finished(author, random, "coordinator", same_world_chance=0.5)
 
 
 def rejoin(random: Random) -> Scenario:
-    """A join fails after the other workers have said more than their ranks. Then another works."""
+    """A join fails after some workers have written frames. A new join follows."""
     author, size = _author_of(random, 30), random.randint(3, 5)
     author.add(NewWorld(size, 0))
     *innocents, offender = random.sample(range(1, size), size - 1)
@@ -155,109 +157,106 @@ def rejoin(random: Random) -> Scenario:
         author.add(writes(worker, Values(3), up_to=random.choice([None, 2, 6])))
     author.add(Wait())
     author.add(Join(only(offender), announces=random.choice([0, size])))
-    return _finished(author, random, "coordinator", checks=0)
+    return _finished(author, random, "coordinator", same_world_chance=0)
 
 
 def desertion(random: Random, role: str, verb: str, place: int, ending: Ending) -> Scenario:
-    """A peer leaves while a call is blocked in a write to it, and the others have read theirs."""
-    author = _author_of(random, 30)
-    author.splits, author.changes = False, ["stalls"]
-    author.begin(role, 3)
-    peer, author.changes = author.peers[place % len(author.peers)], []
+    """A peer stops reading, and leaves while a call is blocked in a write to it."""
+    # The change is named only so that the world gets small buffers.
+    author = _begun_without_splits(random, role, 3, "stalls")
+    author.changes = []
+    peer = author.peers[place % len(author.peers)]
     author.add(Read(only(peer), "stops reading"))
-    author.every_call[verb](peer, Values(BEYOND_SMALL_BUFFERS), True)
+    author.call(verb, peer, Values(BEYOND_SMALL_BUFFERS), is_ahead=True)
     author.add(End(only(peer), ending))
     return _finished(author, random, role)
 
 
 def departure(random: Random, role: str, ending: Ending, verb: str) -> Scenario:
-    """A peer leaves, and its frames are still unread. One kind of call meets that, and a round."""
-    author = _author_of(random, 30)
-    peer, values = _leave_frames(author, random, role, 3, ending)
-    # A write in the background may fail only the second time, and unseen by its own call.
+    """A peer leaves with its frames unread. The port then makes one call twice, and a round."""
+    author = _begun_without_splits(random, role, 3)
+    peer, values = _leave_frames(author, random, 3, ending)
+    # A write to a dead peer may fail only the second time. If the port writes in the background, a
+    # later call then gets the error.
     for call in (verb, verb, "allreduce"):
         author.add(Wait())
-        author.every_call[call](peer, values, True)
-    return _finished(author, random, role, checks=1)
+        author.call(call, peer, values, is_ahead=True)
+    return _finished(author, random, role, same_world_chance=1)
 
 
 def held_backlog(random: Random, role: str, frames: int, seconds: float) -> Scenario:
-    """A peer writes many frames and closes. They are read only after a pause."""
-    author = _author_of(random, 30)
-    _leave_frames(author, random, role, frames, "closes")
+    """A peer writes many frames and closes. The port reads the frames only after a pause."""
+    author = _begun_without_splits(random, role, 3)
+    _leave_frames(author, random, frames, "closes")
     author.add(Wait(seconds))
-    return _finished(author, random, role, checks=1)
+    return _finished(author, random, role, same_world_chance=1)
 
 
 def streak(
     random: Random, role: str, verb: str, length: int, turns: int, lead_in: str, ending: str
 ) -> Scenario:
-    """The same call again and again, and then what a port in its stride does not expect."""
-    author = _author_of(random, 2 * turns + _EFFORT_OF_A_STALL)
-    author.splits, author.changes = False, ["stalls"] if lead_in == "stall" else []
-    author.calls = [author.every_call["send"]]
-    author.begin(role, 3 if turns < 100 else 2)
-    call, peer, values = author.every_call[verb], random.choice(author.peers), Values(length)
+    """The port makes the same call many times, and then meets something different."""
+    changes = ["stalls"] if lead_in == "stall" else []
+    size, effort = 3 if turns < 100 else 2, 2 * turns + _EFFORT_OF_A_STALL
+    author = _begun_without_splits(random, role, size, *changes, effort=effort)
+    # A stalled peer's buffers are then filled by a `send`, and never by a round.
+    author.verbs = ["send"]
+    peer, values = random.choice(author.peers), Values(length)
     peers = author.peers if lead_in == "nothing" and verb != "allreduce" else [peer]
     if lead_in == "stall":
         author.change(author.changes.pop(), [peer])
     if lead_in == "backlog" and verb != "send":
         author.add(writes(peer, *[values] * turns))
         author.add(Wait())
-    for power in range(3, turns.bit_length()) if lead_in == "tide" and verb != "send" else ():
-        author.add(writes(peer, *[values] * (2 ** (power - 1) + 4)))
-        author.add(Wait())
-        for _ in range(3):
-            call(peer, values, True)
+    if lead_in == "tide" and verb != "send":
+        for power in range(3, turns.bit_length()):
+            author.add(writes(peer, *[values] * (2 ** (power - 1) + 4)))
+            author.add(Wait())
+            for _ in range(3):
+                author.call(verb, peer, values, is_ahead=True)
     is_ahead = turns > 40 or lead_in == "stall" or random.random() < 0.5
     for turn in range(turns):
-        call(peers[turn % len(peers)], values, is_ahead)
+        author.call(verb, peers[turn % len(peers)], values, is_ahead=is_ahead)
     if verb == "allreduce" and ending.endswith("mismatch"):
         author.mismatch(values, is_own=ending == "own mismatch")
     elif ending == "nothing":
-        # With a stalled reader, a close is what finds the frames still in the port's hands.
+        # With a stalled reader there is no wait, so that the close comes while the port still holds
+        # frames.
         if lead_in != "stall":
             author.add(Wait())
     else:
-        call(peer, Values(other_length(random, length)), is_ahead)
+        author.call(verb, peer, Values(other_length(random, length)), is_ahead=is_ahead)
         author.check_everything()
-    author.end()
-    return author.scenario
+    return author.finish()
 
 
 def echo(random: Random, role: str, verb: str, last: str) -> Scenario:
-    """A round, a call of another length, and a failure that what is left of those two may hide."""
-    author = _author_of(random, 30)
-    author.splits = False
-    author.begin(role, 2)
+    """A round and a longer call are followed by a failure, which their stale buffers may hide."""
+    author = _begun_without_splits(random, role, 2)
     first = Values(random.choice([3, 1_025, 4_099]))
     [peer], second = author.peers, Values(first.length + random.choice([1, 1_030]))
-    author.every_call["allreduce"](peer, first, True)
-    author.every_call[verb](peer, second, True)
+    author.call("allreduce", peer, first, is_ahead=True)
+    author.call(verb, peer, second, is_ahead=True)
     if last.startswith("torn"):
         author.add(writes(peer, second, up_to=random.randrange(4, frame_bytes(second.length))))
         author.add(End(only(peer), "closes"))
         author.call_only(last.removeprefix("torn "), peer, second)
     else:
-        own, peers = (second, first) if last == "own mismatch" else (first, second)
-        author.add(writes(peer, peers))
-        author.call_only("allreduce", peer, own)
-    author.end()
-    return author.scenario
+        of_port, of_peer = (second, first) if last == "own mismatch" else (first, second)
+        author.add(writes(peer, of_peer))
+        author.call_only("allreduce", peer, of_port)
+    return author.finish()
 
 
 def zeros(random: Random, role: str, length: int) -> Scenario:
-    """Rounds in which each rank has only +0 or only -0, which a port may take for no data."""
-    author = _author_of(random, 30)
-    author.splits = False
-    author.begin(role, 3)
-    signs = (Values(length, "zeros"), Values(length, literal=(_NEGATIVE_ZERO,) * length))
+    """In each round, each rank has only +0 or only -0, which a port may mistake for no data."""
+    author = _begun_without_splits(random, role, 3)
+    signs = (Values(length, "zeros"), Values(length, literal=(SIGN,) * length))
     for own, *others in itertools.product(signs, repeat=1 + len(author.peers)):
         for peer, values in zip(author.peers, others, strict=True):
             author.add(writes(peer, values))
         author.call_only("allreduce", author.peers[0], own)
-    author.end()
-    return author.scenario
+    return author.finish()
 
 
 def dribble(random: Random, role: str, verb: str, length: int) -> Scenario:
@@ -272,53 +271,62 @@ def dribble(random: Random, role: str, verb: str, length: int) -> Scenario:
     for cut in (cut for cut in cuts if 0 < cut < size):
         author.add(writes(peer, *frames, up_to=cut))
         frames = []
-    return _finished(author, random, role, checks=1)
+    return _finished(author, random, role, same_world_chance=1)
 
 
 def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls: bool) -> Scenario:
-    """Each slow path is taken, and then every call is made between each two pauses.
+    """The peers make each change but leaving. Then every call is made between each two pauses.
 
-    A timer may be left over from a slow path, may add up, or may go wrong only the second time.
+    This finds a timer that a slow path leaves running, that adds up over calls, or that goes wrong
+    only the second time.
     """
-    author = _author_of(random, _EFFORT_OF_A_STALL)
-    troubles = [change for change in CHANGES if change != "leaves"]
-    author.splits, author.bursts, author.changes = True, False, troubles
+    changes = [change for change in CHANGES if change != "leaves"]
+    author = _author_of(random, _EFFORT_OF_A_STALL, *changes)
+    author.splits_frames, author.makes_bursts = True, False
     author.begin(role, 3)
     author.lengths, author.changes = [3, random_length(random, 20_000)], []
-    for change in random.sample(troubles, len(troubles)):
+    for change in random.sample(changes, len(changes)):
         author.change(change, [random.choice(author.peers)])
         author.resume_reading()
     author.check_everything()
     for number, seconds in enumerate([*pauses, 0]):
-        author.bad_call(0, Values(3), number % 2 == 0)
+        author.bad_call(Values(3), is_send=number % 2 == 0)
         for verb in ("send", *random.sample(VERBS[1:], 2)):
-            author.lateness = seconds if are_in_calls and verb == VERBS[1 + number % 2] else 0
+            author.next_pause = seconds if are_in_calls and verb == VERBS[1 + number % 2] else 0
             for peer in author.peers[:1] if verb == "allreduce" else author.peers:
-                author.every_call[verb](peer, Values(random.choice(author.lengths)), False)
+                author.call(verb, peer, Values(random.choice(author.lengths)))
         if seconds and not are_in_calls:
-            # One peer pauses inside a count, and then inside the values, after a long frame.
+            # After a long frame, a peer pauses inside a count or, every other time, inside the
+            # values.
             peer, cut = random.choice(author.peers), (2, 7)[number % 2]
             author.add(writes(peer, Values(70_001), Values(259), up_to=cut))
-            author.every_call["recv"](peer, Values(0), True)
+            author.call("recv", peer, Values(0), is_ahead=True)
             author.add(Wait(seconds))
-            author.every_call["recv"](peer, Values(0), True)
-    author.end()
-    return author.scenario
+            author.call("recv", peer, Values(0), is_ahead=True)
+    return author.finish()
 
 
 def _author_of(random: Random, effort: int, *changes: str) -> Author:
-    """With only these changes of state, and no mismatch of its own."""
+    """Return an author that makes only these changes of state, and no mismatch unless asked."""
     author = Author(random, effort)
-    author.changes, author.spoils = list(changes), False
+    author.changes, author.makes_mismatches = list(changes), False
+    return author
+
+
+def _begun_without_splits(
+    random: Random, role: str, size: int, *changes: str, effort: int = 30
+) -> Author:
+    """Return an author that has begun a world, and that does not split ranks or frames."""
+    author = _author_of(random, effort, *changes)
+    author.splits_frames = False
+    author.begin(role, size)
     return author
 
 
 def _leave_frames(
-    author: Author, random: Random, role: str, frames: int, ending: Ending
+    author: Author, random: Random, frames: int, ending: Ending
 ) -> tuple[int, Values]:
-    """Begin a world in which one peer writes short frames and leaves. Return it and its frame."""
-    author.splits = False
-    author.begin(role, 3)
+    """Let one peer write short frames and leave. Return the peer and the frames' values."""
     peer, values = random.choice(author.peers), Values(random.choice([1, 3, 5]))
     author.add(writes(peer, *[values] * frames))
     author.add(Wait())
@@ -326,11 +334,12 @@ def _leave_frames(
     return peer, values
 
 
-def _finished(author: Author, random: Random, role: str, checks: float = 0.65) -> Scenario:
-    """What a world leaves behind shows either in its own last calls, or in the next world."""
-    if random.random() >= checks:
+def _finished(
+    author: Author, random: Random, role: str, same_world_chance: float = 0.65
+) -> Scenario:
+    """End the scenario with calls that check for harm, in this world or else in a new one."""
+    if random.random() >= same_world_chance:
         author.end()
         author.begin(role, 2)
     author.check_everything()
-    author.end()
-    return author.scenario
+    return author.finish()

@@ -1,4 +1,8 @@
-"""The search for the shortest scenario that still shows a failure."""
+"""Searches for the shortest scenario that still shows a failure.
+
+The search is greedy. `_simpler` proposes edits, the boldest first. Each edited scenario is repaired
+so that the model accepts it, and is kept if it has a lower `_weight` and still fails.
+"""
 
 import time
 from collections import Counter
@@ -31,8 +35,9 @@ from conformance.scenario.steps import (
 
 Example = TypeVar("Example")
 
+# A scenario of fewer steps than this is also tried with its repeats written out.
 _SHORT = 400
-# Halves, quarters and eighths are left out before anything finer is tried.
+# Halves, quarters and eighths of the steps are left out before any finer edit is tried.
 _COARSE_CUTS = 3
 
 
@@ -42,23 +47,24 @@ def descend(
     retry: Callable[[Example, Example], Example | None],
     deadline: float,
 ) -> Example:
-    """Take one simplification after another, until none fails or the time is up.
+    """Simplify a failing example until no simpler one fails or the deadline has passed.
 
-    `retry` gets a candidate and the best so far, and returns what to go on with if it fails.
+    `retry` gets a candidate and the best example so far. It returns the new best example if the
+    candidate fails, and otherwise None.
     """
-    place = 0
+    skipped = 0
     while time.monotonic() < deadline:
-        # Those before the last success have just been tried, so they wait for the next pass.
-        for number, candidate in enumerate(islice(simpler(failing), place, None), place):
+        # The candidates before the last success were just tried, so they wait for the next pass.
+        for number, candidate in enumerate(islice(simpler(failing), skipped, None), skipped):
             if time.monotonic() >= deadline:
                 break
             if (better := retry(candidate, failing)) is not None:
-                failing, place = better, max(number - 1, 1)
+                failing, skipped = better, max(number - 1, 1)
                 break
         else:
-            if not place:
+            if not skipped:
                 break
-            place = 0
+            skipped = 0
     return failing
 
 
@@ -69,32 +75,34 @@ def shrink(scenario: Scenario, fails: Callable[[Scenario], bool], deadline: floa
         if candidate in tried:
             return None
         legal = repaired(candidate)
-        short = legal and _tidied(legal)
+        if legal is None:
+            tried.add(candidate)
+            return None
+        short = _most_compact(legal)
         is_new = short not in tried
-        tried.update([candidate, short or ()])
-        return (
-            short if short and is_new and _weight(short) < _weight(best) and fails(short) else None
-        )
+        tried.update([candidate, short])
+        return short if is_new and _weight(short) < _weight(best) and fails(short) else None
 
     return descend(compact(scenario), _simpler, retry, deadline)
 
 
-def is_alike(one: Violation, other: Violation) -> bool:
-    """Whether two violations can be the same fault. Otherwise the search would drift to another."""
-    if one.rule and other.rule and "should" in (one.rule.level, other.rule.level):
-        return one.rule == other.rule
-    if Check.UNCHANGED_BUFFER in (one.check, other.check):
-        return one.check == other.check
-    return one.kind == other.kind
+def is_alike(first: Violation, second: Violation) -> bool:
+    """True if two violations may have the same cause. This keeps a search on one bug."""
+    if first.rule and second.rule and "should" in (first.rule.level, second.rule.level):
+        return first.rule == second.rule
+    if Check.UNCHANGED_BUFFER in (first.check, second.check):
+        return first.check == second.check
+    return first.kind == second.kind
 
 
-def _tidied(scenario: Scenario) -> Scenario:
-    """Steps beside a short repeat may belong in it."""
+def _most_compact(scenario: Scenario) -> Scenario:
+    """Compact the scenario. Writing out its repeats first may let nearby steps merge into them."""
     forms = [scenario, unrolled(scenario)] if count_steps(scenario) < _SHORT else [scenario]
     return min(map(compact, forms), key=_weight)
 
 
 def _weight(scenario: Scenario) -> tuple[int, ...]:
+    """Return a sort key that is lower for a simpler scenario."""
     steps = list(leaves(scenario))
     worlds = [step for step in steps if isinstance(step, NewWorld)]
     arrays = [values for step in steps for values in _arrays(step)]
@@ -115,7 +123,7 @@ def _arrays(step: Step) -> tuple[Values, ...]:
 
 
 def _simpler(scenario: Scenario) -> Iterator[Scenario]:
-    """The boldest first."""
+    """Yield edits of the scenario, the boldest first. An edit need not be legal."""
     steps = list(leaves(scenario))
     for start, step in enumerate(scenario):
         if start and isinstance(step, NewWorld):
@@ -131,11 +139,11 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
         for lowest in range(size - count, 0, -count):
             yield rewritten(scenario, partial(_without_ranks, range(lowest, lowest + count)))
     if count_steps(scenario) < _SHORT:
-        # With all writes first, the calls that are alike stand together.
+        # With all writes first, equal calls stand together and can become a repeat.
         world, *others = unrolled(scenario)
         yield world, *sorted(others, key=lambda step: not isinstance(step, Write))
     yield from _without_runs(scenario, counts[_COARSE_CUTS:])
-    # A call and the write that it reads can only go together.
+    # A call and the write that it reads can only be left out together.
     for first, second in pairwise(steps[1:]):
         yield rewritten(scenario, partial(_unless_among, {id(first), id(second)}))
     for length in lengths:
@@ -147,11 +155,12 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _without_runs(scenario: Scenario, counts: list[int]) -> Iterator[Scenario]:
+    """For each count, yield the scenario without each run of that many steps, last run first."""
     steps = list(leaves(scenario))
     for count in counts:
         for end in range(len(steps), 1, -count):
-            doomed = {id(step) for step in steps[max(end - count, 1) : end]}
-            yield rewritten(scenario, partial(_unless_among, doomed))
+            unwanted_ids = {id(step) for step in steps[max(end - count, 1) : end]}
+            yield rewritten(scenario, partial(_unless_among, unwanted_ids))
 
 
 def _with_plain_values(step: Step) -> Step:
@@ -164,7 +173,9 @@ def _with_plain_values(step: Step) -> Step:
 
 def _with_values(old: Values, new: Values, step: Step) -> Step:
     if isinstance(step, Write):
-        return replace(step, frames=tuple(new if it is old else it for it in step.frames))
+        return replace(
+            step, frames=tuple(new if values is old else values for values in step.frames)
+        )
     return replace(step, values=new) if isinstance(step, Call) else step
 
 
@@ -175,8 +186,8 @@ def _halves(number: int) -> Iterator[int]:
 
 
 def _smaller(number: int) -> list[int]:
-    """Limits are mostly powers of two, so those and their neighbours stand in for a bisection."""
-    power = 1 << max(number - 1, 1).bit_length() - 1
+    """Return a few smaller numbers, mostly near powers of two, where limits tend to lie."""
+    power = 2 ** (max(number - 1, 1).bit_length() - 1)
     smaller = (1, 3, 67, number // 16, power // 2 + 1, power, power + 1, (power + number) // 2)
     return sorted({other for other in smaller if 0 < other < number})
 
@@ -188,8 +199,8 @@ def _all_steps(scenario: Scenario) -> Iterator[Step]:
             yield from _all_steps(step.steps)
 
 
-def _unless_among(doomed: set[int], step: Step) -> Step | None:
-    return None if id(step) in doomed else step
+def _unless_among(unwanted_ids: set[int], step: Step) -> Step | None:
+    return None if id(step) in unwanted_ids else step
 
 
 def _replacing(old: Step, new: Step, step: Step) -> Step:
@@ -232,6 +243,8 @@ def _parts(ranks: range) -> Iterator[range]:
 
 
 def _with_lengths(lengths: dict[int, int], step: Step) -> Step:
+    """Shorten the step's arrays. `lengths` maps an old length to a new one."""
+
     def changed(values: Values) -> Values:
         length = lengths.get(values.length, values.length)
         if length > values.length:
@@ -243,34 +256,43 @@ def _with_lengths(lengths: dict[int, int], step: Step) -> Step:
     if not isinstance(step, Write) or not step.frames:
         return step
     frames = tuple(map(changed, step.frames))
-    up_to = step.up_to and min(step.up_to, frame_bytes(frames[-1].length) - 1)
+    up_to = min(step.up_to, frame_bytes(frames[-1].length) - 1) if step.up_to else step.up_to
     return replace(step, frames=frames, up_to=up_to)
 
 
 def _without_ranks(gone: range, step: Step) -> Step | None:
-    def moved(rank: int) -> int:
+    """Remove the ranks `gone` from the step, and renumber the higher ranks to close the gap."""
+
+    def renumbered(rank: int) -> int:
         return rank - min(max(rank - gone.start, 0), len(gone))
 
-    def left(ranks: range) -> range:
-        kept = [moved(rank) for rank in ranks if rank not in gone]
+    def remaining(ranks: range) -> range:
+        kept = [renumbered(rank) for rank in ranks if rank not in gone]
         return range(kept[0], kept[-1] + ranks.step, ranks.step) if kept else range(0)
 
     match step:
         case NewWorld():
-            return replace(step, size=moved(step.size), port=step.port and moved(step.port))
+            return replace(
+                step,
+                size=renumbered(step.size),
+                port=None if step.port is None else renumbered(step.port),
+            )
         case Fault() if step.sender in gone or step.receiver in gone:
             return None
         case Fault():
-            number = moved(step.number) if step.kind in ("stop", "kill") else step.number
+            number = renumbered(step.number) if step.kind in ("stop", "kill") else step.number
             return replace(
-                step, sender=moved(step.sender), receiver=moved(step.receiver), number=number
+                step,
+                sender=renumbered(step.sender),
+                receiver=renumbered(step.receiver),
+                number=number,
             )
         case Call(peers=range() as peers):
-            step = replace(step, peers=left(peers))
+            step = replace(step, peers=remaining(peers))
             if not step.peers:
                 return None
         case Join(announces=int(rank)):
-            step = replace(step, announces=moved(rank))
+            step = replace(step, announces=renumbered(rank))
     if isinstance(step, RankStep):
-        return replace(step, ranks=left(step.ranks)) if left(step.ranks) else None
+        return replace(step, ranks=remaining(step.ranks)) if remaining(step.ranks) else None
     return step

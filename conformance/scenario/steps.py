@@ -12,24 +12,26 @@ FaultKind = Literal[
 ]
 
 PATTERNS = ("exact", "zeros", "edges")
-# After one of these, a connection is gone.
-FATAL_FAULTS = ("reset", "cut", "kill")
+# These faults end a connection.
+FATAL_FAULTS: tuple[FaultKind, ...] = ("reset", "cut", "kill")
 
 
 @dataclass(frozen=True)
 class Values:
+    """Describes an array of a scenario. `streams.Array` computes its bits."""
+
     length: int
-    # One of PATTERNS, or empty for ordinary numbers.
+    # The pattern is one of PATTERNS, or empty for ordinary numbers.
     pattern: str = ""
-    # Without a seed, no two arrays of a scenario are the same.
+    # Without a seed, each use of these values gets other random numbers.
     seed: int | None = None
-    # The bits of each element, if they are written out.
+    # These are the bits of each element, if the scenario writes them out.
     literal: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Step:
-    # In the file that it came from.
+    # This is the step's line in its file, or 0 if the step was not parsed.
     line: int = field(default=0, compare=False, kw_only=True)
 
 
@@ -39,10 +41,10 @@ Scenario = tuple[Step, ...]
 @dataclass(frozen=True)
 class NewWorld(Step):
     size: int
-    # The port's rank among scripted peers. With None, the port plays every rank.
+    # This is the port's rank among scripted peers. With None, the port plays every rank.
     port: int | None
     has_small_buffers: bool = False
-    # In seconds, if the port is given one.
+    # The deadline is in seconds. With 0, the port is given none.
     deadline: int = 0
 
 
@@ -54,29 +56,29 @@ class Repeat(Step):
 
 @dataclass(frozen=True)
 class Wait(Step):
-    """Until the port is idle, and then for this long."""
+    """Waits until the port is idle, and then for `seconds`."""
 
     seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Fault(Step):
-    """It strikes at this byte of the next frame between two real ranks."""
+    """A fault that strikes at byte `offset` of the next frame from one real rank to another."""
 
     sender: int
     receiver: int
     offset: int
     kind: FaultKind
     seconds: float = 0.0
-    # The size of the pieces for `chop` and `throttle`, and the rank for `stop` and `kill`.
+    # This is the size of a piece for `chop` and `throttle`, and the rank for `stop` and `kill`.
     number: int = 0
-    # True if it strikes in the worker's announcement instead.
+    # True if the fault strikes in the worker's announcement instead of in a frame.
     is_in_rank: bool = False
 
 
 @dataclass(frozen=True)
 class RankStep(Step):
-    """Each of these ranks takes the step, one after the other."""
+    """A step that each of `ranks` takes, one after the other."""
 
     ranks: range
 
@@ -85,15 +87,15 @@ class RankStep(Step):
 class Call(RankStep):
     verb: Verb
     values: Values | None = None
-    # One call is made for each of these ranks.
+    # A `send` or `recv` is made once for each of these ranks.
     peers: range | None = None
-    # In place of `peers`: a peer index that is out of range.
+    # A peer index that is out of range may stand in place of `peers`.
     bad_index: int | None = None
 
 
 @dataclass(frozen=True)
 class Sleep(RankStep):
-    """A real rank makes its next call this much later."""
+    """A real rank makes its next call `seconds` later."""
 
     seconds: float
 
@@ -105,15 +107,15 @@ class Stop(RankStep):
 
 @dataclass(frozen=True)
 class Join(RankStep):
-    # A rank that is out of range, if the worker announces one.
+    # If this is set, the worker announces this invalid rank instead of its own.
     announces: int | None = None
-    # How many of the four bytes it writes, if not all.
+    # If this is set, the worker writes only this many of the rank's four bytes.
     up_to: int | None = None
 
 
 @dataclass(frozen=True)
 class Write(RankStep):
-    """One write of a scripted peer: the rest of its unfinished message, and then these frames."""
+    """One write of a scripted peer: the rest of its unfinished message, and then `frames`."""
 
     frames: tuple[Values, ...] = ()
     # The write ends before this byte of the last message.
@@ -147,7 +149,7 @@ def allreduce(rank: int, values: Values) -> Call:
 
 
 def bad_call(rank: int, index: int, values: Values | None) -> Call:
-    """A `send` of these values, or else a `recv`."""
+    """Return a call with a bad peer index: a `send` if there are values, and otherwise a `recv`."""
     return Call(only(rank), "send" if values else "recv", values, bad_index=index)
 
 
@@ -164,7 +166,7 @@ def frame_bytes(length: int) -> int:
 
 
 def count_steps(scenario: Scenario) -> int:
-    """With every repeat and range written out, and each frame and worker's join counted."""
+    """Count the steps with repeats and ranges written out. Each frame and each join counts too."""
     return sum(map(_count, scenario))
 
 
@@ -184,7 +186,7 @@ def _count(step: Step) -> int:
 
 
 def leaves(scenario: Scenario) -> Iterator[Step]:
-    """Each step that is no repeat, once."""
+    """Yield every step but the repeats. A step inside a repeat is yielded only once."""
     for step in scenario:
         if isinstance(step, Repeat):
             yield from leaves(step.steps)

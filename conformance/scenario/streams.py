@@ -21,7 +21,7 @@ _EDGES = patterns(
 
 
 class Array:
-    """Its bits are worked out only when a scenario is played."""
+    """An array whose bits are computed on first use, so that checking a scenario is cheap."""
 
     def __init__(self, values: Values, serial: int) -> None:
         self.length = values.length
@@ -44,19 +44,20 @@ class Array:
 
 
 class Sum:
-    """The result of a coordinator's round."""
+    """The result of a coordinator's round: its own array plus each worker's frame."""
 
-    def __init__(self, own: Array, shares: list["ModelMessage"]) -> None:
+    def __init__(self, own: Array, frames: list["ModelMessage"]) -> None:
         self.length = own.length
-        self._own, self._shares = own, shares
+        self._own, self._frames = own, frames
 
     @property
     def exists(self) -> bool:
-        return all(share.is_whole and share.length == self.length for share in self._shares)
+        """True if every worker's frame is whole and has the right length."""
+        return all(message.is_whole and message.length == self.length for message in self._frames)
 
     @property
     def addends(self) -> list[Bits]:
-        return [self._own.bits, *(share.bits for share in self._shares)]
+        return [self._own.bits, *(message.bits for message in self._frames)]
 
     @cached_property
     def bits(self) -> Bits:
@@ -65,19 +66,20 @@ class Sum:
 
 @dataclass(eq=False, slots=True)
 class ModelMessage:
-    """A frame or an announcement. It exists once a call waits for it or a step writes it."""
+    """A frame or an announcement. A message exists once a call waits for it or a step writes it."""
 
     stream: "ModelStream"
+    # An int is an announced rank. None means that a call waits, and no step has written yet.
     content: Array | Sum | int | None = None
-    # Where it starts in its stream, and its bytes. The size is 0 until it has content.
+    # The offset in the stream and the size are in bytes. Both are 0 until there is content.
     start: int = 0
     size: int = 0
-    # How many of those have been written.
+    # This many of the message's bytes have been written.
     written: int = 0
     reader: "PendingCall | None" = None
-    # True once its reader has got it, so that it takes no room in any buffer.
+    # True once the receiver has read the message, which then takes no room in any buffer.
     is_taken: bool = False
-    # True if a round wrote it, and so any NaN in it may stand for any other.
+    # True if a round wrote the message. Any NaN in it may then stand for any other.
     is_of_round: bool = False
     faults: tuple[Fault, ...] = ()
 
@@ -105,40 +107,43 @@ class ModelStream:
 
     sender: int
     receiver: int
-    # The bytes of all messages that have content.
+    # The size is the bytes of all messages that have content.
     size: int = 0
-    # The bytes that have been written and not taken.
+    # The backlog is the bytes that have been written and not read.
     backlog: int = 0
-    # Messages with content and no reader, and messages with a reader and no content.
+    # An unclaimed message has content and no reader. An awaited one has a reader and no content.
     unclaimed: deque[ModelMessage] = field(default_factory=deque)
     awaited: deque[ModelMessage] = field(default_factory=deque)
-    # The message that a scripted sender has written in part.
+    # A scripted sender has written only part of this message.
     unfinished: ModelMessage | None = None
-    # How the sender has ended it.
+    # This is an `Ending` once the sender has ended the stream.
     ending: str = ""
-    # True if a reset may have destroyed the frames that wait in it.
+    # True if a reset may have destroyed the stream's unread frames.
     is_lossy: bool = False
-    # How a scripted receiver reads.
+    # This is a scripted receiver's `Reading`. "reads again" is ordinary reading.
     reading: str = "reads again"
-    # The first call that has had to fail because of it.
+    # This is the first call that had to fail because of what the stream held or lacked.
     failed_call: "PendingCall | None" = None
-    # For the next message.
+    # These faults will strike the next announcement or the next frame.
     faults: list[Fault] = field(default_factory=list)
 
     def claim(self, reader: "PendingCall") -> ModelMessage:
-        """The next message that no earlier call will read."""
+        """Give the call the next message that no earlier call will read, and return the message."""
         if self.unclaimed:
             message = self.unclaimed.popleft()
         else:
-            self.awaited.append(message := ModelMessage(self))
+            message = ModelMessage(self)
+            self.awaited.append(message)
         message.reader = reader
         return message
 
     def append(self, content: Array | Sum | int) -> ModelMessage:
+        """Give the next message its content, and return the message. No byte is written yet."""
         if self.awaited:
             message = self.awaited.popleft()
         else:
-            self.unclaimed.append(message := ModelMessage(self))
+            message = ModelMessage(self)
+            self.unclaimed.append(message)
         is_rank = isinstance(content, int)
         message.content, message.start = content, self.size
         message.size = 4 if isinstance(content, int) else frame_bytes(content.length)
@@ -158,29 +163,30 @@ class ModelStream:
             message.is_taken = True
 
     def drain(self) -> None:
-        """A scripted receiver takes all that has been written."""
+        """Let a scripted receiver take all that has been written."""
         while self.unclaimed and self.unclaimed[0].written:
             self.take(self.unclaimed.popleft())
 
 
 @dataclass(eq=False, slots=True)
 class PendingCall:
-    """A request to a real rank, or a sleep between two of them."""
+    """The model's record of a real rank's call, or of a sleep between two calls."""
 
     rank: int
     verb: str
     line: int
     index: int = 0
+    # This is the array that the rank passes to the call.
     own: Array | None = None
     seconds: float = 0.0
     reads: list[ModelMessage] = field(default_factory=list)
     writes: list[ModelMessage] = field(default_factory=list)
-    # What a success returns, for a coordinator's round.
+    # Only a coordinator's round has a total, which is its right result.
     total: Sum | None = None
     has_bad_index: bool = False
-    # True if the rank had had to fail a round when this call was made.
+    # True if an earlier round has had to fail.
     follows_failed_round: bool = False
-    # True once every correct port can end it without a further step of the script.
+    # True once every correct port can end the call with no further step of the scenario.
     is_due: bool = False
 
     @property
@@ -192,7 +198,7 @@ class PendingCall:
         return self.verb in ("allreduce", "aggregate")
 
     @property
-    def lacks_a_stream(self) -> bool:
+    def is_cut_short(self) -> bool:
         """True if a stream has ended before a message that this call needs."""
         return any(message.stream.ending and not message.is_whole for message in self.reads)
 
@@ -208,4 +214,4 @@ class PendingCall:
 
     @property
     def must_fail(self) -> bool:
-        return self.has_bad_index or self.lacks_a_stream or self.has_wrong_header
+        return self.has_bad_index or self.is_cut_short or self.has_wrong_header

@@ -6,11 +6,17 @@ from conformance.scenario.model import Model
 from conformance.scenario.streams import ModelMessage, PendingCall
 
 STALE_ROUND = "mismatch.no-stale-round"
-# With more than this unread, some bytes may reach a socket only after its close.
+# If the port leaves more than this unread, some bytes may reach its socket only after its close.
 _SURELY_ARRIVED_BYTES = 30_000
-# If a scenario cannot be shrunk below one of these, that one is its point.
-_DOMINANT = ("history.backlog", "history.long-life", "failure.end-of-stream")
+# A shrunk scenario keeps one of these circumstances only if the failure needs it. So each is blamed
+# ahead of any other circumstance.
+_DOMINANT = ("history.long-life", "failure.end-of-stream")
+# A backlog is not blamed if the port has made this many times more calls than the backlog has
+# frames. The port has then coped with the backlog for a long time.
+_TURNOVERS = 8
 
+# A *pair* is a scripted peer's state, and a call as that peer sees it. A run reports how many of
+# the pairs its scenarios have reached.
 STATES = (
     *("idle", "inside a count", "inside the values", "frames unread", "not reading"),
     *("half-closed", "torn", "ended", "failed"),
@@ -22,10 +28,10 @@ CALLS = (
 
 
 def rule_of(model: Model, call: PendingCall) -> str:
-    """The rule that a wrong result, a hang or an unexcused error of this call breaks."""
+    """Return the rule that a wrong result, a hang or an unexcused error of this call breaks."""
     if call.has_bad_index:
         return "peer.index-in-range"
-    if call.lacks_a_stream:
+    if call.is_cut_short:
         return "failure.end-of-stream"
     if call.is_round and call.follows_failed_round and model.is_scripted:
         return STALE_ROUND
@@ -33,11 +39,13 @@ def rule_of(model: Model, call: PendingCall) -> str:
         return "mismatch.is-an-error" if call.is_round else "join.rank-in-range"
     if call.verb == "aggregate":
         return "allreduce.aggregator"
-    if _writes_to_the_dead(model, call):
+    if _writes_to_a_dead_peer(model, call):
         return "failure.dead-peer"
+    if model.backlog_frames and model.calls_before_backlog <= _TURNOVERS * model.backlog_frames:
+        return "history.backlog"
     if dominant := [rule for rule in _DOMINANT if rule in model.circumstances]:
         return dominant[0]
-    if any(state != "idle" and "another" in use for state, use in pairs_of(model, call)):
+    if any(state != "idle" and "another" in seen_as for state, seen_as in pairs_of(model, call)):
         return "peer.independent"
     if model.circumstances:
         return "stream.combined" if len(model.circumstances) > 1 else min(model.circumstances)
@@ -60,16 +68,16 @@ def _plain_rule(model: Model, call: PendingCall) -> str:
 
 
 def may_fail(model: Model, call: PendingCall) -> bool:
-    """True if an error is legal now, in a port that has had none so far."""
-    if call.must_fail or call.verb == "close" or _writes_to_the_dead(model, call):
+    """True if the call may legally fail now, in a port that has had no error so far."""
+    if call.must_fail or call.verb == "close" or _writes_to_a_dead_peer(model, call):
         return True
     return any(message.stream.is_lossy for message in call.reads)
 
 
 def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] = ()) -> str | None:
-    """The `should` rule that an error breaks, if it breaks no `must` rule.
+    """Return the `should` rule that an error of this call breaks in place of a `must` rule.
 
-    Among real ranks the model cannot know who has left so far, so `closing` tells it.
+    Among real ranks the model cannot know who has left so far, so `closing` names those ranks.
     """
     if call.verb == "aggregate":
         return "allreduce.aggregator"
@@ -77,7 +85,7 @@ def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] =
         is_on_one_worker = not call.rank and call.verb in ("send", "recv")
         has_left = any(rank != call.index + 1 for rank in closing)
         return "peer.outlives-others" if is_on_one_worker and has_left else None
-    if any(model.streams[it.stream.receiver, call.rank].ending for it in call.writes):
+    if any(model.streams[message.stream.receiver, call.rank].ending for message in call.writes):
         return "stream.half-close"
     own = {message.stream.sender for message in call.reads}
     others = (peer for peer in model.peers_of(call.rank) if peer not in own)
@@ -87,7 +95,7 @@ def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] =
 
 
 def rule_of_delivery(model: Model, call: PendingCall, message: ModelMessage) -> str | None:
-    """The rule that a frame of this call breaks if it never arrives. None if it may be lost."""
+    """Return the rule that is broken if this frame never arrives, or None if it may be lost."""
     inward = model.streams[message.stream.receiver, call.rank]
     if model.is_gone(inward.sender, call.rank):
         return None
@@ -98,26 +106,28 @@ def rule_of_delivery(model: Model, call: PendingCall, message: ModelMessage) -> 
     return excuse_for_error(model, call) or rule_of(model, call)
 
 
-def _writes_to_the_dead(model: Model, call: PendingCall) -> bool:
+def _writes_to_a_dead_peer(model: Model, call: PendingCall) -> bool:
     return any(model.is_gone(message.stream.receiver, call.rank) for message in call.writes)
 
 
 def pairs_of(model: Model, call: PendingCall) -> set[tuple[str, str]]:
-    """Each state that a scripted peer is in, with what this call is to that peer."""
+    """Return each state that a scripted peer is in, paired with the call as that peer sees it."""
     pairs: set[tuple[str, str]] = set()
-    for index, peer in enumerate(model.peers_of(call.rank) if model.is_scripted else ()):
-        if use := _use(call, is_own=index == call.index):
-            pairs.update((state, use) for state in _states(model, peer, call))
+    for index, peer in enumerate(model.scripted_peers):
+        if seen_as := _as_seen_by_peer(call, is_addressed=index == call.index):
+            pairs.update((state, seen_as) for state in _states(model, peer, call))
     return pairs
 
 
-def _use(call: PendingCall, *, is_own: bool) -> str | None:
+def _as_seen_by_peer(call: PendingCall, *, is_addressed: bool) -> str | None:
     if call.has_bad_index:
         return "bad index"
     if call.verb in ("send", "recv"):
-        whom = "it" if is_own else "another"
+        whom = "it" if is_addressed else "another"
         return f"send to {whom}" if call.verb == "send" else f"recv from {whom}"
-    return "round" if call.is_round else "close" if call.verb == "close" else None
+    if call.is_round:
+        return "round"
+    return "close" if call.verb == "close" else None
 
 
 def _states(model: Model, peer: int, call: PendingCall) -> list[str]:
@@ -138,6 +148,7 @@ def _states(model: Model, peer: int, call: PendingCall) -> list[str]:
 
 
 def reach_words(pairs: Collection[tuple[str, str]]) -> str:
+    """Return the run's note on how many pairs were reached."""
     every = len(STATES) * len(CALLS)
     return (
         f"generated scenarios reached {len(pairs)} of the model's {every} pairs of state and call"

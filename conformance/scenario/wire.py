@@ -1,4 +1,9 @@
-"""Checking the bytes that a real rank writes on one connection."""
+"""Checks the bytes that a real rank writes on one connection.
+
+When a call begins, the rank *owes* each message that the call writes. What arrives is matched
+against those messages in order. An error *releases* the messages that are owed so far: they need
+not arrive, but any part that does arrive must be right.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -30,11 +35,10 @@ _RULES_OF_CHECKS = {
 
 
 @dataclass(eq=False, slots=True)
-class _Owed:
+class _OwedMessage:
     message: ModelMessage
     pending: PendingCall
     call: AdapterCall
-    # True once an error has been reported since its call began. It may then never arrive.
     is_released: bool = False
 
     @property
@@ -43,7 +47,7 @@ class _Owed:
 
     @property
     def exists(self) -> bool:
-        """False for the result of a round that lacks a worker's values."""
+        """False if the message is the result of a round that lacks a worker's values."""
         return not isinstance(self.message.content, Sum) or self.message.content.exists
 
     @property
@@ -53,18 +57,18 @@ class _Owed:
 
 
 class Wire:
-    """Whatever goes wrong, a rank writes nothing but the start of the right bytes."""
+    """The messages that a real rank owes on one connection, and the receiver that gets them."""
 
     def __init__(self, receiver: Receiver, model: Model) -> None:
         self.receiver = receiver
         self._model = model
-        self._owed: deque[_Owed] = deque()
+        self._owed: deque[_OwedMessage] = deque()
 
     def owe(self, message: ModelMessage, pending: PendingCall, call: AdapterCall) -> None:
-        self._owed.append(_Owed(message, pending, call))
+        self._owed.append(_OwedMessage(message, pending, call))
 
     def release(self) -> None:
-        """After an error, the frames so far need not arrive."""
+        """Allow the messages that are owed so far never to arrive."""
         for owed in reversed(self._owed):
             if owed.is_released:
                 break
@@ -76,18 +80,19 @@ class Wire:
 
     @property
     def is_awaited(self) -> bool:
-        """True if a frame must arrive with no further step of the script."""
+        """True if a frame must arrive with no further step of the scenario."""
         owed = self._first_required()
-        # A port that queues its writes may be ahead of the model. Its success is a promise too.
+        # A port that queues its writes may reply before the model counts the frame as written. The
+        # reply promises the frame too.
         if not (owed and (owed.message.written or owed.call.reply) and owed.exists):
             return False
         return rule_of_delivery(self._model, owed.pending, owed.message) is not None
 
-    def _first_required(self) -> _Owed | None:
+    def _first_required(self) -> _OwedMessage | None:
         return next((owed for owed in self._owed if not owed.is_released), None)
 
     def has_news(self) -> bool:
-        """Whether `check` has something to decide."""
+        """True if a whole message has arrived, or bytes that do not start like the next one."""
         inbox = self.receiver.inbox
         if not (inbox and self._owed):
             return bool(inbox)
@@ -95,7 +100,7 @@ class Wire:
         return len(inbox) >= first.message.size or not first.header.startswith(inbox[:4])
 
     def check(self) -> None:
-        """Take each message that has arrived whole. It does not wait."""
+        """Check and consume each message that has arrived whole, without waiting."""
         while self.has_news():
             if self._owed and self._owed[0].has_failed and self._was_withdrawn(self._owed[0]):
                 self._owed.popleft()
@@ -103,14 +108,14 @@ class Wire:
                 self._take(self._owed[0] if self._owed else None)
 
     def report_missing(self) -> None:
-        """For an awaited frame that has not come."""
+        """Raise the violation for an awaited frame that has not arrived."""
         owed = self._first_required()
         assert owed is not None
         with self._blaming(owed, rule_of_delivery(self._model, owed.pending, owed.message)):
             expect_frame(self.receiver, owed.message.bits, has_waited=True)
 
     def check_leftover(self) -> None:
-        """At the end, part of a message may have arrived. It must be right so far."""
+        """Check that any partial message at the end of a world is right so far."""
         self.receiver.receive()
         self.check()
         if not self.receiver.inbox:
@@ -123,13 +128,13 @@ class Wire:
         with self._blaming(self._owed[0]):
             expect_at_most(self.receiver, self._owed[0].message.data)
 
-    def _was_withdrawn(self, owed: _Owed) -> bool:
-        """A failed call's frame may be missing altogether, and a later one stand in its place."""
+    def _was_withdrawn(self, owed: _OwedMessage) -> bool:
+        """True if the port has left out a failed call's frame, so that other bytes come next."""
         if owed.exists and len(self._owed) > 1:
             return not self._starts_like(owed)
         return len(self._owed) > 1 or not owed.header.startswith(self.receiver.inbox[:4])
 
-    def _starts_like(self, owed: _Owed) -> bool:
+    def _starts_like(self, owed: _OwedMessage) -> bool:
         start = bytes(self.receiver.inbox[: owed.message.size])
         if not owed.header.startswith(start[:4]):
             return False
@@ -139,8 +144,8 @@ class Wire:
         expected = owed.message.bits[: len(seen)]
         return not differences(expected, seen, any_nan=owed.message.is_of_round).size
 
-    def _take(self, owed: _Owed | None) -> None:
-        try:
+    def _take(self, owed: _OwedMessage | None) -> None:
+        with self._blaming(owed):
             if owed is None:
                 expect_silence(self.receiver)
             elif isinstance(content := owed.message.content, int):
@@ -155,14 +160,12 @@ class Wire:
             else:
                 expect_no_whole_frame(self.receiver)
                 expect_at_most(self.receiver, owed.header)
-        except ViolationError:
-            with self._blaming(owed):
-                raise
         if self._owed:
             self._owed.popleft()
 
     @contextmanager
-    def _blaming(self, owed: _Owed | None, rule: str | None = None) -> Iterator[None]:
+    def _blaming(self, owed: _OwedMessage | None, rule: str | None = None) -> Iterator[None]:
+        """Add the broken rule and the call's line to a violation that is raised in the block."""
         try:
             yield
         except ViolationError as error:

@@ -1,4 +1,4 @@
-"""The interpreter's verdicts, on scenarios that are written out here."""
+"""Tests the player's verdicts, and the shrinker, on short scenarios with real processes."""
 
 from collections import Counter
 
@@ -35,7 +35,7 @@ def mutant(name):
 
 def failure(port, text, timeout=30, **options):
     with World(port, "world", timeout) as world:
-        return world.attempt(lambda: (play(world, parse(text), **options), world.finish()))
+        return world.attempt(lambda: play(world, parse(text), then_finish=True, **options))
 
 
 @pytest.mark.parametrize("kind", FAULTS)
@@ -46,7 +46,9 @@ def test_each_fault_strikes_and_only_a_fatal_one_fails_a_call(kind):
     assert (tally[kind], tally["sums"], tally["errors"] > 0) == (1, 0 if is_fatal else 3, is_fatal)
 
 
-@pytest.mark.parametrize("name", [it.name for it in all_mutants().values() if it.rule is None])
+@pytest.mark.parametrize(
+    "name", [port.name for port in all_mutants().values() if port.rule is None]
+)
 def test_a_legal_port_passes(name):
     text = f"{REAL}0 to 1 at byte 1: chop 1\n{ROUND}{MISMATCH}"
     assert failure(mutant(name), text) is None
@@ -64,7 +66,7 @@ def test_a_join_that_loses_a_worker_need_not_end():
 @pytest.mark.parametrize(
     ("name", "text", "rule"),
     [
-        # Every rank makes the same mistake, so only the bytes show it.
+        # Every rank makes the same mistake, so only the bytes on the wire show it.
         ("big-endian-values", f"{REAL}1 send 3 to 0\n0 recv from 1", "frame.any-length"),
         ("says-goodbye", REAL + ROUND, "frame.no-extra-bytes"),
         ("worker-adds-result", REAL + ROUND, "allreduce.real-processes"),
@@ -111,7 +113,7 @@ def test_a_call_that_never_ends_is_a_hang():
     assert "rank 1 in `worker`" in violation.seen
 
 
-def test_an_error_before_its_reason_is_no_pass():
+def test_an_error_that_comes_before_its_cause_is_a_violation():
     port = odd_ports.implementation(odd_ports.FailsEveryRecv)
     violation = failure(port, f"{SCRIPTED}0 recv from 1\n1 closes")
     assert (violation.check, violation.kind, violation.line) == (Check.WAITING, "error", 2)

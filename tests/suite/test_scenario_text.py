@@ -1,4 +1,4 @@
-"""The notation: printing, parsing, and what the model refuses. No process is started."""
+"""Tests printing, parsing, editing, the generators and the model's refusals, with no processes."""
 
 import zlib
 from pathlib import Path
@@ -19,9 +19,10 @@ from conformance.scenario.real_generator import real_scenario
 from conformance.scenario.scripted_generator import scripted_scenario
 from conformance.scenario.steps import Values, count_steps, leaves
 from conformance.scenario.streams import Array
+from conformance.spec.arrays import INFINITY, QUIET
 
 FIXTURE = Path(__file__).parent / "fixtures/every-step-1.scenario"
-# Of the arrays that files of version 1 stand for.
+# These are the checksums of arrays whose values a file of version 1 relies on.
 CHECKSUMS = [3630514817, 1811597602, 2231031148, 805081516, 13839263, 3493327553]
 WORLD = "world 3, port is rank 0\n"
 REAL = "world 2, port is every rank\n"
@@ -29,11 +30,14 @@ REAL = "world 2, port is every rank\n"
 NUMBERS = st.integers(0, 2**22)
 RANKS = st.integers(0, 299)
 RANGES = st.builds(
-    lambda a, b: range(a, b + 1) if a <= b else range(a, b - 1, -1),
+    lambda first, last: range(first, last + 1) if first <= last else range(first, last - 1, -1),
     *[st.integers(0, 9)] * 2,
 )
 SECONDS = st.integers(0, 120_000).map(lambda ms: ms / 1000)
-WORDS = st.integers(0, 2**32 - 1).map(lambda w: w | 0x400000 if w >> 23 & 0xFF == 0xFF else w)
+# The parser refuses signalling NaNs, so a word whose exponent is all ones gets the quiet bit.
+WORDS = st.integers(0, 2**32 - 1).map(
+    lambda word: word | QUIET if word & INFINITY == INFINITY else word
+)
 VALUES = st.builds(
     Values, NUMBERS, st.sampled_from(["", *steps.PATTERNS]), st.none() | NUMBERS
 ) | st.lists(WORDS | st.sampled_from([0, 2**31, 0x3F800000, 0xC0200000]), max_size=4).map(
@@ -72,8 +76,8 @@ def refusal(text):
 @pytest.fixture(scope="module")
 def generated():
     roles = ("coordinator", "coordinator", "worker")
-    scripted = [scripted_scenario(Random(n), roles[n % 3], 100) for n in range(300)]
-    return scripted + [real_scenario(Random(n), n) for n in range(100)]
+    scripted = [scripted_scenario(Random(number), roles[number % 3], 100) for number in range(300)]
+    return scripted + [real_scenario(Random(number), number) for number in range(100)]
 
 
 @seed(1)
@@ -135,8 +139,8 @@ def test_spacing_case_and_comments_do_not_matter():
         ("version 2\n" + WORLD, 1, "this release reads version 1"),
         (WORLD + "0 alreduce 3", 2, "did you mean allreduce?"),
         (WORLD + "0 send 3", 2, "0 send 67 to 1"),
-        (WORLD + "1 writes frame [1,5]", 2, "`1,5` is no float32"),
-        (WORLD + "1 writes frame [1e39]", 2, "no float32"),
+        (WORLD + "1 writes frame [1,5]", 2, "`1,5` is not a float32"),
+        (WORLD + "1 writes frame [1e39]", 2, "not a float32"),
         (WORLD + "1 writes frame [0x7f800001]", 2, "signalling NaN"),
         (WORLD + "repeat 2\nwait", 2, "no `end`"),
         (WORLD + "end", 2, "no `repeat`"),
@@ -152,7 +156,7 @@ def test_spacing_case_and_comments_do_not_matter():
         (WORLD + "1 joins as rank 2", 2, "only the ranks 0, 3 and 4"),
         (WORLD + "1 to 0 at byte 1: cut", 2, "port is every rank"),
         (REAL + "1 to 0 at byte 1: cut", 2, "no frame follows"),
-        # What a correct port could fail.
+        # A correct port could fail these scenarios.
         (WORLD + "0 recv from 1", 2, "rank 1 writes it no frame"),
         (WORLD + "0 recv from 1\n1 writes frame 3 up to byte 5", 2, "never finishes its frame"),
         (WORLD + "0 allreduce 1\n1 closes", 2, "rank 2 writes it no frame"),
@@ -165,7 +169,7 @@ def test_spacing_case_and_comments_do_not_matter():
         (REAL + "0 send 4 to 1\n0 send 3 to 1\n1 allreduce 5", 1, "never reads"),
         (WORLD + "1 joins up to byte 1\n1 closes", 3, "inside its rank"),
         (WORLD + "0 aggregate 0\n1..2 writes frame 0\n0 send 1 to 1", 4, "the aggregator"),
-        # Limits.
+        # These scenarios exceed a limit.
         ("world 300, port is rank 0\nrepeat 2000\n0 allreduce 0", 3, "300,000"),
         (WORLD + "0 send [9999999999 x 1] to 1", 2, "4,194,304"),
         (WORLD + "wait 0.0005 s", 2, "milliseconds"),
@@ -186,7 +190,7 @@ def test_a_bad_scenario_is_refused_with_its_line_and_cause(text, line, words):
     assert words in f"{error.cause} {error.hint}"
 
 
-def test_a_send_is_not_due_whenever_its_reader_has_stopped():
+def test_a_send_is_not_due_each_time_that_its_reader_has_stopped():
     blocked = "1 stops reading\n0 send 9999 to 1\n"
     model, was_due = Model(), []
     for move in model.moves(parse(f"{WORLD}{blocked}1 reads again\n{blocked}")):
@@ -206,7 +210,7 @@ def test_generated_scenarios_follow_from_their_seed(generated):
     assert len(set(generated)) > 0.95 * len(generated)
 
 
-def test_generated_scenarios_use_the_whole_vocabulary(generated):
+def test_generated_scenarios_use_every_kind_of_step_and_reach_every_pair(generated):
     lines = "\n".join({line_of(step) for scenario in generated for step in leaves(scenario)})
     words = [*get_args(steps.FaultKind), *get_args(steps.Reading), *get_args(steps.Ending)]
     words += ["sleeps", "as rank", "of the rank", "index", "edges", "zeros", "seed", " x ", "wait"]
@@ -220,7 +224,7 @@ def test_generated_scenarios_use_the_whole_vocabulary(generated):
     assert pairs == {(state, call) for state in verdicts.STATES for call in verdicts.CALLS}
 
 
-def test_whatever_is_left_out_a_repair_is_legal(generated):
+def test_a_repaired_scenario_is_legal_whichever_steps_were_left_out(generated):
     random, repairs = Random(3), 0
     for scenario in generated[::4]:
         fewer = (scenario[0], *(step for step in scenario[1:] if random.random() < 0.8))
@@ -239,7 +243,7 @@ def test_compacting_changes_no_move():
 
 
 @pytest.mark.parametrize("life", LONG_LIVES, ids=str)
-def test_a_long_life_passes_both_powers_of_two_and_fits_in_a_short_file(life):
+def test_a_long_life_has_enough_calls_and_bytes_and_fits_in_a_short_file(life):
     scenario = life.scenario()
     calls = [step for step in leaves(scenario) if isinstance(step, steps.Call)]
     assert {call.verb for call in calls[1:]} == {life.verb}

@@ -1,1 +1,1 @@
-"""The soak: real ranks in random worlds, behind a relay that makes trouble."""
+"""The `soak` command, which plays random scenarios against ports for a given time."""

@@ -1,8 +1,9 @@
-"""What a soak plays, and playing one such episode in processes that have served earlier ones."""
+"""Generates a soak's episodes, and plays them in processes that are kept from one to the next."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 
 from conformance.config.settings import Settings
@@ -22,20 +23,22 @@ _EFFORTS = (30, 30, 30, 30, 100, 100, 100, 100, 300, 300, 300, 1_100, 1_100, 4_2
 
 @dataclass(frozen=True)
 class Episode:
+    """One scenario of a soak, with the implementations that play it."""
+
     title: str
     scenario: Scenario
-    # The implementations of its real ranks, in order.
+    # The real ranks take these implementations in order.
     members: tuple[Implementation, ...]
-    # With --episode, this number plays it alone.
+    # `--episode` takes this number. A long life has none.
     number: int | None = None
-    # What its processes have just been through, which may be part of a failure.
+    # These are the steps of the most recent episodes, which a failure may depend on.
     past: Scenario = ()
 
 
 def generate(seed: int, number: int, implementations: Sequence[Implementation]) -> Episode:
-    """An even number has only real ranks, and an odd one scripted peers."""
+    """Return an episode: of real ranks if the number is even, and with scripted peers if odd."""
     random, turn = Random(f"{seed}/{number}"), number // 2
-    # Each implementation coordinates, or meets the scripted peers, in turn.
+    # The implementations take turns as the coordinator, or as the rank among scripted peers.
     members = [implementations[turn % len(implementations)]]
     if number % 2:
         role = random.choice(["coordinator", "coordinator", "coordinator", "worker"])
@@ -46,8 +49,8 @@ def generate(seed: int, number: int, implementations: Sequence[Implementation]) 
     return Episode(f"episode {number}", scenario, tuple(members), number)
 
 
-class Theatre:
-    """A world that lives through many episodes, so that its processes grow old."""
+class EpisodePlayer:
+    """Plays episodes in one `World`, so that the same processes serve many of them."""
 
     def __init__(self, settings: Settings, on_bad_end: Callable[[ProcessEnding], None]) -> None:
         self.tally: Counter[str] = Counter()
@@ -60,16 +63,15 @@ class Theatre:
     def examine(
         self, episode: Episode, shoulds: Collection[str], on_turn: Callable[[], None] = lambda: None
     ) -> Violation | None:
-        def body() -> None:
-            play(
-                self.world,
-                episode.scenario,
-                shoulds=shoulds,
-                members=episode.members,
-                tally=self.tally,
-                on_turn=on_turn,
-            )
-            self.world.finish()
-
+        body = partial(
+            play,
+            self.world,
+            episode.scenario,
+            shoulds=shoulds,
+            members=episode.members,
+            tally=self.tally,
+            on_turn=on_turn,
+            then_finish=True,
+        )
         self._title = episode.title
         return self.world.examine(body)

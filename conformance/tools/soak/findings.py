@@ -1,4 +1,4 @@
-"""From an episode's failure to a result: whose it is, its shortest scenario, and its cause."""
+"""Turns an episode's failure into a result: the port at fault, the shortest scenario, the cause."""
 
 from dataclasses import replace
 
@@ -19,9 +19,12 @@ from conformance.tools.soak.episodes import Episode
 
 
 def first_result(episode: Episode, violation: Violation, settings: Settings) -> CaseResult:
-    # Only the last `close` of an episode can fail outside the scenario.
+    """Return the failure's result as it stands before any replay or diagnosis."""
+    # Only the `close` after the scenario's end can fail without a rule.
     rule = violation.rule or RULES["stream.combined"]
-    flags = [f"--seed={settings.seed}", *["--strict"] * (rule.level == "should")]
+    flags = [f"--seed={settings.seed}"]
+    if rule.level == "should":
+        flags.append("--strict")
     if episode.number is not None:
         flags.append(f"--episode={episode.number}")
     return replace(
@@ -32,24 +35,33 @@ def first_result(episode: Episode, violation: Violation, settings: Settings) -> 
 
 
 def investigate(episode: Episode, violation: Violation, settings: Settings) -> CaseResult:
-    """Each implementation first plays the episode alone, which shows whose fault it is."""
+    """Replay, shorten and diagnose a failed episode.
+
+    Each implementation first plays the episode alone, which shows which one is at fault. If none
+    fails alone, the original mixture plays it.
+    """
     world = episode.scenario[0]
     size = world.size if isinstance(world, NewWorld) and world.port is None else 1
     members = list({member.name: member for member in episode.members[:size]}.values())
-    casts = [[member] for member in members] + [list(episode.members[:size])] * (len(members) > 1)
-    for cast in casts:
-        with World(cast[0], "world", settings.timeout) as world_of_cast:
-            replayer = Replayer(world_of_cast, members=cast)
+    line_ups = [[member] for member in members]
+    if len(members) > 1:
+        line_ups.append(list(episode.members[:size]))
+    for line_up in line_ups:
+        with World(line_up[0], "world", settings.timeout) as new_world:
+            replayer = Replayer(new_world, members=line_up)
             if found := _shortest(replayer, episode, violation):
-                return _explained(episode, found, replace(settings, implementations=cast), settings)
+                return _explained(
+                    episode, found, replace(settings, implementations=line_up), settings
+                )
     return _explained(episode, violation, replace(settings, implementations=members), settings)
 
 
 def _shortest(replayer: Replayer, episode: Episode, violation: Violation) -> Violation | None:
+    """Return the violation of the shortest scenario that fails, or None if no replay fails."""
     scenario, first = episode.scenario, None
     if violation.rule and violation.rule.level == "should":
         # If a `must` rule fails without the stops and long pauses, report that instead.
-        calm = rewritten(scenario, _unless_an_excuse)
+        calm = rewritten(scenario, _unless_a_stop_or_long_pause)
         found = replayer.replay(calm) if calm != scenario else None
         if found and found.rule and found.rule.level == "must":
             scenario, first = calm, found
@@ -57,10 +69,12 @@ def _shortest(replayer: Replayer, episode: Episode, violation: Violation) -> Vio
     if not first and episode.past:
         scenario = episode.past + scenario
         first = replayer.reproduce(scenario, violation)
-    return first and (replayer.shorten(scenario, first, keeping.SEARCH_SECONDS) or first)
+    if not first:
+        return None
+    return replayer.shorten(scenario, first, keeping.SEARCH_SECONDS) or first
 
 
-def _unless_an_excuse(step: Step) -> Step | None:
+def _unless_a_stop_or_long_pause(step: Step) -> Step | None:
     return None if isinstance(step, Fault) and (step.kind == "stop" or step.seconds > 1) else step
 
 
@@ -70,7 +84,7 @@ def _explained(
     result = first_result(episode, violation, settings)
     names = [member.name for member in suspects.implementations]
     if len(names) > 1:
-        # A scenario file is played by one implementation, so this one is only shown.
+        # A file is played by one implementation, so a mixture's scenario is shown but not saved.
         shown = violation.scenario or text_of(episode.scenario)
         example = f"{episode.title}, whose ranks are {', '.join(names)}\n{shown}".strip()
         result = replace(result, example=example, scenario=None)

@@ -1,7 +1,8 @@
-"""The process that plays the long lives. Each takes seconds, so they get their own core."""
+"""The soak's second process, which plays the long lives while the first plays episodes."""
 
 import itertools
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,21 +11,21 @@ from conformance.model.violation import Violation
 from conformance.runner.helper import ParentProcess
 from conformance.scenario.long_lives import LONG_LIVES, TURN
 from conformance.system.exits import await_exits
-from conformance.tools.soak.episodes import Episode, Theatre
+from conformance.tools.soak.episodes import Episode, EpisodePlayer
 
 _CALLS_BETWEEN_NEWS = 50 * len(TURN)
 
 
 @dataclass(frozen=True)
-class Distance:
-    """How far a long life has come."""
+class LifeProgress:
+    """Tells the soak how many calls a long life has made so far."""
 
     title: str
     calls: int
 
 
 @dataclass(frozen=True)
-class Failed:
+class LifeFailure:
     episode: Episode
     violation: Violation
 
@@ -34,44 +35,47 @@ class _StoppedError(Exception):
 
 
 def main() -> None:
-    starter, stopped = ParentProcess(), threading.Event()
-    starter.on_stop(stopped.set)
-    settings = Settings.from_json(starter.orders)
-    theatre = Theatre(settings, starter.tell)
+    parent, stopped = ParentProcess(), threading.Event()
+    parent.on_stop(stopped.set)
+    settings = Settings.from_json(parent.orders)
+    player = EpisodePlayer(settings, parent.tell)
 
     def stop_if_told() -> None:
         if stopped.is_set():
             raise _StoppedError
 
-    theatre.world.loop.alarms.append(stop_if_told)
-    with theatre.world, suppress(_StoppedError):
+    player.world.loop.alarms.append(stop_if_told)
+    with player.world, suppress(_StoppedError):
         for life, port in itertools.product(LONG_LIVES, settings.implementations):
             title = f"{life} in {port.name}" if len(settings.implementations) > 1 else str(life)
-            if not _survives(theatre, Episode(title, life.scenario(), (port,)), starter, stopped):
+            if not _survives(
+                player, Episode(title, life.scenario(), (port,)), parent, stop_if_told
+            ):
                 break
     await_exits()
 
 
 def _survives(
-    theatre: Theatre, episode: Episode, starter: ParentProcess, stopped: threading.Event
+    player: EpisodePlayer, episode: Episode, parent: ParentProcess, stop_if_told: Callable[[], None]
 ) -> bool:
-    # The join and the refused call at its start do not count.
-    before, told = theatre.tally["calls"] + 2, 0
+    """Play one long life, and tell the soak how it goes. Return True if it passes."""
+    # The join and the call with a bad index, which start a long life, do not count.
+    before, told = player.tally["calls"] + 2, 0
 
-    def tell_distance(least: int = _CALLS_BETWEEN_NEWS) -> None:
+    def tell_progress(least: int = _CALLS_BETWEEN_NEWS) -> None:
         nonlocal told
-        if (calls := theatre.tally["calls"] - before) >= told + least:
-            starter.tell(Distance(episode.title, told := calls))
+        if (calls := player.tally["calls"] - before) >= told + least:
+            told = calls
+            parent.tell(LifeProgress(episode.title, calls))
 
     def on_turn() -> None:
-        tell_distance()
-        if stopped.is_set():
-            raise _StoppedError
+        tell_progress()
+        stop_if_told()
 
     try:
-        violation = theatre.examine(episode, (), on_turn)
+        violation = player.examine(episode, (), on_turn)
     finally:
-        tell_distance(least=1)
+        tell_progress(least=1)
     if violation:
-        starter.tell(Failed(episode, violation))
+        parent.tell(LifeFailure(episode, violation))
     return violation is None
