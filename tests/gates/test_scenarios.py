@@ -1,4 +1,4 @@
-"""Saved scenarios against the mutants, and generated ones against faults between the cases."""
+"""Tests that saved scenarios fail their mutants, and that generated ones find subtle bugs."""
 
 from random import Random
 
@@ -19,7 +19,7 @@ from tests.suite import odd_ports
 
 pytestmark = pytest.mark.timeout(900)
 
-# One for each kind of failure that can be saved.
+# There is one mutant, with a case that it fails, for each kind of failure that can be saved.
 SAVED = {
     "short-count": "frame.count-little-endian/worker/send-66051",
     "sums-in-reverse": "sum.rank-order/coordinator/arrival-12",
@@ -56,7 +56,7 @@ def test_a_saved_file_is_short_fails_its_mutant_and_passes_the_reference(
         odd_ports.FinishesATornFrameFromTheLastOne,
     ],
 )
-def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):
+def test_the_generated_cases_find_a_bug_that_lies_between_the_other_cases(port):
     settings = Settings(
         [odd_ports.implementation(port)],
         case_globs=[
@@ -69,7 +69,7 @@ def test_the_scenarios_of_a_run_find_a_fault_between_the_others(port):
     )
     run = Run(port.__name__)
     execute(make_plan(settings, None, print), Scheduling(stop_at_first=True), run, lambda _: None)
-    assert [it.outcome for it in run.results if it.is_problem] == ["fail"]
+    assert [result.outcome for result in run.results if result.is_problem] == ["fail"]
 
 
 @pytest.mark.parametrize(
@@ -93,16 +93,20 @@ def test_a_peer_that_leaves_its_frames_behind_finds_a_fault(port, scenario, rule
         assert Replayer(world).replay(scenario).rule.id == rule
 
 
-def test_a_long_life_finds_what_mixed_calls_would_refund():
+def test_a_long_life_exhausts_a_budget_that_mixed_calls_would_refill():
     port = odd_ports.implementation(odd_ports.RefundsCreditOnlyInRounds)
     with World(port, "world", 30) as world:
         violation = Replayer(world).replay(LONG_LIVES[0].scenario())
     assert (violation.rule.id, violation.kind) == ("history.long-life", "error")
 
 
-@pytest.mark.parametrize("name", [it.name for it in all_mutants().values() if it.rule is None])
+@pytest.mark.parametrize(
+    "name", [port.name for port in all_mutants().values() if port.rule is None]
+)
 def test_a_legal_port_passes_generated_scenarios(name):
     roles = ("coordinator", "coordinator", "worker")
-    steps = [step for n in range(45) for step in scripted_scenario(Random(n), roles[n % 3], 60)]
+    steps = []
+    for number in range(45):
+        steps += scripted_scenario(Random(number), roles[number % 3], 60)
     with World(all_mutants()[name].implementation, "world", 30) as world:
         assert Replayer(world, shoulds=()).replay(tuple(steps)) is None

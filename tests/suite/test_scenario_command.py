@@ -1,4 +1,4 @@
-"""`--scenario`, `--save-failures` and the key `scenarios`, as a user meets them."""
+"""Tests `--scenario`, `--save-failures` and the key `scenarios` through the command."""
 
 import json
 import re
@@ -31,6 +31,10 @@ def _in_a_folder(monkeypatch, tmp_path):
 def write(name, text):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(text)
+
+
+def first_mutant_of(rule):
+    return next(mutant.name for mutant in all_mutants().values() if mutant.rule == rule)
 
 
 def run(*arguments):
@@ -72,7 +76,7 @@ def test_a_failure_names_its_rule_its_cause_and_its_line():
 
 def test_a_file_that_breaks_only_a_should_rule_gates_only_if_strict():
     write("half.scenario", HALF_CLOSE)
-    [name] = [it.name for it in all_mutants().values() if it.rule == "stream.half-close"][:1]
+    name = first_mutant_of("stream.half-close")
     finished = run(f"mutant:{name}", "--scenario=half.scenario")
     [case] = finished.problems
     assert (finished.status, case["rule"], case["level"]) == (0, "stream.half-close", "should")
@@ -107,12 +111,15 @@ def test_a_saved_file_fails_the_faulty_port_passes_a_correct_one_and_replaces_no
     path.unlink()
     write(f"a/b/old/{path.name}", DEATH)
     run(*arguments, "--save-failures=a/b")
-    assert {it.read_text() for it in Path("a").rglob("*.scenario")} == {DEATH, case["scenario"]}
+    assert {saved.read_text() for saved in Path("a").rglob("*.scenario")} == {
+        DEATH,
+        case["scenario"],
+    }
     assert len(read_scenarios(["a"], may_be_empty=False)) == 2
 
 
 def test_a_failure_that_no_scenario_shows_is_not_saved_and_the_run_says_so():
-    [name] = [it.name for it in all_mutants().values() if it.rule == "info.rank"][:1]
+    name = first_mutant_of("info.rank")
     finished = run(f"mutant:{name}", "--case=info.rank/*", "-x", "--save-failures=kept")
     assert (finished.status, finished.problems[0]["scenario"]) == (1, None)
     assert "not saved, as no scenario reproduces it" in finished.output
@@ -122,8 +129,8 @@ def test_a_failure_that_no_scenario_shows_is_not_saved_and_the_run_says_so():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_file_means_the_same_however_it_was_saved(encoding, line_end):
-    Path("it.scenario").write_bytes(DEATH.replace("\n", line_end).encode(encoding))
-    assert read_scenarios(["."], may_be_empty=False) == {"it": ["it.scenario", DEATH]}
+    Path("death.scenario").write_bytes(DEATH.replace("\n", line_end).encode(encoding))
+    assert read_scenarios(["."], may_be_empty=False) == {"death": ["death.scenario", DEATH]}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +139,7 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, line_end):
         (["--scenario=missing"], "cannot read missing"),
         (["--scenario="], "is empty"),
         (["--scenario=empty"], "no file whose name ends in .scenario"),
-        (["--scenario=a", "--scenario=b"], "would both be the case it"),
+        (["--scenario=a", "--scenario=b"], "would both be the case death"),
         (["--scenario=huge"], "limit of 1 MiB"),
         (["--save-failures=huge/kept"], "is not a folder"),
         (["--scenario=a", "--case=frame.*"], "matches no case"),
@@ -140,8 +147,8 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, line_end):
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(arguments, words):
-    write("a/it.scenario", DEATH)
-    write("b/it.scenario", DEATH)
+    write("a/death.scenario", DEATH)
+    write("b/death.scenario", DEATH)
     write("empty/notes.txt", "")
     write("huge", "#" * (2**20 + 1))
     assert words in refusal_of("run", "reference", *arguments)

@@ -1,4 +1,4 @@
-"""The `soak` command, as a user runs it."""
+"""Tests the `soak` command."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from tests.command import COMMAND, ROOT, run_command
 from tests.suite import odd_ports
 
 SCHEMA = json.loads((ROOT / "conformance/reports/report.schema.json").read_text())
-# The command, but a busy machine cannot cut its search for a shorter scenario short.
+# This runs the command with a long search, which a busy machine cannot cut short.
 UNHURRIED = """
 from conformance.cli import main
 from conformance.runner import keeping
@@ -69,7 +69,7 @@ def test_in_a_mixed_world_the_saved_file_is_for_the_port_at_fault(tmp_path):
     [
         (odd_ports.implementation(odd_ports.FailsAfterAStop), False, 0, "should"),
         (odd_ports.implementation(odd_ports.FailsAfterAStop), True, 1, "should"),
-        # It fails without the stop too.
+        # This port fails without the stop too.
         (all_mutants()["remembers-first-length"].implementation, False, 1, "must"),
     ],
 )
@@ -80,17 +80,19 @@ def test_an_error_that_needs_a_stop_gates_only_if_strict(monkeypatch, port, stri
         0..1 allreduce 40
         0..1 allreduce 2
     """
-    monkeypatch.setattr(session, "generate", lambda *_: Episode("it", parse(text), (port,), 0))
+    monkeypatch.setattr(
+        session, "generate", lambda *_: Episode("episode 0", parse(text), (port,), 0)
+    )
     monkeypatch.setattr(keeping, "SEARCH_SECONDS", 0)
     run, settings = Run(port.name, strict=strict), Settings([port], timeout=30, trigger_seconds=0)
     session.Soak(settings, run, lambda text: None).play(0, 0, lambda: None)
-    [problem] = [it for it in run.results if it.is_problem]
+    [problem] = [result for result in run.results if result.is_problem]
     assert (run.exit_status, problem.rule.level) == (status, level)
 
 
 def test_an_implementation_that_had_no_turn_gets_no_verdict(tmp_path):
-    # One episode is played, and a world has at most 12 ranks.
-    names = [f"mutant:{name}" for name, it in all_mutants().items() if not it.rule][:13]
+    # Only one episode is played, and its world has at most 12 ranks.
+    names = [f"mutant:{name}" for name, mutant in all_mutants().items() if not mutant.rule][:13]
     finished = soak(tmp_path, *names, "--seconds=1e-9")
     assert (finished.status, finished.report["verdict"]) == (2, "error")
     assert "finished no all-reduce" in finished.output
@@ -107,10 +109,10 @@ def test_an_interrupt_writes_the_report_and_leaves_no_process(tmp_path):
         family, has_stopped_rank = [], False
         while not has_stopped_rank:
             with suppress(subprocess.TimeoutExpired):
-                pytest.fail(f"it ended by itself with {run.wait(0.02)}")
+                pytest.fail(f"the soak ended by itself with status {run.wait(0.02)}")
             with suppress(psutil.Error):
                 family = psutil.Process(run.pid).children(recursive=True)
-                has_stopped_rank = any(it.status() == psutil.STATUS_STOPPED for it in family)
+                has_stopped_rank = any(child.status() == psutil.STATUS_STOPPED for child in family)
         os.killpg(run.pid, signal.SIGINT)
     report = json.loads((tmp_path / "report.json").read_text())
     jsonschema.validate(report, SCHEMA)
@@ -124,7 +126,7 @@ def test_an_interrupt_writes_the_report_and_leaves_no_process(tmp_path):
 @pytest.mark.parametrize(
     "flag",
     [
-        *(f"--seconds={it}" for it in ("0", "-1", "nan", "inf", "soon", "")),
+        *(f"--seconds={text}" for text in ("0", "-1", "nan", "inf", "soon", "")),
         *("--seed=1.5", "--episode=-1"),
     ],
 )
