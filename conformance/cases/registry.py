@@ -19,26 +19,42 @@ _bodies: dict[Case, functools.partial[None]] = {}
 _cases: dict[object, list[Case]] = {}
 
 
-def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
-    """One case for each combination. Each keyword is an argument, its keys are labels."""
+def _mark(name: str, value: object = True) -> Callable[[Test], Test]:
+    """Return a decorator that stores a value on a test under this name."""
 
     def decorate(test: Test) -> Test:
-        vars(test)["axes"] = axes
+        vars(test)[name] = value
         return test
 
     return decorate
 
 
-def holds(test: Test) -> Test:
-    """For a test that mostly waits. All such cases run at once, beside the others."""
-    vars(test)["holds"] = True
-    return test
+# The test mostly waits. Such cases all run at once, in the background.
+holds = _mark("holds")
+# Hypothesis draws the test's examples. It is slow to load, so such cases share one process.
+draws = _mark("draws")
+# The test looks for leaks. It gets a fresh process, since a heap that earlier cases have grown
+# would hide a leak.
+measures_growth = _mark("measures_growth")
+# The test limits its adapter's memory. The limit is permanent, so such cases share processes only
+# with each other.
+limits_memory = _mark("limits_memory")
+# The test leaves its adapter unfit for reuse, so it gets a fresh process and wastes no warm one.
+# Only speed depends on this mark.
+uses_up_process = _mark("uses_up_process")
 
 
-def draws(test: Test) -> Test:
-    """For a test whose examples Hypothesis draws. It is slow to load, so these share a process."""
-    vars(test)["draws"] = True
-    return test
+def uses_up_process_if(argument: str) -> Callable[[Test], Test]:
+    """Apply `uses_up_process` only to the variants in which this argument of the test is true."""
+    return _mark("uses_up_process_if", argument)
+
+
+def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
+    """Give the `@rule` above this decorator one case for each combination of arguments.
+
+    Each keyword names an argument of the test, and maps labels to the argument's values.
+    """
+    return _mark("axes", axes)
 
 
 def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
@@ -81,11 +97,27 @@ def cases_of_test(test: object) -> list[Case]:
 
 
 def is_hold(case: Case) -> bool:
-    return case in _bodies and "holds" in vars(_bodies[case].func)
+    return "holds" in _marks_of(case)
 
 
 def is_drawn(case: Case) -> bool:
-    return case in _bodies and "draws" in vars(_bodies[case].func)
+    return "draws" in _marks_of(case)
+
+
+def has_memory_limit(case: Case) -> bool:
+    return "limits_memory" in _marks_of(case)
+
+
+def needs_fresh_process(case: Case) -> bool:
+    marks = _marks_of(case)
+    if argument := marks.get("uses_up_process_if"):
+        return bool(_bodies[case].keywords[argument])
+    return "uses_up_process" in marks or "measures_growth" in marks
+
+
+def _marks_of(case: Case) -> Mapping[str, Any]:
+    """Return the marks on a case's test. Interop cases and scenario files have none."""
+    return vars(_bodies[case].func) if case in _bodies else {}
 
 
 def body_of(case: Case) -> Callable[..., None]:

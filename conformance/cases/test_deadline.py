@@ -12,7 +12,7 @@ from conformance.cases.deadlines import (
     under_a_deadline,
     with_deadline,
 )
-from conformance.cases.registry import holds, labelled, rule, variants
+from conformance.cases.registry import holds, labelled, rule, uses_up_process, variants
 from conformance.cases.samples import BEYOND_BUFFERS
 from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
@@ -39,6 +39,7 @@ _LATE_STEP, _END_OF_GRACE = 5 / 6, 8.5 / 6
 
 @rule("deadline.join", COORDINATOR)
 @variants(has_stray={"nobody-comes": False, "silent-connection": True})
+@uses_up_process
 def test_coordinator_gives_up(world: World, has_stray: bool) -> None:
     rank = with_deadline(world, SHORT_MILLISECONDS)
     start = time.monotonic()
@@ -49,12 +50,14 @@ def test_coordinator_gives_up(world: World, has_stray: bool) -> None:
 
 
 @rule("deadline.join", WORKER, "nobody-listens")
+@uses_up_process
 def test_worker_stops_retrying(world: World) -> None:
     world.start_worker(1, 2, with_deadline(world, SHORT_MILLISECONDS)).expect_error()
 
 
 @rule("deadline.call", BOTH, "silent")
 @variants(verb=labelled("recv", "allreduce"))
+@uses_up_process
 def test_a_silent_peer(world: World, verb: str) -> None:
     scripted, seconds = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
     start = time.monotonic()
@@ -64,6 +67,7 @@ def test_a_silent_peer(world: World, verb: str) -> None:
 
 @rule("deadline.call", BOTH, "drip")
 @variants(verb=labelled("recv", "allreduce"))
+@uses_up_process
 @nudging(SHORT_MILLISECONDS)
 def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str, milliseconds: int) -> None:
     scripted, seconds = under_a_deadline(
@@ -84,6 +88,7 @@ def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str, millisec
 
 @rule("deadline.call", BOTH, "drip-long")
 @variants(verb=labelled("recv", "allreduce"))
+@uses_up_process
 @nudging(SHORT_MILLISECONDS)
 def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str, milliseconds: int) -> None:
     scripted, seconds = under_a_deadline(
@@ -101,6 +106,7 @@ def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str, millise
 
 
 @rule("deadline.call", BOTH, "unread-send")
+@uses_up_process
 def test_a_peer_that_never_reads(world: World) -> None:
     scripted, _ = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
     scripted.peers[0].stop_reading()
@@ -113,6 +119,7 @@ def test_a_peer_that_never_reads(world: World) -> None:
 
 @rule("deadline.call", BOTH, "drip-reader")
 @variants(verb=labelled("send", "allreduce"))
+@uses_up_process
 @nudging(_ROOMY_MILLISECONDS)
 def test_a_peer_that_reads_a_little_now_and_then(
     world: World, verb: str, milliseconds: int
@@ -149,6 +156,7 @@ def test_a_peer_that_reads_a_little_now_and_then(
 
 
 @rule("deadline.call", COORDINATOR, "one-worker-after-another")
+@uses_up_process
 @nudging(_ROOMY_MILLISECONDS)
 def test_workers_that_are_each_just_in_time(world: World, milliseconds: int) -> None:
     scripted, seconds = under_a_deadline(
@@ -164,6 +172,7 @@ def test_workers_that_are_each_just_in_time(world: World, milliseconds: int) -> 
 
 @rule("deadline.join", COORDINATOR, "one-after-another")
 @variants(are_workers={"workers": True, "strays": False})
+@uses_up_process
 @nudging(_ROOMY_MILLISECONDS)
 def test_connections_that_are_each_just_in_time(
     world: World, are_workers: bool, milliseconds: int
@@ -182,6 +191,7 @@ def test_connections_that_are_each_just_in_time(
 @rule("deadline.call", BOTH, "late-count")
 @variants(verb=labelled("recv", "allreduce"))
 @holds
+@uses_up_process
 @nudging(_LONG_MILLISECONDS)
 def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int) -> None:
     scripted, _ = under_a_deadline(
@@ -194,6 +204,7 @@ def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int
 
 @rule("deadline.call", BOTH, "late-first-half")
 @holds
+@uses_up_process
 @nudging(_LONG_MILLISECONDS)
 def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: int) -> None:
     """A coordinator reads and is then blocked in its write, and a worker the other way round."""
@@ -210,6 +221,7 @@ def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: in
 
 
 @rule("deadline.call", BOTH, "each-call-afresh")
+@uses_up_process
 def test_time_between_calls_does_not_count(world: World) -> None:
     def use_after_the_first_deadline(rank: Rank) -> None:
         scripted = ScriptedWorld.join(world, 3, rank=rank)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import labelled, limits_memory, rule, variants
 from conformance.cases.samples import (
     BEYOND_BUFFERS,
     ENDINGS,
@@ -163,6 +163,7 @@ def test_a_round_with_a_dead_peer(world: World, end: Ending, length: int) -> Non
 
 @rule("failure.huge-count", BOTH)
 @variants(verb=VERBS, count=HUGE_COUNTS)
+@limits_memory
 def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
     scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from conformance.cases.registry import draws, labelled, rule, variants
+from conformance.cases.registry import draws, labelled, rule, uses_up_process, variants
 from conformance.cases.samples import (
     DIRECTIONS,
     LENGTHS,
@@ -121,6 +121,7 @@ def test_content_means_nothing(world: World, transfer: Transfer) -> None:
 
 @rule("frame.no-extra-bytes", BOTH, "close")
 @variants(is_used={"unused": False, "used": True})
+@uses_up_process
 def test_nothing_is_written_at_close(world: World, is_used: bool) -> None:
     for size in (2, 5):
         scripted = ScriptedWorld.join(world.again(), size)
@@ -132,6 +133,7 @@ def test_nothing_is_written_at_close(world: World, is_used: bool) -> None:
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-mismatch")
+@uses_up_process
 def test_an_error_is_not_sent_to_the_peer(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     reducing, _ = start_reading(scripted, "allreduce", 3)
@@ -141,6 +143,7 @@ def test_an_error_is_not_sent_to_the_peer(world: World) -> None:
 
 @rule("frame.no-extra-bytes", COORDINATOR, "after")
 @variants(is_lost={"lost-worker": True, "anothers-mismatch": False})
+@uses_up_process
 def test_an_error_is_not_sent_to_other_workers(world: World, is_lost: bool) -> None:
     scripted = ScriptedWorld.join(world, 4)
     reducing, _ = start_reading(scripted, "allreduce", 3, index=1)
@@ -152,6 +155,7 @@ def test_an_error_is_not_sent_to_other_workers(world: World, is_lost: bool) -> N
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-end-of-stream")
+@uses_up_process
 def test_a_peer_that_fell_silent_gets_no_answer(world: World) -> None:
     scripted = ScriptedWorld.join(world)
     receiving, _ = start_reading(scripted, "recv", 3)
@@ -163,6 +167,7 @@ def test_a_peer_that_fell_silent_gets_no_answer(world: World) -> None:
 
 
 @rule("frame.no-extra-bytes", COORDINATOR, "after-bad-rank")
+@uses_up_process
 def test_a_bad_rank_gets_no_answer(world: World) -> None:
     joining = world.start_coordinator(2)
     worker = world.scripted_worker(2)

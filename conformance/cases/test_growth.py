@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
-from conformance.cases.registry import holds, rule, variants
+from conformance.cases.registry import holds, measures_growth, rule, variants
 from conformance.cases.samples import STRAYS
 from conformance.harness.expect import setup
 from conformance.harness.rank import Rank
@@ -37,6 +37,7 @@ class GrowthCheck:
 
 
 @rule("growth.over-calls", BOTH, "descriptors-and-threads")
+@measures_growth
 def test_short_rounds_leave_nothing(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3 if world.thorough else 2)
 
@@ -52,6 +53,7 @@ def test_short_rounds_leave_nothing(world: World) -> None:
 
 
 @rule("growth.over-calls", BOTH, "memory")
+@measures_growth
 def test_long_frames_leave_nothing(world: World) -> None:
     scripted = ScriptedWorld.join(world)
 
@@ -109,24 +111,28 @@ def _timed_out(world: World) -> None:
 
 
 @rule("growth.over-joins", BOTH, "used")
+@measures_growth
 def test_closed_transports_leave_nothing(world: World) -> None:
     _expect_steady_over_lives(world, _used, {"memory": 2**16})
 
 
 @rule("growth.over-joins", BOTH)
 @variants(life={"mismatch": met_a_mismatch, "lost-peer": lost_a_peer_inside_a_frame})
+@measures_growth
 def test_failed_transports_leave_nothing(world: World, life: Callable[[World], None]) -> None:
     _expect_steady_over_lives(world, life, {})
 
 
 @rule("growth.over-joins", BOTH, "timeout")
 @holds
+@measures_growth
 def test_timeouts_leave_nothing(world: World) -> None:
     _expect_steady_over_lives(world, _timed_out, {})
 
 
 @rule("growth.over-joins", COORDINATOR)
 @variants(life={"failed-join": failed_a_join, "strays": _met_strays})
+@measures_growth
 def test_troubled_joins_leave_nothing(world: World, life: Callable[[World], None]) -> None:
     _expect_steady_over_lives(world, life, {})
 

@@ -1,6 +1,6 @@
 """Absurd sizes."""
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import labelled, limits_memory, rule, variants
 from conformance.cases.samples import MEMORY_ALLOWANCE, start_reading
 from conformance.harness.expect import setup
 from conformance.harness.scripted_world import ScriptedWorld
@@ -15,6 +15,7 @@ _COUNTS = (0x10000000, 0x1FFFFFF0, 0x3FFFFFF0, 0x50000000, 0x7FFFFFFF, 0x9000000
 
 @rule("limit.huge-count", BOTH)
 @variants(verb=labelled("recv", "allreduce"), count={f"{count:08x}": count for count in _COUNTS})
+@limits_memory
 def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
     if not scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE):
@@ -28,6 +29,7 @@ def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> 
 
 @rule("limit.huge-count", BOTH, "later")
 @variants(verb=labelled("recv", "allreduce"))
+@limits_memory
 def test_a_huge_count_with_some_values_after_use(world: World, verb: str) -> None:
     """A port may put the allocation off until the first values have come."""
     scripted = ScriptedWorld.join(world, 4)
@@ -51,6 +53,7 @@ def test_a_rank_beyond_u32(world: World, number: int) -> None:
 
 @rule("limit.world-size", COORDINATOR)
 @variants(size=labelled(2**32 + 2, 2**33 + 1, 2**36 + 2**31, 2**40))
+@limits_memory
 def test_a_world_beyond_u32(world: World, size: int) -> None:
     rank = world.spawn("rank 0")
     rank.process.limit_memory_growth(MEMORY_ALLOWANCE)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import labelled, rule, uses_up_process, variants
 from conformance.cases.samples import start_reading
 from conformance.harness.expect import setup
 from conformance.harness.rank import AdapterCall, Rank
@@ -45,6 +45,7 @@ def test_busy_address(world: World) -> None:
 
 
 @rule(WORDING, WORKER, "nobody-listening")
+@uses_up_process
 def test_nobody_listening(world: World) -> None:
     rank = world.spawn("rank 2")
     # A worker that retries needs a deadline; one that does not may not know the request.
@@ -120,6 +121,7 @@ def test_a_failed_round_names_the_worker(world: World, cause: str) -> None:
 
 
 @rule("message.names-the-rank", COORDINATOR, "stalled-worker")
+@uses_up_process
 def test_a_timeout_names_the_silent_worker(world: World) -> None:
     def all_but_one_frame(rank: Rank) -> AdapterCall:
         scripted = ScriptedWorld.join(world, 9, rank=rank)
@@ -135,6 +137,7 @@ def test_a_timeout_names_the_silent_worker(world: World) -> None:
 
 
 @rule("message.names-the-rank", COORDINATOR, "missing-worker")
+@uses_up_process
 def test_a_join_timeout_names_the_absent_worker(world: World) -> None:
     def all_but_one_worker(rank: Rank) -> AdapterCall:
         joining = world.start_coordinator(9, rank)

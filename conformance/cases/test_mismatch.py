@@ -1,6 +1,6 @@
 """Frames of the wrong length in an all-reduce."""
 
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import labelled, rule, uses_up_process, variants
 from conformance.cases.samples import FAR_WORKERS, start_reading
 from conformance.harness.expect import expect_no_whole_frame, setup
 from conformance.harness.process_world import ProcessWorld
@@ -77,6 +77,7 @@ def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...])
 
 @rule("mismatch.no-result", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), length=labelled(4, 70_001))
+@uses_up_process
 def test_the_innocent_get_no_sum(world: World, number: int, length: int) -> None:
     scripted = ScriptedWorld.join(world, 4)
     with setup():

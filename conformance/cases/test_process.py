@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from conformance.cases.deadlines import DISTANT_MILLISECONDS
-from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.registry import labelled, rule, uses_up_process_if, variants
 from conformance.cases.samples import start_reading
 from conformance.harness.expect import expect_frame, setup
 from conformance.harness.process_world import ProcessWorld
@@ -23,6 +23,7 @@ _OPEN_DESCRIPTORS = 1_100
 
 @rule("process.stop-and-continue", BOTH)
 @variants(verb=labelled("recv", "allreduce"), has_deadline=DEADLINES)
+@uses_up_process_if("has_deadline")
 def test_stopped_while_it_reads(world: World, verb: str, has_deadline: bool) -> None:
     scripted = ScriptedWorld.join(world, 3, rank=_spawn(world, has_deadline))
     inputs = scripted.inputs(5)
@@ -41,6 +42,7 @@ def test_stopped_while_it_reads(world: World, verb: str, has_deadline: bool) -> 
 
 @rule("process.stop-and-continue", BOTH, "send")
 @variants(has_deadline=DEADLINES)
+@uses_up_process_if("has_deadline")
 def test_stopped_while_it_writes(world: World, has_deadline: bool) -> None:
     world.keep_buffers_small()
     scripted = ScriptedWorld.join(world, rank=_spawn(world, has_deadline))
@@ -59,6 +61,7 @@ def test_stopped_while_it_writes(world: World, has_deadline: bool) -> None:
 
 @rule("process.stop-and-continue", COORDINATOR, "join")
 @variants(has_deadline=DEADLINES)
+@uses_up_process_if("has_deadline")
 def test_stopped_while_it_joins(world: World, has_deadline: bool) -> None:
     joining = world.start_coordinator(3, _spawn(world, has_deadline))
     first = world.scripted_worker(1)
@@ -73,6 +76,7 @@ def test_stopped_while_it_joins(world: World, has_deadline: bool) -> None:
 
 @rule("process.many-descriptors", BOTH, "1100")
 @variants(has_deadline=DEADLINES)
+@uses_up_process_if("has_deadline")
 def test_sockets_beyond_the_reach_of_select(world: World, has_deadline: bool) -> None:
     if descriptor_limit() < _OPEN_DESCRIPTORS + SPARE_DESCRIPTORS:
         raise CannotRunHere(f"this host allows only {descriptor_limit()} open files (ulimit -n)")

@@ -3,7 +3,7 @@
 import time
 
 from conformance.cases.holding import hold, outlasts_hold
-from conformance.cases.registry import holds, labelled, rule, variants
+from conformance.cases.registry import holds, labelled, rule, uses_up_process, variants
 from conformance.harness.expect import (
     expect_at_most,
     expect_frame,
@@ -178,6 +178,7 @@ def test_a_close_with_a_reader_that_is_long_in_coming(world: World) -> None:
 @rule("deadline.default", BOTH)
 @variants(verb=labelled("allreduce", "send"))
 @holds
+@uses_up_process
 def test_a_call_is_patient_by_default(world: World, verb: str) -> None:
     world.keep_buffers_small()
     scripted = ScriptedWorld.join(world)
@@ -191,6 +192,7 @@ def test_a_call_is_patient_by_default(world: World, verb: str) -> None:
 
 @rule("deadline.default", COORDINATOR, "join")
 @holds
+@uses_up_process
 def test_a_join_is_patient_by_default(world: World) -> None:
     joining = world.start_coordinator(3)
     world.scripted_worker(1)

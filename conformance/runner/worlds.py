@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from conformance.cases.registry import has_memory_limit, needs_fresh_process
 from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.model.case import Case
@@ -14,14 +15,6 @@ from conformance.model.ending import ProcessEnding
 from conformance.reports.escaping import printable
 from conformance.system.spares import Spares
 
-# A heap that other cases have grown would hide the faults that these look for.
-_MEASURING_MEMORY = ("growth.*",)
-_LIMITING_MEMORY = ("limit.huge-count", "limit.world-size", "failure.huge-count")
-# These use a process up, so it had better not be one that has warmed up. Only speed depends on it.
-_SPENDING = (
-    *("deadline.*", "*with-deadline", "frame.no-extra-bytes", "mismatch.no-result"),
-    *("message.*/nobody-listening", "message.*/stalled-worker", "message.*/missing-worker"),
-)
 # Descriptors, since the session has redirected `sys.stdin` and `sys.stderr`.
 _STDIN, _STDERR = 0, 2
 
@@ -37,9 +30,9 @@ def world_for(
     )
     world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=case.id))
     # A known failure would only be run twice.
-    if not (settings.lists(case) or any(map(case.matches, _MEASURING_MEMORY + _SPENDING))):
+    if not (settings.lists(case) or needs_fresh_process(case)):
         world.pool.spares = spares
-        world.pool.limits_memory = case.rule.id in _LIMITING_MEMORY
+        world.pool.limits_memory = has_memory_limit(case)
     if settings.shows_log:
         world.on_log = lambda lane, line: show_log(f"{case.id} {lane}", line)
     if settings.debug:
