@@ -45,7 +45,7 @@ FACTORS = {
     # A call with a bad peer index, or a failure of the process's previous transport.
     "error": ("none", "bad-send", "bad-recv", "old-mismatch", "old-cut-stream"),
 }
-_WORDS = {
+_DESCRIPTIONS = {
     "peer": "on the {} peer",
     "split": "split {}",
     "coalesced": "in one write with a frame ({})",
@@ -53,9 +53,9 @@ _WORDS = {
     "first": "{} first",
     "error": "after an error ({})",
 }
-_NEIGHBOURS = {"small": 2, "large": 17_003, "part": 5}
+_NEIGHBOUR_LENGTHS = {"small": 2, "large": 17_003, "part": 5}
 # How many bytes of the next frame come along.
-_PARTS = {"part-of-count-after": 2, "part-of-values-after": 7}
+_BYTES_OF_NEXT_FRAME = {"part-of-count-after": 2, "part-of-values-after": 7}
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Coincidence:
         return BEYOND_SMALL_BUFFERS if is_blocking else SIZES[self.size]
 
     def __str__(self) -> str:
-        words = [_WORDS[name].format(value) for name, value in self._circumstances().items()]
+        words = [_DESCRIPTIONS[name].format(value) for name, value in self._circumstances().items()]
         return ", ".join([f"`{self.call}` of {self.length:,} elements", *words])
 
     def simplifications(self) -> list["Coincidence"]:
@@ -87,7 +87,7 @@ class Coincidence:
         return {
             name: value
             for name, value in asdict(self).items()
-            if name in _WORDS and value != FACTORS[name][0]
+            if name in _DESCRIPTIONS and value != FACTORS[name][0]
         }
 
 
@@ -105,8 +105,8 @@ class Cast:
             cls(size, 0, range(1, size)) if role == "coordinator" else cls(size, size - 1, only(0))
         )
 
-    def peer(self, which: str) -> int:
-        return self.peers[(len(self.peers) - 1) * PEERS.index(which) // 2]
+    def peer(self, position: str) -> int:
+        return self.peers[(len(self.peers) - 1) * PEERS.index(position) // 2]
 
     def world(self, *, has_small_buffers: bool = False) -> NewWorld:
         return NewWorld(self.size, self.port, has_small_buffers)
@@ -145,13 +145,13 @@ def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
         yield Read(only(peer), "reads slowly")
     if is_slow and row.call == "recv":
         yield send(port, peer, values)
-    if row.call == "allreduce" and port:
+    if row.call == "allreduce" and port != 0:
         yield from _worker_round(cast, row)
     else:
         yield from _call_amid_frames(cast, row)
     if row.coalesced.endswith("after"):
         yield recv(port, peer)
-    if row.coalesced in _PARTS:
+    if row.coalesced in _BYTES_OF_NEXT_FRAME:
         yield writes(peer)
     # A slow reader keeps what the port has written in the port's hands until now.
     yield send(port, peer, values if is_slow else Values(2))
@@ -163,8 +163,12 @@ def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
 def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
     """Every peer writes a frame, the last peer first. What the call leaves is read after it."""
     port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
-    calls = {"send": send(port, peer, values), "recv": recv(port, peer)}
-    call, before = calls.get(row.call) or allreduce(port, values), _neighbours(row, "before")
+    calls = {
+        "send": send(port, peer, values),
+        "recv": recv(port, peer),
+        "allreduce": allreduce(port, values),
+    }
+    call, before = calls[row.call], _neighbours(row, "before")
     starts: list[Step] = []
     rests: list[Step] = []
     for other in reversed(cast.peers):
@@ -184,9 +188,10 @@ def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
     if before:
         yield call
     yield from rests
-    for other in cast.peers if row.call != "allreduce" else ():
-        if (row.call, other) != ("recv", peer):
-            yield recv(port, other)
+    if row.call != "allreduce":
+        for other in cast.peers:
+            if (row.call, other) != ("recv", peer):
+                yield recv(port, other)
 
 
 def _worker_round(cast: Cast, row: Coincidence) -> Iterator[Step]:
@@ -204,14 +209,17 @@ def _worker_round(cast: Cast, row: Coincidence) -> Iterator[Step]:
 
 def _neighbours(row: Coincidence, side: str) -> list[Values]:
     kind = row.coalesced.partition("-")[0]
-    return [Values(_NEIGHBOURS[kind])] if row.coalesced.endswith(side) else []
+    return [Values(_NEIGHBOUR_LENGTHS[kind])] if row.coalesced.endswith(side) else []
 
 
 def _pieces(
     row: Coincidence, peer: int, values: Values, before: list[Values], after: list[Values]
 ) -> list[Step]:
     """A frame in one write or two, with its neighbours."""
-    size, part = frame_bytes(values.length), _PARTS.get(row.coalesced) if after else None
+    size, part = (
+        frame_bytes(values.length),
+        _BYTES_OF_NEXT_FRAME.get(row.coalesced) if after else None,
+    )
     cuts = {"in-count": 2, "after-count": 4, "in-values": size // 8 * 4 + 1}
     cut = size - 1 if row.split == "before-last-byte" else cuts.get(row.split, size)
     if cut >= size:

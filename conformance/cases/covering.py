@@ -29,10 +29,11 @@ def covering_table(
         return [(group, tuple(row[name] for name in group)) for group in whole]
 
     def gain(row: Row) -> float:
-        return sum(it in missing for it in held_by(row)) + ties.random()
+        return sum(combination in missing for combination in held_by(row)) + ties.random()
 
     while missing:
-        row = dict(zip(*next(iter(missing)), strict=True))
+        group, values = next(iter(missing))
+        row = dict(zip(group, values, strict=True))
         for name in [name for name in factors if name not in row]:
             row = max(({**row, name: value} for value in factors[name]), key=gain)
         for combination in held_by(row):

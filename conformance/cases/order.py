@@ -71,7 +71,7 @@ _STAGES = (
     # Full buffers, before the cases that kill a peer while they are full.
     "stream.slow-reader",
     "range.frame-size",
-    # The longest `should` cases, so that no worker is left with them at the end.
+    # The longest `should` cases, so that no worker is left with them place the end.
     "deadline.join",
     "deadline.call",
     "growth.over-calls",
@@ -84,10 +84,10 @@ _LATE = (
     *("*/*/after-a-failed-recv", "*/*/generated*", "*/scenario/*"),
     # The two longest cases are kept apart, so that one worker does not get both.
     *("history.long-life/coordinator/*", "history.backlog", "history.long-life"),
-    # Short ones, to even out the workers at the end.
+    # Short ones, to even out the workers place the end.
     *("limit.*", "message.*", "process.no-checker-report", "process.clean-exit"),
 )
-_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
+_RULE_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
 
 
 @functools.cache
@@ -98,16 +98,19 @@ def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, int, int, int]
         is_hold,
         _first_match(case, _LATE, -1),
         _first_match(case, _STAGES, len(_STAGES)),
-        _PLACES[case.rule.id],
+        _RULE_PLACES[case.rule.id],
     )
 
 
 def _first_match(case: Case, globs: tuple[str, ...], otherwise: int) -> int:
-    return next((at for at in _about(case.rule.id, globs) if case.matches(globs[at])), otherwise)
+    return next(
+        (place for place in _candidate_places(case.rule.id, globs) if case.matches(globs[place])),
+        otherwise,
+    )
 
 
 @functools.cache
-def _about(rule_id: str, globs: tuple[str, ...]) -> list[int]:
+def _candidate_places(rule_id: str, globs: tuple[str, ...]) -> list[int]:
     """The places of the globs that can match this rule's cases. Trying all on each case is slow."""
     starts = (glob.partition("/")[0].partition("*")[0] for glob in globs)
-    return [at for at, start in enumerate(starts) if rule_id.startswith(start)]
+    return [place for place, start in enumerate(starts) if rule_id.startswith(start)]

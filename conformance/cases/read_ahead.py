@@ -17,16 +17,16 @@ def in_two_parts(
     """
     end = frame_bytes(values.length) - missing
     up_to = end if missing else None
+    rest: list[Step] = []
     if not AHEAD[ahead]:
-        first, rest = writes(peer, _EARLIER), [writes(peer, values, up_to=up_to)]
+        first = writes(peer, _EARLIER)
+        rest.append(writes(peer, values, up_to=up_to))
     elif AHEAD[ahead] < end:
-        first, rest = (
-            writes(peer, _EARLIER, values, up_to=AHEAD[ahead]),
-            [writes(peer, up_to=up_to)],
-        )
+        first = writes(peer, _EARLIER, values, up_to=AHEAD[ahead])
+        rest.append(writes(peer, up_to=up_to))
     else:
-        first, rest = writes(peer, _EARLIER, values, up_to=up_to), []
+        first = writes(peer, _EARLIER, values, up_to=up_to)
     if earlier == "recv":
-        return [first, recv(cast.port, peer)], [*rest]
+        return [first, recv(cast.port, peer)], rest
     call, *others = cast.round(_EARLIER, without=peer)
-    return [call, first, *others], [*rest]
+    return [call, first, *others], rest

@@ -1,12 +1,16 @@
 """Lengths, values and small steps that several groups of cases share."""
 
 from collections.abc import Callable, Sequence
+from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
+from conformance.cases.registry import labelled
 from conformance.harness.expect import expect_frame
 from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
+from conformance.harness.world import World
 from conformance.model.violation import Check
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import INFINITY, QUIET, SIGN, Bits, patterns
@@ -19,6 +23,9 @@ DIRECTIONS: dict[str, Transfer] = {
     "recv": ScriptedWorld.check_recv,
 }
 ENDINGS: dict[str, Ending] = {"close": ScriptedPeer.close, "reset": ScriptedPeer.reset}
+READING_VERBS = labelled("recv", "allreduce")
+WORKER_ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
+CONNECT_ORDERS = {**WORKER_ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)}
 
 # One less than a power of two fills a buffer exactly, together with the count.
 LENGTHS: dict[str, Sequence[int]] = {
@@ -63,6 +70,16 @@ HUGE_COUNTS = {
 MEMORY_ALLOWANCE = 2**30
 
 
+class Amount(NamedTuple):
+    """A count or a size that is larger under `--thorough`."""
+
+    default: int
+    thorough: int
+
+    def of(self, world: World) -> int:
+        return self.thorough if world.thorough else self.default
+
+
 def spread(words: Sequence[int] | Bits, length: int) -> Bits:
     """The words, repeated to fill this length if it is longer."""
     return np.tile(patterns(words), length // len(words) + 1)[: max(length, len(words))]
@@ -75,17 +92,27 @@ def with_special_ends(values: Bits) -> Bits:
     return values
 
 
+def start_call(
+    scripted: ScriptedWorld, verb: str, length: int, index: int = -1
+) -> tuple[AdapterCall, Bits, Bits]:
+    """Start a `recv` or an `allreduce` that lacks only the frame of the peer at `index`.
+
+    Return the call, the values that this peer must still write, and the call's right result.
+    """
+    index %= len(scripted.peers)
+    if verb == "recv":
+        values = scripted.fresh(length)
+        return scripted.rank.recv(index), values, values
+    reduction = scripted.start_allreduce(scripted.inputs(length))
+    reduction.deliver_except(index)
+    return reduction.call, reduction.due[index], reduction.total
+
+
 def start_reading(
     scripted: ScriptedWorld, verb: str, length: int, index: int = -1
 ) -> tuple[AdapterCall, Bits]:
-    """Leave a `recv` or an `allreduce` waiting for one peer. Return what that peer owes."""
-    index %= len(scripted.peers)
-    if verb == "recv":
-        call, due = scripted.rank.recv(index), scripted.fresh(length)
-    else:
-        reduction = scripted.start_allreduce(scripted.inputs(length))
-        reduction.deliver_except(index)
-        call, due = reduction.call, reduction.due[index]
+    """Do `start_call`, and check that the call waits. Return the call and the missing values."""
+    call, due, _ = start_call(scripted, verb, length, index)
     call.expect_waiting(f"for the frame of {scripted.peers[index].name}")
     return call, due
 

@@ -5,10 +5,7 @@ from collections.abc import Callable
 
 from conformance.cases.pasts import failed_a_join, met_a_mismatch
 from conformance.cases.registry import rule, variants
-from conformance.harness.expect import (
-    expect_end,
-    setup,
-)
+from conformance.harness.expect import expect_end, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import LOOPBACK, World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
@@ -23,8 +20,7 @@ _FOREIGN = "192.0.2.1"
 def test_ipv6(world: World) -> None:
     _require_local("::1")
     world.told_host, world.scripted_hosts = "[::1]", ["::1"]
-    scripted = ScriptedWorld.check_join(world)
-    scripted.check_usable()
+    ScriptedWorld.check_join(world).check_usable()
 
 
 @rule("address.localhost", WORKER)
@@ -33,15 +29,13 @@ def test_worker_tries_each_address_of_localhost(world: World, host: str) -> None
     if host not in _addresses_of_localhost():
         raise CannotRunHere(f"localhost is not {host} here")
     world.told_host, world.scripted_hosts = "localhost", [host]
-    scripted = ScriptedWorld.check_join(world)
-    scripted.check_usable()
+    ScriptedWorld.check_join(world).check_usable()
 
 
 @rule("address.localhost", COORDINATOR, "either")
 def test_coordinator_binds_localhost(world: World) -> None:
     world.told_host, world.scripted_hosts = "localhost", _addresses_of_localhost()
-    scripted = ScriptedWorld.check_join(world)
-    scripted.check_usable()
+    ScriptedWorld.check_join(world).check_usable()
 
 
 @rule("address.rebind", COORDINATOR, "after-close")
@@ -52,8 +46,7 @@ def test_the_port_is_free_after_a_close(world: World) -> None:
         # The side that closes first keeps the port in TIME_WAIT.
         scripted.rank.close().expect_ok()
         expect_end(scripted.peers[0])
-    scripted = ScriptedWorld.check_join(world, rank=scripted.rank)
-    scripted.check_usable()
+    ScriptedWorld.check_join(world, rank=scripted.rank).check_usable()
 
 
 @rule("address.rebind", COORDINATOR, "after")
@@ -68,27 +61,25 @@ def test_the_port_is_free_after_a_failure(world: World, past: Callable[[World], 
     ScriptedWorld.check_join(world, 3, rank=rank).check_usable()
 
 
-@rule("address.bind-as-asked", COORDINATOR, "other-loopback")
-def test_the_coordinator_does_not_listen_everywhere(world: World) -> None:
-    _require_local("127.0.0.2")
-    joining = world.start_coordinator(3)
-    world.scripted_worker(1)
-    # A bind to our own port on another address fails only if the listener covers that too.
-    if is_listened_on("127.0.0.2", world.port):
-        fail(Check.ONE_ADDRESS, "wrong", "a listener on 127.0.0.1 alone", "it covers 127.0.0.2")
-    world.scripted_worker(2)
-    joining.expect_ok()
-
-
-@rule("address.bind-as-asked", COORDINATOR, "told")
-@variants(host={"another-loopback": "127.0.0.2", "ipv6": "::1"})
-def test_the_coordinator_keeps_to_any_address(world: World, host: str) -> None:
+@rule("address.bind-as-asked", COORDINATOR)
+@variants(
+    # The host that the coordinator is told, and a host on which it must not listen.
+    hosts={
+        "other-loopback": (LOOPBACK, "127.0.0.2"),
+        "told-another-loopback": ("127.0.0.2", LOOPBACK),
+        "told-ipv6": ("::1", LOOPBACK),
+    }
+)
+def test_the_coordinator_does_not_listen_everywhere(world: World, hosts: tuple[str, str]) -> None:
+    host, other = hosts
     _require_local(host)
+    _require_local(other)
     world.told_host, world.scripted_hosts = f"[{host}]" if ":" in host else host, [host]
     joining = world.start_coordinator(3)
     world.scripted_worker(1)
-    if is_listened_on("127.0.0.1", world.port):
-        fail(Check.ONE_ADDRESS, "wrong", f"a listener on {host} alone", "it covers 127.0.0.1")
+    # Binding the same TCP port on another address fails only if the listener covers that address.
+    if is_listened_on(other, world.port):
+        fail(Check.ONE_ADDRESS, "wrong", f"a listener on {host} alone", f"it covers {other}")
     world.scripted_worker(2)
     joining.expect_ok()
 

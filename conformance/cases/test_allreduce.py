@@ -5,9 +5,7 @@ from itertools import permutations
 
 from conformance.cases.registry import draws, labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, LENGTHS, spread, start_reading
-from conformance.harness.expect import (
-    expect_frame,
-)
+from conformance.harness.expect import expect_frame
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
@@ -16,8 +14,6 @@ from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.model.violation import Arrays
 from conformance.spec.arrays import SIGN, bits, noise, patterns, spell
 from conformance.spec.oracle import rank_order_sum
-
-WORLD_SIZES = labelled(1, 2, 3, 4, 8)
 
 
 @rule("allreduce.star", BOTH, "size")
@@ -43,9 +39,9 @@ def test_no_result_before_the_last_frame(world: World, late: int) -> None:
 @rule("allreduce.star", BOTH, "zeros")
 def test_zeros_are_sent_like_any_values(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    for silent in range(len(scripted.peers) + 1):
+    for zeroed in range(len(scripted.peers) + 1):
         inputs = scripted.inputs(6)
-        inputs[silent] = bits([0] * 6)
+        inputs[zeroed] = bits([0] * 6)
         scripted.check_allreduce(inputs)
     scripted.check_allreduce([bits([0] * 6)] * len(inputs))
 
@@ -57,8 +53,9 @@ def test_an_empty_round_exchanges_frames(world: World, size: int) -> None:
     reducing, nothing = start_reading(scripted, "allreduce", 0)
     scripted.peers[-1].send_frame(nothing)
     reducing.expect_values(nothing)
-    for peer in scripted.peers if scripted.is_coordinator else []:
-        expect_frame(peer, nothing)
+    if scripted.is_coordinator:
+        for peer in scripted.peers:
+            expect_frame(peer, nothing)
     for length in (3, 0, 0, 2):
         scripted.check_round(length)
 
@@ -73,12 +70,6 @@ def test_a_world_of_one(world: World) -> None:
 
 @rule("allreduce.any-length", BOTH)
 @variants(lengths=LENGTHS)
-def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
-    scripted = ScriptedWorld.join(world, 3)
-    for length in lengths:
-        scripted.check_round(length)
-
-
 @rule("allreduce.any-sequence", BOTH)
 @variants(
     lengths={
@@ -88,7 +79,7 @@ def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
         "many-rounds": [(round_ * 7) % 23 for round_ in range(1100)],
     }
 )
-def test_rounds_leave_nothing_behind(world: World, lengths: Sequence[int]) -> None:
+def test_rounds_of_each_length_in_turn(world: World, lengths: Sequence[int]) -> None:
     scripted = ScriptedWorld.join(world, 3)
     for length in lengths:
         scripted.check_round(length)
@@ -105,7 +96,7 @@ def test_a_repeated_input_is_reduced_again(world: World) -> None:
 
 
 @rule("allreduce.real-processes", WORLD, "size")
-@variants(size=WORLD_SIZES)
+@variants(size=labelled(1, 2, 3, 4, 8))
 def test_whole_worlds(world: World, size: int) -> None:
     processes = ProcessWorld(world, [world.implementation] * size).join()
     for length in (67, 0, 1, 67, 40_001, 3):
@@ -129,7 +120,7 @@ def test_any_whole_world(world: World, search: Search) -> None:
         size = search.draw.integer(1, 4)
         order = search.draw.permutation(range(1, size))
         length = search.draw.integer(0, 6)
-        inputs = [search.draw.array(length) for rank in range(size)]
+        inputs = [search.draw.array(length) for _ in range(size)]
         search.note(f"connect order {order}; inputs {' '.join(map(spell, inputs))}")
         ProcessWorld.of(world, size, order).check_allreduce(inputs)
 

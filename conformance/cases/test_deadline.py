@@ -13,7 +13,7 @@ from conformance.cases.deadlines import (
     with_deadline,
 )
 from conformance.cases.registry import holds, labelled, rule, uses_up_process, variants
-from conformance.cases.samples import BEYOND_BUFFERS
+from conformance.cases.samples import BEYOND_BUFFERS, READING_VERBS
 from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -56,23 +56,21 @@ def test_worker_stops_retrying(world: World) -> None:
 
 
 @rule("deadline.call", BOTH, "silent")
-@variants(verb=labelled("recv", "allreduce"))
+@variants(verb=READING_VERBS)
 @uses_up_process
 def test_a_silent_peer(world: World, verb: str) -> None:
-    scripted, seconds = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
+    scripted, seconds = _join_under_a_deadline(world, 2, SHORT_MILLISECONDS)
     start = time.monotonic()
     call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(scripted.fresh(3))
     _expect_timeout(call, start, seconds)
 
 
 @rule("deadline.call", BOTH, "drip")
-@variants(verb=labelled("recv", "allreduce"))
+@variants(verb=READING_VERBS)
 @uses_up_process
 @nudging(SHORT_MILLISECONDS)
 def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str, milliseconds: int) -> None:
-    scripted, seconds = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, rank=rank), milliseconds
-    )
+    scripted, seconds = _join_under_a_deadline(world, 2, milliseconds)
     gap = seconds / 5
     drips = int((seconds + world.loop.timeout) / gap)
     call = (
@@ -87,19 +85,19 @@ def test_a_peer_that_sends_a_byte_now_and_then(world: World, verb: str, millisec
 
 
 @rule("deadline.call", BOTH, "drip-long")
-@variants(verb=labelled("recv", "allreduce"))
+@variants(verb=READING_VERBS)
 @uses_up_process
 @nudging(SHORT_MILLISECONDS)
 def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str, milliseconds: int) -> None:
-    scripted, seconds = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank), milliseconds
-    )
+    scripted, seconds = _join_under_a_deadline(world, 3, milliseconds)
     values, last = scripted.fresh(_PIECE_BYTES * _NUDGES), len(scripted.peers) - 1
     call = scripted.rank.recv(last) if verb == "recv" else scripted.rank.allreduce(values)
     for other in scripted.peers[:last]:
         other.send_frame(values)
     data = frame(values)
-    pieces = [data[at : at + _PIECE_BYTES] for at in range(0, len(data) // 2, _PIECE_BYTES)]
+    pieces = [
+        data[start : start + _PIECE_BYTES] for start in range(0, len(data) // 2, _PIECE_BYTES)
+    ]
     nudges = [partial(scripted.peers[last].write, piece, "a piece") for piece in pieces]
     _expect_reply_despite(call, nudges, seconds * 0.6)
     call.expect_error()
@@ -108,13 +106,18 @@ def test_a_long_frame_that_comes_piece_by_piece(world: World, verb: str, millise
 @rule("deadline.call", BOTH, "unread-send")
 @uses_up_process
 def test_a_peer_that_never_reads(world: World) -> None:
-    scripted, _ = under_a_deadline(world, lambda rank: ScriptedWorld.join(world, rank=rank))
+    scripted, _ = _join_under_a_deadline(world, 2, SHORT_MILLISECONDS)
     scripted.peers[0].stop_reading()
     values = scripted.fresh(BEYOND_BUFFERS)
     for _ in range(15):
         if not scripted.rank.send(0, values).succeeds():
             return
-    fail(Check.ERROR, "wrong", "a send that nobody reads to time out", "over 64 MiB were taken")
+    fail(
+        Check.ERROR,
+        "wrong",
+        "a send that nobody reads to time out",
+        "sends succeeded for over 64 MiB in all",
+    )
 
 
 @rule("deadline.call", BOTH, "drip-reader")
@@ -159,9 +162,7 @@ def test_a_peer_that_reads_a_little_now_and_then(
 @uses_up_process
 @nudging(_ROOMY_MILLISECONDS)
 def test_workers_that_are_each_just_in_time(world: World, milliseconds: int) -> None:
-    scripted, seconds = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, _NUDGES + 2, rank=rank), milliseconds
-    )
+    scripted, seconds = _join_under_a_deadline(world, _NUDGES + 2, milliseconds)
     reduction = scripted.start_allreduce(scripted.inputs(3))
     frames = zip(scripted.peers[:-1], reduction.due, strict=False)
     nudges = [partial(peer.send_frame, values) for peer, values in frames]
@@ -189,14 +190,12 @@ def test_connections_that_are_each_just_in_time(
 
 
 @rule("deadline.call", BOTH, "late-count")
-@variants(verb=labelled("recv", "allreduce"))
+@variants(verb=READING_VERBS)
 @holds
 @uses_up_process
 @nudging(_LONG_MILLISECONDS)
 def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int) -> None:
-    scripted, _ = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, rank=rank), milliseconds
-    )
+    scripted, _ = _join_under_a_deadline(world, 2, milliseconds)
     values = scripted.fresh(3)
     call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(values)
     _expect_one_deadline(call, partial(scripted.peers[0].write, frame(values)[:4], "a count"))
@@ -209,9 +208,7 @@ def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int
 def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: int) -> None:
     """A coordinator reads and is then blocked in its write, and a worker the other way round."""
     world.keep_buffers_small()
-    scripted, _ = under_a_deadline(
-        world, lambda rank: ScriptedWorld.join(world, 3, rank=rank), milliseconds
-    )
+    scripted, _ = _join_under_a_deadline(world, 3, milliseconds)
     peer, values = scripted.peers[-1], scripted.fresh(BEYOND_SMALL_BUFFERS)
     peer.stop_reading()
     for other in scripted.peers[:-1]:
@@ -231,6 +228,14 @@ def test_time_between_calls_does_not_count(world: World) -> None:
         scripted.check_usable()
 
     under_a_deadline(world, use_after_the_first_deadline)
+
+
+def _join_under_a_deadline(
+    world: World, size: int, milliseconds: int
+) -> tuple[ScriptedWorld, float]:
+    return under_a_deadline(
+        world, lambda rank: ScriptedWorld.join(world, size, rank=rank), milliseconds
+    )
 
 
 def _expect_reply_despite(

@@ -10,15 +10,12 @@ from conformance.cases.samples import (
     FRAME_PARTS,
     HUGE_COUNTS,
     MEMORY_ALLOWANCE,
+    READING_VERBS,
     Ending,
     start_blocked_write,
     start_reading,
 )
-from conformance.harness.expect import (
-    expect_end,
-    expect_release,
-    setup,
-)
+from conformance.harness.expect import expect_end, expect_release, setup
 from conformance.harness.scripted_world import Reduction, ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR
@@ -26,13 +23,12 @@ from conformance.model.violation import Check, ViolationError, fail
 from conformance.network.peer import ScriptedPeer
 from conformance.spec.oracle import frame, u32
 
-VERBS = labelled("recv", "allreduce")
 SIZES = {"small": 5, "large": 300_001}
 ENOUGH_SENDS = 50
 
 
 @rule("failure.end-of-stream", BOTH)
-@variants(verb=VERBS, end=ENDINGS, part={"before": [0], **FRAME_PARTS})
+@variants(verb=READING_VERBS, end=ENDINGS, part={"before": [0], **FRAME_PARTS})
 def test_the_stream_ends_at_any_byte(
     world: World, verb: str, end: Ending, part: Sequence[int]
 ) -> None:
@@ -41,13 +37,13 @@ def test_the_stream_ends_at_any_byte(
 
 
 @rule("failure.end-of-stream", BOTH, "long")
-@variants(verb=VERBS, offset=labelled(4 + 2**16, 2**18, 4 + 4 * 70_001 - 1))
+@variants(verb=READING_VERBS, offset=labelled(4 + 2**16, 2**18, 4 + 4 * 70_001 - 1))
 def test_the_stream_ends_in_a_long_frame(world: World, verb: str, offset: int) -> None:
     _expect_truncation_error(ScriptedWorld.join(world), verb, 70_001, offset, ScriptedPeer.close)
 
 
 @rule("failure.end-of-stream", BOTH, "later")
-@variants(verb=VERBS, offset=labelled(0, 2, 4, 9))
+@variants(verb=READING_VERBS, offset=labelled(0, 2, 4, 9))
 def test_old_bytes_do_not_fill_the_gap(world: World, verb: str, offset: int) -> None:
     scripted = ScriptedWorld.join(world)
     with setup():
@@ -57,7 +53,7 @@ def test_old_bytes_do_not_fill_the_gap(world: World, verb: str, offset: int) -> 
 
 
 @rule("failure.end-of-stream", BOTH, "empty")
-@variants(verb=VERBS, offset=labelled(0, 1, 3))
+@variants(verb=READING_VERBS, offset=labelled(0, 1, 3))
 def test_the_end_is_not_an_empty_frame(world: World, verb: str, offset: int) -> None:
     _expect_truncation_error(ScriptedWorld.join(world), verb, 0, offset, ScriptedPeer.half_close)
 
@@ -162,7 +158,7 @@ def test_a_round_with_a_dead_peer(world: World, end: Ending, length: int) -> Non
 
 
 @rule("failure.huge-count", BOTH)
-@variants(verb=VERBS, count=HUGE_COUNTS)
+@variants(verb=READING_VERBS, count=HUGE_COUNTS)
 @limits_memory
 def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
@@ -221,7 +217,8 @@ def test_every_innocent_is_told(world: World, cause: str, place: tuple[int, int,
 def test_a_worker_that_is_blocked_in_its_write_is_told(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
     culprit, writer = scripted.peers
-    reducing = scripted.rank.allreduce(values := scripted.fresh(SIZES["large"]))
+    values = scripted.fresh(SIZES["large"])
+    reducing = scripted.rank.allreduce(values)
     reducing.expect_waiting("for the workers' frames")
     start_blocked_write(writer, values)
     culprit.close()
@@ -236,11 +233,7 @@ def test_a_death_behind_many_silent_workers(
     world: World, place: tuple[int, int], end: Ending
 ) -> None:
     size, number = place
-    scripted = ScriptedWorld.join(world, size)
-    reducing = scripted.rank.allreduce(scripted.fresh(4))
-    reducing.expect_waiting("for the workers' frames")
-    end(scripted.peers[number - 1])
-    reducing.expect_error()
+    _expect_death_noticed(ScriptedWorld.join(world, size), number, end)
 
 
 @rule("failure.noticed-promptly", COORDINATOR)
@@ -271,11 +264,7 @@ def test_a_death_among_unfinished_frames(
 
 @rule("failure.noticed-promptly", COORDINATOR, "behind-a-silent-worker")
 def test_a_death_is_noticed_out_of_turn(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 4)
-    reducing = scripted.rank.allreduce(scripted.fresh(4))
-    reducing.expect_waiting("for the workers' frames")
-    scripted.peers[1].close()
-    reducing.expect_error()
+    _expect_death_noticed(ScriptedWorld.join(world, 4), 2, ScriptedPeer.close)
 
 
 @rule("failure.write-reported", BOTH, "send")
@@ -302,6 +291,14 @@ def test_a_failed_write_is_an_error(world: World, shape: tuple[int, int, Ending]
     fail(Check.ERROR, "wrong", "an error from a send to a dead peer", seen)
 
 
+def _expect_death_noticed(scripted: ScriptedWorld, number: int, end: Ending) -> None:
+    """Check that a round fails when worker `number` leaves, while all other workers are silent."""
+    reducing = scripted.rank.allreduce(scripted.fresh(4))
+    reducing.expect_waiting("for the workers' frames")
+    end(scripted.peers[number - 1])
+    reducing.expect_error()
+
+
 def _expect_truncation_error(
     scripted: ScriptedWorld, verb: str, length: int, offset: int, end: Ending, index: int = -1
 ) -> None:
@@ -326,7 +323,8 @@ def _fail_a_round(scripted: ScriptedWorld, cause: str, length: int, index: int =
         culprit.write(b"" if cause == "closed" else frame(reduction.due[index])[:-1], "cut short")
         culprit.flush()
         culprit.settle(0.02)
-        (culprit.reset if cause == "reset" else culprit.half_close)()
+        end = culprit.reset if cause == "reset" else culprit.half_close
+        end()
     with setup():
         reduction.call.expect_error()
     reduction.call.rank.expect_buffer_unchanged(reduction.inputs[0])

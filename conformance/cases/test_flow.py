@@ -97,8 +97,8 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
         if reader.bytes_not_taken() > _SURELY_ARRIVED_BYTES:
             break
     with setup():
-        for it in frames[:reads]:
-            scripted.rank.recv(index).expect_values(it)
+        for earlier in frames[:reads]:
+            scripted.rank.recv(index).expect_values(earlier)
             # So that a port that reads ahead has unread bytes both in its hands and in the kernel.
             reader.send_frame(scripted.fresh(2))
         sending = scripted.rank.send(index, values)
@@ -116,10 +116,7 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
 @rule("stream.slow-reader", BOTH, "send")
 def test_large_sends_to_a_stalled_reader(world: World) -> None:
     scripted = ScriptedWorld.join(world)
-    reader, frames = (
-        scripted.peers[0],
-        [scripted.fresh(BEYOND_BUFFERS), scripted.fresh(BEYOND_BUFFERS)],
-    )
+    reader, frames = scripted.peers[0], [scripted.fresh(BEYOND_BUFFERS) for _ in range(2)]
     reader.stop_reading()
     has_blocked = False
     for values in frames:
@@ -133,7 +130,6 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
             reader.resume_reading()
         sending.expect_ok()
     reader.resume_reading()
-
     for values in frames:
         expect_frame(reader, values, during=sending)
 
@@ -154,10 +150,9 @@ def test_a_large_round_with_a_stalled_reader(world: World) -> None:
     inputs = scripted.inputs(BEYOND_BUFFERS)
     scripted.peers[0].stop_reading()
     reducing = scripted.rank.allreduce(inputs[0])
-    for peer, values in zip(
-        scripted.peers if scripted.is_coordinator else [], inputs[1:], strict=False
-    ):
-        peer.send_frame(values)
+    if scripted.is_coordinator:
+        for peer, values in zip(scripted.peers, inputs[1:], strict=True):
+            peer.send_frame(values)
     scripted.peers[0].stall(reducing.has_replied)
     scripted.peers[0].resume_reading()
     reduction = scripted.follow(reducing, inputs)

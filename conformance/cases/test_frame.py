@@ -12,11 +12,7 @@ from conformance.cases.samples import (
     spread,
     start_reading,
 )
-from conformance.harness.expect import (
-    expect_no_whole_frame,
-    expect_silence,
-    setup,
-)
+from conformance.harness.expect import expect_no_whole_frame, expect_silence, setup
 from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
@@ -94,8 +90,7 @@ def test_signalling_nans(world: World, transfer: Transfer) -> None:
 def test_lengths_at_the_edges(world: World, lengths: Sequence[int]) -> None:
     scripted = ScriptedWorld.join(world)
     for length in lengths:
-        scripted.check_send(scripted.fresh(length))
-        scripted.check_recv(scripted.fresh(length))
+        scripted.check_both_ways(length)
 
 
 @rule("frame.any-length", BOTH, "shrinking")

@@ -85,34 +85,29 @@ def test_more_conversations(search: Search, part: int) -> None:
 def test_crowds(search: Search) -> None:
     sizes = [CROWDS[0]] * 12 + [CROWDS[1]] * 6 + [CROWDS[2]] * 2
     plans = [(change, size, 60) for change, size in zip(itertools.cycle(CHANGES), sizes)]
-    # Only this one can afford to fill every stalled reader's buffers.
+    # Only this plan has enough effort to fill every stalled reader's buffers.
     plans.append(("stalls", CROWDS[0], 1_400))
-    play_all(search, _each(search, plans, lambda random, plan: crowd(random, *plan)), shoulds=())
+    _play(search, plans, lambda random, plan: crowd(random, *plan))
 
 
 @rule("stream.combined", COORDINATOR, "generated-odd-ones")
 def test_one_or_two_odd_peers(search: Search) -> None:
-    play_all(search, _each(search, CHANGES, lambda random, change: odd_one(random, change, 18)), ())
-    # One of the two leaves, since that is what upsets a call on the other.
-    pairs = [("leaves", other) for other in CHANGES]
-    play_all(search, _each(search, pairs, lambda random, it: pair(random, *it)), ())
+    _play(search, CHANGES, lambda random, change: odd_one(random, change, 18))
+    # One peer of each pair leaves, since a departure is what disturbs a call on the other peer.
+    _play(search, CHANGES, lambda random, change: pair(random, "leaves", change))
 
 
 @rule("stream.combined", COORDINATOR, "generated-endings")
 def test_failed_joins_and_peers_that_leave(search: Search) -> None:
-    play_all(search, _each(search, range(3), lambda random, _: rejoin(random)), ())
-    play_all(search, _each(search, range(8), lambda random, _: odd_one(random, "leaves", 3)), ())
+    _play(search, range(3), lambda random, _: rejoin(random))
+    _play(search, range(8), lambda random, _: odd_one(random, "leaves", 3))
 
     def build(random: Random, place: int) -> Scenario:
         return desertion(random, "coordinator", "allreduce", place, "resets")
 
-    play_all(search, _each(search, range(2), build), ())
+    _play(search, range(2), build)
     plans = itertools.product(get_args(Ending), VERBS[:2])
-    play_all(
-        search,
-        _each(search, plans, lambda random, plan: departure(random, "coordinator", *plan)),
-        (),
-    )
+    _play(search, plans, lambda random, plan: departure(random, "coordinator", *plan))
 
 
 @rule("stream.combined", BOTH, "generated-streaks")
@@ -124,21 +119,19 @@ def test_streaks(search: Search) -> None:
         length = random_length(random, 2_000) if length is None else length
         return streak(random, role, verb, length, turns, lead_in, ending)
 
-    play_all(search, _each(search, _STREAKS + _LONG_STREAKS[role], build), shoulds=())
+    _play(search, _STREAKS + _LONG_STREAKS[role], build)
 
 
 @rule("stream.combined", BOTH, "generated-echoes")
 def test_echoes_and_zeros(search: Search) -> None:
     role, plans = search.world.role, itertools.product(VERBS, ECHOES)
-    play_all(search, _each(search, plans, lambda random, plan: echo(random, role, *plan)), ())
-    play_all(search, _each(search, [4_099], lambda random, length: zeros(random, role, length)), ())
+    _play(search, plans, lambda random, plan: echo(random, role, *plan))
+    _play(search, [4_099], lambda random, length: zeros(random, role, length))
 
 
 @rule("stream.split", BOTH, "generated-dribbles")
 def test_dribbles(search: Search) -> None:
-    role = search.world.role
-    scenarios = _each(search, VERBS[1:], lambda random, verb: dribble(random, role, verb, 70_001))
-    play_all(search, scenarios, shoulds=())
+    _play(search, VERBS[1:], lambda random, verb: dribble(random, search.world.role, verb, 70_001))
 
 
 @rule("time.idle", BOTH, "generated")
@@ -166,15 +159,23 @@ def test_a_backlog_that_outlives_its_peer(search: Search) -> None:
 @rule("peer.outlives-others", COORDINATOR, "generated")
 def test_conversations_that_peers_leave(search: Search) -> None:
     scenarios = _conversations(search, [30] * 24)
-    with_ends = (it for it in scenarios if any(isinstance(step, End) for step in leaves(it)))
+    with_ends = (
+        steps for steps in scenarios if any(isinstance(step, End) for step in leaves(steps))
+    )
     play_all(search, with_ends, shoulds=["peer.outlives-others"])
 
 
 def _conversations(search: Search, efforts: Iterable[int]) -> Iterator[Scenario]:
-    return _each(search, efforts, lambda random, it: conversation(random, search.world.role, it))
+    return _generate(
+        search, efforts, lambda random, effort: conversation(random, search.world.role, effort)
+    )
 
 
-def _each(
+def _play(search: Search, plans: Iterable[Plan], build: Callable[[Random, Plan], Scenario]) -> None:
+    play_all(search, _generate(search, plans, build), shoulds=())
+
+
+def _generate(
     search: Search, plans: Iterable[Plan], build: Callable[[Random, Plan], Scenario]
 ) -> Iterator[Scenario]:
     for number, plan in enumerate([*plans] * search.factor):

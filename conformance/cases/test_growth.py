@@ -21,7 +21,7 @@ _CHECKS = {"descriptors": Check.DESCRIPTORS, "threads": Check.THREADS, "memory":
 # Past this much growth, going on could harm the host.
 _MOST_MEMORY = 2**31
 _LARGE_GROWTH = 2**26
-_EVEN_PACE = 1.5
+_STEADY_RATE_RATIO = 1.5
 _MEMORY_LENGTH = 2**14
 _BRIEF_MILLISECONDS = 10
 
@@ -60,8 +60,7 @@ def test_long_frames_leave_nothing(world: World) -> None:
     def step(number: int) -> None:
         # Each length is new, as a cache of buffers by length needs, and they are scattered.
         length = 1_024 + number * 20_251 % (2 * _MEMORY_LENGTH)
-        scripted.check_send(scripted.fresh(length))
-        scripted.check_recv(scripted.fresh(length))
+        scripted.check_both_ways(length)
         scripted.check_round(length)
         scripted.forget_calls()
 
@@ -71,7 +70,7 @@ def test_long_frames_leave_nothing(world: World) -> None:
     )
 
 
-def _used(world: World) -> None:
+def _was_used(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
     scripted.check_usable()
     scripted.check_round(4 * _MEMORY_LENGTH)
@@ -113,7 +112,7 @@ def _timed_out(world: World) -> None:
 @rule("growth.over-joins", BOTH, "used")
 @measures_growth
 def test_closed_transports_leave_nothing(world: World) -> None:
-    _expect_steady_over_lives(world, _used, {"memory": 2**16})
+    _expect_steady_over_lives(world, _was_used, {"memory": 2**16})
 
 
 @rule("growth.over-joins", BOTH)
@@ -153,7 +152,7 @@ def _expect_steady_over_lives(
     _expect_steady(rank, step, GrowthCheck("joins", 64 if world.thorough else 8, longest, rates))
 
 
-def _expect_steady(rank: Rank, step: Callable[[int], None], watch: GrowthCheck) -> None:
+def _expect_steady(rank: Rank, step: Callable[[int], None], check: GrowthCheck) -> None:
     def holdings_after(first: int, last: int) -> dict[str, int]:
         with setup():
             for number in range(first, last):
@@ -161,32 +160,32 @@ def _expect_steady(rank: Rank, step: Callable[[int], None], watch: GrowthCheck) 
         rank.loop.await_idle()
         return rank.process.holdings()
 
-    done = watch.shortest
+    done = check.shortest
     samples = [holdings_after(0, done)]
     # By resource that has grown in every stretch, its growth for each step in each of them.
-    rates: dict[str, list[float]] = {name: [] for name in watch.rates}
+    rates: dict[str, list[float]] = {name: [] for name in check.rates}
     while (
         rates
-        and done <= watch.longest
+        and done <= check.longest
         and samples[-1]["memory"] - samples[0]["memory"] < _MOST_MEMORY
     ):
         samples.append(holdings_after(done, 2 * done))
         for name in list(rates):
             rates[name].append((samples[-1][name] - samples[-2][name]) / done)
-            if rates[name][-1] < watch.rates[name]:
+            if rates[name][-1] < check.rates[name]:
                 del rates[name]
         done *= 2
-    for name, its in rates.items():
-        if name != "memory" or _is_memory_leak(its, done // 2):
+    for name, history in rates.items():
+        if name != "memory" or _is_memory_leak(history, done // 2):
             what = "bytes of memory" if name == "memory" else name
             seen = (
-                f"it had {samples[0][name]:,} {what} after {watch.shortest:,} {watch.unit},"
+                f"it had {samples[0][name]:,} {what} after {check.shortest:,} {check.unit},"
                 f" and {samples[-1][name]:,} after {done:,}"
             )
-            fail(_CHECKS[name], "wrong", f"its {name} to level off", seen)
+            fail(_CHECKS[name], "wrong", f"the adapter's {name} to level off", seen)
 
 
 def _is_memory_leak(rates: list[float], last_stretch: int) -> bool:
     """A collected heap grows in fits, and less and less. A leak keeps its pace, or is large."""
     is_large = rates[-1] * last_stretch > _LARGE_GROWTH and 4 * rates[-1] > max(rates[-3:])
-    return is_large or max(rates[-4:]) < _EVEN_PACE * min(rates[-4:])
+    return is_large or max(rates[-4:]) < _STEADY_RATE_RATIO * min(rates[-4:])

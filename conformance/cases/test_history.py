@@ -4,7 +4,7 @@ from collections import deque
 from itertools import cycle, product
 
 from conformance.cases.registry import holds, rule, variants
-from conformance.cases.samples import check_sends_to_a_stalled_reader
+from conformance.cases.samples import Amount, check_sends_to_a_stalled_reader
 from conformance.harness.expect import example
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -14,22 +14,22 @@ from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame
 
 # Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
-_ROUNDS = 2_100, 66_000
-_JOINS = 140, 1_100
-_LONG_FRAMES = 8, 4_400
-_BAD_CALLS = 300, 66_000
-_LATE_ROUNDS = 140, 1_100
-_BACKLOG = 4_300, 67_000
-_BACKLOG_OF_ROUNDS = 300, 17_000
-_BACKLOG_OF_LONG_FRAMES = 140, 4_400
-_BACKLOG_FOR_EACH_OF_MANY = 135, 1_100
-_LONG_BACKLOG_FOR_EACH = 21, 130
+_ROUNDS = Amount(2_100, 66_000)
+_JOINS = Amount(140, 1_100)
+_LONG_FRAMES = Amount(8, 4_400)
+_BAD_CALLS = Amount(300, 66_000)
+_LATE_ROUNDS = Amount(140, 1_100)
+_BACKLOG = Amount(4_300, 67_000)
+_BACKLOG_OF_ROUNDS = Amount(300, 17_000)
+_BACKLOG_OF_LONG_FRAMES = Amount(140, 4_400)
+_BACKLOG_FOR_EACH_OF_MANY = Amount(135, 1_100)
+_LONG_BACKLOG_FOR_EACH = Amount(21, 130)
 _LONG = 2**14 + 1
 _LONGEST_ROUND = 4_200
-_FEW_OF = 200
+_BATCHES = 200
 _LATE_SECONDS = 0.055
 # The length of its frames, and their number.
-Backlog = tuple[int, tuple[int, int]]
+Backlog = tuple[int, Amount]
 
 
 @rule("history.long-life", BOTH, "many-calls")
@@ -39,22 +39,21 @@ def test_many_calls_and_bytes_on_one_connection(world: World) -> None:
     The rounds have every length in turn, and so meet every small chunk size.
     """
     scripted = ScriptedWorld.join(world)
-    rounds, long_lengths = _ROUNDS[world.thorough], cycle([20_011, 270_001, 66_013, 140_009])
+    rounds, long_lengths = _ROUNDS.of(world), cycle([20_011, 270_001, 66_013, 140_009])
     for number in range(rounds):
         length = number % _LONGEST_ROUND
         scripted.check_round(length)
-        if number % (rounds // _LONG_FRAMES[world.thorough]) == 0:
+        if number % (rounds // _LONG_FRAMES.of(world)) == 0:
             length = next(long_lengths)
             scripted.check_round(length)
         if length > _LONGEST_ROUND or world.thorough or number % 8 == 0:
-            scripted.check_send(scripted.fresh(length))
-            scripted.check_recv(scripted.fresh(length))
+            scripted.check_both_ways(length)
         scripted.forget_calls()
 
 
 @rule("history.long-life", BOTH, "many-joins")
 def test_many_transports_in_one_process(world: World) -> None:
-    for life in range(_JOINS[world.thorough]):
+    for life in range(_JOINS.of(world)):
         with example(f"transport {life + 1:,} of one process"):
             scripted = ScriptedWorld.check_join(world.again(), 2 + life % 2)
             scripted.check_allreduce(scripted.inputs(life % 7, exact=True))
@@ -63,7 +62,7 @@ def test_many_transports_in_one_process(world: World) -> None:
 @rule("history.long-life", BOTH, "many-bad-calls")
 def test_many_calls_with_a_bad_index(world: World) -> None:
     scripted = ScriptedWorld.join(world)
-    for number in range(_BAD_CALLS[world.thorough]):
+    for number in range(_BAD_CALLS.of(world)):
         call = scripted.rank.recv(1) if number % 2 else scripted.rank.send(1, scripted.fresh(2))
         call.expect_error()
         scripted.forget_calls()
@@ -75,7 +74,7 @@ def test_many_calls_with_a_bad_index(world: World) -> None:
 def test_a_peer_that_is_late_in_every_round(world: World) -> None:
     """A port that adapts to a straggler must still add in rank order."""
     scripted = ScriptedWorld.join(world, 4)
-    late, rounds = scripted.peers[0], _LATE_ROUNDS[world.thorough]
+    late, rounds = scripted.peers[0], _LATE_ROUNDS.of(world)
     # First its whole frame is late, and then only the end of it.
     for cut in [0] * (rounds // 2) + [2, 6] * (rounds // 4):
         reduction = scripted.start_allreduce(scripted.inputs(67))
@@ -94,7 +93,7 @@ def test_a_peer_that_is_late_in_every_round(world: World) -> None:
 def test_a_deep_backlog_on_one_peer(world: World, shape: Backlog) -> None:
     length, depth = shape
     scripted = ScriptedWorld.join(world, 3)
-    frames = [scripted.fresh(length - number % 3) for number in range(depth[world.thorough])]
+    frames = [scripted.fresh(length - number % 3) for number in range(depth.of(world))]
     _check_backlogs(scripted, {0: frames})
 
 
@@ -110,7 +109,7 @@ def test_backlogs_that_are_deep_only_together(
 ) -> None:
     size, (length, depth) = size_and_shape
     scripted = ScriptedWorld.join(world, size)
-    lengths = [length - number * 37 % 200 for number in range(depth[world.thorough])]
+    lengths = [length - number * 37 % 200 for number in range(depth.of(world))]
     indices = reversed(range(len(scripted.peers) - 1))
     _check_backlogs(scripted, {index: [*map(scripted.fresh, lengths)] for index in indices})
 
@@ -135,7 +134,7 @@ def test_equal_frames_that_wait_together(world: World) -> None:
 @rule("history.backlog", COORDINATOR, "rounds")
 def test_a_worker_that_is_many_rounds_ahead(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    rounds = [scripted.inputs(1 + n % 9) for n in range(_BACKLOG_OF_ROUNDS[world.thorough])]
+    rounds = [scripted.inputs(1 + number % 9) for number in range(_BACKLOG_OF_ROUNDS.of(world))]
     for inputs in rounds:
         scripted.peers[1].send_frame(inputs[2])
     scripted.peers[1].await_effect(0.01)
@@ -166,7 +165,7 @@ def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog
     length, depth = shape
     world.keep_buffers_small()
     filling = [_LONG] * (BEYOND_SMALL_BUFFERS // _LONG + 1)
-    lengths = filling + [length] * depth[world.thorough]
+    lengths = filling + [length] * depth.of(world)
     check_sends_to_a_stalled_reader(ScriptedWorld.join(world), lengths)
 
 
@@ -180,23 +179,23 @@ def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) ->
     turns = [
         dict(zip(backlogs, turn, strict=True)) for turn in zip(*backlogs.values(), strict=True)
     ]
-    few = 1 + len(turns) // _FEW_OF
+    batch = 1 + len(turns) // _BATCHES
 
-    def write(some: list[dict[int, Bits]]) -> None:
-        for turn in some:
+    def write(chosen: list[dict[int, Bits]]) -> None:
+        for turn in chosen:
             for index, values in turn.items():
                 scripted.peers[index].send_frame(values)
         scripted.world.loop.await_idle(0.005)
 
-    def read(some: list[dict[int, Bits]]) -> None:
-        for turn in some:
+    def read(chosen: list[dict[int, Bits]]) -> None:
+        for turn in chosen:
             for index, values in turn.items():
                 scripted.rank.recv(index).expect_values(values)
 
-    write(turns[: 2 * few])
-    read(turns[:few])
+    write(turns[: 2 * batch])
+    read(turns[:batch])
     receiving = scripted.rank.recv(last) if last else None
-    write(turns[2 * few : -few])
+    write(turns[2 * batch : -batch])
     if receiving:
         values = scripted.fresh(3)
         scripted.peers[last].send_frame(values)
@@ -204,7 +203,7 @@ def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) ->
         for _ in range(2):
             scripted.check_recv(scripted.fresh(3), last)
             scripted.check_send(scripted.fresh(3), last)
-    read(turns[few : 3 * few])
-    write(turns[-few:])
-    read(turns[3 * few :])
+    read(turns[batch : 3 * batch])
+    write(turns[-batch:])
+    read(turns[3 * batch :])
     scripted.check_usable()

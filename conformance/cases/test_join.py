@@ -31,20 +31,17 @@ def test_worker_announces_its_rank(world: World, number: int) -> None:
     world.expect_no_connection("no second connection")
 
 
-@rule("join.rank-little-endian", WORKER, "beyond-range")
-@variants(number=labelled(0x010203, 0x01020304))
-def test_a_large_rank_is_right_or_refused(world: World, number: int) -> None:
-    _expect_announced_or_refused(world, number, number + 1)
-
-
-@rule("join.rank-little-endian", WORKER, "beyond-its-world")
-@variants(number=labelled(3, 5))
-def test_a_rank_outside_its_own_world_is_right_or_refused(world: World, number: int) -> None:
-    """Wrapped or clamped into range, it would take another worker's place."""
-    _expect_announced_or_refused(world, number, 3)
-
-
-def _expect_announced_or_refused(world: World, number: int, size: int) -> None:
+@rule("join.rank-little-endian", WORKER)
+@variants(
+    # The worker's rank, and the world size that it is told.
+    place={
+        **{f"beyond-range-{number}": (number, number + 1) for number in (0x010203, 0x01020304)},
+        **{f"beyond-its-world-{number}": (number, 3) for number in (3, 5)},
+    }
+)
+def test_a_rank_out_of_range_is_announced_or_refused(world: World, place: tuple[int, int]) -> None:
+    """A rank that is wrapped or clamped into range would take another worker's place."""
+    number, size = place
     world.listen()
     joining = world.start_worker(number, size)
     if joining.succeeds():
@@ -88,8 +85,7 @@ def test_coordinator_waits_for_the_last_rank(world: World, size: int, order: int
 
 @rule("join.world-size-positive", COORDINATOR, "zero")
 def test_world_size_zero(world: World) -> None:
-    joining = world.start_coordinator(0)
-    joining.expect_error()
+    world.start_coordinator(0).expect_error()
     ScriptedWorld.join(world.again())
 
 
@@ -263,7 +259,8 @@ def test_a_duplicate_in_a_large_world(world: World, place: tuple[int, int], is_l
         joining.expect_error()
         return
     # Dropping one of the two and waiting for the missing rank is legal.
-    workers += filter(None, [world.late_worker(1)])
+    if missing := world.late_worker(1):
+        workers.append(missing)
     if joining.succeeds():
         reducing = joining.rank.allreduce(bits([1]))
         for worker in workers:
@@ -307,12 +304,12 @@ def test_strays_do_not_stop_a_join(world: World, behaviour: tuple[bytes, bool]) 
 @rule("join.failure-releases-workers", COORDINATOR, "bad-rank")
 def test_a_failed_join_hangs_up(world: World) -> None:
     joining = world.start_coordinator(3)
-    innocent = world.scripted_worker(1)
-    innocent.settle()
+    good_worker = world.scripted_worker(1)
+    good_worker.settle()
     world.scripted_worker(3)
     with setup():
         joining.expect_error()
-    expect_end(innocent)
+    expect_end(good_worker)
 
 
 @rule("join.failure-releases-workers", COORDINATOR, "unannounced")
@@ -332,14 +329,14 @@ def test_a_failed_join_hangs_up_on_those_yet_to_announce(world: World) -> None:
 @variants(offence={"rank-zero": 0, "beyond-many": 70})
 def test_a_failed_join_hangs_up_on_everyone(world: World, offence: int) -> None:
     joining = world.start_coordinator(70)
-    innocents = []
+    good_workers = []
     for number in range(68, 0, -1):
-        innocents.append(world.scripted_worker(number))
-        innocents[-1].settle(0.005)
+        good_workers.append(world.scripted_worker(number))
+        good_workers[-1].settle(0.005)
     offender = world.scripted_worker(offence)
     with setup():
         joining.expect_error()
-    for peer in [*innocents, offender]:
+    for peer in [*good_workers, offender]:
         expect_end(peer)
 
 

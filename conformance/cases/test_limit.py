@@ -1,7 +1,7 @@
 """Absurd sizes."""
 
 from conformance.cases.registry import labelled, limits_memory, rule, variants
-from conformance.cases.samples import MEMORY_ALLOWANCE, start_reading
+from conformance.cases.samples import MEMORY_ALLOWANCE, READING_VERBS, start_reading
 from conformance.harness.expect import setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
@@ -14,7 +14,7 @@ _COUNTS = (0x10000000, 0x1FFFFFF0, 0x3FFFFFF0, 0x50000000, 0x7FFFFFFF, 0x9000000
 
 
 @rule("limit.huge-count", BOTH)
-@variants(verb=labelled("recv", "allreduce"), count={f"{count:08x}": count for count in _COUNTS})
+@variants(verb=READING_VERBS, count={f"{count:08x}": count for count in _COUNTS})
 @limits_memory
 def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
@@ -28,7 +28,7 @@ def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> 
 
 
 @rule("limit.huge-count", BOTH, "later")
-@variants(verb=labelled("recv", "allreduce"))
+@variants(verb=READING_VERBS)
 @limits_memory
 def test_a_huge_count_with_some_values_after_use(world: World, verb: str) -> None:
     """A port may put the allocation off until the first values have come."""

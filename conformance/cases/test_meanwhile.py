@@ -39,14 +39,14 @@ FACTORS = {
     # Its rank, beside that of the peer that the call waits for.
     "side": ("lower", "higher"),
 }
-_ONE_PEER = labelled("send", "recv")
-_POLLING_SECONDS = 0.12
+_ONE_PEER_VERBS = labelled("send", "recv")
+_SLOW_POLL_SECONDS = 0.12
 # For a port that looks at its other peers often.
-_POLL_SECONDS = 0.002
+_QUICK_POLL_SECONDS = 0.002
 
 
 @rule("peer.independent", COORDINATOR, "writes-during")
-@variants(verb=_ONE_PEER)
+@variants(verb=_ONE_PEER_VERBS)
 def test_another_peer_writes(world: World, search: Search, verb: str) -> None:
     _run_table(world, search, verb)
 
@@ -72,7 +72,7 @@ def test_the_reader_of_a_blocked_send_half_closes(world: World, search: Search) 
 
 
 @rule("peer.outlives-others", COORDINATOR)
-@variants(verb=_ONE_PEER, end={"close": "closes", "reset": "resets"})
+@variants(verb=_ONE_PEER_VERBS, end={"close": "closes", "reset": "resets"})
 def test_another_peer_leaves(world: World, search: Search, verb: str, end: Ending) -> None:
     _run_table(world, search, verb, end)
 
@@ -87,7 +87,7 @@ def test_a_wrong_count_lies_unread(world: World) -> None:
 def test_a_torn_frame_lies_unread(world: World) -> None:
     def tear(peer: ScriptedPeer, due: Bits) -> None:
         peer.write(frame(due)[:10], "the start of a frame")
-        world.loop.await_idle(_POLLING_SECONDS)
+        world.loop.await_idle(_SLOW_POLL_SECONDS)
         peer.reset()
 
     _round_with_a_late_worker(world, tear).call.expect_error()
@@ -107,7 +107,7 @@ def _round_with_a_late_worker(world: World, act: Callable[[ScriptedPeer, Bits], 
     scripted = ScriptedWorld.join(world, 3)
     reduction = scripted.start_allreduce(scripted.inputs(5))
     act(scripted.peers[1], reduction.due[1])
-    world.loop.await_idle(_POLLING_SECONDS, until=reduction.call.has_replied)
+    world.loop.await_idle(_SLOW_POLL_SECONDS, until=reduction.call.has_replied)
     reduction.deliver_except(1)
     return reduction
 
@@ -156,15 +156,19 @@ def _scenario(cast: Cast, verb: str, end: Ending | None, row: Row) -> Scenario:
     waiting: list[Step] = [recv(port, awaited)]
     release: Step = writes(awaited, share)
     if verb == "allreduce":
-        waiting = [allreduce(port, share), writes(2 * awaited - actor, share)]
+        third_worker = 2 * awaited - actor
+        waiting = [allreduce(port, share), writes(third_worker, share)]
     elif verb == "send":
         blocked = send(port, awaited, Values(BEYOND_SMALL_BUFFERS))
         waiting = [Read(only(awaited), "stops reading"), blocked]
         release = Read(only(awaited), "reads again")
-    unread = (verb != "allreduce") + (row["then"] != "no")
+    # Read what the actor wrote meanwhile. An all-reduce has already taken the first frame.
+    last_reads = [] if verb == "allreduce" else [recv(port, actor)]
+    if row["then"] != "no":
+        last_reads.append(recv(port, actor))
     return (
         cast.world(has_small_buffers=verb == "send"),
-        *(*earlier, *waiting, *meanwhile, Wait(_POLL_SECONDS), release),
+        *(*earlier, *waiting, *meanwhile, Wait(_QUICK_POLL_SECONDS), release),
         send(port, awaited, Values(2)),
-        *[recv(port, actor)] * unread,
+        *last_reads,
     )

@@ -104,7 +104,8 @@ def test_a_far_worker_is_named(world: World, cause: str, length: int) -> None:
     else:
         culprit.write(frame(due)[:10], "the start of a frame")
         culprit.settle(0.005)
-        (culprit.reset if cause == "reset" else culprit.close)()
+        end = culprit.reset if cause == "reset" else culprit.close
+        end()
     _expect_rank_named(reducing, 37)
 
 

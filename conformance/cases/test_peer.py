@@ -1,22 +1,19 @@
 """Peer indices, and what a rank knows of itself."""
 
-from itertools import permutations
-
 from conformance.cases.registry import labelled, rule, variants
-from conformance.cases.samples import expect_info
+from conformance.cases.samples import CONNECT_ORDERS, expect_info
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import Check
 from conformance.spec.oracle import frame
 
-CONNECT_ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
 # Offsets from the number of peers; then indices that are 0 once cut to 8 or 16 bits.
 BAD_INDICES = {"first-beyond": 0, "second-beyond": 1, "256": 256, "65536": 65536, "max": 2**31 - 1}
 
 
 @rule("peer.index-follows-rank", COORDINATOR, "connect")
-@variants(order={**CONNECT_ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)})
+@variants(order=CONNECT_ORDERS)
 def test_index_follows_rank(world: World, order: tuple[int, ...]) -> None:
     _check_every_index(ScriptedWorld.join(world, len(order) + 1, order=order))
 
@@ -42,7 +39,8 @@ def test_a_workers_one_peer_is_index_zero(world: World, number: int) -> None:
 @variants(verb=labelled("send", "recv"), index=BAD_INDICES)
 def test_a_bad_index_is_refused_and_harmless(world: World, verb: str, index: int) -> None:
     scripted = ScriptedWorld.join(world, 4, number=2)
-    index += len(scripted.peers) if index < 2 else 0
+    if index < 2:
+        index += len(scripted.peers)
     first, queued = scripted.fresh(1), [scripted.fresh(2) for _ in scripted.peers]
     for peer, values in zip(scripted.peers, queued, strict=True):
         peer.write(frame(first) + frame(values), "two frames")
@@ -142,6 +140,5 @@ def _check_every_index(scripted: ScriptedWorld) -> None:
     frames = [scripted.fresh(3) for _ in scripted.peers]
     for peer, values in zip(scripted.peers, frames, strict=True):
         peer.send_frame(values)
-
     for index in reversed(range(len(frames))):
         scripted.rank.recv(index).expect_values(frames[index])

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from conformance.cases.deadlines import DISTANT_MILLISECONDS
-from conformance.cases.registry import labelled, rule, uses_up_process_if, variants
-from conformance.cases.samples import start_reading
+from conformance.cases.registry import rule, uses_up_process_if, variants
+from conformance.cases.samples import READING_VERBS, start_reading
 from conformance.harness.expect import expect_frame, setup
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.rank import AdapterCall, Rank
@@ -22,7 +22,7 @@ _OPEN_DESCRIPTORS = 1_100
 
 
 @rule("process.stop-and-continue", BOTH)
-@variants(verb=labelled("recv", "allreduce"), has_deadline=DEADLINES)
+@variants(verb=READING_VERBS, has_deadline=DEADLINES)
 @uses_up_process_if("has_deadline")
 def test_stopped_while_it_reads(world: World, verb: str, has_deadline: bool) -> None:
     scripted = ScriptedWorld.join(world, 3, rank=_spawn(world, has_deadline))
@@ -35,7 +35,10 @@ def test_stopped_while_it_reads(world: World, verb: str, has_deadline: bool) -> 
     for piece in (data[:2], data[2:10], data[10:]):
         _interrupt(call, "for the rest of the frame")
         peer.write(piece, "a piece of the frame")
-    reduction.expect_sum() if reduction else call.expect_values(scripted.due(inputs)[-1])
+    if reduction:
+        reduction.expect_sum()
+    else:
+        call.expect_values(scripted.due(inputs)[-1])
     scripted.rank.stop_and_continue()
     scripted.check_usable()
 

@@ -17,8 +17,7 @@ def test_large_worlds(world: World, size: int) -> None:
     order = [*range(2, size, 2), *range(1, size, 2)[::-1]]
     scripted = ScriptedWorld.check_join(world, size, order=order)
     for index in sorted({0, 63, 127, 128, 254, 255, 256, size - 2} & set(range(size - 1))):
-        scripted.check_send(scripted.fresh(2), index)
-        scripted.check_recv(scripted.fresh(2), index)
+        scripted.check_both_ways(2, index)
     scripted.check_round(33)
     scripted.check_round(3)
 

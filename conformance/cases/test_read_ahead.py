@@ -10,6 +10,7 @@ from conformance.cases.covering import Row, covering_table, pairs_with, simpler_
 from conformance.cases.playing import play_table
 from conformance.cases.read_ahead import AHEAD, in_two_parts
 from conformance.cases.registry import labelled, rule, variants
+from conformance.cases.samples import READING_VERBS
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH
@@ -22,16 +23,15 @@ FACTORS = {
     "peer": PEERS,
     "first": ("call", "rest of the frame"),
 }
-_VERBS = labelled("recv", "allreduce")
 _SURPLUS = {"shorter": -1, "longer": 1}
-_WORDS = (
+_DESCRIPTION = (
     "a {size} frame from the {peer} peer, of which {ahead} came with the frame of"
     " an earlier `{earlier}`; the {first} is next"
 )
 
 
 @rule("stream.coalesced", BOTH, "read-ahead")
-@variants(verb=_VERBS)
+@variants(verb=READING_VERBS)
 def test_a_right_frame_on_any_path(world: World, search: Search, verb: str) -> None:
     _run_table(world, search, verb, "none")
 
@@ -43,7 +43,7 @@ def test_a_mismatch_on_any_path(world: World, search: Search, flaw: str) -> None
 
 
 @rule("failure.end-of-stream", BOTH, "read-ahead")
-@variants(verb=_VERBS)
+@variants(verb=READING_VERBS)
 def test_a_cut_stream_on_any_path(world: World, search: Search, verb: str) -> None:
     _run_table(world, search, verb, "cut")
 
@@ -59,13 +59,13 @@ def _run_table(world: World, search: Search, verb: str, flaw: str) -> None:
         table(world.thorough),
         functools.partial(_scenario, Cast.of(world.role, 4), verb, flaw),
         functools.partial(simpler_rows, FACTORS),
-        _WORDS.format_map,
+        _DESCRIPTION.format_map,
     )
 
 
 def _scenario(cast: Cast, verb: str, flaw: str, row: Row) -> Scenario:
     peer, length = cast.peer(row["peer"]), SIZES[row["size"]]
-    values, missing = Values(length + _SURPLUS.get(flaw, 0)), int(flaw == "cut")
+    values, missing = Values(length + _SURPLUS.get(flaw, 0)), 1 if flaw == "cut" else 0
     earlier, rest = in_two_parts(cast, peer, values, row["ahead"], row["earlier"], missing)
     call = [recv(cast.port, peer)] if verb == "recv" else cast.round(Values(length), without=peer)
     steps = [*call, *rest] if row["first"] == "call" else [*rest, Wait(), *call]

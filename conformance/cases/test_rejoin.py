@@ -5,9 +5,7 @@ from collections.abc import Callable
 from conformance.cases.pasts import failed_a_join, lost_a_peer_inside_a_frame, met_a_mismatch
 from conformance.cases.registry import rule, variants
 from conformance.cases.samples import expect_info
-from conformance.harness.expect import (
-    setup,
-)
+from conformance.harness.expect import setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH

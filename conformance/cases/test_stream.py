@@ -4,27 +4,22 @@ import time
 from itertools import product
 
 from conformance.cases.registry import draws, labelled, rule, variants
-from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS
-from conformance.harness.expect import (
-    expect_frame,
-    setup,
-)
-from conformance.harness.rank import AdapterCall
+from conformance.cases.samples import BEYOND_BUFFERS, FRAME_PARTS, READING_VERBS, Amount, start_call
+from conformance.harness.expect import expect_frame, setup
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORLD
-from conformance.spec.arrays import Bits, noise
+from conformance.spec.arrays import noise
 from conformance.spec.oracle import frame, u32
 
-VERBS = labelled("recv", "allreduce")
 # Longer than the timeouts that people hard-code while testing on one machine.
 LONG_PAUSE_SECONDS = 1.2
-_MANY_PIECES = 1_100, 17_000
+_MANY_PIECES = Amount(1_100, 17_000)
 
 
 @rule("stream.split", BOTH)
-@variants(verb=VERBS, part=FRAME_PARTS)
+@variants(verb=READING_VERBS, part=FRAME_PARTS)
 def test_a_frame_cut_at_any_byte(world: World, verb: str, part: range) -> None:
     scripted = ScriptedWorld.join(world)
     for cut in part:
@@ -32,7 +27,7 @@ def test_a_frame_cut_at_any_byte(world: World, verb: str, part: range) -> None:
 
 
 @rule("stream.split", BOTH, "bytewise")
-@variants(verb=VERBS)
+@variants(verb=READING_VERBS)
 def test_a_frame_byte_by_byte(world: World, verb: str) -> None:
     scripted = ScriptedWorld.join(world, 3)
     for length in (3, 0, 2):
@@ -40,7 +35,7 @@ def test_a_frame_byte_by_byte(world: World, verb: str) -> None:
 
 
 @rule("stream.split", BOTH, "long")
-@variants(verb=VERBS)
+@variants(verb=READING_VERBS)
 def test_a_long_frame_cut_inside_floats(world: World, verb: str) -> None:
     _check_pieces(ScriptedWorld.join(world), verb, 70_001, [1, 2, 3, 4097, 65_538, 65_543, 280_007])
 
@@ -48,7 +43,7 @@ def test_a_long_frame_cut_inside_floats(world: World, verb: str) -> None:
 @rule("stream.split", BOTH, "many-pieces")
 def test_a_frame_in_very_many_pieces(world: World) -> None:
     scripted, start = ScriptedWorld.join(world), time.monotonic()
-    pieces = _MANY_PIECES[world.thorough]
+    pieces = _MANY_PIECES.of(world)
     reduction = scripted.start_allreduce(scripted.inputs(pieces * 3 // 4))
     data = frame(reduction.due[0])
     scripted.peers[0].write_in_pieces(data, range(3, len(data), 3))
@@ -109,7 +104,7 @@ def test_workers_take_turns_byte_by_byte(world: World) -> None:
 @draws
 def test_any_cuts(world: World, search: Search) -> None:
     def check() -> None:
-        verb = search.draw.choice(list(VERBS))
+        verb = search.draw.choice(list(READING_VERBS))
         length = search.draw.integer(0, 12)
         cuts = search.draw.distinct_integers(1, 3 + 4 * length, up_to=5)
         search.note(f"{verb} of {length} elements, cut at {cuts}")
@@ -126,7 +121,7 @@ def test_a_pause_is_no_failure(world: World) -> None:
         for verb, cut in (("recv", 0), ("recv", 6), ("allreduce", 0), ("allreduce", 6)):
             scripted = ScriptedWorld.join(world, role=role)
             world.move_to_new_port()
-            call, due, result = _start(scripted, verb, 2)
+            call, due, result = start_call(scripted, verb, 2)
             scripted.peers[0].write(frame(due)[:cut], "the start of a frame")
             waiting.append((call, scripted.peers[0], frame(due)[cut:], result))
     unread, stalled = noise(BEYOND_BUFFERS, seed=1), []
@@ -160,17 +155,16 @@ def test_frames_in_one_write(world: World, lengths: list[int]) -> None:
         for values in frames[:5]:
             scripted.check_recv(values)
     scripted.peers[0].write(b"".join(map(frame, frames)), f"{len(frames)} frames")
-    scripted.rank.recv(0).expect_values(frames[0])
-    for values in frames[1:]:
+    for values in frames:
         scripted.rank.recv(0).expect_values(values)
 
 
 @rule("stream.coalesced", BOTH, "with-next")
-@variants(verb=VERBS)
+@variants(verb=READING_VERBS)
 def test_the_end_of_a_frame_with_the_start_of_the_next(world: World, verb: str) -> None:
     scripted = ScriptedWorld.join(world)
     for ahead in range(1, 13):
-        call, due, result = _start(scripted, verb, 2)
+        call, due, result = start_call(scripted, verb, 2)
         following = scripted.fresh(2)
         scripted.peers[0].write_in_pieces(frame(due) + frame(following)[:ahead], [ahead % 11 + 1])
         call.expect_values(result)
@@ -237,26 +231,16 @@ def test_a_send_between_two_frames_of_one_write(world: World) -> None:
         scripted.check_send(scripted.fresh(5))
 
 
-def _start(scripted: ScriptedWorld, verb: str, length: int) -> tuple[AdapterCall, Bits, Bits]:
-    """A call that waits for the last peer, the values that it owes, and the call's result."""
-    last = len(scripted.peers) - 1
-    if verb == "recv":
-        values = scripted.fresh(length)
-        return scripted.rank.recv(last), values, values
-    reduction = scripted.start_allreduce(scripted.inputs(length))
-    reduction.deliver_except(last)
-    return reduction.call, reduction.due[last], reduction.total
-
-
 def _check_pieces(scripted: ScriptedWorld, verb: str, length: int, cuts: list[int]) -> None:
     # In one piece first, so that a failure in pieces has no other cause.
     with setup():
         scripted.check_recv(scripted.fresh(length))
         scripted.check_round(length)
-    call, due, result = _start(scripted, verb, length)
+    call, due, result = start_call(scripted, verb, length)
     scripted.peers[-1].write_in_pieces(frame(due), cuts)
     call.expect_values(result)
-    for peer in scripted.peers if scripted.is_coordinator and verb == "allreduce" else []:
-        expect_frame(peer, result)
+    if scripted.is_coordinator and verb == "allreduce":
+        for peer in scripted.peers:
+            expect_frame(peer, result)
     # Bytes of a short read that were left in the stream show in the next frame.
     scripted.check_recv(scripted.fresh(1), len(scripted.peers) - 1)

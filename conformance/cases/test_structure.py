@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from conformance.cases.registry import rule, variants
-from conformance.cases.samples import DIRECTIONS, Transfer
+from conformance.cases.samples import DIRECTIONS, Amount, Transfer
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import BOTH
@@ -23,15 +23,18 @@ _CHUNKS = {
         *(8948, 8960, 9000, 14_480, 14_600, 64_240, 65_160, 65_483, 65_495, 65_507, 65_535),
     ),
     "round-numbers": (
-        *(1000 * n for n in (1, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 25, 30, 32, 40, 48, 50, 60, 64)),
-        *(1024 * n for n in (3, 5, 10, 12, 20, 24, 40, 48, 60, 63, 96, 100)),
+        *(
+            1000 * times
+            for times in (1, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 25, 30, 32, 40, 48, 50, 60, 64)
+        ),
+        *(1024 * times for times in (3, 5, 10, 12, 20, 24, 40, 48, 60, 63, 96, 100)),
         *(100_000, 250_000, 1_000_000),
     ),
     # Each is a multiple of many sizes.
     "many-sizes": (480_000, 105 * 4096, 1460 * 362),
 }
 # Up to this many bytes, frames of several chunks are tried too: by default, and if thorough.
-_SEVERAL_CHUNKS_BYTES = 131_072, 4_000_000
+_SEVERAL_CHUNKS_BYTES = Amount(131_072, 4_000_000)
 
 
 def _lengths(world: World) -> Sequence[int]:
@@ -52,7 +55,8 @@ def test_rounds_with_runs_of_one_value(world: World) -> None:
     for turn, values in enumerate(_with_runs(world)):
         # Adding -0 keeps the runs in the sum, and adding noise shows a run that is skipped.
         inputs = [np.full_like(values, SIGN) for _ in range(len(scripted.peers) + 1)]
-        inputs[(turn + 1) % len(inputs)] = scripted.fresh(len(values)) if turn % 2 else inputs[0]
+        if turn % 2:
+            inputs[(turn + 1) % len(inputs)] = scripted.fresh(len(values))
         inputs[turn // 2 % len(inputs)] = values
         scripted.check_allreduce(inputs)
 
@@ -101,7 +105,7 @@ def test_sums_that_are_almost_one_of_their_inputs(world: World) -> None:
         for word in (SIGN, 0, scripted.fresh(1)[0]):
             nothing = np.full_like(values, SIGN)
             nothing[place] = word
-            scripted.check_allreduce([values if it == main else nothing for it in range(ranks)])
+            scripted.check_allreduce([values if rank == main else nothing for rank in range(ranks)])
 
 
 @rule("frame.any-length", BOTH, "chunks-of")
@@ -109,8 +113,7 @@ def test_sums_that_are_almost_one_of_their_inputs(world: World) -> None:
 def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
     scripted = ScriptedWorld.join(world)
     for length in _multiples(world, chunks):
-        scripted.check_send(scripted.fresh(length))
-        scripted.check_recv(scripted.fresh(length))
+        scripted.check_both_ways(length)
 
 
 @rule("allreduce.any-length", BOTH, "chunks-of")
@@ -126,15 +129,10 @@ def _multiples(world: World, chunks: Sequence[int]) -> list[int]:
     sizes = set()
     for chunk in chunks:
         whole = [chunk * times for times in range(1, 9) if chunk * times % 4 == 0]
-        sizes |= {
-            whole[0],
-            *(
-                size
-                for size in whole[: 8 if world.thorough else 2]
-                if size <= _SEVERAL_CHUNKS_BYTES[world.thorough]
-            ),
-        }
-    return sorted({size // 4 - count for size in sizes for count in (0, 1)})
+        sizes.add(whole[0])
+        several = whole if world.thorough else whole[:2]
+        sizes.update(size for size in several if size <= _SEVERAL_CHUNKS_BYTES.of(world))
+    return sorted({size // 4 - count_words for size in sizes for count_words in (0, 1)})
 
 
 def _with_runs(world: World) -> Iterator[Bits]:

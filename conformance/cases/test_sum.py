@@ -5,7 +5,7 @@ from itertools import permutations, product
 import numpy as np
 
 from conformance.cases.registry import draws, labelled, rule, variants
-from conformance.cases.samples import ODD_LENGTH, SPREADS, spread
+from conformance.cases.samples import CONNECT_ORDERS, ODD_LENGTH, SPREADS, WORKER_ORDERS, spread
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
@@ -22,11 +22,10 @@ from conformance.spec.special_values import (
 
 # None makes a whole array of each value: every place in a vector, and frames of only zeros.
 LAYOUTS = {**SPREADS, "uniform": None}
-ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
 
 
 @rule("sum.rank-order", COORDINATOR, "arrival")
-@variants(arrival={**ORDERS, "54321": (5, 4, 3, 2, 1)})
+@variants(arrival={**WORKER_ORDERS, "54321": (5, 4, 3, 2, 1)})
 def test_arrival_order_does_not_matter(world: World, arrival: tuple[int, ...]) -> None:
     scripted = ScriptedWorld.join(world, len(arrival) + 1)
     scripted.check_allreduce(scripted.inputs(200), sorted(arrival))
@@ -41,7 +40,7 @@ def test_arrival_order_does_not_matter_for_long_frames(world: World) -> None:
 
 
 @rule("sum.rank-order", COORDINATOR, "connect")
-@variants(order={**ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)})
+@variants(order=CONNECT_ORDERS)
 def test_connect_order_does_not_matter(world: World, order: tuple[int, ...]) -> None:
     scripted = ScriptedWorld.join(world, len(order) + 1, order=order)
     scripted.check_allreduce(scripted.inputs(200), sorted(order))
@@ -62,7 +61,7 @@ def test_any_values_in_any_order(world: World, search: Search) -> None:
         order = search.draw.permutation(range(1, size))
         arrival = search.draw.permutation(range(1, size))
         length = search.draw.integer(1, 9)
-        inputs = [search.draw.array(length) for rank in range(size)]
+        inputs = [search.draw.array(length) for _ in range(size)]
         search.note(f"connect order {order}; arrival order {arrival}")
         search.note(f"inputs {' '.join(map(spell, inputs))}")
         scripted = ScriptedWorld.join(world, size, order=order)
@@ -78,8 +77,7 @@ def test_any_values_in_any_order(world: World, search: Search) -> None:
 @rule("sum.float32", COORDINATOR, "size")
 @variants(size=labelled(2, 3, 8))
 def test_ordinary_values_round_at_each_step(world: World, size: int) -> None:
-    scripted = ScriptedWorld.join(world, size)
-    scripted.check_round(1000)
+    ScriptedWorld.join(world, size).check_round(1000)
 
 
 @rule("sum.float32", BOTH, "every-exponent")
@@ -89,7 +87,7 @@ def test_values_of_every_magnitude(world: World) -> None:
     exponents = np.arange(2, 252, dtype=np.uint32).repeat(4) << np.uint32(23)
     sign_and_mantissa = np.uint32(0x807FFFFF)
     scripted.check_allreduce(
-        [v & sign_and_mantissa | exponents for v in scripted.inputs(len(exponents))]
+        [values & sign_and_mantissa | exponents for values in scripted.inputs(len(exponents))]
     )
 
 

@@ -18,7 +18,7 @@ from conformance.spec.oracle import frame
 _LONG = 20_001
 _GAP_SECONDS = 0.25
 _SIMPLEST = Coincidence(**{name: values[0] for name, values in FACTORS.items()})
-_TROUBLES = (
+_SLOW_PATHS = (
     replace(_SIMPLEST, call="recv", size="tiny", peer="last", split="in-count", error="bad-send"),
     replace(_SIMPLEST, call="allreduce", size="large", split="in-values", coalesced="small-after"),
     replace(_SIMPLEST, call="send", size="huge", reader="slow", error="bad-recv"),
@@ -52,13 +52,14 @@ def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
     """A timer that is set for a split, a stalled reader or an error must be cleared again."""
     cast = Cast.of(world.role, 3)
     steps: list[Step] = [cast.world(has_small_buffers=True)]
-    for worker in cast.peers if world.role == "coordinator" else ():
-        steps += [Join(only(worker), up_to=worker), writes(worker)]
-    steps += [step for troubles in _TROUBLES for step in steps_of(cast, troubles)]
+    if world.role == "coordinator":
+        for worker in cast.peers:
+            steps += [Join(only(worker), up_to=worker), writes(worker)]
+    steps += [step for row in _SLOW_PATHS for step in steps_of(cast, row)]
     steps.append(Wait(hold_seconds(world) + MARGIN_SECONDS))
     for peer in cast.peers:
         steps += [send(cast.port, peer, Values(3)), recv(cast.port, peer), writes(peer, Values(2))]
-    steps += [step for troubles in _TROUBLES[:-1] for step in steps_of(cast, troubles)]
+    steps += [step for row in _SLOW_PATHS[:-1] for step in steps_of(cast, row)]
     play(world, tuple(steps))
 
 
@@ -140,7 +141,6 @@ def test_a_connection_that_is_never_idle(world: World) -> None:
 
 
 def _use_with_long_frames(scripted: ScriptedWorld) -> None:
-    scripted.check_send(scripted.fresh(_LONG))
-    scripted.check_recv(scripted.fresh(_LONG))
+    scripted.check_both_ways(_LONG)
     scripted.check_round(_LONG)
     scripted.check_usable()

@@ -4,6 +4,7 @@ import time
 
 from conformance.cases.holding import hold, outlasts_hold
 from conformance.cases.registry import holds, labelled, rule, uses_up_process, variants
+from conformance.cases.samples import READING_VERBS
 from conformance.harness.expect import (
     expect_at_most,
     expect_frame,
@@ -21,7 +22,6 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits, same
 from conformance.spec.oracle import frame, rank_order_sum, u32
 
-VERBS = labelled("recv", "allreduce")
 # The frame's length, the offset of the cut, and the place that this is.
 Cut = tuple[int, int, Place]
 CUTS: dict[str, Cut] = {
@@ -36,14 +36,14 @@ _UNREAD_FRAMES = 3
 
 
 @rule("time.long-wait", BOTH)
-@variants(verb=VERBS)
+@variants(verb=READING_VERBS)
 @holds
 def test_a_frame_that_is_long_in_coming(world: World, verb: str) -> None:
     _hold_a_read(world, verb, (9, 0, Place.BEFORE_FRAME))
 
 
 @rule("stream.split", BOTH, "held")
-@variants(verb=VERBS, where=CUTS)
+@variants(verb=READING_VERBS, where=CUTS)
 @holds
 def test_a_long_pause_inside_a_frame(world: World, verb: str, where: Cut) -> None:
     _hold_a_read(world, verb, where)
@@ -225,7 +225,10 @@ def _hold_a_read(world: World, verb: str, where: Cut) -> None:
         _expect_clean_round_failure(reduction)
     peer.write(frame(due)[cut:], "the rest" if cut else None)
     if is_waiting:
-        reduction.expect_sum() if reduction else call.expect_values(due)
+        if reduction:
+            reduction.expect_sum()
+        else:
+            call.expect_values(due)
         scripted.check_usable()
     elif reduction:
         _expect_no_stale_round(reduction)

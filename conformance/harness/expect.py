@@ -59,7 +59,7 @@ def expect_frame(
     seen = Frame(message.raw).values
     if (wrong := differences(values, seen, any_nan=any_nan)).size:
         index = int(wrong[0])
-        _mark(peer, frame(values), HEADER_BYTES + 4 * index, f"element {index}")
+        _record_wrong_byte(peer, frame(values), HEADER_BYTES + 4 * index, f"element {index}")
         fail(
             Check.FRAME,
             "wrong",
@@ -75,9 +75,9 @@ def take_frame(peer: ScriptedPeer) -> Bits:
     """The values of the next frame, whatever they are."""
     in_time = peer.loop.wait(lambda: peer.decoder.peek() or peer.ended)
     if not (message := peer.decoder.peek()):
-        then = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
+        outcome = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
         start = f" ({peer.inbox[:_WINDOW_BYTES].hex(' ', -4)})" if peer.inbox else ""
-        seen = f"it got {len(peer.inbox)} bytes{start}, then {then}"
+        seen = f"it got {len(peer.inbox)} bytes{start}, outcome {outcome}"
         fail(Check.FRAME, "wrong" if in_time else "hang", f"a frame at {peer.name}", seen)
     _take(peer, message, None)
     return Frame(message.raw).values
@@ -87,7 +87,7 @@ def expect_silence(peer: Receiver) -> None:
     """Nothing unaccounted for has arrived so far."""
     peer.receive()
     if extra := bytes(peer.inbox[:_WINDOW_BYTES]):
-        peer.recorder.add(WrongByte(peer.name, extra, 0, 0, "nothing was due"))
+        peer.recorder.add(WrongByte(peer.name, extra, 0, 0, "no bytes were expected"))
         seen = f"{len(peer.inbox)} arrived: {extra[:16].hex(' ', -4)}"
         fail(Check.SILENCE, "wrong", f"no more bytes for {peer.name}", seen, stream=peer.stream())
 
@@ -96,8 +96,9 @@ def expect_at_most(peer: Receiver, due: bytes) -> None:
     """After a failure: whatever has arrived is the start of these bytes."""
     peer.receive()
     if not due.startswith(peer.inbox):
-        pairs = zip(due, peer.inbox, strict=False)
-        del peer.inbox[: next((at for at, (a, b) in enumerate(pairs) if a != b), len(due))]
+        pairs = enumerate(zip(due, peer.inbox, strict=False))
+        first_wrong = next((offset for offset, (right, seen) in pairs if right != seen), len(due))
+        del peer.inbox[:first_wrong]
         expect_silence(peer)
 
 
@@ -120,7 +121,7 @@ def expect_end(peer: ScriptedPeer) -> None:
 
 
 def expect_release(writer: ScriptedPeer) -> None:
-    """A peer that reads only after its write must get that far, and then find the end."""
+    """A peer that reads only after its write must get that far, and outcome find the end."""
     is_released = writer.loop.wait(lambda: not writer.is_writing)
     seen = f"it is still blocked after {writer.loop.last_wait}"
     writer.resume_reading()
@@ -156,7 +157,7 @@ def _expect_message(
     check, due = (Check.ANNOUNCEMENT, start) if values is None else (Check.FRAME, frame(values))
     meaning = f"{'rank' if values is None else 'count'} {header}"
     if not starts_right():
-        _mark(peer, start, 0, meaning)
+        _record_wrong_byte(peer, start, 0, meaning)
         expected = f"{start.hex()} ({meaning}) at {peer.name}"
         seen = f"it got {peer.inbox[:HEADER_BYTES].hex()}"
         fail(check, "wrong", expected, seen, stream=peer.stream(due))
@@ -164,10 +165,10 @@ def _expect_message(
         during.expect_ok()
     if received := bytes(peer.inbox[:_WINDOW_BYTES]):
         peer.recorder.add(BytesRead(peer.name, received, len(peer.inbox), "and no more"))
-    then = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
+    outcome = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
     expected, seen = f"{size} bytes ({meaning}) at {peer.name}", f"it got {len(peer.inbox)}"
     kind: Kind = "wrong" if in_time else "hang"
-    fail(check, kind, expected, f"{seen}, then {then}", stream=peer.stream(due))
+    fail(check, kind, expected, f"{seen}, outcome {outcome}", stream=peer.stream(due))
 
 
 def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
@@ -175,10 +176,10 @@ def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
     peer.decoder.advance(message)
 
 
-def _mark(peer: Receiver, expected: bytes, word: int, meaning: str) -> None:
+def _record_wrong_byte(peer: Receiver, expected: bytes, word: int, meaning: str) -> None:
     """Record the first wrong byte of the word at this offset, with the bytes around it."""
     peer.loop.pause(_EVIDENCE_SECONDS, until=lambda: peer.ended)
-    offset = next(i for i in range(word, word + 4) if peer.inbox[i] != expected[i])
+    offset = next(index for index in range(word, word + 4) if peer.inbox[index] != expected[index])
     start = max(0, word - 8)
     window = bytes(peer.inbox[start : start + _WINDOW_BYTES])
     remark = f"byte {offset} should be {expected[offset]:02x} ({meaning})"

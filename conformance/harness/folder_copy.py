@@ -14,7 +14,7 @@ from conformance.model.errors import NoVerdictError
 _MOST_BYTES, _MOST_FILES = 2**30, 50_000
 # Folders that belong to a tool are large and hold no results. They are linked, not copied.
 _TOOL_FOLDERS = (".git", "node_modules", "__pycache__")
-_TOOL_MARKS = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
+_TOOL_FILES = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
 
 
 class FolderCopy:
@@ -24,10 +24,11 @@ class FolderCopy:
         self._original = original
         # A shell's $PWD may spell the folder through a symbolic link.
         logical = os.environ.get("PWD", "")
-        is_alias = Path(logical).is_absolute() and Path(logical).resolve() == original
-        spellings = "|".join(map(re.escape, [str(original), *[logical] * is_alias]))
+        spellings = re.escape(str(original))
+        if Path(logical).is_absolute() and Path(logical).resolve() == original:
+            spellings += f"|{re.escape(logical)}"
         self._absolute_path = re.compile(rf"(?<![\w./-])(?:{spellings})(?![^/:,\s'\"])")
-        self._entries = _small_enough(original)
+        self._entries = _entries_within_limits(original)
         self._temporary = tempfile.TemporaryDirectory(prefix="tcpreduce-probe-")
         root = Path(self._temporary.name).resolve()
         self.path = root / original.relative_to(original.anchor)
@@ -68,13 +69,13 @@ class FolderCopy:
             target.symlink_to(self.redirect(str(source.readlink())))
         elif source.is_file() and os.access(source, os.R_OK):
             shutil.copy2(source, target)
-        elif _is_entered(source):
+        elif _is_copied_folder(source):
             target.mkdir()
         else:
             target.symlink_to(source)
 
 
-def _small_enough(folder: Path) -> list[Path]:
+def _entries_within_limits(folder: Path) -> list[Path]:
     names, size = [], 0
     for name, status in _walk(folder):
         names.append(name)
@@ -95,16 +96,18 @@ def _walk(root: Path, below: Path = Path()) -> Iterator[tuple[Path, os.stat_resu
         with suppress(FileNotFoundError):
             status = path.lstat()
             yield below / path.name, status
-            if stat.S_ISDIR(status.st_mode) and _is_entered(path):
+            if stat.S_ISDIR(status.st_mode) and _is_copied_folder(path):
                 yield from _walk(root, below / path.name)
 
 
-def _is_entered(path: Path) -> bool:
+def _is_copied_folder(path: Path) -> bool:
     return path.is_dir() and os.access(path, os.R_OK | os.X_OK) and not _belongs_to_a_tool(path)
 
 
 def _belongs_to_a_tool(folder: Path) -> bool:
-    return folder.name in _TOOL_FOLDERS or any(os.path.lexists(folder / m) for m in _TOOL_MARKS)
+    return folder.name in _TOOL_FOLDERS or any(
+        os.path.lexists(folder / name) for name in _TOOL_FILES
+    )
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

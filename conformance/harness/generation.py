@@ -22,10 +22,12 @@ Value = TypeVar("Value")
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
 # Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
 # whatever modules are loaded, which differ between runs. A range this far out has neither.
-_FAR = 3**30
+_RANGE_START = 3**30
 _SCATTER = 0x9E3779B1  # Odd, so every pattern has one integer that maps to it.
 
-_any_word = st.integers(_FAR, _FAR + 2**32 - 1).map(lambda far: (far - _FAR) * _SCATTER % 2**32)
+_any_word = st.integers(_RANGE_START, _RANGE_START + 2**32 - 1).map(
+    lambda drawn: (drawn - _RANGE_START) * _SCATTER % 2**32
+)
 words = st.one_of(
     st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES]),
     # Values of like size, near 1 and near 0, since only those round or cancel in a sum.

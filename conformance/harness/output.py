@@ -1,5 +1,6 @@
 """An adapter's output, sorted into replies and log in bounded memory."""
 
+import os
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -8,12 +9,25 @@ from conformance.model.events import KEPT_REPLY_BYTES, Reply
 from conformance.model.violation import OutputState
 from conformance.spec.rules import MAX_ELEMENTS
 from conformance.system.log import STDERR, STDOUT, Log
+from conformance.system.loop import Loop
 
 # The longest legal reply holds two arrays.
 LONGEST_REPLY = 2 * 8 * MAX_ELEMENTS + 1024
 _REPLY_START = re.compile(rb"^@(ok|error|unsupported)(?= |\r?\n)", re.MULTILINE)
 _REPLY_ANYWHERE = re.compile(rb"@(?:ok|error|unsupported)[ \r\n]")
 _LONGEST_START = len(b"@unsupported\r\n")
+PIPE_CHUNK_BYTES = 2**18
+
+
+def read_pipe(loop: Loop, fd: int) -> bytes | None:
+    """Read without blocking. Return None if the pipe is empty, and stop watching it at its end."""
+    try:
+        chunk = os.read(fd, PIPE_CHUNK_BYTES)
+    except BlockingIOError:
+        return None
+    if not chunk:
+        loop.watch(fd)
+    return chunk
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class AdapterOutput:
         lines, line_break, start_of_next = chunk.rpartition(b"\n")
         if line_break:
             self.unfinished += lines + line_break
-            self._sort(self.unfinished)
+            self._split_lines(self.unfinished)
             self.unfinished.clear()
         if len(self.unfinished) <= LONGEST_REPLY:
             self.unfinished += start_of_next
@@ -94,7 +108,7 @@ class AdapterOutput:
             self._stdout_tail = text[-_LONGEST_START:]
             self.log.feed(chunk, STDOUT)
 
-    def _sort(self, lines: bytearray) -> None:
+    def _split_lines(self, lines: bytearray) -> None:
         position = 0
         while start := _REPLY_START.search(lines, position):
             self._log_stdout(bytes(lines[position : start.start()]))

@@ -71,11 +71,11 @@ class ProcessWorld:
         self.expect_all_ok(calls)
         results = [call.values() for call in calls]
         total = rank_order_sum(inputs)
-        agreed = len(results) > 1 and all(same(results[0], result) for result in results)
-        was_sent = any(same(total, result) for result in results)
+        all_agree = len(results) > 1 and all(same(results[0], result) for result in results)
+        any_is_right = any(same(total, result) for result in results)
         for call, own, result in zip(calls, inputs, results, strict=True):
             arrays = Arrays(
-                total, result, tuple(inputs) if agreed else (), own if was_sent else None
+                total, result, tuple(inputs) if all_agree else (), own if any_is_right else None
             )
             call.compare(arrays, any_nan=True)
 
@@ -106,7 +106,7 @@ class ProcessWorld:
         def refused() -> list[AdapterCall]:
             return [call for call in calls if call.reply and call.reply.status != "ok"]
 
-        if not self.world.loop.wait(lambda: refused() or all(c.reply for c in calls), factor):
-            raise ViolationError(next(it for it in calls if not it.reply).hang(Check.SUCCESS))
+        if not self.world.loop.wait(lambda: refused() or all(call.reply for call in calls), factor):
+            raise ViolationError(next(call for call in calls if not call.reply).hang(Check.SUCCESS))
         for call in refused():
             call.expect_ok()

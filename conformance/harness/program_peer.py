@@ -14,7 +14,7 @@ class ProgramPeer(ScriptedPeer):
     """
 
     # Whether it stays open at the end of the program's stream, until `answer_close`.
-    lingers = True
+    stays_open = True
     _has_seen_end = False
 
     @property
@@ -24,7 +24,7 @@ class ProgramPeer(ScriptedPeer):
 
     def receive(self) -> int:
         with suppress(OSError):
-            if self.lingers and not (self.is_over or self._socket.recv(1, socket.MSG_PEEK)):
+            if self.stays_open and not (self.is_over or self._socket.recv(1, socket.MSG_PEEK)):
                 self.recorder.add(Ended(self.name, "by the other side"))
                 self._has_seen_end, self._reading = True, False
                 self._update_watch()

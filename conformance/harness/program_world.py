@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,19 +10,18 @@ from signal import SIGBUS, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP
 from typing import cast
 
 from conformance.harness.folder_copy import FolderCopy
+from conformance.harness.output import read_pipe
 from conformance.harness.program_peer import ProgramPeer
 from conformance.harness.world import World
 from conformance.model.errors import NoVerdictError
-from conformance.model.events import Connected, Exited, Recorder, Started
+from conformance.model.events import Exited, Recorder, Started
 from conformance.model.implementation import Implementation
 from conformance.model.violation import Check, Violation, ViolationError, fail
-from conformance.spec.decoder import Decoder
 from conformance.system.log import STDERR, STDOUT
 from conformance.system.loop import Condition, Loop
 from conformance.system.processes import AdapterProcess
 
 _PLACEHOLDER = re.compile(r"\{(address|host|port|rank|world_size)\}")
-_READ_SIZE = 2**16
 # How long a listener that may have gone is tried.
 _LATE_SECONDS = 0.1
 # How many timeouts a program may take to end. It may first save its state, or flush its logs.
@@ -40,9 +38,9 @@ class Program:
         self.peers: list[ProgramPeer] = []
         self._exit: Exited | None = None
         self._loop, self._recorder = loop, recorder
-        self._open = [process.output, process.errors]
+        self._open_pipes = [process.output, process.errors]
         process.close_input()
-        for fd in self._open:
+        for fd in self._open_pipes:
             loop.watch(fd, read=partial(self._read, fd))
 
     def exit(self) -> Exited | None:
@@ -64,7 +62,7 @@ class Program:
             return self.exit() or unless()
 
         def may_be_over() -> object:
-            return is_over() or not self._open
+            return is_over() or not self._open_pipes
 
         loop, start = self._loop, self._loop.clock.now()
         patience = _ENDING_FACTOR * loop.timeout * loop.wait_scale
@@ -72,9 +70,10 @@ class Program:
         if not (loop.wait(may_be_over) and loop.poll(_LATE_SECONDS, is_over)):
             loop.pause(start + patience - loop.clock.now(), until=is_over)
             loop.waited = loop.clock.now() - start
-        for peer in self.peers if self.exit() else ():
-            while peer.receive():
-                pass
+        if self.exit():
+            for peer in self.peers:
+                while peer.receive():
+                    pass
         return self.exit()
 
     def log(self) -> str:
@@ -82,21 +81,20 @@ class Program:
         return self.process.log.excerpt()
 
     def abandon(self) -> None:
-        for fd in self._open:
+        for fd in self._open_pipes:
             self._loop.watch(fd)
 
     def _read(self, fd: int) -> None:
-        try:
-            chunk = os.read(fd, _READ_SIZE)
-        except BlockingIOError:
-            return
-        self.process.log.feed(chunk, STDOUT if fd == self.process.output else STDERR)
-        if not chunk:
-            self._open.remove(fd)
-            self._loop.watch(fd)
+        chunk = read_pipe(self._loop, fd)
+        if chunk == b"":
+            self._open_pipes.remove(fd)
+        elif chunk:
+            self.process.log.feed(chunk, STDOUT if fd == self.process.output else STDERR)
 
 
 class ProgramWorld(World):
+    _peer_class = ProgramPeer
+
     def __init__(self, command: Sequence[str], timeout: float) -> None:
         super().__init__(Implementation("program", list(command)), "world", timeout)
         self._programs: list[Program] = []
@@ -104,7 +102,9 @@ class ProgramWorld(World):
         self._copy = FolderCopy(Path.cwd())
         # The variables that name something in the working folder, as they are in its copy.
         redirected = {name: self._copy.redirect(value) for name, value in os.environ.items()}
-        self._paths = dict(redirected.items() - os.environ.items(), PWD=str(self._copy.path))
+        self._redirected_variables = dict(
+            redirected.items() - os.environ.items(), PWD=str(self._copy.path)
+        )
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -165,7 +165,8 @@ class ProgramWorld(World):
         """A connection that has announced nothing yet. The rank is only its name."""
         if (peer := self._dial(program, rank, program.exit)) is None:
             self._has_failed_to_listen = not program.peers
-            fail(Check.LISTENER, "error", f"it to listen on {self.address}", f"it {program.exit()}")
+            expected = f"the program to listen on {self.address}"
+            fail(Check.LISTENER, "error", expected, f"it {program.exit()}")
         if len(program.peers) == 1:
             program.process.meet_family()
         return peer
@@ -184,11 +185,15 @@ class ProgramWorld(World):
         """A checker that has reported may have ended the program, or chosen its exit status."""
         violation = super().violation_of(error)
         reports = [
-            it for process in self.processes() if process.exit_status() for it in process.reports()
+            report
+            for process in self.processes()
+            if process.exit_status()
+            for report in process.reports()
         ]
-        is_of_values = violation.arrays or violation.check in (Check.FRAME, Check.ANNOUNCEMENT)
-        is_explained = reports and not (is_of_values and violation.kind == "wrong")
-        return replace(violation, report=reports[-1]) if is_explained else violation
+        is_about_bytes = violation.arrays or violation.check in (Check.FRAME, Check.ANNOUNCEMENT)
+        if not reports or (is_about_bytes and violation.kind == "wrong"):
+            return violation
+        return replace(violation, report=reports[-1])
 
     def clear(self) -> None:
         programs, self._programs = self._programs, []
@@ -203,28 +208,24 @@ class ProgramWorld(World):
     def _dial(self, program: Program, rank: int, has_ended: Condition) -> ProgramPeer | None:
         if not (connection := self.dialler.dial(self.scripted_hosts, self.port, has_ended)):
             return None
-        peer = self._add_peer(f"scripted {rank}", connection, Decoder(from_worker=False))
-        peer.lingers = False
+        peer = cast(ProgramPeer, self._add_peer(f"scripted {rank}", connection, from_worker=False))
+        peer.stays_open = False
         program.peers.append(peer)
-        return peer
-
-    def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ProgramPeer:
-        lane = self.recorder.new_lane(name)
-        self.recorder.add(Connected(lane, self.port))
-        peer = ProgramPeer(lane, connection, decoder, self.loop, self.recorder)
-        self._peers.append(peer)
         return peer
 
     def _start(self, rank: int, size: int) -> Program:
         if not self._programs:
             self._copy.restore()
-        told = {"address": self.address, "host": self.told_host, "port": str(self.port)}
-        told |= {"rank": str(rank), "world_size": str(size)}
-        words = [_PLACEHOLDER.sub(lambda it: told[it[1]], it) for it in self.implementation.command]
+        placeholders = {"address": self.address, "host": self.told_host, "port": str(self.port)}
+        placeholders |= {"rank": str(rank), "world_size": str(size)}
+        words = [
+            _PLACEHOLDER.sub(lambda match: placeholders[match[1]], word)
+            for word in self.implementation.command
+        ]
         variables = {"TCPREDUCE_ADDR": self.address, "RANK": str(rank), "WORLD_SIZE": str(size)}
         command = list(map(self._copy.redirect, words))
         start = Implementation(
-            "program", command, None, str(self._copy.path), self._paths | variables
+            "program", command, None, str(self._copy.path), self._redirected_variables | variables
         )
         try:
             process = self.acquire(start)

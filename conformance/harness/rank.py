@@ -5,7 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from conformance.harness.output import LONGEST_REPLY, AdapterOutput, ReplyLine
+from conformance.harness.output import (
+    LONGEST_REPLY,
+    PIPE_CHUNK_BYTES,
+    AdapterOutput,
+    ReplyLine,
+    read_pipe,
+)
 from conformance.model.events import Excerpt, Exited, Interrupted, Recorder, Request, WrongElement
 from conformance.model.violation import Arrays, Check, Kind, Violation, ViolationError, fail
 from conformance.spec.arrays import (
@@ -24,20 +30,18 @@ from conformance.system.processes import AdapterProcess
 PROTOCOL_VERSION = 1
 # A runtime may take this many timeouts to start.
 START_FACTOR = 6
-_CHUNK = 2**18
+_DRAIN_READS = 4
 
 
 class Rank:
     def __init__(
         self,
-        name: str,
         process: AdapterProcess,
         loop: Loop,
         recorder: Recorder,
         on_log: Callable[[str, str], None] | None = None,
     ) -> None:
         self.process = process
-        self.name = name
         self.loop = loop
         self.recorder = recorder
         process.log.restart((lambda line: on_log(process.lane, line)) if on_log else None)
@@ -56,10 +60,6 @@ class Rank:
     @property
     def name(self) -> str:
         return self.process.lane
-
-    @name.setter
-    def name(self, lane: str) -> None:
-        self.process.lane = lane
 
     @property
     def can_serve(self) -> bool:
@@ -93,8 +93,8 @@ class Rank:
             self.recorder.add(request)
         self.output.await_reply()
         self._unsent = [*words, b"\n"]
-        if sum(map(len, words)) > _CHUNK:
-            self.process.widen_pipes(_CHUNK)
+        if sum(map(len, words)) > PIPE_CHUNK_BYTES:
+            self.process.widen_pipes(PIPE_CHUNK_BYTES)
         self._write()
         return call
 
@@ -149,7 +149,9 @@ class Rank:
 
     def drain(self) -> None:
         """Take in what is already in the pipes."""
-        for _ in range(0 if self._is_abandoned else 4):
+        if self._is_abandoned:
+            return
+        for _ in range(_DRAIN_READS):
             self._read_output()
             self._read_errors()
 
@@ -201,20 +203,11 @@ class Rank:
             self._unsent = []
         self.loop.watch(self.process.input, write=self._write if self._unsent else None)
 
-    def _read(self, fd: int) -> bytes | None:
-        try:
-            chunk = os.read(fd, _CHUNK)
-        except BlockingIOError:
-            return None
-        if not chunk:
-            self.loop.watch(fd)
-        return chunk
-
     def _read_errors(self) -> None:
-        self.output.feed_errors(self._read(self.process.errors) or b"")
+        self.output.feed_errors(read_pipe(self.loop, self.process.errors) or b"")
 
     def _read_output(self) -> None:
-        chunk = self._read(self.process.output)
+        chunk = read_pipe(self.loop, self.process.output)
         if chunk == b"":
             self._output_ended = True
         elif chunk:
@@ -226,13 +219,14 @@ class Rank:
             reply = self.pending.reply = self.output.replies.popleft()
             if self.pending.verb != "hello":
                 self.recorder.add(reply.as_event(self.name, self.pending.verb))
-            self.process.is_spent |= _spends_process(self.pending.verb, reply)
+            self.process.is_spent |= _uses_up_process(self.pending.verb, reply)
             self.pending = None
 
 
-def _spends_process(verb: str, reply: ReplyLine) -> bool:
+def _uses_up_process(verb: str, reply: ReplyLine) -> bool:
     """A deadline cannot be taken back, and a failed `close` may have left the transport open."""
-    return (verb, reply.status == "ok") in (("timeout", True), ("close", False))
+    is_ok = reply.status == "ok"
+    return (verb == "timeout" and is_ok) or (verb == "close" and not is_ok)
 
 
 @dataclass
@@ -298,16 +292,16 @@ class AdapterCall:
         self.compare(Arrays(expected, self.values()), any_nan=False)
 
     def compare(self, arrays: Arrays, *, any_nan: bool, check: Check = Check.VALUES) -> None:
-        who, expected, seen = self.rank.name, arrays.expected, arrays.seen
+        lane, expected, seen = self.rank.name, arrays.expected, arrays.seen
         if len(seen) != len(expected):
             wanted = f"{len(expected)} elements from `{self.verb}`"
-            got = f"{who} gave {len(seen)}: {show(seen)}"
+            got = f"{lane} gave {len(seen)}: {show(seen)}"
         elif (wrong := differences(expected, seen, any_nan=any_nan)).size:
             index = int(wrong[0])
             wanted = f"{show_element(expected, index)} as element {index} from `{self.verb}`"
-            got = f"{who} gave {show_element(seen, index)}; {wrong.size} of {len(seen)} differ"
+            got = f"{lane} gave {show_element(seen, index)}; {wrong.size} of {len(seen)} differ"
             remark = f"element {index} is {show_element(seen, index)}"
-            self.rank.recorder.add(WrongElement(who, remark))
+            self.rank.recorder.add(WrongElement(lane, remark))
         else:
             return
         fail(check, "wrong", wanted, got, call=self.request, arrays=arrays)
@@ -320,9 +314,7 @@ class AdapterCall:
 
     def hang(self, check: Check = Check.REPLY) -> Violation:
         loop = self.rank.loop
-        expected, seen = (
-            f"a reply to `{self.verb}`",
-            f"{self.rank.name} gave none in {loop.last_wait}",
-        )
+        expected = f"a reply to `{self.verb}`"
+        seen = f"{self.rank.name} gave none in {loop.last_wait}"
         output = self.rank.output.state(loop.waited)
         return Violation(check, "hang", expected, seen, self.request, output=output)

@@ -85,7 +85,9 @@ class ScriptedWorld:
         sending.expect_ok()
         peer = self.peers[index]
         if others := [other for other in self.peers if other is not peer]:
-            self.world.loop.wait(lambda: any(p.inbox or p.ended for p in self.peers), 0.2)
+            self.world.loop.wait(
+                lambda: any(reader.inbox or reader.ended for reader in self.peers), 0.2
+            )
             for other in others:
                 expect_silence(other)
         expect_frame(peer, values, during=sending)
@@ -95,6 +97,10 @@ class ScriptedWorld:
         receiving = self.rank.recv(index)
         self.peers[index].send_frame(values)
         receiving.expect_values(values)
+
+    def check_both_ways(self, length: int, index: int = 0) -> None:
+        self.check_send(self.fresh(length), index)
+        self.check_recv(self.fresh(length), index)
 
     def check_round(self, length: int) -> None:
         self.check_allreduce(self.inputs(length))
@@ -165,7 +171,8 @@ class Reduction:
 
     def expect_sum(self) -> None:
         self.call.expect_ok()
-        for peer in self.scripted.peers if self.scripted.is_coordinator else []:
-            expect_frame(peer, self.total, during=self.call, any_nan=True, addends=self.inputs)
+        if self.scripted.is_coordinator:
+            for peer in self.scripted.peers:
+                expect_frame(peer, self.total, during=self.call, any_nan=True, addends=self.inputs)
         self.call.compare(Arrays(self.total, self.call.values(), own=self.inputs[0]), any_nan=True)
         self.scripted.expect_silence()

@@ -21,7 +21,7 @@ _SHRINK_TIMEOUT_FRACTION = 0.02
 _generating = threading.Lock()
 
 
-class _OutOfTime(BaseException):
+class _StopShrinking(BaseException):
     """Not an Exception, so that Hypothesis stops instead of shrinking it."""
 
 
@@ -37,7 +37,7 @@ class Search:
         self.shrink_seconds = shrink_seconds
         self._notes: list[str] = []
         self._smallest: Violation | None = None
-        self._shrink_until = float("inf")
+        self._shrink_until = math.inf
 
     def note(self, text: str) -> None:
         """Add to the description of the current example."""
@@ -49,29 +49,32 @@ class Search:
         from conformance.harness.generation import for_each_example
 
         def example(draw: "Draw") -> None:
-            self.draw = draw
-            self._begin_example()
-            with self._step():
+            if time.monotonic() > self._shrink_until:
+                raise _StopShrinking
+            self.draw, self._notes = draw, []
+            with self._recording_failure():
+                # Hypothesis may have abandoned the previous example between two draws.
+                self.world.finish()
                 check()
                 self.world.finish()
 
         # Through the loop, so that this counts as a wait and not as a suspended suite.
         self.world.loop.pause(math.inf, until=lambda: _generating.acquire(blocking=False))
+        self._smallest, self._shrink_until = None, math.inf
         try:
-            self._drive(lambda: for_each_example(example, examples * self.factor, self.seed))
+            for_each_example(example, examples * self.factor, self.seed)
+        except (ViolationError, AssertionError, NotRepeatableError, _StopShrinking):
+            if self._smallest is None:
+                raise
         finally:
+            self.world.loop.wait_scale = 1
             _generating.release()
-
-    def _begin_example(self) -> None:
-        if time.monotonic() > self._shrink_until:
-            raise _OutOfTime
-        self._notes = []
-        # Hypothesis may abandon an example between two draws.
-        with self._step():
-            self.world.finish()
+        # Report the failure even if Hypothesis could not repeat it.
+        if self._smallest is not None:
+            raise ViolationError(self._smallest)
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _recording_failure(self) -> Iterator[None]:
         try:
             yield
         except (ViolationError, AssertionError) as error:
@@ -86,18 +89,5 @@ class Search:
                 example += " (shrunk from a hang of a whole timeout)"
             self._smallest = replace(violation, example=example)
             if not self.shrink_seconds or self.world.ports.was_stolen:
-                raise _OutOfTime from None
+                raise _StopShrinking from None
             raise
-
-    def _drive(self, test: Callable[[], None]) -> None:
-        self._smallest, self._shrink_until = None, float("inf")
-        try:
-            test()
-        except (ViolationError, AssertionError, NotRepeatableError, _OutOfTime):
-            if self._smallest is None:
-                raise
-        finally:
-            self.world.loop.wait_scale = 1
-        # A failure that does not repeat is still a failure.
-        if self._smallest is not None:
-            raise ViolationError(self._smallest)

@@ -30,11 +30,13 @@ from conformance.system.processes import AdapterProcess
 
 LOOPBACK = "127.0.0.1"
 _ATTEMPTS = 4
-_MANY_ARRAYS = 100
+_ARRAYS_BEFORE_QUICK_NOISE = 100
 
 
 class World:
     """A case may have several scenes, which share processes and nothing else."""
+
+    _peer_class = ScriptedPeer
 
     def __init__(
         self, implementation: Implementation, role: str, timeout: float, *, thorough: bool = False
@@ -90,7 +92,7 @@ class World:
     def fresh(self, length: int) -> Bits:
         """Values that this case has not used, so that no stale ones can pass for them."""
         seed = next(self._seeds)
-        return (noise if seed < _MANY_ARRAYS else quick_noise)(length, seed)
+        return (noise if seed < _ARRAYS_BEFORE_QUICK_NOISE else quick_noise)(length, seed)
 
     def keep_buffers_small(self, small: bool = True) -> None:
         """On the connections that are made from now on."""
@@ -107,7 +109,9 @@ class World:
         """Greeted adapters that hold no transport."""
         greeted = list(self._ranks.values())
         ranks = [self.launch(name, implementation) for name, implementation in wanted]
-        greetings = [it.hello() for it in ranks if not (it in greeted or it.process.cases_passed)]
+        greetings = [
+            rank.hello() for rank in ranks if not (rank in greeted or rank.process.cases_passed)
+        ]
         for greeting in greetings:
             greeting.expect_ok(START_FACTOR * len(greetings))
             greeting.rank.process.meet_family()
@@ -116,12 +120,12 @@ class World:
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
-        process, lane = self.acquire(implementation), self.recorder.new_lane(name)
+        process = self.acquire(implementation)
+        process.lane = self.recorder.new_lane(name)
         if process in self._ranks or process.cases_passed:
-            self.recorder.add(Reused(lane))
+            self.recorder.add(Reused(process.lane))
         if process not in self._ranks:
-            self._ranks[process] = Rank(lane, process, self.loop, self.recorder, self.on_log)
-        self._ranks[process].name = lane
+            self._ranks[process] = Rank(process, self.loop, self.recorder, self.on_log)
         return self._ranks[process]
 
     def acquire(self, implementation: Implementation) -> AdapterProcess:
@@ -176,14 +180,13 @@ class World:
         assert self._joining is not None, "start the coordinator first"
         require_descriptors(len(self._peers))
         connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining.has_replied)
-        return self._add_peer(name, connection, Decoder(from_worker=False)) if connection else None
+        return self._add_peer(name, connection, from_worker=False) if connection else None
 
     def listen(self) -> None:
         """Play the coordinator's listener."""
 
         def admit(connection: socket.socket) -> None:
-            peer = self._add_peer("scripted 0", connection, Decoder(from_worker=True))
-            self._unclaimed.append(peer)
+            self._unclaimed.append(self._add_peer("scripted 0", connection, from_worker=True))
 
         self._listener = Listener(self.loop, self.scripted_hosts[0], self.port, admit)
         if self.dialler.small_buffers:
@@ -192,13 +195,13 @@ class World:
     def accepted(self) -> ScriptedPeer:
         """The connection of a worker that has reported success."""
         if not self.loop.wait(lambda: self._unclaimed):
-            seen = f"none came in {self.loop.last_wait}"
+            seen = f"no connection came in {self.loop.last_wait}"
             fail(Check.CONNECTION, "hang", "the worker's connection", seen)
         return self._unclaimed.pop(0)
 
     def expect_no_connection(self, expected: str) -> None:
         if self.loop.await_idle(until=lambda: self._unclaimed):
-            fail(Check.NO_CONNECTION, "wrong", expected, "one came")
+            fail(Check.NO_CONNECTION, "wrong", expected, "a connection came")
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
         """Run the body and end all that it started; again if the host may have spoilt it."""
@@ -245,7 +248,9 @@ class World:
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
         """The violation with the events and logs so far, unless it has its own already."""
-        violation = error.violation if isinstance(error, ViolationError) else _assertion(error)
+        violation = (
+            error.violation if isinstance(error, ViolationError) else _violation_of_assertion(error)
+        )
         if violation.events:
             return violation
         log = self.log() or violation.log
@@ -253,7 +258,9 @@ class World:
 
     def log(self) -> str:
         """An excerpt of each adapter's. Those that have died come first."""
-        processes = sorted(self.processes(), key=lambda it: it.was_killed or not it.exit_status())
+        processes = sorted(
+            self.processes(), key=lambda process: process.was_killed or not process.exit_status()
+        )
         logs = {process.lane: process.log.excerpt() for process in processes}
         return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
 
@@ -269,9 +276,12 @@ class World:
         The `close` shows that each adapter outlived its last reply, an error above all.
         """
         self._hang_up()
-        self._discard([it for it in self._ranks.values() if it.pending or not it.is_attached])
+        self._discard(
+            [rank for rank in self._ranks.values() if rank.pending or not rank.is_attached]
+        )
         used = [rank for process, rank in self._ranks.items() if not self.pool.is_idle(process)]
-        for closing in [rank.close() for rank in used]:
+        closings = [rank.close() for rank in used]
+        for closing in closings:
             closing.wait()
         for rank in self._ranks.values():
             rank.check_health()
@@ -301,11 +311,11 @@ class World:
     def _own_delay(self) -> tuple[float, float]:
         pending = [rank.pending.verb for rank in self._ranks.values() if rank.pending]
         # Between calls, only a reader in the background is at work.
-        sleeps, computes = (
-            max(delays.get(verb, 0.0) for verb in pending or ["recv"])
-            for delays in (self.implementation.sleeps, self.implementation.computes)
+        verbs = pending or ["recv"]
+        return (
+            max(self.implementation.sleeps.get(verb, 0.0) for verb in verbs),
+            max(self.implementation.computes.get(verb, 0.0) for verb in verbs),
         )
-        return sleeps, computes
 
     def _next_scene(self) -> None:
         self.ports.release()
@@ -340,18 +350,22 @@ class World:
             # Each adapter may listen for its debugger on the same TCP port.
             await_exits(self._retired)
 
-    def _add_peer(self, name: str, connection: socket.socket, decoder: Decoder) -> ScriptedPeer:
+    def _add_peer(self, name: str, connection: socket.socket, *, from_worker: bool) -> ScriptedPeer:
         lane = self.recorder.new_lane(name)
         self.recorder.add(Connected(lane, self.port))
-        self._peers.append(ScriptedPeer(lane, connection, decoder, self.loop, self.recorder))
+        self._peers.append(
+            self._peer_class(
+                lane, connection, Decoder(from_worker=from_worker), self.loop, self.recorder
+            )
+        )
         return self._peers[-1]
 
 
-def _assertion(error: AssertionError) -> Violation:
+def _violation_of_assertion(error: AssertionError) -> Violation:
     """A case's `assert` judges the port. One in the suite's other layers is the suite's fault."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals["__name__"]
     if module.startswith("conformance.") and not module.startswith("conformance.cases."):
         raise error
     source = traceback.extract_tb(error.__traceback__)[-1].line
-    return Violation(Check.ASSERTION, "wrong", f"`{source}` to hold", str(error) or "it does not")
+    return Violation(Check.ASSERTION, "wrong", f"`{source}` to hold", str(error) or "it is false")
