@@ -1,1 +1,4 @@
-"""The cases, in modules by subject. A case's id never depends on its module."""
+"""The conformance cases, in `test_*` modules by subject, and the helpers that they share.
+
+A case's id does not depend on the name of its module or of its test.
+"""

@@ -1,4 +1,7 @@
-"""One call amid several circumstances at once, as the steps of a scenario."""
+"""Builds the scenarios of `stream.combined`: one call under several circumstances at once.
+
+A `Coincidence` is one row of a covering table, with a value for each of the `FACTORS`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -23,14 +26,14 @@ from conformance.scenario.steps import (
 
 SIZES = {"empty": 0, "tiny": 3, "medium": 1_501, "large": 17_001, "huge": 270_001}
 PEERS = ("first", "middle", "last")
-# The simplest value of each comes first.
+# The first value of each factor is its simplest.
 FACTORS = {
     "call": ("send", "recv", "allreduce"),
     "size": tuple(SIZES),
     "peer": PEERS,
-    # Where the peers cut their frames. They write the pieces in turns.
+    # This is where the peers cut their frames. They take turns to write the pieces.
     "split": ("none", "in-count", "after-count", "in-values", "before-last-byte"),
-    # What else is in the write that holds the peer's frame.
+    # This is what else comes in the same write as the peer's frame.
     "coalesced": (
         "none",
         "small-before",
@@ -41,8 +44,9 @@ FACTORS = {
         "part-of-values-after",
     ),
     "reader": ("prompt", "slow"),
+    # This is which comes first: the port's call, or the peers' bytes.
     "first": ("call", "bytes"),
-    # A call with a bad peer index, or a failure of the process's previous transport.
+    # An earlier error is a call with a bad peer index, or a failure of the previous transport.
     "error": ("none", "bad-send", "bad-recv", "old-mismatch", "old-cut-stream"),
 }
 _DESCRIPTIONS = {
@@ -54,7 +58,6 @@ _DESCRIPTIONS = {
     "error": "after an error ({})",
 }
 _NEIGHBOUR_LENGTHS = {"small": 2, "large": 17_003, "part": 5}
-# How many bytes of the next frame come along.
 _BYTES_OF_NEXT_FRAME = {"part-of-count-after": 2, "part-of-values-after": 7}
 
 
@@ -79,6 +82,7 @@ class Coincidence:
         return ", ".join([f"`{self.call}` of {self.length:,} elements", *words])
 
     def simplifications(self) -> list["Coincidence"]:
+        """Return the rows that lack one of this row's circumstances, or have a smaller frame."""
         smaller = FACTORS["size"][: FACTORS["size"].index(self.size)]
         simpler = [replace(self, **{name: FACTORS[name][0]}) for name in self._circumstances()]
         return simpler + [replace(self, size=size) for size in smaller if size != "empty"]
@@ -93,7 +97,7 @@ class Coincidence:
 
 @dataclass(frozen=True)
 class Cast:
-    """The ranks of a world: the port's, and its peers'."""
+    """A world's size, the rank of the port, and the ranks of the port's peers."""
 
     size: int
     port: int
@@ -112,6 +116,7 @@ class Cast:
         return NewWorld(self.size, self.port, has_small_buffers)
 
     def round(self, values: Values, *, without: int | None = None) -> list[Step]:
+        """Return the steps of an all-reduce in which every peer but `without` writes its frame."""
         frames = [writes(peer, values) for peer in self.peers if peer != without]
         return [allreduce(self.port, values), *frames]
 
@@ -123,6 +128,7 @@ def scenario_of(role: str, row: Coincidence) -> Scenario:
 
 
 def _failed_world(role: str, row: Coincidence) -> Iterator[Step]:
+    """Yield an earlier world whose round fails, if the row asks for one."""
     if not row.error.startswith("old-"):
         return
     cast, length = Cast.of(role, 3), min(SIZES[row.size], SIZES["large"])
@@ -138,7 +144,7 @@ def _failed_world(role: str, row: Coincidence) -> Iterator[Step]:
 
 
 def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
-    """The call, the calls that take the neighbouring frames, and then a send and a round."""
+    """Yield the row's call, the calls that read the other frames, and a last send and round."""
     port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
     is_slow = row.reader == "slow"
     if is_slow:
@@ -153,7 +159,7 @@ def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
         yield recv(port, peer)
     if row.coalesced in _BYTES_OF_NEXT_FRAME:
         yield writes(peer)
-    # A slow reader keeps what the port has written in the port's hands until now.
+    # With a slow reader the port may still hold earlier frames, which this send must not spoil.
     yield send(port, peer, values if is_slow else Values(2))
     if is_slow:
         yield Read(only(peer), "reads again")
@@ -161,7 +167,7 @@ def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
 
 
 def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
-    """Every peer writes a frame, the last peer first. What the call leaves is read after it."""
+    """Yield the call while every peer writes a frame, and then a `recv` of each frame left."""
     port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
     calls = {
         "send": send(port, peer, values),
@@ -195,7 +201,7 @@ def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
 
 
 def _worker_round(cast: Cast, row: Coincidence) -> Iterator[Step]:
-    """No coordinator can send the result before it has read the frame."""
+    """Yield a worker's all-reduce. Its result can come only after the peer has read its frame."""
     for earlier in _neighbours(row, "before"):
         yield from [writes(0, earlier), recv(cast.port, 0)]
     yield from _bad_calls(cast, row)
@@ -208,6 +214,7 @@ def _worker_round(cast: Cast, row: Coincidence) -> Iterator[Step]:
 
 
 def _neighbours(row: Coincidence, side: str) -> list[Values]:
+    """Return the frame that shares a write with the main frame on this side, if there is one."""
     kind = row.coalesced.partition("-")[0]
     return [Values(_NEIGHBOUR_LENGTHS[kind])] if row.coalesced.endswith(side) else []
 
@@ -215,7 +222,7 @@ def _neighbours(row: Coincidence, side: str) -> list[Values]:
 def _pieces(
     row: Coincidence, peer: int, values: Values, before: list[Values], after: list[Values]
 ) -> list[Step]:
-    """A frame in one write or two, with its neighbours."""
+    """Return one or two writes that hold a frame and its neighbours, cut as the row says."""
     size, part = (
         frame_bytes(values.length),
         _BYTES_OF_NEXT_FRAME.get(row.coalesced) if after else None,

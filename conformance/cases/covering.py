@@ -1,4 +1,4 @@
-"""Covering tables: few rows, among which every combination of a few factors' values occurs."""
+"""Builds covering tables: a few rows that hold every combination of some factors' values."""
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +10,10 @@ Row = dict[str, str]
 def covering_table(
     factors: Mapping[str, Sequence[str]], groups: Iterable[Sequence[str]]
 ) -> list[Row]:
-    """For each group of factors, the rows hold every combination of their values.
+    """Return rows that hold every combination of values for each group of factors.
 
-    Each row starts from a missing combination. Its other values are chosen one at a time, to
-    complete as many more as they can.
+    Each row starts from a missing combination. Its other values are chosen greedily, one at a time,
+    to cover as many more missing combinations as possible.
     """
     largest_first = sorted(map(tuple, groups), key=len, reverse=True)
     missing = {
@@ -21,7 +21,7 @@ def covering_table(
         for group in largest_first
         for values in product(*(factors[name] for name in group))
     }
-    # Ties are broken by a fixed sequence, which spreads them and is the same in every Python.
+    # A seeded generator breaks ties. It spreads the choices, and is the same in every Python.
     ties, rows = random.Random(0), []
 
     def held_by(row: Row) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
@@ -43,10 +43,10 @@ def covering_table(
 
 
 def simpler_rows(factors: Mapping[str, Sequence[str]], row: Row) -> list[Row]:
-    """Each has one more factor at its first value, which is the simplest."""
+    """Return each row that differs from `row` by setting one factor to its simplest value."""
     return [row | {name: values[0]} for name, values in factors.items() if row[name] != values[0]]
 
 
 def pairs_with(names: Sequence[str], fixed: Sequence[str] = ()) -> list[tuple[str, ...]]:
-    """Each pair of these factors, together with the fixed ones."""
+    """Return a group for each pair of `names`. Every group also includes the `fixed` factors."""
     return [(*fixed, *pair) for pair in combinations(names, 2)]

@@ -1,4 +1,9 @@
-"""Setting a scene under a short deadline, which a slow machine must not fail."""
+"""Helps cases to test a short deadline without failing a slow port or a busy machine.
+
+A *nudge* is a little progress that a scripted peer gives to a waiting call, such as one more byte.
+Nudges restart a per-read timeout, but not a true deadline. If the suite is late with a nudge, both
+kinds expire, so the test is repeated with a longer deadline.
+"""
 
 import functools
 import time
@@ -16,12 +21,12 @@ Scene = TypeVar("Scene")
 SHORT_MILLISECONDS = 80
 DISTANT_MILLISECONDS = 600_000
 _LONGEST_NUDGED_MILLISECONDS = 60_000
-# A timer may fire a little early, from this share of its time on.
+# A timer may fire a little early, once this fraction of its time has passed.
 _EARLIEST_TIMER = 0.9
 
 
 class _NudgedLateError(Exception):
-    """The port was left alone for so long that any kind of timeout could have ended its call."""
+    """A nudge came so late that a per-read timeout could have ended the call too."""
 
     def __init__(self, deadline: float) -> None:
         super().__init__(deadline)
@@ -29,6 +34,7 @@ class _NudgedLateError(Exception):
 
 
 def with_deadline(world: World, milliseconds: int) -> Rank:
+    """Start an adapter and set its deadline."""
     rank = world.spawn("rank 1" if world.role == "worker" else "rank 0")
     rank.request("timeout", milliseconds).expect_ok()
     rank.deadline = milliseconds / 1000
@@ -38,10 +44,10 @@ def with_deadline(world: World, milliseconds: int) -> Rank:
 def under_a_deadline(
     world: World, set_up: Callable[[Rank], Scene], milliseconds: int = SHORT_MILLISECONDS
 ) -> tuple[Scene, float]:
-    """The scene, and the deadline in seconds: the shortest under which it could be set up.
+    """Run `set_up` on an adapter with a deadline. Return its result, and the deadline in seconds.
 
-    A port that gives up at its deadline is right, however slow it is, so it gets a longer one.
-    That ends, since a port that does nothing hangs once its deadline is beyond the timeout.
+    A slow port may rightly give up during the set-up, so an error triples the deadline for another
+    try. The tries end, since a port that does nothing hangs once its deadline exceeds the timeout.
     """
     loop = world.loop
     while True:
@@ -51,7 +57,8 @@ def under_a_deadline(
         except ViolationError as error:
             call = error.violation.call
             was_due = call and time.monotonic() - call.time > _EARLIEST_TIMER * seconds
-            # An early error may be the deadline's too, if a thread of the port met it.
+            # Even an early error may be due to the deadline, if a background thread of the port met
+            # it first. So retry any error while that is cheap.
             is_quick_to_try = 3 * seconds < loop.timeout
             may_be_slow = is_quick_to_try or (was_due and loop.has_deadlines)
             if error.violation.kind != "error" or not may_be_slow:
@@ -59,16 +66,16 @@ def under_a_deadline(
             milliseconds *= 3
             world.clear()
         else:
-            # The case goes on to wait for this deadline, which is no hang.
+            # The case will wait for this deadline, and that wait must not count as a hang.
             loop.timeout += seconds
             return scene, seconds
 
 
 def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """For a test that calls `replies_despite` or `replies_despite_one`.
+    """Decorate a test that calls `replies_despite` or `replies_despite_one`.
 
-    It is given its deadline as `milliseconds`. If a busy machine makes a nudge late, the test
-    starts again with a longer one.
+    The test gets its deadline as `milliseconds`. If a busy machine makes a nudge late, the test
+    starts again with a longer deadline.
     """
 
     def decorate(test: Callable[..., None]) -> Callable[..., None]:
@@ -79,7 +86,7 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
                 try:
                     return test(world, milliseconds=milliseconds, **variant)
                 except _NudgedLateError as error:
-                    # The test may have needed a longer deadline than it was given.
+                    # Start from the deadline in use, which `under_a_deadline` may have raised.
                     milliseconds = 3 * error.milliseconds
                     world.clear()
             raise HostLimitError("the host is too busy to keep time")
@@ -96,13 +103,14 @@ def replies_despite(
     since: float | None = None,
     has_hung_up: Condition = lambda: False,
 ) -> bool:
-    """Each nudge is some progress, which would restart a timeout that is not a deadline.
+    """Give a nudge every `gap` seconds, and return True if the call ends all the same.
 
-    The port has had no progress `since` then, or else since the call was made. Once it has hung
-    up, the call is over, however long the adapter then takes to write its reply.
+    `since` is when the port last made progress, by default the start of the call. The nudges stop
+    once the port has hung up: the call is then over, however long the adapter takes to reply.
     """
     loop, longest_gap = call.rank.loop, 0.0
-    # A nudge takes effect at some time while it runs, so a gap counts from the start of one.
+    # A nudge may take effect at any moment while it runs, so measure each gap from the start of one
+    # nudge to the end of the next.
     last = since or call.request.time
     for nudge in nudges:
         start = time.monotonic()
@@ -119,7 +127,11 @@ def replies_despite(
 
 
 def replies_despite_one(call: AdapterCall, nudge: Callable[[], object], grace: float) -> bool:
-    """The port must see the nudge before its deadline, and the suite a reply before the next."""
+    """Give one nudge, and return True if the call ends within `grace` seconds of it.
+
+    The try counts only if the nudge came before the deadline, and the reply was seen before a
+    restarted timeout could have expired.
+    """
     loop, start = call.rank.loop, time.monotonic()
     nudge()
     if loop.await_idle(until=call.has_replied):
@@ -132,5 +144,6 @@ def replies_despite_one(call: AdapterCall, nudge: Callable[[], object], grace: f
 
 
 def _refuse_long_gap(call: AdapterCall, seconds: float) -> None:
+    """Raise `_NudgedLateError` if the call failed after a gap of about a whole deadline."""
     if seconds > _EARLIEST_TIMER * call.rank.deadline and not call.succeeds():
         raise _NudgedLateError(call.rank.deadline)

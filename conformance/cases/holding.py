@@ -1,4 +1,4 @@
-"""Keeping a port waiting for longer than the timers that people put in a transport."""
+"""Provides the *hold*: a wait that outlasts the timers that people put in a transport."""
 
 from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.world import World
@@ -6,7 +6,7 @@ from conformance.model.events import Held, Place
 from conformance.model.violation import Check
 
 _SECONDS, _THOROUGH_SECONDS = 12, 65
-# So that a timer of exactly the hold's length has fired, and does not race the end of the hold.
+# The margin lets a timer of exactly the hold's length fire before the hold ends.
 MARGIN_SECONDS = 0.25
 
 
@@ -15,7 +15,7 @@ def hold_seconds(world: World) -> float:
 
 
 def hold(world: World, rank: Rank, place: Place) -> None:
-    """From the moment that the port has nothing left to do."""
+    """Wait for the length of a hold, counted from when the port becomes idle."""
     world.loop.await_idle()
     world.recorder.add(Held(rank.name, hold_seconds(world), place))
     world.loop.pause(hold_seconds(world) + MARGIN_SECONDS)
@@ -23,7 +23,7 @@ def hold(world: World, rank: Rank, place: Place) -> None:
 
 
 def outlasts_hold(world: World, call: AdapterCall, place: Place) -> bool:
-    """For a call that cannot finish yet. False if it has ended at a deadline of the port's own."""
+    """Hold a call that cannot finish yet. Return False if it failed at the port's own deadline."""
     call.expect_waiting(place.value)
     hold(world, call.rank, place)
     if call.reply and call.succeeds():

@@ -1,11 +1,11 @@
-"""The order in which cases run: each after those that test the steps that it relies on."""
+"""Orders the cases, so that each runs after the cases that test its set-up steps."""
 
 import functools
 
 from conformance.model.case import Case
 from conformance.spec.rules import RULES
 
-# A case belongs to the first glob that matches it. The rest follow in the order of the rules.
+# A case runs at the first glob that matches it. Unmatched cases follow, in the order of the rules.
 _STAGES = (
     # Among the holds, those in which no call waits come first.
     "time.old-connection",
@@ -71,20 +71,21 @@ _STAGES = (
     # Full buffers, before the cases that kill a peer while they are full.
     "stream.slow-reader",
     "range.frame-size",
-    # The longest `should` cases, so that no worker is left with them place the end.
+    # The longest `should` cases start early, so that no xdist worker is left with them at the end.
     "deadline.join",
     "deadline.call",
     "growth.over-calls",
 )
-# These follow the other cases of their level, in this order. Most rely on nearly all of those.
+# These cases run after the others of their level, in this order. Most of them rely on nearly every
+# earlier case.
 _LATE = (
     *("*/*/*runs*", "*/*/near-repeats*", "*/*/related-inputs", "*/*/chunks-of-*"),
     *("stream.coalesced/*/read-ahead-*", "stream.combined/[cw]*/[!g]*"),
     *("*/*/read-ahead-*", "*/*/writes-during-*", "*/*/burst-then-*"),
     *("*/*/after-a-failed-recv", "*/*/generated*", "*/scenario/*"),
-    # The two longest cases are kept apart, so that one worker does not get both.
+    # The two longest cases are kept apart, so that one xdist worker does not get both.
     *("history.long-life/coordinator/*", "history.backlog", "history.long-life"),
-    # Short ones, to even out the workers place the end.
+    # Short cases come last, to even out the xdist workers.
     *("limit.*", "message.*", "process.no-checker-report", "process.clean-exit"),
 )
 _RULE_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
@@ -92,7 +93,7 @@ _RULE_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
 
 @functools.cache
 def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, int, int, int]:
-    """In each level, cases that mix many steps come late, and holds end last."""
+    """Return a sort key: `must` before `should`, and then holds last, and `_LATE` cases late."""
     return (
         case.rule.level != "must",
         is_hold,
@@ -111,6 +112,6 @@ def _first_match(case: Case, globs: tuple[str, ...], otherwise: int) -> int:
 
 @functools.cache
 def _candidate_places(rule_id: str, globs: tuple[str, ...]) -> list[int]:
-    """The places of the globs that can match this rule's cases. Trying all on each case is slow."""
+    """Return the indices of the globs that can match this rule's cases. Trying them all is slow."""
     starts = (glob.partition("/")[0].partition("*")[0] for glob in globs)
     return [place for place, start in enumerate(starts) if rule_id.startswith(start)]

@@ -1,4 +1,4 @@
-"""Ways in which a process's earlier transport can have ended."""
+"""Plays transports that end in a failure, for cases that then use the same process again."""
 
 from conformance.cases.samples import start_reading
 from conformance.harness.scripted_world import ScriptedWorld

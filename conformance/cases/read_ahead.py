@@ -1,9 +1,12 @@
-"""Bytes that arrive with an earlier frame, and so may be in the port's hands before their call."""
+"""Builds steps in which the start of a frame arrives together with the frame before it.
+
+A port that reads ahead then already holds those bytes when the call that wants them begins.
+"""
 
 from conformance.cases.coincidence import Cast
 from conformance.scenario.steps import Step, Values, frame_bytes, recv, writes
 
-# How many bytes come along.
+# Each entry is how many bytes of the frame arrive early.
 AHEAD = {"nothing": 0, "half the count": 2, "the count": 4, "one value and a byte": 9, "all": 2**32}
 _EARLIER = Values(2, "exact")
 
@@ -11,9 +14,10 @@ _EARLIER = Values(2, "exact")
 def in_two_parts(
     cast: Cast, peer: int, values: Values, ahead: str, earlier: str = "recv", missing: int = 0
 ) -> tuple[list[Step], list[Step]]:
-    """An earlier call, whose frame has the start of these values behind it; and then the rest.
+    """Return two lists of steps that deliver a frame of `values` from `peer`.
 
-    The last `missing` bytes of the frame are never written.
+    The first list is an `earlier` call, whose own frame is followed by the start of this frame. The
+    second list writes the rest, except for the last `missing` bytes.
     """
     end = frame_bytes(values.length) - missing
     up_to = end if missing else None

@@ -1,4 +1,8 @@
-"""How a test function becomes cases with stable ids, and the list of them all."""
+"""Turns test functions into cases with stable ids, and lists all the cases.
+
+`@rule` registers a test. `@variants` and the marks, such as `@holds`, go below it. A test may have
+several `@rule` decorators, and each uses the nearest `@variants` below it.
+"""
 
 import functools
 import importlib
@@ -14,7 +18,8 @@ from conformance.spec.rules import RULES
 
 Test = TypeVar("Test", bound=Callable[..., None])
 
-# Each case's test with the arguments of its variant, and each test's cases.
+# `_bodies` maps a case to its test, with the variant's arguments bound. `_cases` maps a test to its
+# cases.
 _bodies: dict[Case, functools.partial[None]] = {}
 _cases: dict[object, list[Case]] = {}
 
@@ -58,7 +63,7 @@ def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
 
 
 def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
-    """Make a test into cases of a rule. `name` and the labels make up the id's last part."""
+    """Register a test as cases of a rule. `name` and the labels form the last part of each id."""
 
     def decorate(test: Test) -> Test:
         axes: dict[str, Mapping[str, object]] = vars(test).get("axes", {})
@@ -75,7 +80,7 @@ def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test
 
 
 def labelled(*values: Any) -> dict[str, Any]:
-    """Variants labelled by their own values."""
+    """Return variants that are labelled by their own values."""
     return {
         "".join(map(str, value)) if isinstance(value, tuple) else str(value): value
         for value in values
@@ -92,7 +97,7 @@ def all_cases() -> list[Case]:
 
 
 def cases_of_test(test: object) -> list[Case]:
-    # `isinstance` would wake a lazy proxy among the names of a user's test module.
+    # `isinstance` would trigger a lazy proxy object in a user's test module.
     return _cases.get(test, []) if type(test) is types.FunctionType else []
 
 
@@ -121,5 +126,5 @@ def _marks_of(case: Case) -> Mapping[str, Any]:
 
 
 def body_of(case: Case) -> Callable[..., None]:
-    """It takes a `world`, a `search` or both, by name."""
+    """Return the case's test. It takes a `world`, a `search` or both, as keyword arguments."""
     return _bodies[case]

@@ -1,4 +1,4 @@
-"""Lengths, values and small steps that several groups of cases share."""
+"""Defines the lengths, values and short steps that several modules of cases share."""
 
 from collections.abc import Callable, Sequence
 from itertools import permutations
@@ -27,7 +27,7 @@ READING_VERBS = labelled("recv", "allreduce")
 WORKER_ORDERS = labelled(*permutations((1, 2)), *permutations((1, 2, 3)))
 CONNECT_ORDERS = {**WORKER_ORDERS, "twelve": (7, 11, 2, 10, 1, 9, 3, 8, 4, 6, 5)}
 
-# One less than a power of two fills a buffer exactly, together with the count.
+# With its count, a frame of 2^n - 1 elements exactly fills a buffer whose size is a power of two.
 LENGTHS: dict[str, Sequence[int]] = {
     "1-to-70": range(1, 71),
     **{f"around-{2**power}": range(2**power - 1, 2**power + 2) for power in range(7, 19)},
@@ -36,33 +36,34 @@ LENGTHS: dict[str, Sequence[int]] = {
     "decimal": [100, 250, 364, 365, 375, 1000, 1001, 2500, 10_000, 25_000, 100_000],
 }
 
-# What a stray connection says, and whether it then hangs up.
+# A stray is a connection that is not a worker. Each entry is what it writes, and whether it then
+# hangs up.
 STRAYS = {
     "probe": (b"", True),
     "short": (b"\x01\x00", True),
     "silent": (b"", False),
     "http": (b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", False),
     "tls": (bytes.fromhex("160301020001"), False),
-    # Shorter than 256 bytes, as from `curl --tls-max 1.2`. It reads as rank 66,326.
+    # A hello of under 256 bytes, as from `curl --tls-max 1.2`, reads as rank 66,326.
     "short-tls": (bytes.fromhex("16030100d201"), False),
     "short-then-silent": (b"\x01\x00", False),
     "ssh": (b"SSH-2.0-OpenSSH_9.2\r\n", True),
 }
 
-# Every offset within a frame of two elements.
+# Together these are all the offsets inside a frame of two elements.
 FRAME_PARTS = {"in-count": range(1, 4), "in-values": range(4, 12)}
 
-# A world size, and a worker beyond the reach of a small table, a batch or a bit mask.
+# Each entry is a world size, and a rank that is too high for a small table, batch or bit mask.
 FAR_WORKERS = {"9-of-10": (10, 9), "40-of-70": (70, 40), "69-of-70": (70, 69)}
 
-# More than the kernel buffers of a loopback connection take from a writer.
+# A frame of this length overfills the kernel buffers of a loopback connection.
 BEYOND_BUFFERS = 9 * 2**17 + 1
 
 # A vector loop treats the body and the tail differently, and large arrays may take another path.
 ODD_LENGTH = 127
 SPREADS = {"short": 0, "vectors": 131, "long": 70_001}
 
-# The wrapping ones are 0 or 4 bytes in 32-bit arithmetic, or a count of 1 in 24 bits.
+# Some of these counts wrap: to a size of 0 or 4 bytes in 32 bits, or to a count of 1 in 24 bits.
 HUGE_COUNTS = {
     f"{count:08x}": count
     for count in (0x01000001, 0x40000000, 0x40000001, 0x7FFFFFFF, 0x80000000, 0x80000001, 2**32 - 1)
@@ -81,12 +82,12 @@ class Amount(NamedTuple):
 
 
 def spread(words: Sequence[int] | Bits, length: int) -> Bits:
-    """The words, repeated to fill this length if it is longer."""
+    """Repeat the words to fill `length` elements. The result always holds every word."""
     return np.tile(patterns(words), length // len(words) + 1)[: max(length, len(words))]
 
 
 def with_special_ends(values: Bits) -> Bits:
-    """With special values at both ends, for a path that only the largest arrays take."""
+    """Put special values at both ends, to test a path that only the largest arrays take."""
     specials = spread([SIGN, 1, SIGN, 0x80000003, INFINITY | QUIET], ODD_LENGTH)
     values[:ODD_LENGTH] = values[-ODD_LENGTH:] = specials
     return values
@@ -118,7 +119,7 @@ def start_reading(
 
 
 def start_blocked_write(writer: ScriptedPeer, values: Bits) -> None:
-    """Write a frame as a blocking `send` does: for as long as it takes, and deaf meanwhile."""
+    """Make the peer act like a blocking `send`: it writes a frame, and reads nothing meanwhile."""
     writer.stop_reading()
     writer.shrink_send_buffer()
     writer.send_frame(values)
@@ -126,7 +127,7 @@ def start_blocked_write(writer: ScriptedPeer, values: Bits) -> None:
 
 
 def check_sends_to_a_stalled_reader(scripted: ScriptedWorld, lengths: Sequence[int]) -> None:
-    """Send these until one blocks. Only then does the peer read them."""
+    """Send frames of these lengths until one blocks. Then let the peer read, and check them."""
     reader, frames = scripted.peers[0], []
     reader.stop_reading()
     for length in lengths:

@@ -1,4 +1,4 @@
-"""Addresses beyond 127.0.0.1, and binding."""
+"""Tests addresses other than 127.0.0.1, and how the coordinator binds."""
 
 import socket
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import CannotRunHere, Check, fail
 from conformance.system.leases import is_listened_on, is_local
 
-# Reserved for documentation, so no host has it.
+# This address is reserved for documentation, so no host should have it.
 _FOREIGN = "192.0.2.1"
 
 
@@ -88,7 +88,7 @@ def test_the_coordinator_does_not_listen_everywhere(world: World, hosts: tuple[s
 def test_an_address_of_another_host_is_not_replaced(world: World) -> None:
     if is_local(_FOREIGN):
         raise CannotRunHere(f"this host may bind {_FOREIGN}")
-    # Nothing connects to it.
+    # The port only tries to bind this address. Nothing connects to it.
     world.told_host = _FOREIGN
     world.start_coordinator(2).expect_error()
     world.told_host = LOOPBACK

@@ -1,4 +1,4 @@
-"""What is left when the calls stop, or when one has failed."""
+"""Tests what a port does after its last call, and after a call has failed."""
 
 from conformance.cases.coincidence import Cast
 from conformance.cases.playing import play_all

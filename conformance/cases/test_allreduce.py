@@ -1,4 +1,4 @@
-"""The all-reduce as an exchange: who sends what, at which lengths, round after round."""
+"""Tests the all-reduce as an exchange: who sends what, at which lengths, round after round."""
 
 from collections.abc import Sequence
 from itertools import permutations

@@ -1,4 +1,4 @@
-"""Circumstances that each work alone, met together."""
+"""Tests combinations of circumstances that other cases test one at a time."""
 
 import functools
 
@@ -10,19 +10,20 @@ from conformance.harness.search import Search
 from conformance.harness.world import World
 from conformance.model.case import BOTH
 
-_OF_THE_CASE = ("call", "size")
-_CIRCUMSTANCES = [name for name in FACTORS if name not in _OF_THE_CASE]
+_FIXED_BY_THE_CASE = ("call", "size")
+_CIRCUMSTANCES = [name for name in FACTORS if name not in _FIXED_BY_THE_CASE]
 
 
 @functools.cache
 def table(thorough: bool) -> list[Coincidence]:
-    """In a thorough run, each call and size meets every pair of circumstances.
+    """Return the rows of all the cases.
 
-    Otherwise every pair of values meets, and each call meets every circumstance with a large frame.
-    Huge frames are slow, so they meet each circumstance once, and each call with either reader.
+    In a thorough run, each call and size meets every pair of circumstances. Otherwise, small frames
+    cover every pair of values, and large frames cover each call with each circumstance. Huge frames
+    are slow, so they cover each circumstance once, and each call with either reader.
     """
     if thorough:
-        tables = [(FACTORS["size"], pairs_with(_CIRCUMSTANCES, _OF_THE_CASE))]
+        tables = [(FACTORS["size"], pairs_with(_CIRCUMSTANCES, _FIXED_BY_THE_CASE))]
     else:
         tables = [
             (("empty", "tiny", "medium"), pairs_with(list(FACTORS))),

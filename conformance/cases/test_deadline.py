@@ -1,4 +1,7 @@
-"""Deadlines, for adapters that take the optional `timeout` request."""
+"""Tests deadlines, for adapters that take the optional `timeout` request.
+
+conformance/cases/deadlines.py explains nudges.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -25,15 +28,17 @@ from conformance.spec.oracle import frame
 from conformance.spec.rules import MAX_ELEMENTS
 from conformance.system.loop import Condition
 
-# Long enough for a peer to be just in time, and nudges for ten times as long.
+# This deadline leaves a peer room to be just in time. The nudges last about ten times as long.
 _ROOMY_MILLISECONDS = 240
 _NUDGES = 16
 _PIECE_BYTES = 4_099
-# Linux wakes a writer only when a third of its send buffer, of up to 4 MiB, is free.
+# A sip is one read by a slow reader. It is large, since Linux wakes a writer only when a third of
+# its send buffer, of up to 4 MiB, is free.
 _SIPS, _SIP_BYTES = 8, 1_450_000
-# A deadline that starts again only once is under twice as late, so it takes a long one to see.
+# A deadline that restarts only once makes a call less than twice as long. That difference is
+# measurable only if the deadline is long.
 _LONG_MILLISECONDS = 6_000
-# As shares of that deadline: when the late step comes, and by when the call must have ended.
+# These are fractions of that deadline: when the late step comes, and when the call must have ended.
 _LATE_STEP, _END_OF_GRACE = 5 / 6, 8.5 / 6
 
 
@@ -137,7 +142,7 @@ def test_a_peer_that_reads_a_little_now_and_then(
         last_moved = reader.stall(call.has_replied)
         if last_moved is None:
             raise ViolationError(call.hang())
-        # A deadline that passes before the write has blocked shows nothing.
+        # If the deadline passed before the write blocked, fail the set-up to get a longer one.
         if call.reply:
             call.expect_ok()
         return call, reader, last_moved
@@ -154,7 +159,7 @@ def test_a_peer_that_reads_a_little_now_and_then(
 
         world.loop.await_idle(0.002, is_done)
 
-    # A port that queues its writes may succeed at once.
+    # No error is required, since a port that queues its writes may succeed at once.
     _expect_reply_despite(call, [sip] * _SIPS, seconds * 0.65, last_moved, lambda: reader.ended)
 
 
@@ -206,7 +211,7 @@ def test_a_count_that_is_just_in_time(world: World, verb: str, milliseconds: int
 @uses_up_process
 @nudging(_LONG_MILLISECONDS)
 def test_a_round_whose_first_half_is_just_in_time(world: World, milliseconds: int) -> None:
-    """A coordinator reads and is then blocked in its write, and a worker the other way round."""
+    """A round's reading and writing share one deadline: the first ends late, the second never."""
     world.keep_buffers_small()
     scripted, _ = _join_under_a_deadline(world, 3, milliseconds)
     peer, values = scripted.peers[-1], scripted.fresh(BEYOND_SMALL_BUFFERS)
@@ -252,11 +257,12 @@ def _expect_reply_despite(
 
 
 def _expect_one_deadline(call: AdapterCall, late_step: Callable[[], object]) -> None:
+    """Take `late_step` just before the deadline, and check that the deadline does not restart."""
     loop, deadline = call.rank.loop, call.rank.deadline
     loop.await_idle(until=call.has_replied)
     loop.pause(_LATE_STEP * deadline, until=call.has_replied)
     if not replies_despite_one(call, late_step, (_END_OF_GRACE - _LATE_STEP) * deadline):
-        # A deadline that has started again comes in the end, and one that is ignored does not.
+        # Wait on, to tell a restarted deadline, which expires in the end, from an ignored one.
         has_come = loop.pause(_LATE_STEP * deadline, until=call.has_replied)
         expected = f"`{call.verb}` to fail after {deadline:g} s"
         seen = f"it was still going after {_END_OF_GRACE * deadline:g} s"

@@ -1,4 +1,4 @@
-"""Peers that die, and what a failure may leave behind."""
+"""Tests peers that die, and what a failed call may leave behind."""
 
 from collections.abc import Sequence
 
@@ -60,15 +60,15 @@ def test_the_end_is_not_an_empty_frame(world: World, verb: str, offset: int) -> 
 
 @rule("failure.end-of-stream", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), offset={"at-0": 0, "at-9": 9})
-def test_any_worker_may_be_the_one(world: World, number: int, offset: int) -> None:
-    # With the reading side left open, no failed write can stand in for noticing the end.
+def test_any_workers_stream_may_end(world: World, number: int, offset: int) -> None:
+    # After a half-close no write fails, so the port must notice the end by reading.
     end = ScriptedPeer.half_close
     _expect_truncation_error(ScriptedWorld.join(world, 4), "allreduce", 3, offset, end, number - 1)
 
 
 @rule("failure.end-of-stream", COORDINATOR, "rank")
 @variants(place=FAR_WORKERS)
-def test_the_one_in_a_large_world(world: World, place: tuple[int, int]) -> None:
+def test_a_stream_ends_in_a_large_world(world: World, place: tuple[int, int]) -> None:
     size, number = place
     end = ScriptedPeer.half_close
     _expect_truncation_error(ScriptedWorld.join(world, size), "allreduce", 3, 9, end, number - 1)
@@ -125,7 +125,7 @@ def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
     call = scripted.rank.send(0, values) if verb == "send" else scripted.rank.allreduce(values)
     if scripted.is_coordinator and verb == "allreduce":
         peer.send_frame(values)
-    # After our end of stream, the reset makes the resumed write fail with EPIPE at once.
+    # After a half-close, the reset makes the port's blocked write fail at once with EPIPE.
     peer.half_close()
     peer.stall(call.has_replied)
     peer.close()
@@ -139,7 +139,7 @@ def test_sends_to_a_dead_peer(world: World, end: Ending, length: int) -> None:
     with setup():
         scripted.check_send(scripted.fresh(2))
     end(scripted.peers[0])
-    # The first write draws a reset, the next reports it, and only the third raises SIGPIPE.
+    # The first write provokes a reset, the second reports it, and only the third raises SIGPIPE.
     for _ in range(4):
         scripted.rank.send(0, scripted.fresh(length)).wait()
 
@@ -163,6 +163,7 @@ def test_a_round_with_a_dead_peer(world: World, end: Ending, length: int) -> Non
 def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) -> None:
     scripted = ScriptedWorld.join(world)
     scripted.rank.process.limit_memory_growth(MEMORY_ALLOWANCE)
+    # Use the length that the count would have if it wrapped, so that a wrapping port succeeds.
     call, due = start_reading(scripted, verb, 1 if count % 2 else 0)
     scripted.peers[0].write(u32(count) + frame(due)[4:], f"count {count}, and no more")
     try:
@@ -177,7 +178,7 @@ def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) ->
 
 @rule("failure.others-told", COORDINATOR)
 @variants(cause=labelled("mismatch", "dead-worker"))
-def test_the_innocent_are_not_left_waiting(world: World, cause: str) -> None:
+def test_the_other_worker_is_not_left_waiting(world: World, cause: str) -> None:
     scripted = ScriptedWorld.join(world, 3)
     reducing, _ = start_reading(scripted, "allreduce", 4)
     if cause == "mismatch":
@@ -194,7 +195,7 @@ def test_the_innocent_are_not_left_waiting(world: World, cause: str) -> None:
     cause=labelled("mismatch", "reset"),
     place={"first-of-70": (70, 0, 4), "inside-long-frames": (6, 2, 140_001)},
 )
-def test_every_innocent_is_told(world: World, cause: str, place: tuple[int, int, int]) -> None:
+def test_every_other_worker_is_told(world: World, cause: str, place: tuple[int, int, int]) -> None:
     size, index, length = place
     scripted = ScriptedWorld.join(world, size)
     with setup():
@@ -238,7 +239,7 @@ def test_a_death_behind_many_silent_workers(
 
 @rule("failure.noticed-promptly", COORDINATOR)
 @variants(
-    # How many bytes of their frames the slow worker and the dying one have written.
+    # Each entry is how many bytes the slow worker and the dying worker have written.
     written={
         "behind-half-a-count": (2, 0),
         "behind-half-a-frame": (10, 0),
@@ -269,7 +270,7 @@ def test_a_death_is_noticed_out_of_turn(world: World) -> None:
 
 @rule("failure.write-reported", BOTH, "send")
 @variants(
-    # The world size, the frames' length, and how the last peer ends.
+    # Each entry is the world size, the length of the frames, and how the last peer ends.
     shape={
         "": (2, 50_000, ScriptedPeer.reset),
         "short-after-close": (2, 3, ScriptedPeer.close),
@@ -331,7 +332,7 @@ def _fail_a_round(scripted: ScriptedWorld, cause: str, length: int, index: int =
 
 
 def _expect_right_or_unchanged(reduction: Reduction) -> None:
-    """The write to a worker that has gone may or may not fail."""
+    """Accept the right sum or a clean error, since a write to a dead worker need not fail."""
     if reduction.call.succeeds():
         reduction.call.expect_values(reduction.total)
     else:

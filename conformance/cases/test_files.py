@@ -1,4 +1,4 @@
-"""The user's own scenario files. Each is one case, which the run's settings name."""
+"""Plays the user's own scenario files. The run's settings list them, and each is one case."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Full buffers and closes: what was written must arrive all the same."""
+"""Tests that written frames arrive despite full buffers and closed connections."""
 
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import (
@@ -17,7 +17,7 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import noise
 from conformance.spec.rules import MAX_ELEMENTS
 
-# With one more frame, this still fits in any receive buffer.
+# This many unread bytes, plus one more frame, fit in any receive buffer.
 _SURELY_ARRIVED_BYTES = 30_000
 
 
@@ -41,7 +41,7 @@ def test_frames_queued_before_a_peers_close(world: World, length: int) -> None:
 
 
 @rule("stream.queued-before-close", COORDINATOR, "while-joining")
-def test_a_worker_that_is_done_before_the_join_is(world: World) -> None:
+def test_a_worker_that_closes_before_the_join_ends(world: World) -> None:
     joining = world.start_coordinator(3)
     early, values = world.scripted_worker(1), noise(3, seed=1)
     early.send_frame(values)
@@ -67,7 +67,7 @@ def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
     reader, values = scripted.peers[0], scripted.fresh(200_001)
     reader.stop_reading()
     sending = scripted.rank.send(0, values)
-    # Either call may block until we read, and then there is nothing to lose.
+    # The send or the close may block until the peer reads. That is legal, and loses nothing.
     reader.stall(sending.has_replied)
     if sending.reply:
         sending.expect_ok()
@@ -84,7 +84,7 @@ def test_close_does_not_cut_off_what_was_sent(world: World) -> None:
     reads={"": 0, "and-one-read": 1},
 )
 def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) -> None:
-    """The kernel answers such a close with a reset, and drops what it has not yet sent."""
+    """A close over unread bytes makes the kernel reset the connection and drop unsent bytes."""
     scripted = ScriptedWorld.join(world, 3)
     index, values = len(scripted.peers) - 1, scripted.fresh(200_001)
     reader, frames = scripted.peers[index], []
@@ -99,7 +99,7 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
     with setup():
         for earlier in frames[:reads]:
             scripted.rank.recv(index).expect_values(earlier)
-            # So that a port that reads ahead has unread bytes both in its hands and in the kernel.
+            # This gives a port that reads ahead unread bytes in its own buffer and in the kernel's.
             reader.send_frame(scripted.fresh(2))
         sending = scripted.rank.send(index, values)
         reader.sip_until(sending.has_replied)
@@ -123,7 +123,8 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
         sending = scripted.rank.send(0, values)
         reader.stall(sending.has_replied)
         if values is frames[1] and not has_blocked:
-            # The buffers were full already, so only an idle port shows that this send blocks.
+            # The first frame has filled the buffers, so `stall` cannot tell whether this send
+            # blocks. Give it time to finish.
             world.loop.wait(sending.has_replied, 0.05)
         if not sending.reply:
             has_blocked = True
@@ -137,10 +138,10 @@ def test_large_sends_to_a_stalled_reader(world: World) -> None:
 @rule("stream.slow-reader", BOTH, "filled-by")
 @variants(length=labelled(301, 2_001, 12_001))
 def test_a_short_frame_that_fits_only_in_part(world: World, length: int) -> None:
-    """A port may have a path for short frames, which counts on one write to take them."""
+    """A port's fast path for short frames may assume that one write takes the whole frame."""
     world.keep_buffers_small()
     scripted = ScriptedWorld.join(world)
-    # A port that queues its writes gets as many again as fill the kernel's buffers.
+    # Send twice what the kernel buffers hold, so that a port's own write queue fills too.
     check_sends_to_a_stalled_reader(scripted, [length] * (2 * BEYOND_SMALL_BUFFERS // length))
 
 

@@ -1,4 +1,4 @@
-"""The bytes of a frame."""
+"""Tests the bytes of a frame."""
 
 from collections.abc import Sequence
 

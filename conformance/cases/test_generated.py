@@ -1,4 +1,4 @@
-"""Random scenarios, for the faults that lie between the other cases."""
+"""Plays random scenarios, to find faults that the hand-written cases miss."""
 
 import itertools
 import math
@@ -36,9 +36,10 @@ from conformance.scenario.steps import End, Ending, Scenario, leaves
 
 Plan = TypeVar("Plan")
 
-# Only the larger ones can afford to fill a buffer.
+# An effort is the budget of one scenario. Only the larger efforts are enough to fill a buffer.
 _EFFORTS = (*[30] * 8, *[80] * 4, 200, 400)
-# The call, the length, the turns, the lead-in and the ending. None stands for a random length.
+# A streak repeats one call. Its fields are the call, the length (None for a random one), the number
+# of turns, the lead-in and the ending.
 Streak = tuple[str, int | None, int, str, str]
 _STREAKS: list[Streak] = [
     *(("allreduce", None, turns, "nothing", end) for turns in (9, 70) for end in ENDINGS[2:]),
@@ -46,7 +47,8 @@ _STREAKS: list[Streak] = [
     ("allreduce", 4_099, 9, "stall", "another length"),
     ("send", 3, 70, "nothing", "nothing"),
 ]
-# Other cases have long runs of frames with values. An empty one may take a path of its own.
+# These favour empty frames, which may take a path of their own. Other cases have long runs of
+# frames with values.
 _LONG_STREAKS: dict[str, list[Streak]] = {
     "coordinator": [
         ("allreduce", 0, 1_030, "backlog", "nothing"),
@@ -60,7 +62,8 @@ _LONG_STREAKS: dict[str, list[Streak]] = {
         ("bad recv", 3, 1_030, "nothing", "another length"),
     ],
 }
-# The seconds of each pause, and whether a call waits through it. No deadline is below the first.
+# Each entry is the seconds of a pause, and whether a call waits through it. No port may give up
+# within the shortest pause.
 _RHYTHMS = {
     "1s-in-calls": (1.02, True),
     "4s-in-calls": (4.08, True),
@@ -77,7 +80,7 @@ def test_any_conversation(search: Search) -> None:
 @rule("stream.combined", COORDINATOR, "generated")
 @variants(part=labelled(*range(1, 5)))
 def test_more_conversations(search: Search, part: int) -> None:
-    """Each part has its own id, and so its own seed."""
+    """The parts differ only in their ids, which give them different seeds."""
     play_all(search, _conversations(search, _EFFORTS), shoulds=())
 
 
@@ -149,7 +152,7 @@ def test_slow_motion(search: Search, rhythm: tuple[float, bool]) -> None:
 @rule("stream.queued-before-close", BOTH, "generated-held-backlog")
 @holds
 def test_a_backlog_that_outlives_its_peer(search: Search) -> None:
-    """A port that has read ahead as far as it will must not take the close for the end of it."""
+    """A port whose read-ahead buffer is full must not drop the frames that precede a close."""
     role, seconds = search.world.role, hold_seconds(search.world)
     frames = 4_200 if role == "coordinator" else 1_030
     scenario = held_backlog(Random(search.seed), role, frames, seconds)
@@ -178,5 +181,6 @@ def _play(search: Search, plans: Iterable[Plan], build: Callable[[Random, Plan],
 def _generate(
     search: Search, plans: Iterable[Plan], build: Callable[[Random, Plan], Scenario]
 ) -> Iterator[Scenario]:
+    """Yield a scenario for each plan, each from its own seed. A thorough run repeats the plans."""
     for number, plan in enumerate([*plans] * search.factor):
         yield build(Random(f"{search.seed}/{number}"), plan)

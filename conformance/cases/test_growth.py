@@ -1,7 +1,8 @@
-"""Leaks, seen from outside.
+"""Looks for leaks by measuring a port's descriptors, threads and memory from outside.
 
-A pool fills and a heap finds its size, so growth alone is no leak. The work is doubled again and
-again, and only what grows in every stretch is one.
+Growth alone is no leak, since pools fill and heaps settle. So a case measures after each *stretch*
+of work, and each stretch is as long as all the work before it. Only a resource that grows in every
+stretch is leaking. A *life* is one transport, from its join to its close.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from conformance.model.case import BOTH, COORDINATOR
 from conformance.model.violation import CannotRunHere, Check, fail
 
 _CHECKS = {"descriptors": Check.DESCRIPTORS, "threads": Check.THREADS, "memory": Check.MEMORY}
-# Past this much growth, going on could harm the host.
+# The case stops after this much growth, which could otherwise harm the host.
 _MOST_MEMORY = 2**31
 _LARGE_GROWTH = 2**26
 _STEADY_RATE_RATIO = 1.5
@@ -28,11 +29,14 @@ _BRIEF_MILLISECONDS = 10
 
 @dataclass(frozen=True)
 class GrowthCheck:
+    """How long to repeat a step, and how much growth counts. `unit` names the steps."""
+
     unit: str
-    # The first stretch, which follows a warm-up of the same length, and the longest.
+    # These are the steps in the first stretch and in the longest. A warm-up as long as the first
+    # stretch comes before it.
     shortest: int
     longest: int
-    # By resource, the growth for each step that counts.
+    # This is the least growth per step that counts, for each resource.
     rates: dict[str, float]
 
 
@@ -58,7 +62,7 @@ def test_long_frames_leave_nothing(world: World) -> None:
     scripted = ScriptedWorld.join(world)
 
     def step(number: int) -> None:
-        # Each length is new, as a cache of buffers by length needs, and they are scattered.
+        # Each length is new and far from the last, to expose a cache of buffers keyed by length.
         length = 1_024 + number * 20_251 % (2 * _MEMORY_LENGTH)
         scripted.check_both_ways(length)
         scripted.check_round(length)
@@ -77,7 +81,7 @@ def _was_used(world: World) -> None:
 
 
 def _met_strays(world: World) -> None:
-    """Some hang up, and some are still there at the end."""
+    """Play a join among strays. Some hang up, and some are still connected at the end."""
     joining = world.start_coordinator(2)
     for words, closes in STRAYS.values():
         if stray := world.try_to_connect("scripted stray"):
@@ -90,7 +94,7 @@ def _met_strays(world: World) -> None:
 
 
 def _timed_out(world: World) -> None:
-    """A join that cannot finish, and then a call that cannot."""
+    """Play a join that fails under a deadline, and then a call that times out."""
     rank = world.spawn("the adapter")
     if not rank.offer_deadline(_BRIEF_MILLISECONDS):
         raise CannotRunHere("the adapter takes no deadline, so nothing times out")
@@ -139,7 +143,10 @@ def test_troubled_joins_leave_nothing(world: World, life: Callable[[World], None
 def _expect_steady_over_lives(
     world: World, life: Callable[[World], None], more_rates: dict[str, float]
 ) -> None:
-    """Memory is judged only where each life makes enough garbage for a collector to run."""
+    """Check that descriptors, threads and the resources in `more_rates` level off over many lives.
+
+    Memory can be judged only if each life makes enough garbage for a collector to run.
+    """
 
     def step(_: int) -> None:
         life(world)
@@ -162,7 +169,7 @@ def _expect_steady(rank: Rank, step: Callable[[int], None], check: GrowthCheck) 
 
     done = check.shortest
     samples = [holdings_after(0, done)]
-    # By resource that has grown in every stretch, its growth for each step in each of them.
+    # For each resource that has grown in every stretch, this lists its growth per step in each.
     rates: dict[str, list[float]] = {name: [] for name in check.rates}
     while (
         rates
@@ -186,6 +193,9 @@ def _expect_steady(rank: Rank, step: Callable[[int], None], check: GrowthCheck) 
 
 
 def _is_memory_leak(rates: list[float], last_stretch: int) -> bool:
-    """A collected heap grows in fits, and less and less. A leak keeps its pace, or is large."""
+    """Return True if memory grew at a steady rate, or by a lot in the last stretch.
+
+    A garbage-collected heap grows in bursts, and more and more slowly.
+    """
     is_large = rates[-1] * last_stretch > _LARGE_GROWTH and 4 * rates[-1] > max(rates[-3:])
     return is_large or max(rates[-4:]) < _STEADY_RATE_RATIO * min(rates[-4:])

@@ -1,4 +1,4 @@
-"""What piles up: calls, bytes, joins, and frames that nobody has read."""
+"""Tests what piles up over time: calls, bytes, joins, and frames that nobody has read."""
 
 from collections import deque
 from itertools import cycle, product
@@ -13,7 +13,7 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame
 
-# Just past the sizes of tables and counters. Each is for a default run, and for a thorough one.
+# Each amount is just past a likely size of a table or a counter.
 _ROUNDS = Amount(2_100, 66_000)
 _JOINS = Amount(140, 1_100)
 _LONG_FRAMES = Amount(8, 4_400)
@@ -28,7 +28,7 @@ _LONG = 2**14 + 1
 _LONGEST_ROUND = 4_200
 _BATCHES = 200
 _LATE_SECONDS = 0.055
-# The length of its frames, and their number.
+# A backlog is the length of its frames, and their number.
 Backlog = tuple[int, Amount]
 
 
@@ -36,7 +36,7 @@ Backlog = tuple[int, Amount]
 def test_many_calls_and_bytes_on_one_connection(world: World) -> None:
     """Over 2^24 bytes move each way, or 2^32 in a thorough run.
 
-    The rounds have every length in turn, and so meet every small chunk size.
+    The rounds take every length in turn, so they hit the boundary of any small chunk size.
     """
     scripted = ScriptedWorld.join(world)
     rounds, long_lengths = _ROUNDS.of(world), cycle([20_011, 270_001, 66_013, 140_009])
@@ -75,7 +75,7 @@ def test_a_peer_that_is_late_in_every_round(world: World) -> None:
     """A port that adapts to a straggler must still add in rank order."""
     scripted = ScriptedWorld.join(world, 4)
     late, rounds = scripted.peers[0], _LATE_ROUNDS.of(world)
-    # First its whole frame is late, and then only the end of it.
+    # In the first half of the rounds the whole frame is late, and then only its end.
     for cut in [0] * (rounds // 2) + [2, 6] * (rounds // 4):
         reduction = scripted.start_allreduce(scripted.inputs(67))
         reduction.deliver_except(0)
@@ -116,7 +116,7 @@ def test_backlogs_that_are_deep_only_together(
 
 @rule("history.backlog", BOTH, "repeats")
 def test_equal_frames_that_wait_together(world: World) -> None:
-    """They may share a buffer, which a later frame must not get while one of them waits."""
+    """Equal frames may share a buffer, which must not be reused while any of them is unread."""
     scripted = ScriptedWorld.join(world)
     peer = scripted.peers[0]
     for length in (0, 3, 300, 5_000, _LONG):
@@ -170,10 +170,11 @@ def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog
 
 
 def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) -> None:
-    """They build up while a coordinator waits for its last peer, and are then read in turns.
+    """Queue these frames on the peers with these indices, and read them back in turns.
 
-    A queue may go wrong only once its start has moved, so some frames pass through before, and
-    some more come while it is being emptied.
+    The backlogs build up while a coordinator waits for its last peer. A queue may go wrong only
+    once its head has moved, so one batch is read first. Another arrives while the queue is being
+    emptied.
     """
     last = len(scripted.peers) - 1
     turns = [

@@ -1,4 +1,4 @@
-"""Joining: announcing a rank, and judging one."""
+"""Tests the join: how a worker announces its rank, and how the coordinator checks it."""
 
 from collections.abc import Sequence
 
@@ -14,8 +14,8 @@ from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import bits, same, show
 from conformance.spec.oracle import u32
 
-# In a world of 2, the first is the nearest that counts as far.
-# Most others are a valid rank once cut to 8, 16, 24 or 31 bits, or read in the other byte order.
+# In a world of 2, rank 4 is the lowest that is far out of range. Most of the others become a valid
+# rank if cut to 8, 16, 24 or 31 bits, or read in the other byte order.
 FAR_RANKS = {
     f"{rank:08x}": rank
     for rank in (4, 9, 0x101, 0x10001, 0x1000000, 0x1000001, 0x7FFFFFFF, 0x80000001, 2**32 - 1)
@@ -33,7 +33,7 @@ def test_worker_announces_its_rank(world: World, number: int) -> None:
 
 @rule("join.rank-little-endian", WORKER)
 @variants(
-    # The worker's rank, and the world size that it is told.
+    # Each entry is the worker's rank, and the world size that it is told.
     place={
         **{f"beyond-range-{number}": (number, number + 1) for number in (0x010203, 0x01020304)},
         **{f"beyond-its-world-{number}": (number, 3) for number in (3, 5)},
@@ -100,7 +100,7 @@ def test_worker_rank_zero(world: World) -> None:
 @rule("join.rank-in-range", COORDINATOR)
 @variants(
     beyond={"zero": None, "world-size": 0, "one-more": 1},
-    # The world size, and how many good ranks come first.
+    # Each entry is the world size, and how many valid ranks come first.
     place={
         "only": (2, 0),
         "first": (4, 0),
@@ -171,7 +171,7 @@ def test_a_stray_that_ends_after_a_worker_has_joined_takes_no_slot(world: World)
 @rule("join.nobody-listening", WORKER, "refused")
 def test_worker_without_a_coordinator(world: World) -> None:
     joining = world.start_worker(1, 2)
-    # Still retrying is legal, so silence ends the case too.
+    # A worker may keep retrying, so no reply is a pass too.
     if world.loop.await_idle(0.3, until=joining.has_replied):
         joining.expect_error()
     ScriptedWorld.join(world.again())
@@ -204,7 +204,7 @@ def test_duplicates_make_no_world(world: World, rank: int) -> None:
 @rule("join.duplicate-rank", COORDINATOR, "in-pieces")
 @variants(cuts={"first": (2, 0), "second": (0, 2), "both": (1, 3)})
 def test_duplicates_that_come_in_pieces(world: World, cuts: tuple[int, int]) -> None:
-    """Both have started before either ends."""
+    """The coordinator gets the first piece of each announcement before the rest of either."""
     joining = world.start_coordinator(3)
     twins = [world.connect("scripted 1"), world.connect("scripted 1 again")]
     starts = [u32(1)[:cut] for cut in cuts]
@@ -218,12 +218,13 @@ def test_duplicates_that_come_in_pieces(world: World, cuts: tuple[int, int]) -> 
 def _expect_one_counted(
     world: World, joining: AdapterCall, rank: int, first: ScriptedPeer, second: ScriptedPeer
 ) -> None:
+    """Check that the join fails, or that a round counts only one of the two duplicates."""
     second.settle()
     world.loop.await_idle(0.02, until=joining.has_replied)
     missing = world.late_worker(3 - rank)
     if not joining.succeeds():
         return
-    # Dropping one of the two and waiting for the missing rank is legal.
+    # The coordinator may drop one duplicate and wait for the missing rank.
     reducing = joining.rank.allreduce(bits([1]))
     for worker, value in ((first, 10), (second, 100), (missing, 1000)):
         if worker:
@@ -246,7 +247,7 @@ def _expect_one_counted(
     is_last={"at-once": False, "last": True},
 )
 def test_a_duplicate_in_a_large_world(world: World, place: tuple[int, int], is_last: bool) -> None:
-    """With one rank missing, the duplicate makes up the number."""
+    """Rank 1 is missing, so counting the duplicate would make the world look complete."""
     size, rank = place
     others = [number for number in range(2, size) if number != rank]
     joining = world.start_coordinator(size)
@@ -258,7 +259,7 @@ def test_a_duplicate_in_a_large_world(world: World, place: tuple[int, int], is_l
     if world.loop.await_idle(0.02, until=joining.has_replied):
         joining.expect_error()
         return
-    # Dropping one of the two and waiting for the missing rank is legal.
+    # The coordinator may drop one duplicate and wait for the missing rank.
     if missing := world.late_worker(1):
         workers.append(missing)
     if joining.succeeds():
@@ -353,7 +354,7 @@ def _expect_no_slot_taken(
     stray: ScriptedPeer,
     earlier: Sequence[ScriptedPeer | None] = (),
 ) -> None:
-    """The join fails, or goes on and gives the last slot to a real worker."""
+    """Check that the join fails, or ignores the stray and gives the last slot to a real worker."""
     stray.settle()
     world.loop.await_idle(0.005, until=joining.has_replied)
     last_rank = len(earlier) + 1

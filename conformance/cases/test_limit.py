@@ -1,4 +1,4 @@
-"""Absurd sizes."""
+"""Tests counts, ranks and world sizes that are too large to support."""
 
 from conformance.cases.registry import labelled, limits_memory, rule, variants
 from conformance.cases.samples import MEMORY_ALLOWANCE, READING_VERBS, start_reading
@@ -9,7 +9,8 @@ from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import CannotRunHere
 from conformance.spec.oracle import u32
 
-# Their sizes in bytes are huge, negative or small, as 32 or 64 bits, signed or not, have it.
+# Each count's size in bytes is huge, negative or small, depending on the integer type that a port
+# uses.
 _COUNTS = (0x10000000, 0x1FFFFFF0, 0x3FFFFFF0, 0x50000000, 0x7FFFFFFF, 0x90000000, 0xFFFFFFFF)
 
 
@@ -22,7 +23,7 @@ def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> 
         raise CannotRunHere("this system cannot limit another process's memory")
     call, _ = start_reading(scripted, verb, 3)
     scripted.peers[0].write(u32(count), f"count {count}")
-    # Reading on as bytes come is as good as a limit, so the stream ends too.
+    # A port may allocate as bytes arrive instead of having a limit, so end the stream too.
     scripted.peers[0].half_close()
     call.expect_error()
 
@@ -31,7 +32,7 @@ def test_a_huge_count_allocates_nothing(world: World, verb: str, count: int) -> 
 @variants(verb=READING_VERBS)
 @limits_memory
 def test_a_huge_count_with_some_values_after_use(world: World, verb: str) -> None:
-    """A port may put the allocation off until the first values have come."""
+    """A port may delay the allocation until the first values have arrived."""
     scripted = ScriptedWorld.join(world, 4)
     with setup():
         scripted.check_usable()

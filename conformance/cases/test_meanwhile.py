@@ -1,4 +1,7 @@
-"""What a peer does while a call waits for something else: it writes more, or it leaves."""
+"""Tests a peer that writes more, or leaves, while the port's call waits for something else.
+
+The peer that does so is the *actor*. The peer that the call waits for is the *awaited* peer.
+"""
 
 import functools
 from collections.abc import Callable
@@ -32,16 +35,16 @@ from conformance.spec.arrays import Bits
 from conformance.spec.oracle import frame
 
 FACTORS = {
-    # Of the peer's next frame, before the call.
+    # This is how much of the actor's next frame arrives before the call.
     "ahead": tuple(AHEAD),
-    # One more frame that it writes during the call.
+    # This is one more frame that the actor writes during the call.
     "then": ("no", "tiny", "large"),
-    # Its rank, beside that of the peer that the call waits for.
+    # This is the actor's rank, compared with the awaited peer's.
     "side": ("lower", "higher"),
 }
 _ONE_PEER_VERBS = labelled("send", "recv")
+# These waits give a port that polls its other peers, rarely or often, the time to do so.
 _SLOW_POLL_SECONDS = 0.12
-# For a port that looks at its other peers often.
 _QUICK_POLL_SECONDS = 0.002
 
 
@@ -103,7 +106,7 @@ def test_a_last_frame_lies_unread(world: World) -> None:
 
 
 def _round_with_a_late_worker(world: World, act: Callable[[ScriptedPeer, Bits], None]) -> Reduction:
-    """Rank 2 acts, and rank 1 is so late that a port which polls its other peers will see it."""
+    """Start a round in which rank 2 acts, and rank 1 is so late that a polling port sees that."""
     scripted = ScriptedWorld.join(world, 3)
     reduction = scripted.start_allreduce(scripted.inputs(5))
     act(scripted.peers[1], reduction.due[1])
@@ -115,14 +118,15 @@ def _round_with_a_late_worker(world: World, act: Callable[[ScriptedPeer, Bits], 
 def _run_table(
     world: World, search: Search, verb: str, end: Ending | None = None, *, is_awaited: bool = False
 ) -> None:
+    """Play a covering table of `FACTORS`. With `is_awaited`, the actor is the awaited peer."""
     factors = dict(FACTORS)
     if is_awaited:
         del factors["side"]
-    # Only frames that fit in the kernel's buffers can be followed by the end of their stream.
+    # A stream can end during the call only if its frames fit in the kernel's buffers.
     if end:
         factors["then"] = ("no", "tiny")
     groups = pairs_with(list(factors))
-    # It takes a long frame to block a send, so by default the likeliest values are tried once each.
+    # Blocking a send takes a long, slow frame, so a default run tries only the likeliest values.
     if verb == "send" and not world.thorough:
         factors |= {"ahead": ("half the count", "all"), "then": factors["then"][1:]}
         groups = [(name,) for name in factors]
@@ -152,7 +156,7 @@ def _scenario(cast: Cast, verb: str, end: Ending | None, row: Row) -> Scenario:
         meanwhile += [Wait(), writes(actor, Values(SIZES[row["then"]]))]
     if end:
         meanwhile.append(End(only(actor), end))
-    # The steps that leave the call waiting, and the step that lets it end.
+    # `waiting` leaves the call blocked, and `release` lets it finish.
     waiting: list[Step] = [recv(port, awaited)]
     release: Step = writes(awaited, share)
     if verb == "allreduce":

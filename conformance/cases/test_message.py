@@ -1,4 +1,4 @@
-"""What errors say."""
+"""Tests the wording of a port's error messages."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from conformance.model.violation import Check, ViolationError
 from conformance.spec.oracle import frame
 
 WORDING = "message.original-wording"
-# A runtime that warms up must have the time to hear from every other worker.
+# This deadline gives a runtime that is warming up the time to hear from every other worker.
 _AMPLE_MILLISECONDS = 3_000
 
 
@@ -48,7 +48,7 @@ def test_busy_address(world: World) -> None:
 @uses_up_process
 def test_nobody_listening(world: World) -> None:
     rank = world.spawn("rank 2")
-    # A worker that retries needs a deadline; one that does not may not know the request.
+    # A worker that retries needs a deadline to fail. Other adapters may refuse the request.
     rank.offer_deadline(SHORT_MILLISECONDS)
     wording = f"worker rank 2 failed to connect to {world.address}: "
     _expect_wording(world.start_worker(2, 3, rank), wording)
@@ -95,7 +95,7 @@ def test_other_length_mismatches(world: World, lengths: tuple[int, int]) -> None
 @rule("message.names-the-rank", COORDINATOR, "rank-37")
 @variants(cause=labelled("mismatch", "cut-short", "reset"), length={"short": 20, "long": 20_001})
 def test_a_far_worker_is_named(world: World, cause: str, length: int) -> None:
-    """It connects first, so that its rank is not its place in the order of connecting."""
+    """Rank 37 connects first, so that its rank differs from its place in the connect order."""
     scripted = ScriptedWorld.join(world, 40, order=[37, *range(1, 37), 38, 39])
     reducing, due = start_reading(scripted, "allreduce", length, index=36)
     culprit = scripted.peers[36]
@@ -130,7 +130,7 @@ def test_a_timeout_names_the_silent_worker(world: World) -> None:
             if index != 5:
                 peer.send_frame(scripted.fresh(20))
         reducing = scripted.rank.allreduce(scripted.fresh(20))
-        # Until it has read the other frames, it may rightly name any worker.
+        # Until the port has read the other frames, it may rightly name any worker.
         reducing.expect_waiting("for rank 6")
         return reducing
 
@@ -160,6 +160,7 @@ def _expect_wording(call: AdapterCall, wording: str) -> None:
 def _expect_timeout_to_name(
     world: World, set_up: Callable[[Rank], AdapterCall], number: int
 ) -> None:
+    """Check that a timeout names this rank. If not, try once more with an ample deadline."""
     try:
         _expect_rank_named(under_a_deadline(world, set_up)[0], number)
     except ViolationError as error:

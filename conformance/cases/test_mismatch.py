@@ -1,4 +1,4 @@
-"""Frames of the wrong length in an all-reduce."""
+"""Tests frames of the wrong length in an all-reduce."""
 
 from conformance.cases.registry import labelled, rule, uses_up_process, variants
 from conformance.cases.samples import FAR_WORKERS, start_reading
@@ -13,8 +13,8 @@ from conformance.spec.arrays import Bits, bits, patterns, same, show
 from conformance.spec.oracle import frame, rank_order_sum
 
 _TIME_TO_FAIL_SECONDS = 0.5
-# Own length, then the peer's. Some are equal in 8 or 16 bits, in bytes, in vectors or by
-# broadcasting.
+# Each pair is the port's length and the peer's. Some pairs look equal if cut to 8 or 16 bits, if
+# bytes are taken for elements, if rounded to whole vectors, or under numpy's broadcasting.
 MISMATCHES = {
     f"{own}-gets-{other}": (own, other)
     for own, other in [
@@ -34,13 +34,13 @@ def test_a_frame_of_another_length(world: World, lengths: tuple[int, int]) -> No
 
 @rule("mismatch.is-an-error", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), other={"shorter": 4, "longer": 6, "empty": 0})
-def test_any_worker_may_be_the_odd_one(world: World, number: int, other: int) -> None:
+def test_any_worker_may_have_the_wrong_length(world: World, number: int, other: int) -> None:
     _expect_mismatch(ScriptedWorld.join(world, 4), 5, other, number - 1)
 
 
 @rule("mismatch.is-an-error", COORDINATOR, "rank")
 @variants(place=FAR_WORKERS)
-def test_the_odd_one_in_a_large_world(world: World, place: tuple[int, int]) -> None:
+def test_a_wrong_length_in_a_large_world(world: World, place: tuple[int, int]) -> None:
     size, number = place
     _expect_mismatch(ScriptedWorld.join(world, size), 5, 6, number - 1)
 
@@ -78,7 +78,7 @@ def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...])
 @rule("mismatch.no-result", COORDINATOR, "rank")
 @variants(number=labelled(1, 2, 3), length=labelled(4, 70_001))
 @uses_up_process
-def test_the_innocent_get_no_sum(world: World, number: int, length: int) -> None:
+def test_no_worker_gets_a_sum(world: World, number: int, length: int) -> None:
     scripted = ScriptedWorld.join(world, 4)
     with setup():
         _expect_mismatch(scripted, length, length - 1, number - 1)
@@ -116,7 +116,7 @@ def test_an_unread_payload_is_not_taken_for_a_frame(world: World) -> None:
 @rule("mismatch.no-stale-round", BOTH, "after")
 @variants(lengths={"shorter": (5, 4), "empty": (5, 0), "long": (20_001, 20_002)})
 def test_any_mismatch_leaves_nothing_stale(world: World, lengths: tuple[int, int]) -> None:
-    """The culprit is in the middle, and the workers behind it have sent their frames."""
+    """A middle worker sends the wrong length, and the later workers' frames are still unread."""
     own, other = lengths
     scripted = ScriptedWorld.join(world, 6)
     with setup():

@@ -1,4 +1,4 @@
-"""Peer indices, and what a rank knows of itself."""
+"""Tests peer indices, and the rank and world size that a port reports."""
 
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import CONNECT_ORDERS, expect_info
@@ -8,7 +8,7 @@ from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import Check
 from conformance.spec.oracle import frame
 
-# Offsets from the number of peers; then indices that are 0 once cut to 8 or 16 bits.
+# 0 and 1 are offsets from the number of peers. 256 and 65536 become index 0 if cut to 8 or 16 bits.
 BAD_INDICES = {"first-beyond": 0, "second-beyond": 1, "256": 256, "65536": 65536, "max": 2**31 - 1}
 
 

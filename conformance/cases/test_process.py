@@ -1,4 +1,4 @@
-"""A rank's process: what the operating system can do to it, and how it ends."""
+"""Tests a rank's process: what the operating system can do to it, and how it ends."""
 
 from dataclasses import replace
 
@@ -53,7 +53,7 @@ def test_stopped_while_it_writes(world: World, has_deadline: bool) -> None:
     reader.stop_reading()
     sending = scripted.rank.send(0, values)
     reader.stall(sending.has_replied)
-    # The first cuts a write short, and the second meets one that has written nothing.
+    # The first stop cuts a write short. The second interrupts a write that has sent nothing.
     for _ in range(2):
         scripted.rank.stop_and_continue()
         world.loop.await_idle()
@@ -96,7 +96,7 @@ def test_sockets_beyond_the_reach_of_select(world: World, has_deadline: bool) ->
 @rule("process.no-checker-report", WORLD, "every-process")
 @rule("process.clean-exit", WORLD, "every-process")
 def test_an_ordinary_life(world: World) -> None:
-    """The runner judges these two rules on every process. This gives it some in any selection."""
+    """The runner judges these rules on every process. This test makes sure that some exist."""
     with setup():
         processes = ProcessWorld.of(world, 2)
         processes.check_round(67)

@@ -1,4 +1,4 @@
-"""The largest worlds and frames that must work."""
+"""Tests the largest worlds and frames that must work."""
 
 from conformance.cases.registry import labelled, rule, variants
 from conformance.cases.samples import BEYOND_BUFFERS, DIRECTIONS, Transfer, with_special_ends
@@ -40,7 +40,7 @@ def test_workers_that_connect_together(world: World) -> None:
     workers = []
     for number in range(1, BURST + 1):
         workers.append(world.scripted_worker(number))
-        # Each overflow of a small backlog costs a second, and time is not what is judged.
+        # Each overflow of a small listen backlog costs a second, so slow down after the first.
         if world.dialler.backlog_overflowed:
             workers[-1].settle(0.005)
     joining.expect_ok()

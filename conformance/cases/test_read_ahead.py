@@ -1,6 +1,6 @@
-"""A frame that is right, of the wrong length or cut short, of which some came early.
+"""Tests frames whose start arrived early: right frames, wrong lengths and cut streams.
 
-A port that reads ahead has several paths to a frame, and each needs the same checks.
+A port that reads ahead has several paths to a frame, and each path needs the same checks.
 """
 
 import functools

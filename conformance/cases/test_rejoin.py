@@ -1,4 +1,4 @@
-"""A second transport in a process, after each way in which the first can end."""
+"""Tests a second transport in one process, after each way in which the first can end."""
 
 from collections.abc import Callable
 

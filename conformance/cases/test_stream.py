@@ -1,4 +1,4 @@
-"""TCP is a stream: bytes arrive in any pieces, at any pace."""
+"""Tests that a port treats TCP as a stream: bytes may arrive in any pieces, at any pace."""
 
 import time
 from itertools import product
@@ -13,7 +13,7 @@ from conformance.model.case import BOTH, COORDINATOR, WORLD
 from conformance.spec.arrays import noise
 from conformance.spec.oracle import frame, u32
 
-# Longer than the timeouts that people hard-code while testing on one machine.
+# This pause outlasts the timeouts that people hard-code while testing on one machine.
 LONG_PAUSE_SECONDS = 1.2
 _MANY_PIECES = Amount(1_100, 17_000)
 
@@ -47,14 +47,14 @@ def test_a_frame_in_very_many_pieces(world: World) -> None:
     reduction = scripted.start_allreduce(scripted.inputs(pieces * 3 // 4))
     data = frame(reduction.due[0])
     scripted.peers[0].write_in_pieces(data, range(3, len(data), 3))
-    # On a busy machine, this can take until a deadline of the port's own.
+    # On a busy machine, the writes can take so long that the port's own deadline rightly expires.
     if reduction.call.succeeds() or time.monotonic() - start < LONG_PAUSE_SECONDS:
         reduction.expect_sum()
 
 
 @rule("stream.split", BOTH, "by-a-full-buffer")
 def test_a_read_that_fills_its_buffer_near_a_count(world: World) -> None:
-    """The port's own read cuts the stream, this many bytes into the next frame."""
+    """A read that fills a buffer of 2^power bytes ends `offset` bytes into the next frame."""
     scripted = ScriptedWorld.join(world)
     peer = scripted.peers[0]
     for power, offset in product(range(9, 18), (0, 1, 3, 4, 6)):
@@ -115,7 +115,7 @@ def test_any_cuts(world: World, search: Search) -> None:
 
 @rule("stream.split", WORLD, "long-pauses")
 def test_a_pause_is_no_failure(world: World) -> None:
-    """Every place where a rank can wait, all at once, so that one pause serves them all."""
+    """One adapter waits in each place where a rank can wait, so that one pause tests them all."""
     waiting = []
     for role in BOTH:
         for verb, cut in (("recv", 0), ("recv", 6), ("allreduce", 0), ("allreduce", 6)):
@@ -232,7 +232,7 @@ def test_a_send_between_two_frames_of_one_write(world: World) -> None:
 
 
 def _check_pieces(scripted: ScriptedWorld, verb: str, length: int, cuts: list[int]) -> None:
-    # In one piece first, so that a failure in pieces has no other cause.
+    # Send the frame whole first, so that only the cuts can explain a later failure.
     with setup():
         scripted.check_recv(scripted.fresh(length))
         scripted.check_round(length)
@@ -242,5 +242,5 @@ def _check_pieces(scripted: ScriptedWorld, verb: str, length: int, cuts: list[in
     if scripted.is_coordinator and verb == "allreduce":
         for peer in scripted.peers:
             expect_frame(peer, result)
-    # Bytes of a short read that were left in the stream show in the next frame.
+    # If a short read left bytes in the stream, the next frame shows it.
     scripted.check_recv(scripted.fresh(1), len(scripted.peers) - 1)

@@ -1,4 +1,4 @@
-"""Values and lengths with a pattern, which random ones never have."""
+"""Tests values and lengths that have a pattern, which random inputs never have."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -16,7 +16,8 @@ from conformance.spec.oracle import rank_order_sum
 _LENGTHS = (67, 2_051, 20_001)
 _THOROUGH_LENGTHS = (*_LENGTHS, 300_001)
 _RUNS = (1, 2, 3, 16, 17, 127, 128, 255, 256, 257, 1_024, 4_097, 65_537)
-# In bytes. Segments and datagrams, with and without the headers below them; and round numbers.
+# These are chunk sizes in bytes that a port might use: the sizes of segments and datagrams, with
+# and without headers, and round numbers.
 _CHUNKS = {
     "segments": (
         *(536, 576, 1200, 1220, 1280, 1380, 1400, 1440, 1448, 1452, 1460, 1472, 1500),
@@ -30,10 +31,10 @@ _CHUNKS = {
         *(1024 * times for times in (3, 5, 10, 12, 20, 24, 40, 48, 60, 63, 96, 100)),
         *(100_000, 250_000, 1_000_000),
     ),
-    # Each is a multiple of many sizes.
+    # Each of these is a multiple of many likely chunk sizes.
     "many-sizes": (480_000, 105 * 4096, 1460 * 362),
 }
-# Up to this many bytes, frames of several chunks are tried too: by default, and if thorough.
+# Frames of several chunks are tried up to this many bytes.
 _SEVERAL_CHUNKS_BYTES = Amount(131_072, 4_000_000)
 
 
@@ -53,7 +54,7 @@ def test_runs_of_one_value(world: World, transfer: Transfer) -> None:
 def test_rounds_with_runs_of_one_value(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
     for turn, values in enumerate(_with_runs(world)):
-        # Adding -0 keeps the runs in the sum, and adding noise shows a run that is skipped.
+        # Adding -0 keeps the runs in the sum. Adding noise exposes a port that skips a run.
         inputs = [np.full_like(values, SIGN) for _ in range(len(scripted.peers) + 1)]
         if turn % 2:
             inputs[(turn + 1) % len(inputs)] = scripted.fresh(len(values))
@@ -83,7 +84,7 @@ def test_rounds_that_are_almost_the_last_one(world: World) -> None:
 
 @rule("allreduce.any-sequence", BOTH, "related-inputs")
 def test_inputs_that_follow_from_each_other(world: World) -> None:
-    # With fewer ranks, a product rounds as the repeated sum does.
+    # With fewer ranks, multiplying an input would round just as adding it repeatedly does.
     scripted = ScriptedWorld.join(world, 8)
     ranks = len(scripted.peers) + 1
     for length in _lengths(world):
@@ -101,7 +102,7 @@ def test_sums_that_are_almost_one_of_their_inputs(world: World) -> None:
     for length, main in product(_lengths(world), (0, ranks - 1)):
         values, place = scripted.fresh(length), length * 5 // 7 | 1
         values[place] = SIGN
-        # The sum is the same, differs in the sign of one zero, and differs in one element.
+        # In turn, the sum equals the main input, differs in a zero's sign, and differs in a value.
         for word in (SIGN, 0, scripted.fresh(1)[0]):
             nothing = np.full_like(values, SIGN)
             nothing[place] = word
@@ -125,7 +126,7 @@ def test_rounds_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) 
 
 
 def _multiples(world: World, chunks: Sequence[int]) -> list[int]:
-    """The lengths at which a whole number of chunks holds the values, or the whole frame."""
+    """Return the lengths at which the values, or the whole frame, fill whole chunks exactly."""
     sizes = set()
     for chunk in chunks:
         whole = [chunk * times for times in range(1, 9) if chunk * times % 4 == 0]
@@ -136,6 +137,7 @@ def _multiples(world: World, chunks: Sequence[int]) -> list[int]:
 
 
 def _with_runs(world: World) -> Iterator[Bits]:
+    """Yield arrays that hold long runs of +0, of -0 or of one ordinary value."""
     for filler in (0, SIGN, world.fresh(1)[0]):
         runs = [np.full(run, filler, np.uint32) for run in _RUNS]
         yield np.concatenate([part for run in runs for part in (run, world.fresh(1))])
@@ -144,17 +146,17 @@ def _with_runs(world: World) -> Iterator[Bits]:
                 values = np.full(length, filler, np.uint32)
                 values[kept] = world.fresh(length)[kept]
                 yield values
-    # Equal as numbers, so that a comparison of floats takes them for one run.
+    # +0 and -0 are equal as floats, so a port that compares floats takes these for one run.
     yield np.tile(np.array([0] * 300 + [SIGN] * 300 + [0, SIGN], np.uint32), 4)
 
 
 def _near_repeats(base: Bits) -> Iterator[Bits]:
-    """Each is the one before it, or differs from it where a sample or a checksum would not look."""
+    """Yield arrays that repeat the previous one, or differ where a sample or checksum may miss."""
     length, values = len(base), base.copy()
     values[length // 5] = 0
     yield values
     yield values
-    # The last of these makes the 0 a -0.
+    # The last flip turns the 0 into -0.
     for index, bit in ((0, 14), (length - 1, 22), (length * 5 // 7 | 1, 0), (length // 5, 31)):
         values = values.copy()
         values[index] ^= np.uint32(1 << bit)

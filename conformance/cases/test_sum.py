@@ -1,4 +1,4 @@
-"""The arithmetic of the sum. A worker does none, so it must hand on the result as it came."""
+"""Tests the arithmetic of the sum. A worker does none, and must return the result unchanged."""
 
 from itertools import permutations, product
 
@@ -20,7 +20,8 @@ from conformance.spec.special_values import (
     every_order,
 )
 
-# None makes a whole array of each value: every place in a vector, and frames of only zeros.
+# None fills a whole array with each value. That puts the value in every lane of a vector, and makes
+# frames of only zeros.
 LAYOUTS = {**SPREADS, "uniform": None}
 
 
@@ -82,7 +83,7 @@ def test_ordinary_values_round_at_each_step(world: World, size: int) -> None:
 
 @rule("sum.float32", BOTH, "every-exponent")
 def test_values_of_every_magnitude(world: World) -> None:
-    """Nothing is clipped, and nothing small is dropped."""
+    """No large value may be clipped, and no small value dropped."""
     scripted = ScriptedWorld.join(world, 3)
     exponents = np.arange(2, 252, dtype=np.uint32).repeat(4) << np.uint32(23)
     sign_and_mantissa = np.uint32(0x807FFFFF)
@@ -117,7 +118,7 @@ def test_overflow_infinities_and_nans(world: World, length: int | None) -> None:
 
 @rule("sum.signed-zero", BOTH, "blocks")
 def test_blocks_of_zeros_among_other_values(world: World) -> None:
-    """Every way for the ranks to have +0, -0 or a value, each for a whole block."""
+    """Each block has another combination of +0, -0 and ordinary values across the ranks."""
     scripted = ScriptedWorld.join(world, 3)
     ranks = len(scripted.peers) + 1
     for block in (32, 512, 2**17 if world.thorough else 2**13):
@@ -129,7 +130,7 @@ def test_blocks_of_zeros_among_other_values(world: World) -> None:
 @rule("sum.rank-order", COORDINATOR, "arrival-in")
 @variants(size=labelled(18, 40, 140))
 def test_the_order_in_a_large_world(world: World, size: int) -> None:
-    """Workers may be added in groups, or by several threads, only when there are many."""
+    """A port may add workers in groups, or in several threads, only in a large world."""
     scripted = ScriptedWorld.join(world, size)
     scripted.check_round(20_001 if size < 100 else 200)
     late = [2, size // 2, 1]

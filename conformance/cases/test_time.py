@@ -1,4 +1,4 @@
-"""Holds between calls: nothing may happen because time has passed."""
+"""Tests holds between calls: nothing may happen just because time has passed."""
 
 import time
 from dataclasses import replace
@@ -49,7 +49,7 @@ def test_a_transport_with_buffers_to_give_back(world: World) -> None:
 @rule("time.idle", BOTH, "after-troubles")
 @holds
 def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
-    """A timer that is set for a split, a stalled reader or an error must be cleared again."""
+    """A timer that was set for a split frame, a stalled reader or an error must be cleared."""
     cast = Cast.of(world.role, 3)
     steps: list[Step] = [cast.world(has_small_buffers=True)]
     if world.role == "coordinator":
@@ -66,11 +66,11 @@ def test_a_transport_that_has_taken_its_slow_paths(world: World) -> None:
 @rule("time.idle", BOTH, "unread-frames")
 @holds
 def test_frames_that_wait_to_be_read(world: World) -> None:
-    """A port that reads ahead holds whole frames, and the start of one more."""
+    """During the hold, a port that reads ahead keeps whole frames and the start of one more."""
     scripted = ScriptedWorld.join(world, 4)
     queues = [[scripted.fresh(length) for length in (2, 3, _LONG, 5)] for _ in scripted.peers]
     streams = [b"".join(map(frame, frames)) for frames in queues]
-    # Inside the last frame's values, inside its count, and before it.
+    # The streams stop inside the last frame's values, inside its count, and just before it.
     cuts = (-10, -22, -24)
     for index, (peer, stream) in enumerate(zip(scripted.peers, streams, strict=True)):
         peer.write(stream[: cuts[index]], "three frames, and perhaps the start of a fourth")
@@ -78,7 +78,7 @@ def test_frames_that_wait_to_be_read(world: World) -> None:
             scripted.rank.recv(index).expect_values(queues[index][0])
     hold(world, scripted.rank, Place.UNREAD)
     for index, (peer, stream) in enumerate(zip(scripted.peers, streams, strict=True)):
-        # These may be given the buffers of the frames that have waited.
+        # The port may reuse the buffers of the waiting frames for these new frames.
         later = [scripted.fresh(len(values)) for values in queues[index]]
         peer.write(stream[cuts[index] :] + b"".join(map(frame, later)), "the rest, and four more")
         peer.await_effect(0)
@@ -92,7 +92,7 @@ def test_frames_that_wait_to_be_read(world: World) -> None:
 def test_the_start_of_a_frame_that_came_with_the_last_one(world: World) -> None:
     scripted = ScriptedWorld.join(world, 3)
     unfinished = []
-    # Inside the count, and inside the values.
+    # One stream stops inside the count, and the other inside the values.
     for index, (peer, cut) in enumerate(zip(scripted.peers, (2, 9), strict=False)):
         first, second = scripted.fresh(3), scripted.fresh(3)
         peer.write(frame(first) + frame(second)[:cut], "a frame, and the start of the next")
@@ -132,7 +132,7 @@ def test_a_connection_that_is_never_idle(world: World) -> None:
         scripted.forget_calls()
         world.recorder.add(Held(scripted.rank.name, round(age, 1), Place.IN_USE))
         scripted.check_usable()
-    # A call that blocks for a moment meets a timer that one with its bytes at hand does not.
+    # A call that blocks briefly can trip a timer that a call with its bytes ready never checks.
     receiving, values = scripted.rank.recv(0), scripted.fresh(3)
     receiving.expect_waiting("for a frame", seconds=0.05)
     scripted.peers[0].send_frame(values)

@@ -1,4 +1,4 @@
-"""Holds inside a call. It may fail at a deadline of the port's own, but only cleanly."""
+"""Tests holds inside a call. The call may fail at the port's own deadline, but only cleanly."""
 
 import time
 
@@ -22,7 +22,7 @@ from conformance.network.buffers import BEYOND_SMALL_BUFFERS
 from conformance.spec.arrays import Bits, same
 from conformance.spec.oracle import frame, rank_order_sum, u32
 
-# The frame's length, the offset of the cut, and the place that this is.
+# A cut is the frame's length, the offset at which the peer pauses, and that place's name.
 Cut = tuple[int, int, Place]
 CUTS: dict[str, Cut] = {
     "in-count": (9, 1, Place.IN_COUNT),
@@ -74,7 +74,7 @@ def test_a_long_pause_inside_a_rank(world: World, cut: int) -> None:
     if not outlasts_hold(world, joining, Place.IN_RANK if cut else Place.BEFORE_RANK):
         return
     expect_silence(second)
-    # To drop a connection whose rank is overdue is legal.
+    # The coordinator may drop a connection whose rank is overdue.
     if second.ended:
         second = world.scripted_worker(2)
     else:
@@ -208,7 +208,8 @@ def _hold_a_read(world: World, verb: str, where: Cut) -> None:
     scripted = ScriptedWorld.join(world, 4)
     index, inputs = _middle(scripted), scripted.inputs(length)
     peer = scripted.peers[index]
-    # A port that falls out of step takes these for a count of 0, and shows it at once.
+    # Put zeros at the cut. A port that loses its place in the stream reads them as a count of 0,
+    # and so fails at once instead of hanging.
     for values in inputs:
         values[max(0, cut // 4 - 1) :][:4] = 0
     due, reduction = scripted.due(inputs)[index], None
@@ -249,7 +250,7 @@ def _expect_clean_round_failure(failed: Reduction) -> None:
 
 
 def _expect_no_stale_round(failed: Reduction) -> None:
-    """The next round fails or is right. A coordinator may take it for a second try."""
+    """Check that the next round fails or is right. A coordinator may retry with the old frames."""
     scripted = failed.scripted
     inputs = scripted.inputs(len(failed.total))
     reducing = scripted.rank.allreduce(inputs[0])
@@ -262,7 +263,7 @@ def _expect_no_stale_round(failed: Reduction) -> None:
 
 
 def _expect_clean_stream_after_failed_send(scripted: ScriptedWorld, frames: list[Bits]) -> None:
-    """A later send may succeed only if the failed frame went out whole, or not at all."""
+    """Check that a later send succeeds only if the failed frame went out whole or not at all."""
     reader, later = scripted.peers[0], scripted.fresh(3)
     if not scripted.rank.send(0, later).succeeds():
         scripted.shut_down()
@@ -277,6 +278,7 @@ def _expect_clean_stream_after_failed_send(scripted: ScriptedWorld, frames: list
 
 
 def _expect_patience(world: World, call: AdapterCall, place: Place) -> None:
+    """Check that the call does not fail before the shortest legal default deadline."""
     world.loop.pause(_DEFAULT_DEADLINE_SECONDS, until=call.has_replied)
     # A slow machine can only make the error seem later.
     took = time.monotonic() - call.request.time

@@ -1,1 +1,1 @@
-"""The adapter client, and the worlds that a case is given."""
+"""The harness runs ports: it talks to their adapters, and gives each case a world to run in."""

@@ -1,4 +1,8 @@
-"""Checks of what a scripted peer receives, and the mark of a set-up step."""
+"""Checks the bytes that a scripted peer receives, and labels the failures of a block of steps.
+
+A check that passes takes its message out of the peer's inbox. A check that fails raises a
+`ViolationError`.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +17,14 @@ from conformance.spec.arrays import Bits, differences, show_element
 from conformance.spec.decoder import HEADER_BYTES, Frame, Message
 from conformance.spec.oracle import frame, u32
 
-# What follows the first wrong byte tells one mistake from another.
+# After a wrong byte, wait this long for more. The later bytes tell one mistake from another.
 _EVIDENCE_SECONDS = 0.03
 _WINDOW_BYTES = 24
 
 
 @contextmanager
 def setup() -> Iterator[None]:
-    """Marks steps that a case relies on, and that another rule covers."""
+    """Mark a failure in this block as a failure of set-up: a step that another rule covers."""
     try:
         yield
     except ViolationError as error:
@@ -29,7 +33,7 @@ def setup() -> Iterator[None]:
 
 @contextmanager
 def example(text: str) -> Iterator[None]:
-    """Names the one of a case's inputs that these steps try."""
+    """Attach this description of the current input to a failure in this block."""
     try:
         yield
     except ViolationError as error:
@@ -37,6 +41,7 @@ def example(text: str) -> Iterator[None]:
 
 
 def expect_announcement(peer: ScriptedPeer, rank: int) -> None:
+    """Check that the peer has received this rank, and nothing after it."""
     expect_rank(peer, rank)
     expect_silence(peer)
 
@@ -54,7 +59,11 @@ def expect_frame(
     addends: Sequence[Bits] = (),
     has_waited: bool = False,
 ) -> None:
-    """Expect this frame next. If the call `during` ends first, it must have succeeded."""
+    """Check that the peer's next frame holds these values.
+
+    If the call `during` fails before the frame arrives, report that failure instead. `addends` are
+    the inputs of a sum, for the diagnosis. With `has_waited`, judge what has already arrived.
+    """
     message = _expect_message(peer, len(values), values, during, has_waited)
     seen = Frame(message.raw).values
     if (wrong := differences(values, seen, any_nan=any_nan)).size:
@@ -72,7 +81,7 @@ def expect_frame(
 
 
 def take_frame(peer: ScriptedPeer) -> Bits:
-    """The values of the next frame, whatever they are."""
+    """Wait for the next frame and return its values, without checking them."""
     in_time = peer.loop.wait(lambda: peer.decoder.peek() or peer.ended)
     if not (message := peer.decoder.peek()):
         outcome = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
@@ -84,7 +93,7 @@ def take_frame(peer: ScriptedPeer) -> Bits:
 
 
 def expect_silence(peer: Receiver) -> None:
-    """Nothing unaccounted for has arrived so far."""
+    """Check, without waiting, that the peer has no bytes beyond those that checks have taken."""
     peer.receive()
     if extra := bytes(peer.inbox[:_WINDOW_BYTES]):
         peer.recorder.add(WrongByte(peer.name, extra, 0, 0, "no bytes were expected"))
@@ -93,7 +102,7 @@ def expect_silence(peer: Receiver) -> None:
 
 
 def expect_at_most(peer: Receiver, due: bytes) -> None:
-    """After a failure: whatever has arrived is the start of these bytes."""
+    """Check that what has arrived is a prefix of `due`, as a failed call may leave behind."""
     peer.receive()
     if not due.startswith(peer.inbox):
         pairs = enumerate(zip(due, peer.inbox, strict=False))
@@ -103,7 +112,10 @@ def expect_at_most(peer: Receiver, due: bytes) -> None:
 
 
 def expect_no_whole_frame(peer: Receiver) -> None:
-    """A coordinator that pipelines may have begun its frame before the round failed."""
+    """Check that a failed round has delivered no complete frame.
+
+    Part of a frame is legal, since a coordinator may start to write the sum early.
+    """
     peer.receive()
     if message := peer.decoder.peek():
         stream = peer.stream()
@@ -121,12 +133,12 @@ def expect_end(peer: ScriptedPeer) -> None:
 
 
 def expect_release(writer: ScriptedPeer) -> None:
-    """A peer that reads only after its write must get that far, and outcome find the end."""
+    """Check that the peer's blocked write finishes or fails, and that its connection then ends."""
     is_released = writer.loop.wait(lambda: not writer.is_writing)
     seen = f"it is still blocked after {writer.loop.last_wait}"
     writer.resume_reading()
     if not is_released:
-        # A connection that is simply left open is another mistake, and has another cause.
+        # A connection that is simply left open is a different mistake, with its own diagnosis.
         has_ended = writer.loop.await_idle(until=lambda: writer.ended)
         expected = f"the write of {writer.name} to finish or to fail"
         fail(Check.RELEASE if has_ended else Check.END, "hang", expected, seen)
@@ -140,7 +152,10 @@ def _expect_message(
     during: AdapterCall | None,
     has_waited: bool = False,
 ) -> Message:
-    """Wait for a frame with this count or, with no values, an announcement of this rank."""
+    """Wait for a whole message that starts with `header`, and return it without taking it.
+
+    The message is a frame with that count or, if `values` is None, the announcement of that rank.
+    """
     start = u32(header)
     size = HEADER_BYTES if values is None else HEADER_BYTES + 4 * header
 
@@ -177,7 +192,7 @@ def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
 
 
 def _record_wrong_byte(peer: Receiver, expected: bytes, word: int, meaning: str) -> None:
-    """Record the first wrong byte of the word at this offset, with the bytes around it."""
+    """Record the first wrong byte in the 4 bytes at offset `word`, with the bytes around it."""
     peer.loop.pause(_EVIDENCE_SECONDS, until=lambda: peer.ended)
     offset = next(index for index in range(word, word + 4) if peer.inbox[index] != expected[index])
     start = max(0, word - 8)

@@ -1,4 +1,4 @@
-"""A copy of the working folder, so that a program that is given false sums spoils no file in it."""
+"""Copies the working folder for `probe`, so that the false sums that it sends spoil no file."""
 
 import os
 import re
@@ -12,13 +12,17 @@ from pathlib import Path
 from conformance.model.errors import NoVerdictError
 
 _MOST_BYTES, _MOST_FILES = 2**30, 50_000
-# Folders that belong to a tool are large and hold no results. They are linked, not copied.
+# A tool's folder is large and holds no results, so it is linked instead of copied. It is recognised
+# by its name, or by a file in it.
 _TOOL_FOLDERS = (".git", "node_modules", "__pycache__")
 _TOOL_FILES = ("CACHEDIR.TAG", "pyvenv.cfg", "conda-meta")
 
 
 class FolderCopy:
-    """The folders above the copy hold links to their real entries, so `../data` still reads."""
+    """A temporary copy of a folder, which is empty until `restore` is called.
+
+    The copy's parent folders hold links to their real entries, so a path such as `../data` works.
+    """
 
     def __init__(self, original: Path) -> None:
         self._original = original
@@ -34,7 +38,7 @@ class FolderCopy:
         self.path = root / original.relative_to(original.anchor)
         self.path.mkdir(parents=True, exist_ok=True)
         for real, mirror in zip(original.parents, self.path.parents, strict=False):
-            # A folder above may refuse to be listed.
+            # A parent folder may not be readable.
             with suppress(PermissionError):
                 for entry in real.iterdir():
                     if not os.path.lexists(mirror / entry.name):
@@ -46,7 +50,7 @@ class FolderCopy:
         return self._absolute_path.sub(lambda _: str(self.path), text)
 
     def restore(self) -> None:
-        """Undo what was written, so that no start resumes from the checkpoint of an earlier one."""
+        """Make the copy match the original, so that no run resumes from an earlier checkpoint."""
         self.path.mkdir(exist_ok=True)
         for name, status in list(_walk(self.path)):
             path = self.path / name
@@ -91,7 +95,7 @@ def _entries_within_limits(folder: Path) -> list[Path]:
 
 
 def _walk(root: Path, below: Path = Path()) -> Iterator[tuple[Path, os.stat_result]]:
-    """Yield each entry's path from the root, a folder before its contents."""
+    """Yield each entry's path relative to `root` and its status, a folder before its contents."""
     for path in (root / below).iterdir():
         with suppress(FileNotFoundError):
             status = path.lstat()
@@ -111,7 +115,7 @@ def _belongs_to_a_tool(folder: Path) -> bool:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """Return what changes when an entry is written to. A folder's contents have their own."""
+    """Return a value that changes when the entry is modified. A folder's contents do not count."""
     if stat.S_ISDIR(status.st_mode):
         return (status.st_ino,)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode

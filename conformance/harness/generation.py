@@ -1,4 +1,4 @@
-"""Examples from Hypothesis, which are the same for the same seed."""
+"""Draws examples with Hypothesis. The same seed always gives the same examples."""
 
 import atexit
 import functools
@@ -20,17 +20,19 @@ from conformance.system.processes import reaper
 Value = TypeVar("Value")
 
 _EDGES = [0, 1, 0x007FFFFF, 0x00800000, 0x3F800000, LARGEST, INFINITY, INFINITY | QUIET]
-# Hypothesis favours integers near zero, which as floats are all subnormal, and literals from
-# whatever modules are loaded, which differ between runs. A range this far out has neither.
+# Hypothesis favours integers near zero, which are all subnormal as floats. It also favours literals
+# from the loaded modules, which differ between runs. A range that starts here contains neither.
 _RANGE_START = 3**30
-_SCATTER = 0x9E3779B1  # Odd, so every pattern has one integer that maps to it.
+# The multiplier is odd, so exactly one integer of the range maps to each bit pattern.
+_SCATTER = 0x9E3779B1
 
 _any_word = st.integers(_RANGE_START, _RANGE_START + 2**32 - 1).map(
     lambda drawn: (drawn - _RANGE_START) * _SCATTER % 2**32
 )
 words = st.one_of(
     st.sampled_from(_EDGES + [edge | SIGN for edge in _EDGES]),
-    # Values of like size, near 1 and near 0, since only those round or cancel in a sum.
+    # These two give values of similar size, near 1 and near 0. Only such values round or cancel in
+    # a sum.
     _any_word.map(lambda word: word & 0x83FFFFFF | 0x3C000000),
     _any_word.map(lambda word: word & 0x80FFFFFF),
     _any_word,
@@ -38,7 +40,7 @@ words = st.one_of(
 
 
 def arrays(length: int) -> st.SearchStrategy[Bits]:
-    """Any bit patterns but signalling NaNs, which a port may quieten."""
+    """Return a strategy for arrays of any bits except signalling NaNs, which a port may quieten."""
 
     def quieten(drawn: list[int]) -> Bits:
         values = patterns(drawn)
@@ -74,10 +76,10 @@ class Draw:
 
 
 def for_each_example(check: Callable[[Draw], None], examples: int, seed: int) -> None:
-    """Hypothesis shrinks an example for which `check` raises, and then raises that error."""
+    """Call `check` on each example. If it raises, shrink the example and raise that error."""
 
     @hypothesis.seed(seed)
-    # Each is spelled out, since a profile of the user's or Hypothesis's own may be loaded.
+    # Every setting is explicit, so that no loaded Hypothesis profile changes the examples.
     @hypothesis.settings(
         max_examples=examples,
         deadline=None,
@@ -94,7 +96,8 @@ def for_each_example(check: Callable[[Draw], None], examples: int, seed: int) ->
         check(Draw(data))
 
     with warnings.catch_warnings():
-        # Hypothesis asks the collector who holds its generator, and ours is frozen.
+        # Hypothesis asks the garbage collector what refers to its random generator. The suite calls
+        # `gc.freeze`, which hides those references and causes a false warning.
         warnings.filterwarnings("ignore", "It looks like `register_random`")
         set_hypothesis_home_dir(_scratch_folder().name)
         try:
@@ -107,7 +110,7 @@ def for_each_example(check: Callable[[Draw], None], examples: int, seed: int) ->
 
 @functools.cache
 def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Hypothesis keeps caches even with no database, by default in the working folder."""
+    """Return a folder for Hypothesis's caches, which would otherwise go in the working folder."""
     folder = tempfile.TemporaryDirectory(prefix="tcpreduce-")
     reaper().watch_folder(folder.name)
     atexit.register(folder.cleanup)

@@ -1,4 +1,8 @@
-"""An adapter's output, sorted into replies and log in bounded memory."""
+"""Separates an adapter's output into replies and log, in bounded memory.
+
+A reply is a line of standard output that starts with `@ok`, `@error` or `@unsupported`. Every other
+line, and all of standard error, is log. A line is buffered only while it could be a reply.
+"""
 
 import os
 import re
@@ -11,7 +15,7 @@ from conformance.spec.rules import MAX_ELEMENTS
 from conformance.system.log import STDERR, STDOUT, Log
 from conformance.system.loop import Loop
 
-# The longest legal reply holds two arrays.
+# The longest legal reply holds two arrays, at 8 hex digits for each element.
 LONGEST_REPLY = 2 * 8 * MAX_ELEMENTS + 1024
 _REPLY_START = re.compile(rb"^@(ok|error|unsupported)(?= |\r?\n)", re.MULTILINE)
 _REPLY_ANYWHERE = re.compile(rb"@(?:ok|error|unsupported)[ \r\n]")
@@ -47,13 +51,14 @@ class AdapterOutput:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.replies: deque[ReplyLine] = deque()
-        # Standard output since its last line break.
+        # The current line of standard output, while it could still be a reply.
         self.unfinished = bytearray()
+        # The length of the current line if it has proved to be log, and otherwise 0.
         self.unfinished_log_bytes = 0
         self.await_reply()
 
     def await_reply(self) -> None:
-        """A request is going out, so forget where the last one's reply went."""
+        """Start afresh for a new request: forget any sign that the previous reply was misplaced."""
         self.log.mark()
         self._stdout_start = self._stdout_tail = b""
         self._has_reply_inside_line = self._has_reply_on_stderr = False
@@ -63,6 +68,7 @@ class AdapterOutput:
         return bool(_REPLY_START.match(self.unfinished[:_LONGEST_START]))
 
     def state(self, seconds: float) -> OutputState:
+        """Return the evidence about a reply that has not come after this many seconds."""
         return OutputState(
             self._stdout_start,
             bytes(self.unfinished[:_LONGEST_START]),
@@ -102,13 +108,14 @@ class AdapterOutput:
 
     def _log_stdout(self, chunk: bytes) -> None:
         if chunk:
-            # With the end of the last chunk, since a reply's first word may be cut in two.
+            # Include the end of the previous chunk, since a reply's first word may span both.
             text = self._stdout_tail + chunk
             self._has_reply_inside_line |= bool(_REPLY_ANYWHERE.search(text))
             self._stdout_tail = text[-_LONGEST_START:]
             self.log.feed(chunk, STDOUT)
 
     def _split_lines(self, lines: bytearray) -> None:
+        """Queue the replies among these complete lines, and log the other lines."""
         position = 0
         while start := _REPLY_START.search(lines, position):
             self._log_stdout(bytes(lines[position : start.start()]))

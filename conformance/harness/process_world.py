@@ -1,4 +1,4 @@
-"""A world in which every rank is a real process, of one implementation or several."""
+"""Runs a world in which every rank is a real process, of one implementation or of several."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _RETRY_SECONDS = 0.02
 
 
 class ProcessWorld:
-    """`ranks[0]` is the coordinator."""
+    """One adapter for each member. `ranks[0]` is the coordinator."""
 
     def __init__(self, world: World, members: Sequence[Implementation]) -> None:
         self.world = world
@@ -31,7 +31,7 @@ class ProcessWorld:
 
     @classmethod
     def of(cls, world: World, size: int, order: Sequence[int] | None = None) -> "ProcessWorld":
-        """A world of the implementation under test, joined as a set-up step."""
+        """Start and join `size` ranks of the implementation under test, as a set-up step."""
         with setup():
             return cls(world, [world.implementation] * size).join(order)
 
@@ -44,7 +44,7 @@ class ProcessWorld:
         return self
 
     def join_worker(self, joining: AdapterCall, rank: Rank, number: int, size: int) -> AdapterCall:
-        """Ask a worker to join, again and again while the coordinator may not be listening yet."""
+        """Ask a worker to join, and retry for as long as the coordinator may not be listening."""
         loop, port = self.world.loop, self.world.port
         if sock_diag.can_see_listeners():
             seconds = loop.timeout if loop.has_deadlines else math.inf
@@ -71,6 +71,7 @@ class ProcessWorld:
         self.expect_all_ok(calls)
         results = [call.values() for call in calls]
         total = rank_order_sum(inputs)
+        # These two facts let the diagnosis tell a wrong sum from a right sum that one rank spoilt.
         all_agree = len(results) > 1 and all(same(results[0], result) for result in results)
         any_is_right = any(same(total, result) for result in results)
         for call, own, result in zip(calls, inputs, results, strict=True):
@@ -80,7 +81,7 @@ class ProcessWorld:
             call.compare(arrays, any_nan=True)
 
     def check_transfer(self, worker: int, values: Bits, *, upward: bool) -> None:
-        """One frame between the coordinator and a worker."""
+        """Check one frame between a worker and the coordinator. If `upward`, the worker sends."""
         ends = [(self.ranks[0], worker - 1), (self.ranks[worker], 0)]
         (sender, to_index), (receiver, from_index) = reversed(ends) if upward else ends
         receiving = receiver.recv(from_index)
@@ -88,12 +89,12 @@ class ProcessWorld:
         receiving.expect_values(values)
 
     def check_mismatch(self, lengths: Sequence[int]) -> None:
-        """The coordinator fails, no worker succeeds, and no buffer changes."""
+        """Check that a round with these lengths fails on every rank, and changes no buffer."""
         inputs = [self.fresh(length) for length in lengths]
         coordinating, *working = self.start_allreduce(inputs)
         coordinating.expect_error()
         self.ranks[0].expect_buffer_unchanged(inputs[0])
-        # Workers need not learn of it before the coordinator is gone.
+        # A worker may keep waiting until the coordinator is gone.
         self.ranks[0].close().wait()
         self.world.dismiss(self.ranks[0])
         for call, values in zip(working, inputs[1:], strict=True):
@@ -101,7 +102,7 @@ class ProcessWorld:
             call.rank.expect_buffer_unchanged(values)
 
     def expect_all_ok(self, calls: Sequence[AdapterCall], factor: float = 1) -> None:
-        """Report an error as soon as it comes, and not the hang that it causes in another rank."""
+        """Wait for all calls to succeed. Report the first error, not the hangs that it causes."""
 
         def refused() -> list[AdapterCall]:
             return [call for call in calls if call.reply and call.reply.status != "ok"]

@@ -1,4 +1,4 @@
-"""The scripted peer of an ordinary program."""
+"""Provides the scripted peer that talks to an ordinary program, which has no adapter."""
 
 import socket
 from contextlib import suppress
@@ -8,18 +8,18 @@ from conformance.network.peer import ScriptedPeer
 
 
 class ProgramPeer(ScriptedPeer):
-    """It can still write after the end of the program's stream.
+    """A scripted peer that can still write after the program's stream has ended.
 
     A worker may shut down its sending side after its last frame, and then read the result.
     """
 
-    # Whether it stays open at the end of the program's stream, until `answer_close`.
+    # If true, the end of the program's stream does not close this peer. See `answer_close`.
     stays_open = True
     _has_seen_end = False
 
     @property
     def is_over(self) -> bool:
-        """Whether the program can write no more."""
+        """True once no more bytes can come from the program."""
         return self.ended or self._has_seen_end
 
     def receive(self) -> int:
@@ -31,11 +31,11 @@ class ProgramPeer(ScriptedPeer):
         return 0 if self.is_over else super().receive()
 
     def answer_close(self) -> None:
-        """A program that closes gracefully waits for the end of our stream too."""
+        """End our stream if the program has ended its own. A graceful close waits for that."""
         if self._has_seen_end and not (self.ended or self.is_writing):
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
 
     def was_reset(self) -> bool:
-        """Whether the program closed its socket without reading all that was written to it."""
+        """Return True if the program closed its socket without reading all that we wrote."""
         return self.ended or bool(self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))

@@ -1,4 +1,4 @@
-"""A world for an ordinary program, which has no adapter: only its sockets and its exit show."""
+"""Runs ordinary programs for `probe`. With no adapter, only their sockets, logs and exits show."""
 
 import os
 import re
@@ -22,16 +22,16 @@ from conformance.system.loop import Condition, Loop
 from conformance.system.processes import AdapterProcess
 
 _PLACEHOLDER = re.compile(r"\{(address|host|port|rank|world_size)\}")
-# How long a listener that may have gone is tried.
+# How long to wait for what may never come: a listener that may have closed, or an exit status.
 _LATE_SECONDS = 0.1
-# How many timeouts a program may take to end. It may first save its state, or flush its logs.
+# A program gets this many timeouts to exit, since it may first save its state or flush its logs.
 _ENDING_FACTOR = 3
-# No program ends itself with one of these. SIGABRT is not among them, since many report errors so.
+# These signals always mean a crash. SIGABRT does not, since many programs report errors with it.
 _CRASHES = (SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS, SIGPIPE)
 
 
 class Program:
-    """One running copy."""
+    """One running instance of the program, with its scripted peers."""
 
     def __init__(self, process: AdapterProcess, loop: Loop, recorder: Recorder) -> None:
         self.name, self.process = process.lane, process
@@ -54,7 +54,7 @@ class Program:
         return bool((ending := self.exit()) and ending.signal in _CRASHES)
 
     def await_exit(self, unless: Condition = lambda: False) -> Exited | None:
-        """Return None if it is still running after the wait, or once `unless` holds."""
+        """Wait for the exit and return it. Return None if time runs out or `unless` holds first."""
 
         def is_over() -> object:
             for peer in self.peers:
@@ -66,7 +66,8 @@ class Program:
 
         loop, start = self._loop, self._loop.clock.now()
         patience = _ENDING_FACTOR * loop.timeout * loop.wait_scale
-        # Its pipes close a moment before it has a status, and that wakes nothing.
+        # The pipes close a moment before the exit status appears. No event signals the status, so
+        # poll for it.
         if not (loop.wait(may_be_over) and loop.poll(_LATE_SECONDS, is_over)):
             loop.pause(start + patience - loop.clock.now(), until=is_over)
             loop.waited = loop.clock.now() - start
@@ -93,6 +94,8 @@ class Program:
 
 
 class ProgramWorld(World):
+    """A world that starts a command in a copy of the working folder, instead of an adapter."""
+
     _peer_class = ProgramPeer
 
     def __init__(self, command: Sequence[str], timeout: float) -> None:
@@ -100,7 +103,7 @@ class ProgramWorld(World):
         self._programs: list[Program] = []
         self._has_failed_to_listen = False
         self._copy = FolderCopy(Path.cwd())
-        # The variables that name something in the working folder, as they are in its copy.
+        # Environment variables that point into the working folder must point into the copy.
         redirected = {name: self._copy.redirect(value) for name, value in os.environ.items()}
         self._redirected_variables = dict(
             redirected.items() - os.environ.items(), PWD=str(self._copy.path)
@@ -113,7 +116,7 @@ class ProgramWorld(World):
             self._copy.remove()
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
-        """As in any world. If the body fails because the program crashed, report the crash."""
+        """Do `World.attempt`, but report a program's crash instead of the failure it caused."""
 
         def watched() -> None:
             try:
@@ -129,13 +132,13 @@ class ProgramWorld(World):
         return super().attempt(watched)
 
     def expect_no_crash(self, expected: str) -> None:
-        """A program that dies before it has a connection may only lack an argument."""
+        """Fail if a program crashed after connecting. An earlier crash may be a usage error."""
         for program in self._programs:
             if program.peers and program.has_crashed:
                 fail(Check.ALIVE, "crash", expected, f"{program.name} {program.exit()}")
 
     def start_as_workers(self, ranks: Sequence[int], size: int) -> list[Program]:
-        """Start them at once, and give each its connection by the rank that it announces."""
+        """Start the workers together, and match connections to them by their announced ranks."""
         self.listen()
         programs = [self._start(rank, size) for rank in ranks]
 
@@ -162,7 +165,7 @@ class ProgramWorld(World):
         return self._start(0, size)
 
     def join(self, program: Program, rank: int) -> ProgramPeer:
-        """A connection that has announced nothing yet. The rank is only its name."""
+        """Connect to the program without announcing a rank. `rank` only names the peer."""
         if (peer := self._dial(program, rank, program.exit)) is None:
             self._has_failed_to_listen = not program.peers
             expected = f"the program to listen on {self.address}"
@@ -172,7 +175,7 @@ class ProgramWorld(World):
         return peer
 
     def join_late(self, program: Program, rank: int) -> ProgramPeer | None:
-        """For a join that may legally have ended, in a program that may live on."""
+        """Connect like `join`, but return None if the program has legally stopped listening."""
         deadline = self.loop.clock.now() + _LATE_SECONDS
         return self._dial(program, rank, lambda: program.exit() or self.loop.clock.now() > deadline)
 
@@ -182,7 +185,11 @@ class ProgramWorld(World):
         return [program.process for program in self._programs]
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
-        """A checker that has reported may have ended the program, or chosen its exit status."""
+        """Do `World.violation_of`, and attach a checker's report if it may explain the failure.
+
+        A checker that reports may end the program or choose its exit status. That cannot explain
+        wrong bytes.
+        """
         violation = super().violation_of(error)
         reports = [
             report

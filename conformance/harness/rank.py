@@ -1,4 +1,8 @@
-"""One adapter process as a case sees it: requests go in, and each gives a `AdapterCall`."""
+"""Talks to one adapter process: writes its requests, reads its replies and watches its health.
+
+A request returns an `AdapterCall` at once, and the event loop fills in the reply later. An adapter
+has at most one pending call. docs/adapters.md describes the protocol.
+"""
 
 import os
 from collections.abc import Callable
@@ -34,6 +38,8 @@ _DRAIN_READS = 4
 
 
 class Rank:
+    """One adapter process, as a case sees it."""
+
     def __init__(
         self,
         process: AdapterProcess,
@@ -48,7 +54,7 @@ class Rank:
         self.output = AdapterOutput(process.log)
         self.pending: AdapterCall | None = None
         self.is_attached = True
-        # In seconds, once a case has set one.
+        # The port's deadline in seconds, or 0 if the case has set none.
         self.deadline = 0.0
         self._last_request: Request | None = None
         self._unsent: list[Word] = []
@@ -63,7 +69,7 @@ class Rank:
 
     @property
     def can_serve(self) -> bool:
-        """False if it has not been greeted, has died, or has broken the adapter protocol."""
+        """True if the adapter has answered `hello`, is alive and has kept to the protocol."""
         process = self.process
         is_over = self._output_ended or process.was_killed or process.exit_status() is not None
         is_garbled = self.output.replies or len(self.output.unfinished) > LONGEST_REPLY
@@ -111,7 +117,7 @@ class Rank:
         return self.request("allreduce", values)
 
     def offer_deadline(self, milliseconds: int) -> bool:
-        """Whether it was taken, for a case that also serves an adapter with no such request."""
+        """Ask the adapter to set a deadline, and return whether it did. It is free to refuse."""
         setting = self.request("timeout", milliseconds)
         if not self.loop.wait(setting.has_replied):
             raise ViolationError(setting.hang())
@@ -129,7 +135,10 @@ class Rank:
         self.process.stop_and_continue()
 
     def check_for_hidden_exit(self) -> None:
-        """After a hang. A wrapper such as `tee | adapter` lives on until its input ends."""
+        """Raise if what looks like a hang is an adapter that has died behind a wrapper.
+
+        A wrapper such as `tee | adapter` stays alive until its input ends.
+        """
         if self.is_attached and self.process.activity.is_only_a_wrapper():
             self.loop.watch(self.process.input)
             self.process.close_input()
@@ -143,12 +152,13 @@ class Rank:
         if len(self.output.unfinished) > LONGEST_REPLY:
             seen = f"{self.name} wrote over {LONGEST_REPLY:,} bytes with no line break"
             fail(Check.REPLY_ENDS, "malformed", "a reply line", seen)
-        # Only a child that keeps the pipe open hides an exit, and asking is slow.
+        # An exit ends the output, unless a child process keeps the pipe open. Asking for the exit
+        # status is slow, so do that only when the loop is quiet.
         if self._output_ended or (self.loop.is_quiet and self.process.exit_status() is not None):
             self._report_exit()
 
     def drain(self) -> None:
-        """Take in what is already in the pipes."""
+        """Read what is already in the pipes, without waiting."""
         if self._is_abandoned:
             return
         for _ in range(_DRAIN_READS):
@@ -156,13 +166,13 @@ class Rank:
             self._read_errors()
 
     def detach(self) -> None:
-        """Stop judging this adapter's health; its exit is expected."""
+        """Stop checking this adapter's health, because its exit is expected."""
         if self.is_attached:
             self.loop.alarms.remove(self.check_health)
         self.is_attached = False
 
     def abandon(self) -> None:
-        """Stop watching a process that is about to be discarded, or passed on."""
+        """Stop watching the process, which is about to be ended or kept for another case."""
         self._is_abandoned = True
         self.detach()
         for fd in self.process.pipes:
@@ -172,7 +182,7 @@ class Rank:
         awaited = self.pending
         self.drain()
         if awaited is not self.pending:
-            # It replied before it died; the next request or wait reports the death.
+            # The adapter replied before it died. The next request or wait reports the death.
             return
         self.detach()
         self.loop.poll(self.loop.timeout, lambda: self.process.exit_status() is not None)
@@ -212,7 +222,7 @@ class Rank:
             self._output_ended = True
         elif chunk:
             self.output.feed(chunk)
-            # A reply that grows is progress. A log that grows is not.
+            # A growing reply postpones the timeout. A growing log does not.
             if self.output.is_inside_reply:
                 self.loop.note_progress(len(chunk))
         if self.pending and self.output.replies:
@@ -224,14 +234,17 @@ class Rank:
 
 
 def _uses_up_process(verb: str, reply: ReplyLine) -> bool:
-    """A deadline cannot be taken back, and a failed `close` may have left the transport open."""
+    """Return True if this reply leaves the process unfit for another case.
+
+    A deadline cannot be unset, and a failed `close` may have left the transport open.
+    """
     is_ok = reply.status == "ok"
     return (verb == "timeout" and is_ok) or (verb == "close" and not is_ok)
 
 
 @dataclass
 class AdapterCall:
-    """A request, and its reply once that has come. A crash or a hang is never a reply."""
+    """A request, and its reply once that has come. A crash or a hang raises instead of replying."""
 
     rank: Rank
     request: Request
@@ -254,7 +267,7 @@ class AdapterCall:
         return self.reply
 
     def succeeds(self) -> bool:
-        """For a call that may legally go either way."""
+        """Wait for the reply and return whether it is `@ok`, where an error is legal too."""
         return self.wait().status == "ok"
 
     def expect_ok(self, factor: float = 1) -> ReplyLine:
@@ -271,12 +284,16 @@ class AdapterCall:
         return reply.text
 
     def expect_waiting(self, why: str, seconds: float = 0.002) -> None:
-        """No reply may come yet, so that a later one is for the right reason."""
+        """Check that the call has no reply once the port is idle.
+
+        Cases do this before they inject a fault, so that a later error must be due to that fault.
+        """
         if self.rank.loop.await_idle(seconds, until=self.has_replied):
             kind: Kind = "wrong" if self.succeeds() else "error"
             self.fail(Check.WAITING, kind, f"`{self.verb}` to wait {why}")
 
     def arrays(self, count: int) -> list[Bits]:
+        """Expect a successful reply that holds `count` arrays, and return them."""
         words = words_of(self.expect_ok().rest)
         try:
             if len(words) == count:
@@ -307,7 +324,7 @@ class AdapterCall:
         fail(check, "wrong", wanted, got, call=self.request, arrays=arrays)
 
     def fail(self, check: Check, kind: Kind, expected: str, seen: str = "") -> NoReturn:
-        """Unless `seen` is given, it is the reply."""
+        """Raise a violation about this call. `seen` defaults to the call's reply."""
         if not seen and self.reply:
             seen = f"{self.rank.name} replied {self.reply.as_event(self.rank.name, self.verb)}"
         fail(check, kind, expected, seen, call=self.request)

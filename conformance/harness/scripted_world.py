@@ -1,4 +1,4 @@
-"""The implementation in one role, joined to scripted peers that play all the others."""
+"""Runs the port in one role, with scripted peers as all the other ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +19,15 @@ from conformance.network.peer import ScriptedPeer
 from conformance.spec.arrays import Bits
 from conformance.spec.oracle import rank_order_sum
 
-# Paces a large join, so that a small backlog does not overflow.
+# The join waits up to this long after each worker, so that a small listen backlog does not
+# overflow.
 _JOIN_PACE_SECONDS = 0.005
-# How long an idle coordinator gets to take a frame that comes out of turn.
+# An idle coordinator gets this long to read a frame that arrives out of rank order.
 _ARRIVAL_SECONDS = 0.01
 
 
 class ScriptedWorld:
-    """`peers` are in the order of the implementation's peer indices."""
+    """One real rank and its scripted peers. `peers[i]` is the port's peer index `i`."""
 
     def __init__(
         self, world: World, rank: Rank, peers: Sequence[ScriptedPeer], role: str | None = None
@@ -48,7 +49,11 @@ class ScriptedWorld:
         rank: Rank | None = None,
         role: str | None = None,
     ) -> "ScriptedWorld":
-        """Join a world in the case's role: workers connect in `order`, or we are `number`."""
+        """Join a world of `size` ranks, with the port in `role` or else in the case's role.
+
+        For a coordinator, the scripted workers connect in `order`. A worker gets the rank `number`,
+        by default the highest. `rank` is the adapter to use, if the case already has one.
+        """
         if (role or world.role) == "worker":
             number = number or size - 1
             world.listen()
@@ -69,13 +74,14 @@ class ScriptedWorld:
         joined.expect_silence()
         return joined
 
-    # For a case that tests something else.
+    # `join` is `check_join` as a set-up step, for a case that tests something else.
     join = staticmethod(setup()(check_join))
 
     def inputs(self, length: int, *, exact: bool = False) -> list[Bits]:
-        """Fresh values for the implementation, and then for each peer.
+        """Return fresh values for a round: the port's first, and then each peer's.
 
-        `exact` ones have few enough bits to add exactly, so that a fault of rounding is hidden.
+        `exact` values have so few bits that they add exactly, so a rounding fault cannot fail the
+        case.
         """
         inputs = [self.fresh(length) for _ in range(len(self.peers) + 1)]
         return [values & np.uint32(0xFFFFF000) for values in inputs] if exact else inputs
@@ -84,6 +90,7 @@ class ScriptedWorld:
         sending = self.rank.send(index, values)
         sending.expect_ok()
         peer = self.peers[index]
+        # Check the other peers first, so that a frame sent to the wrong peer is reported as such.
         if others := [other for other in self.peers if other is not peer]:
             self.world.loop.wait(
                 lambda: any(reader.inbox or reader.ended for reader in self.peers), 0.2
@@ -108,7 +115,7 @@ class ScriptedWorld:
     def check_allreduce(
         self, inputs: Sequence[Bits], arrival: Sequence[int] | None = None, verb: str = "allreduce"
     ) -> None:
-        """One whole round. `arrival` gives the ranks in the order that their frames come."""
+        """Check one whole round. `arrival` lists the ranks in the order that they write."""
         reduction = self.start_allreduce(inputs, verb)
         for number in arrival or range(1, len(self.peers) + 1):
             self.peers[number - 1].send_frame(reduction.due[number - 1])
@@ -121,25 +128,28 @@ class ScriptedWorld:
         return self.follow(self.rank.request(verb, inputs[0]), inputs)
 
     def follow(self, call: AdapterCall, inputs: Sequence[Bits]) -> "Reduction":
-        """As `start_allreduce`, for a call that is already made."""
+        """Do `start_allreduce` for a request that has already been made."""
         if not self.is_coordinator:
             expect_frame(self.peers[0], inputs[0], during=call, any_nan=True)
         total = rank_order_sum(inputs)
         return Reduction(self, call, inputs, total, inputs[1:] if self.is_coordinator else [total])
 
     def due(self, inputs: Sequence[Bits]) -> Sequence[Bits]:
-        """The values that each peer owes the implementation in a round."""
+        """Return the values that each peer must write to the port in a round with these inputs."""
         return inputs[1:] if self.is_coordinator else [rank_order_sum(inputs)]
 
     def check_usable(self) -> None:
-        """Every peer works both ways, and so does an all-reduce."""
+        """Check a send and a recv on every peer, and then an all-reduce."""
         for index in range(len(self.peers)):
             self.check_send(self.fresh(3), index)
             self.check_recv(self.fresh(2), index)
         self.check_allreduce(self.inputs(5, exact=True))
 
     def forget_calls(self) -> None:
-        """When every frame so far has been taken, keep only the number of the calls."""
+        """Replace the events since the join by a count, to keep a long case's memory small.
+
+        Call this only when every frame so far has been checked.
+        """
         self.world.recorder.elide(self.rank.name, self._events_of_join)
 
     def expect_silence(self) -> None:
@@ -147,7 +157,7 @@ class ScriptedWorld:
             expect_silence(peer)
 
     def shut_down(self) -> None:
-        """Close the transport and end the process, so that every byte it ever writes is in."""
+        """Close the transport and end the process, so that the peers have all its bytes."""
         self.rank.close().wait()
         self.world.dismiss(self.rank)
         for peer in self.peers:
@@ -156,7 +166,7 @@ class ScriptedWorld:
 
 @dataclass(frozen=True)
 class Reduction:
-    """A round in progress."""
+    """An all-reduce in progress. `due[i]` is what peer `i` must write for the round to finish."""
 
     scripted: ScriptedWorld
     call: AdapterCall
@@ -165,6 +175,7 @@ class Reduction:
     due: Sequence[Bits]
 
     def deliver_except(self, index: int | None = None) -> None:
+        """Make every peer write its frame, except the peer at `index`."""
         for other, peer in enumerate(self.scripted.peers):
             if other != index:
                 peer.send_frame(self.due[other])

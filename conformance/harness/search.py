@@ -1,4 +1,4 @@
-"""A case with many examples: it stops at the first that fails, and shrinks it in bounded time."""
+"""Runs a generated case: tries examples until one fails, and shrinks that one in bounded time."""
 
 import math
 import threading
@@ -17,16 +17,16 @@ if TYPE_CHECKING:
 
 _THOROUGH_FACTOR = 25
 _SHRINK_TIMEOUT_FRACTION = 0.02
-# Hypothesis's folder and the warning filters belong to the whole process.
+# Only one thread may run Hypothesis, since its folder and the warning filters are process-wide.
 _generating = threading.Lock()
 
 
 class _StopShrinking(BaseException):
-    """Not an Exception, so that Hypothesis stops instead of shrinking it."""
+    """Stops Hypothesis, which would treat an ordinary `Exception` as a failure to shrink."""
 
 
 class Search:
-    """Runs one generated case. Its examples share the world's processes until one fails."""
+    """The seed and limits of a generated case. Its examples share processes until one fails."""
 
     draw: "Draw"
 
@@ -44,7 +44,7 @@ class Search:
         self._notes.append(text)
 
     def run(self, check: Callable[[], None], examples: int) -> None:
-        """For examples that `check` takes from `draw`."""
+        """Call `check` once for each example. It takes its values from `self.draw`."""
         # Hypothesis is slow to load, and only a few cases need it.
         from conformance.harness.generation import for_each_example
 
@@ -58,7 +58,7 @@ class Search:
                 check()
                 self.world.finish()
 
-        # Through the loop, so that this counts as a wait and not as a suspended suite.
+        # Wait for the lock in the event loop. A blocking wait would look like a suspended suite.
         self.world.loop.pause(math.inf, until=lambda: _generating.acquire(blocking=False))
         self._smallest, self._shrink_until = None, math.inf
         try:
@@ -75,6 +75,7 @@ class Search:
 
     @contextmanager
     def _recording_failure(self) -> Iterator[None]:
+        """Keep a failure in this block as the smallest so far, and decide whether to shrink it."""
         try:
             yield
         except (ViolationError, AssertionError) as error:
@@ -83,7 +84,7 @@ class Search:
             if self._smallest is None:
                 self._shrink_until = time.monotonic() + self.shrink_seconds
                 if violation.kind == "hang":
-                    # The case has failed. Short waits can now only make the example less exact.
+                    # The verdict is settled, so short waits can only make the example less exact.
                     self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
                 example += " (shrunk from a hang of a whole timeout)"

@@ -1,13 +1,14 @@
-"""Closing the transports of adapters that a case has left in the middle of something."""
+"""Closes the transports that are still open when a case ends."""
 
 from conformance.harness.rank import Rank
 from conformance.system.loop import Loop
 
 
 def wind_down(loop: Loop, ranks: list[Rank]) -> list[Rank]:
-    """Return those that were asked to close. The others are dead, or stuck in a call.
+    """Ask the adapters to close, and return those that were asked. The rest are dead or stuck.
 
-    The scripted peers have hung up, which ends most calls. Nothing that happens here is judged.
+    The scripted peers must have hung up already, which ends most pending calls. Nothing that
+    happens here counts against the port.
     """
     for rank in ranks:
         rank.detach()
@@ -15,7 +16,7 @@ def wind_down(loop: Loop, ranks: list[Rank]) -> list[Rank]:
     alarms, loop.alarms = loop.alarms, []
     try:
         while waiting:
-            # One rank's close may end another's call, so those that are free go first.
+            # Closing one rank may end another's call, so ranks with no pending call go first.
             free = [rank for rank in waiting if not rank.pending]
             waiting = [rank for rank in waiting if rank.pending]
             for rank in free:

@@ -1,4 +1,11 @@
-"""What a case is given: it starts adapters and scripted peers, and ends them all afterwards."""
+"""Provides the world of a case, which starts adapters and scripted peers and ends them afterwards.
+
+A case runs as one or more *scenes*. Each scene has its own TCP ports, scripted peers and recorded
+events. `finish` ends a scene that passed and keeps its adapters for the next scene. `clear` ends a
+scene and its adapters too.
+
+A *lane* is the name of an adapter or a peer in the recorded events, such as "rank 0".
+"""
 
 import errno
 import itertools
@@ -34,7 +41,7 @@ _ARRAYS_BEFORE_QUICK_NOISE = 100
 
 
 class World:
-    """A case may have several scenes, which share processes and nothing else."""
+    """The processes, sockets and event loop of one case."""
 
     _peer_class = ScriptedPeer
 
@@ -44,25 +51,26 @@ class World:
         self.implementation = implementation
         self.role = role
         self.thorough = thorough
-        # Something that the case tolerated, for the report.
+        # A remark for the report, about something that the case tolerated.
         self.note: str | None = None
-        # The pairs of a peer's state and a call that its scenarios have met.
+        # The (peer state, call) pairs that this world's scenarios have covered.
         self.pairs: set[tuple[str, str]] = set()
-        # Each is given a rank's name: with a line of its log, and with its processes.
+        # `on_log` gets a lane and a line of its log. `on_greeted` gets a lane and a description of
+        # its processes.
         self.on_log: Callable[[str, str], None] | None = None
         self.on_greeted: Callable[[str, str], None] | None = None
-        # Hears of each process that ends badly, which may be after this world has closed.
+        # This is called for each process that ends badly, possibly after the world has closed.
         self.on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None
-        # The host that adapters are told, and the addresses that it may stand for.
+        # Adapters are given `told_host`. Scripted peers use the addresses that it may resolve to.
         self.told_host, self.scripted_hosts = LOOPBACK, [LOOPBACK]
         self.pool, self.ports, self.recorder = Pool(), Ports(), Recorder()
         self.loop = Loop(timeout, self.pool)
         self.loop.own_delay = self._own_delay
         self.dialler = Dialler(self.loop)
         self._ranks: dict[AdapterProcess, Rank] = {}
-        # Every process that it has started, for as long as that has not been disposed of.
+        # These are all the processes that this world has started and that are still referenced.
         self.started: WeakSet[AdapterProcess] = WeakSet()
-        # The processes that this scene has let go, and that may still be exiting.
+        # This scene has told these processes to exit, and they may still be running.
         self._retired: list[AdapterProcess] = []
         self._patience = patience_for(timeout)
         self._peers: list[ScriptedPeer] = []
@@ -90,12 +98,12 @@ class World:
         return f"{self.told_host}:{self.port}"
 
     def fresh(self, length: int) -> Bits:
-        """Values that this case has not used, so that no stale ones can pass for them."""
+        """Return values that this case has not used, so that stale values cannot pass for them."""
         seed = next(self._seeds)
         return (noise if seed < _ARRAYS_BEFORE_QUICK_NOISE else quick_noise)(length, seed)
 
     def keep_buffers_small(self, small: bool = True) -> None:
-        """On the connections that are made from now on."""
+        """Give small kernel buffers to the connections that are made from now on."""
         self.dialler.small_buffers = small
 
     def move_to_new_port(self) -> None:
@@ -106,7 +114,7 @@ class World:
         return self.spawn_all([(name, self.implementation)])[0]
 
     def spawn_all(self, wanted: Sequence[tuple[str, Implementation]]) -> list[Rank]:
-        """Greeted adapters that hold no transport."""
+        """Return an adapter for each name and implementation, greeted and with no transport."""
         greeted = list(self._ranks.values())
         ranks = [self.launch(name, implementation) for name, implementation in wanted]
         greetings = [
@@ -120,6 +128,7 @@ class World:
         return ranks
 
     def launch(self, name: str, implementation: Implementation) -> Rank:
+        """Start or reuse an adapter, without greeting it."""
         process = self.acquire(implementation)
         process.lane = self.recorder.new_lane(name)
         if process in self._ranks or process.cases_passed:
@@ -137,7 +146,7 @@ class World:
         return process
 
     def dismiss(self, rank: Rank) -> None:
-        """End an adapter that has answered `close`, soon enough for peers that wait for its end."""
+        """End an adapter that has answered `close`, before a peer that waits for it times out."""
         del self._ranks[rank.process]
         rank.abandon()
         self._retired.append(rank.process)
@@ -160,14 +169,14 @@ class World:
         return peer
 
     def late_worker(self, rank: int) -> ScriptedPeer | None:
-        """A worker for a join that may legally have ended already."""
+        """Connect and announce a rank. Return None if the join has ended, as it legally may."""
         peer = self.try_to_connect(f"scripted {rank}")
         if peer:
             peer.announce(rank)
         return peer
 
     def connect(self, name: str) -> ScriptedPeer:
-        """Connect to the joining coordinator, and say nothing yet."""
+        """Connect to the joining coordinator, without announcing a rank."""
         peer = self.try_to_connect(name)
         if peer is None:
             assert self._joining is not None
@@ -176,14 +185,14 @@ class World:
         return peer
 
     def try_to_connect(self, name: str) -> ScriptedPeer | None:
-        """As `connect`, but None if the join ends first."""
+        """Do `connect`, but return None if the join ends first."""
         assert self._joining is not None, "start the coordinator first"
         require_descriptors(len(self._peers))
         connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining.has_replied)
         return self._add_peer(name, connection, from_worker=False) if connection else None
 
     def listen(self) -> None:
-        """Play the coordinator's listener."""
+        """Listen as a scripted coordinator. `accepted` returns the connections."""
 
         def admit(connection: socket.socket) -> None:
             self._unclaimed.append(self._add_peer("scripted 0", connection, from_worker=True))
@@ -193,7 +202,7 @@ class World:
             self._listener.keep_buffers_small()
 
     def accepted(self) -> ScriptedPeer:
-        """The connection of a worker that has reported success."""
+        """Return the next connection. Call this after a worker has reported that it joined."""
         if not self.loop.wait(lambda: self._unclaimed):
             seen = f"no connection came in {self.loop.last_wait}"
             fail(Check.CONNECTION, "hang", "the worker's connection", seen)
@@ -204,7 +213,10 @@ class World:
             fail(Check.NO_CONNECTION, "wrong", expected, "a connection came")
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
-        """Run the body and end all that it started; again if the host may have spoilt it."""
+        """Do `examine` with the case's values starting afresh, and then end everything.
+
+        With `--reuse`, the processes of a body that passed are kept for later cases.
+        """
 
         def from_the_start() -> None:
             self.note, self._seeds = None, itertools.count(1)
@@ -214,12 +226,17 @@ class World:
         try:
             return self.examine(from_the_start)
         finally:
+            # `examine` leaves the world as it is after a pass, a skip or an unexpected exception.
             self.clear()
 
     def examine(self, body: Callable[[], object]) -> Violation | None:
-        """As `attempt`, but a body that passes keeps its processes for the next."""
+        """Run the body and return its violation, if any. Retry if the host may be to blame.
+
+        A failure clears the world. After a pass, the processes stay for the next body.
+        """
         for _ in range(_ATTEMPTS):
             self.ports.was_stolen = self.ports.may_have_clashed = False
+            # Reading the clock notes any earlier suspension, which must not count against this try.
             self.loop.clock.now()
             self.loop.clock.was_suspended = False
             violation = None
@@ -241,13 +258,13 @@ class World:
         raise OSError(f"another program took the port {_ATTEMPTS} times in a row")
 
     def is_in_doubt(self, violation: Violation) -> bool:
-        """Whether the host may be to blame. Ask once the world has been cleared."""
-        # While the suite was suspended, a deadline of the port's may have passed.
+        """Return True if the host may have caused this violation. Call `clear` first."""
+        # The port's deadline may have passed while the suite was suspended.
         was_late = self.loop.clock.was_suspended and violation.kind in ("error", "hang")
         return self.ports.was_stolen or self.ports.may_have_clashed or was_late
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
-        """The violation with the events and logs so far, unless it has its own already."""
+        """Return the error's violation, adding the events and logs so far if it has no events."""
         violation = (
             error.violation if isinstance(error, ViolationError) else _violation_of_assertion(error)
         )
@@ -257,7 +274,7 @@ class World:
         return replace(violation, events=tuple(self.recorder.events), log=log)
 
     def log(self) -> str:
-        """An excerpt of each adapter's. Those that have died come first."""
+        """Return an excerpt of each adapter's log. Adapters that exited badly come first."""
         processes = sorted(
             self.processes(), key=lambda process: process.was_killed or not process.exit_status()
         )
@@ -265,15 +282,16 @@ class World:
         return "\n".join(f"{name}:\n{log}" for name, log in logs.items() if log)
 
     def processes(self) -> list[AdapterProcess]:
-        """Those of this scene, with all that they have logged so far."""
+        """Return this scene's processes, after reading what the running adapters have logged."""
         for rank in self._ranks.values():
             rank.drain()
         return [*self._retired, *self._ranks]
 
     def finish(self) -> None:
-        """End a scene that went well, and keep its processes for the next.
+        """End a scene that passed, and keep its processes for the next scene.
 
-        The `close` shows that each adapter outlived its last reply, an error above all.
+        Each adapter must still answer `close`, which catches one that died right after its last
+        reply.
         """
         self._hang_up()
         self._discard(
@@ -290,11 +308,12 @@ class World:
         self._next_scene()
 
     def again(self) -> Self:
+        """Do `finish` and return this world, ready for another scene."""
         self.finish()
         return self
 
     def clear(self) -> None:
-        """End everything now."""
+        """End the scene and all its processes, and note whether another program took a TCP port."""
         reply = self._joining.reply if self._joining and not self._peers else None
         self._hang_up()
         self._discard(list(self._ranks.values()))
@@ -304,13 +323,15 @@ class World:
         self._next_scene()
 
     def _pass_on(self) -> None:
+        """Keep the processes that are fit for reuse as spares for later cases."""
         for process in list(filter(self.pool.can_pass_on, self._ranks)):
             self._ranks.pop(process).abandon()
             self.pool.pass_on(process)
 
     def _own_delay(self) -> tuple[float, float]:
+        """Return how long the pending calls are known to sleep and to compute, in seconds."""
         pending = [rank.pending.verb for rank in self._ranks.values() if rank.pending]
-        # Between calls, only a reader in the background is at work.
+        # With no call pending, only a background reader can be at work, so use the delay of `recv`.
         verbs = pending or ["recv"]
         return (
             max(self.implementation.sleeps.get(verb, 0.0) for verb in verbs),
@@ -334,7 +355,7 @@ class World:
             self._listener = None
 
     def _discard(self, ranks: list[Rank]) -> None:
-        """Close each that can still be closed, and let it exit. Kill the others."""
+        """Close the adapters that can still answer, and let them exit. Kill the others."""
         leaving = [rank for rank in ranks if self.pool.is_idle(rank.process) and rank.can_serve]
         try:
             leaving += wind_down(self.loop, [rank for rank in ranks if rank not in leaving])
@@ -347,22 +368,22 @@ class World:
                 self._retired.append(rank.process)
                 self.pool.retire(rank.process)
         if not self.loop.has_deadlines:
-            # Each adapter may listen for its debugger on the same TCP port.
+            # Under `--debug`, the next adapter may need the same TCP port for its debugger.
             await_exits(self._retired)
 
     def _add_peer(self, name: str, connection: socket.socket, *, from_worker: bool) -> ScriptedPeer:
         lane = self.recorder.new_lane(name)
         self.recorder.add(Connected(lane, self.port))
-        self._peers.append(
-            self._peer_class(
-                lane, connection, Decoder(from_worker=from_worker), self.loop, self.recorder
-            )
-        )
+        decoder = Decoder(from_worker=from_worker)
+        self._peers.append(self._peer_class(lane, connection, decoder, self.loop, self.recorder))
         return self._peers[-1]
 
 
 def _violation_of_assertion(error: AssertionError) -> Violation:
-    """A case's `assert` judges the port. One in the suite's other layers is the suite's fault."""
+    """Turn a failed `assert` in a case into a violation by the port.
+
+    An `assert` that fails elsewhere in the suite is a bug in the suite, and is raised again.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     module = frame.f_globals["__name__"]
     if module.startswith("conformance.") and not module.startswith("conformance.cases."):

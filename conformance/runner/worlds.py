@@ -1,4 +1,4 @@
-"""The world that a case gets under a run's settings: reused, logging or being debugged."""
+"""Builds a case's world from the run's settings: process reuse, live logs and debugging."""
 
 import os
 import select
@@ -15,7 +15,7 @@ from conformance.model.ending import ProcessEnding
 from conformance.reports.escaping import printable
 from conformance.system.spares import Spares
 
-# Descriptors, since the session has redirected `sys.stdin` and `sys.stderr`.
+# These are raw descriptors, because pytest has redirected `sys.stdin` and `sys.stderr`.
 _STDIN, _STDERR = 0, 2
 
 
@@ -29,7 +29,7 @@ def world_for(
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
     )
     world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=case.id))
-    # A known failure would only be run twice.
+    # A failure in a reused process is repeated in a fresh one, so a known failure starts fresh.
     if not (settings.lists(case) or needs_fresh_process(case)):
         world.pool.spares = spares
         world.pool.limits_memory = has_memory_limit(case)
@@ -46,12 +46,12 @@ def show_log(source: str, line: str) -> None:
 
 
 def _await_debugger(world: World, lane: str, processes: str) -> None:
-    """At the end of the input there is nobody to wait for."""
+    """Name the adapter's processes, and wait for Enter or for the end of standard input."""
     _say(f"{lane} is process {processes}: attach a debugger, then press Enter")
     typed: list[bytes] = []
 
     def has_pressed_enter() -> bool:
-        # One byte at a time, to leave the next line for the next process.
+        # Read one byte at a time, to leave the next line for the next adapter's prompt.
         while typed[-1:] not in ([b""], [b"\n"]):
             if not select.select([_STDIN], [], [], 0)[0]:
                 return False
@@ -62,6 +62,6 @@ def _await_debugger(world: World, lane: str, processes: str) -> None:
 
 
 def _say(line: str) -> None:
-    # One write for a line, so that those of several processes do not mix.
+    # Write the line in one call, so that lines from several processes do not mix.
     with suppress(OSError):
         os.write(_STDERR, f"{printable(line)}\n".encode())

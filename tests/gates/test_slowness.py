@@ -1,4 +1,4 @@
-"""A slower port is never easier to pass, and never harder."""
+"""Slowing a port down changes no verdict: a faulty port still fails, and a correct one passes."""
 
 from dataclasses import replace
 
@@ -11,7 +11,8 @@ from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
 
 DELAY = "0.06"
-# Faults that show only if the port has got to a certain point before the suite goes on.
+# Each mutant's fault shows in its case only if the suite waits for the port to reach a certain
+# point.
 CASES = {
     "sums-in-arrival-order": "sum.rank-order/coordinator/arrival-21",
     "short-read-of-count": "stream.split/worker/recv-in-count",

@@ -1,4 +1,4 @@
-"""Ports for the tests of scenarios, whose verdicts depend on stops, time and earlier errors."""
+"""Ports for the tests of scenarios. Their behaviour depends on stops, time or earlier errors."""
 
 import select
 import signal
@@ -185,6 +185,7 @@ class FinishesATornFrameFromTheLastOne(Plain):
 
 
 def implementation(port):
+    """Return an implementation that serves this class, through `main` in a forked adapter."""
     return Implementation(port.__name__, [port.__name__], module=__name__)
 
 

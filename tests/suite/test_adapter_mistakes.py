@@ -1,4 +1,4 @@
-"""Adapters whose replies go astray, or come slowly."""
+"""The suite explains an adapter's misplaced replies, and tolerates slow ones."""
 
 import sys
 
@@ -28,7 +28,7 @@ MISTAKES = {
     "endless reply": ("printf '@ok '; cat /dev/zero", "the adapter's reply never ends"),
     "twice": ("yes @ok", "the adapter replies more than once to a request"),
 }
-# Passes on each long reply in pieces, for far longer than the timeout and its stretches.
+# This relay forwards each long reply in pieces, so slowly that it takes several timeouts.
 SLOW_RELAY = """
 import sys, time
 for line in sys.stdin.buffer:

@@ -1,3 +1,5 @@
+"""The cases, rules and docs agree, and each command imports only what it needs."""
+
 import re
 import subprocess
 import sys
@@ -39,7 +41,9 @@ def test_the_protocol_page_has_exactly_the_rules():
 
 def test_the_rules_command_lists_rules_and_cases(tmp_path):
     rules = run_command(tmp_path, "rules").output.splitlines()
-    assert [line.split()[:2] for line in rules] == [[it.id, it.level] for it in RULES.values()]
+    assert [line.split()[:2] for line in rules] == [
+        [rule.id, rule.level] for rule in RULES.values()
+    ]
     assert sorted(run_command(tmp_path, "rules", "--cases").output.split()) == sorted(RELEASED_IDS)
 
 
@@ -47,7 +51,8 @@ def test_the_rules_command_lists_rules_and_cases(tmp_path):
     ("loading", "forbidden"),
     [
         (
-            "import conformance.cli.judging, conformance.cases.registry as it; it.all_cases()",
+            "import conformance.cli.judging; import conformance.cases.registry as registry;"
+            "registry.all_cases()",
             "tcpreduce",
         ),
         (
@@ -92,4 +97,4 @@ def test_adapters_do_not_inherit_the_suites_own_setting_for_numpy(tmp_path):
     flags = ["-n1", "--case", A_MUST, "--case=info.worker-world-size"]
     environment = {"OPENBLAS_NUM_THREADS": "2"}
     finished = run_command(tmp_path, "run", *flags, "--", adapter, environment=environment)
-    assert [it["seen"].split()[-1] for it in finished.problems] == ["threads=2."] * 4
+    assert [problem["seen"].split()[-1] for problem in finished.problems] == ["threads=2."] * 4

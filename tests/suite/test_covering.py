@@ -1,3 +1,5 @@
+"""Covering tables hold every combination that they promise, in few rows."""
+
 from dataclasses import asdict
 from itertools import combinations, product
 
@@ -9,14 +11,17 @@ SMALL = {"a": "12", "b": "123", "c": "1234", "d": "12"}
 
 
 def missing(rows, names):
+    """Return the combinations of these factors' values that no row holds."""
     held = {tuple(asdict(row)[name] for name in names) for row in rows}
     return set(product(*(FACTORS[name] for name in names))) - held
 
 
 def test_any_table_holds_every_pair_in_few_rows():
     rows = covering_table(SMALL, pairs_with(list(SMALL)))
-    for one, other in combinations(SMALL, 2):
-        assert {(row[one], row[other]) for row in rows} == set(product(SMALL[one], SMALL[other]))
+    for first, second in combinations(SMALL, 2):
+        assert {(row[first], row[second]) for row in rows} == set(
+            product(SMALL[first], SMALL[second])
+        )
     assert len(rows) <= 14
 
 

@@ -23,9 +23,11 @@ from conformance.runner.trial import run_trial, try_case
 
 CASES = {case.id: case for case in all_cases()}
 RESTARTS = "the deadline starts again whenever bytes arrive"
-[PER_READ] = [it.implementation for it in all_mutants().values() if it.cause == RESTARTS]
+[PER_READ] = [
+    mutant.implementation for mutant in all_mutants().values() if mutant.cause == RESTARTS
+]
 BLOCKED_ROUND = "deadline.call/coordinator/drip-reader-allreduce"
-# The plain port, which runs a statement before one of its methods.
+# This is the plain port, with an extra statement at the start of one method.
 DELAYED = """
 import time
 from conformance.implementations.mutants import adapter
@@ -41,7 +43,10 @@ adapter.main(["plain"])
 
 
 def be_late(world, is_chosen, times):
-    """That many of the chosen waits for a call last until the port has given up."""
+    """Make the first `times` chosen pauses last until the call replies, as on a busy host.
+
+    Return a list that collects the intended length of each such pause.
+    """
     pause, late = world.loop.pause, []
 
     def pause_too_long(seconds, until=lambda: False):
@@ -77,7 +82,7 @@ def test_a_host_that_never_keeps_time_gives_no_verdict(monkeypatch):
     assert outcome(PER_READ, "drip-recv", late_calls=9) == "error"
 
 
-def test_a_late_nudge_lengthens_the_deadline_that_the_port_had_needed():
+def test_a_late_nudge_triples_the_deadline_in_use():
     given = []
 
     @nudging(80)
@@ -109,7 +114,7 @@ def test_lateness_around_a_single_step_changes_no_verdict(port, expected, late_p
         return seconds == pytest.approx(late_pause * call.rank.deadline)
 
     case = CASES["deadline.call/worker/late-count-recv"]
-    # The same test with a deadline of 0.3 s, since its own takes long to pass.
+    # Run the same test with a deadline of 0.3 s, since its own deadline takes long to expire.
     quick = nudging(300)(inspect.unwrap(body_of(case).func))
     with World(port, "worker", timeout=5) as world:
         late = be_late(world, is_that_pause, times=1)
@@ -143,6 +148,8 @@ def test_a_port_that_is_slower_than_a_cases_deadline_gets_a_longer_one(case_id, 
     [("raise PortError('at once')", 2, "error"), ("time.sleep(self.time_left())", 0.3, "hang")],
     ids=["an early error", "waiting for nothing"],
 )
-def test_a_longer_deadline_does_not_save_a_port_that_cannot_get_there(statement, timeout, kind):
+def test_a_longer_deadline_does_not_save_a_port_that_never_finishes_the_set_up(
+    statement, timeout, kind
+):
     result = result_of_delayed(BLOCKED_ROUND, "add", statement, timeout)
     assert (result.outcome, result.kind) == ("fail", kind)

@@ -1,4 +1,4 @@
-"""How processes end, and what becomes of a bad ending in each command."""
+"""How adapter processes end, and how each command reports a bad ending."""
 
 import json
 import os
@@ -72,10 +72,10 @@ def pids(folder, suffix):
 
 @pytest.mark.parametrize("flags", [["-n1"], ["--reuse"]], ids=str)
 def test_every_process_is_closed_and_exits_by_itself(tmp_path, flags):
-    """In a failed case, in a case that ends the process early, and in the background."""
+    """This covers a failed case, a case that ends its process early, and a background case."""
     cases = [A_MUST, "frame.no-extra-bytes/worker/*", "info.worker-world-size"]
     finished = run_port(
-        tmp_path, *flags, *(f"--case={it}" for it in cases), send="arguments[1][:1] = 1"
+        tmp_path, *flags, *(f"--case={case}" for case in cases), send="arguments[1][:1] = 1"
     )
     assert finished.outcomes[A_MUST] == "fail"
     assert pids(tmp_path, "closed")
@@ -84,7 +84,7 @@ def test_every_process_is_closed_and_exits_by_itself(tmp_path, flags):
 
 
 def test_exits_overlap_with_later_cases(tmp_path):
-    """Each process that has sent stays until the next has too, or is the last."""
+    """The first process cannot exit until the second has sent, so the run must not wait for it."""
     waiting = "[time.sleep(0.01) for _ in iter(lambda: len(os.listdir('sent')) >= 2, True)]"
     (tmp_path / "sent").mkdir()
     send = f"pathlib.Path(f'sent/{{os.getpid()}}').touch(); atexit.register(lambda: {waiting})"
@@ -121,8 +121,8 @@ def test_an_unclean_exit_is_one_warning(tmp_path, at_exit, diagnosis):
 )
 def test_only_an_adapter_that_lingers_in_any_role_is_hurried(lingered, spun, patience):
     endings = [
-        ProcessEnding("port", "", None, True, (), "", was_spinning=spun, origin=it)
-        for it in lingered.split()
+        ProcessEnding("port", "", None, True, (), "", was_spinning=spun, origin=origin)
+        for origin in lingered.split()
     ]
     assert exit_patience(endings) == patience
 
@@ -135,7 +135,9 @@ def test_a_report_at_the_exit_is_one_cause_that_its_rerun_shows(tmp_path, flags)
     (problem,) = finished.problems
     assert (finished.status, problem["id"]) == (1, f"{FINDING}memory-leak-at-join-c-7")
     assert finished.report["not_run"] == len(all_cases()) - len(finished.outcomes)
-    assert [it["diagnosis"] for it in rerun(tmp_path, problem).problems] == [problem["diagnosis"]]
+    assert [again["diagnosis"] for again in rerun(tmp_path, problem).problems] == [
+        problem["diagnosis"]
+    ]
 
 
 def test_a_report_in_the_background_or_of_a_known_failure_still_fails(tmp_path):
@@ -152,17 +154,21 @@ def test_a_listed_finding_excuses_the_cases_that_it_ends_and_no_other_finding(tm
     recv = f"say({ABORT.format('heap-use-after-free')!r}); os._exit(1)"
     finished = run_port(tmp_path, *flags, recv=recv)
     assert finished.status == 0
-    assert {it["diagnosis"] for it in finished.problems} == {"heap-use-after-free at transport.c:9"}
+    assert {problem["diagnosis"] for problem in finished.problems} == {
+        "heap-use-after-free at transport.c:9"
+    }
     assert finished.outcomes["frame.empty/worker/recv"] == "known-failure"
     assert run_port(tmp_path, *flags, recv=recv, **LEAKS_IN_SEND).status == 1
 
 
 @pytest.mark.parametrize(("kind", "status"), [("SEGV", 0), ("heap-buffer-overflow", 1)])
 def test_at_a_huge_count_only_an_abort_is_allowed(tmp_path, kind, status):
-    case = next(it.id for it in all_cases() if it.matches("failure.huge-count/worker/recv-*"))
+    case_id = next(
+        case.id for case in all_cases() if case.matches("failure.huge-count/worker/recv-*")
+    )
     dying = f"say({ABORT.format(kind)!r}); os._exit(1)"
     write_port(tmp_path, recv=f"try: super().recv(*arguments)\n        finally: {dying}")
-    assert run_command(tmp_path, "run", "--python=port:Port", "--case", case).status == status
+    assert run_command(tmp_path, "run", "--python=port:Port", "--case", case_id).status == status
 
 
 def test_a_listed_report_that_was_not_fatal_excuses_no_crash(tmp_path):
@@ -174,7 +180,7 @@ def test_a_listed_report_that_was_not_fatal_excuses_no_crash(tmp_path):
 
 def test_every_report_has_the_start_of_a_crash_and_its_end(tmp_path):
     words = "chatter\n" * 500 + "panic: the cause\n" + "a frame\n" * 500 + "the last frame"
-    send = f"len(arguments[1]) > 67 and (say({words!r}), os._exit(2))"
+    send = f"if len(arguments[1]) > 67: say({words!r}); os._exit(2)"
     reports = {name: tmp_path / name for name in ("json", "junit", "markdown", "html")}
     flags = [word for name, path in reports.items() for word in (f"--{name}", path)]
     finished = run_port(tmp_path, "--case=frame.any-length/worker/1-to-70", *flags, send=send)
@@ -192,13 +198,13 @@ def test_x_stops_at_a_finding_and_lf_meets_it_again(tmp_path, monkeypatch):
 
 
 def settled(listed, *findings):
-    """The last results of a complete run that met these findings."""
+    """Return the whole-run results, except passes, of a complete run with these findings."""
     judge = Judge(Settings(known_failures=listed))
     for case in all_cases():
         judge.conclude(Trial(CaseResult(case, "pass")))
     reports = tuple(CheckerReport("a checker", kind, "", "") for kind in findings)
     judge.endings.add(ProcessEnding("port", "rank 0", 0, True, reports, "", origin=A_MUST))
-    return [it for it in judge.whole_run_results() if it.outcome != "pass"]
+    return [result for result in judge.whole_run_results() if result.outcome != "pass"]
 
 
 @pytest.mark.parametrize(
@@ -232,14 +238,17 @@ def test_soak_and_interop_see_a_report_and_show_the_log(tmp_path, capfd):
     assert (soak.status, first["diagnosis"]) == (1, "memory leak at join.c:7")
     assert "episode 0 rank 0 | Direct leak" in capfd.readouterr().err
     interop = run_command(tmp_path, "interop", "mine", "reference", "--case=frame.values*")
-    assert (interop.status, [it["at_fault"] for it in interop.problems]) == (1, [["mine"]])
+    assert (interop.status, [problem["at_fault"] for problem in interop.problems]) == (
+        1,
+        [["mine"]],
+    )
 
 
 def test_probe_sees_a_report_and_shows_the_log(tmp_path, capfd):
     program = [script(tmp_path, f"echo '{OVERFLOW}' >&2; exec \"$@\""), *rounds(lengths="1")]
     finished = run_command(tmp_path, "probe", "-s", "--role=worker", "--", *program)
     assert finished.status == 1
-    assert [it["diagnosis"] for it in finished.problems] == [
+    assert [problem["diagnosis"] for problem in finished.problems] == [
         "signed integer overflow at transport.c:36"
     ]
     assert f"rank 1 | {OVERFLOW}" in capfd.readouterr().err
@@ -265,9 +274,9 @@ def test_clean(world):
 
 
 def test_a_report_fails_its_own_test_or_else_the_session(tmp_path):
-    # The exit ends only once the test has.
+    # The process reports its leak only after the last test has created this file.
     late = "[time.sleep(0.01) for _ in iter(lambda: os.path.exists('over'), True)]"
-    send = f"len(arguments[1]) == 1 and atexit.register(lambda: {late} and say({LEAK!r}))"
+    send = f"if len(arguments[1]) == 1: atexit.register(lambda: {late} and say({LEAK!r}))"
     write_port(tmp_path, recv=f"say({OVERFLOW!r})", send=send)
     (tmp_path / "test_own.py").write_text(OWN_TESTS + "    open('over', 'w').close()\n")
     flags = ["--tcpreduce-python=port:Port", "--tcpreduce-timeout=60", "--junitxml=out.xml"]
@@ -280,7 +289,9 @@ def test_a_report_fails_its_own_test_or_else_the_session(tmp_path):
 def test_a_class_is_measured_from_a_relative_configuration(tmp_path):
     write_port(tmp_path)
     (tmp_path / "rc").write_text("[run]\nparallel = true\ninclude = port.py\n")
-    variables = {it: value for it, value in os.environ.items() if not it.startswith("COVERAGE_")}
+    variables = {
+        name: value for name, value in os.environ.items() if not name.startswith("COVERAGE_")
+    }
 
     def python(*words, **more):
         finished = subprocess.run(

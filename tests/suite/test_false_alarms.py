@@ -25,7 +25,7 @@ from tests.command import A_MUST, COMMAND, greeting_then, mutant_command, refusa
 
 CASES = {case.id: case for case in all_cases()}
 HUGE_COUNT = "failure.huge-count/worker/recv-ffffffff"
-# It stops the suite with a long reply half written, and says so.
+# This adapter stops the suite just before it writes a long reply, and records each stop in a file.
 STOPS_THE_SUITE = """
 import os, signal, sys
 from conformance.implementations.mutants.adapter import MutantLibrary
@@ -65,7 +65,8 @@ def test_a_deadline_that_passes_while_the_suite_is_suspended_is_tried_again():
         scripted = ScriptedWorld.join(world, rank=rank)
         receiving, values = rank.recv(0), world.fresh(3)
         time.sleep(0 if attempts else 3)
-        attempts.append(scripted.peers[0].send_frame(values))
+        scripted.peers[0].send_frame(values)
+        attempts.append(values)
         receiving.expect_values(values)
 
     with World(REFERENCE, "worker", timeout=5) as world:
@@ -122,11 +123,13 @@ def test_too_few_open_files_are_refused_in_one_line(tmp_path, monkeypatch, limit
 
 @pytest.fixture
 def few_tasks(monkeypatch):
-    """The kernel does not apply this limit to root, so it is only pretended."""
+    """Fake a low limit on processes, since the kernel does not apply a real one to root."""
     real = resource.getrlimit
     monkeypatch.setattr(limits.os, "getuid", lambda: 54_321)
     monkeypatch.setattr(
-        resource, "getrlimit", lambda it: (40, 40) if it == resource.RLIMIT_NPROC else real(it)
+        resource,
+        "getrlimit",
+        lambda kind: (40, 40) if kind == resource.RLIMIT_NPROC else real(kind),
     )
 
 

@@ -1,4 +1,4 @@
-"""What the generated cases draw."""
+"""The values that Hypothesis draws for the generated cases are varied and repeatable."""
 
 import subprocess
 import sys

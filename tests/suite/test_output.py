@@ -1,3 +1,5 @@
+"""An adapter's output is split into replies and log, in bounded memory."""
+
 import tracemalloc
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""`--reuse`: which processes are kept, and what a failure in one of them becomes."""
+"""Which processes `--reuse` keeps, and how it reports a failure in a reused process."""
 
 from dataclasses import replace
 
@@ -19,8 +19,8 @@ CASES = {case.id: case for case in all_cases()}
 A_LEAK_CASE = "growth.over-calls/worker/memory"
 
 
-class Bench:
-    """Runs bodies as cases, one after the other, and notes the process that each was given."""
+class CaseSequence:
+    """Runs bodies as cases that share spare processes, and records each case's process id."""
 
     def __init__(self):
         self.spares, self.pids = Spares(), []
@@ -37,12 +37,12 @@ class Bench:
 
 
 @pytest.fixture
-def bench():
-    bench = Bench()
-    yield bench
-    bench.spares.close()
+def sequence():
+    sequence = CaseSequence()
+    yield sequence
+    sequence.spares.close()
     await_exits()
-    assert not any(map(psutil.pid_exists, bench.pids))
+    assert not any(map(psutil.pid_exists, sequence.pids))
 
 
 def fail(scripted):
@@ -50,10 +50,10 @@ def fail(scripted):
 
 
 @pytest.mark.parametrize(("reuse", "processes"), [(True, 1), (False, 3)])
-def test_a_process_serves_again_only_if_asked(bench, reuse, processes):
+def test_a_process_serves_again_only_if_asked(sequence, reuse, processes):
     for _ in range(3):
-        assert bench.run(ScriptedWorld.check_usable, reuse=reuse).result.outcome == "pass"
-    assert len(set(bench.pids)) == processes
+        assert sequence.run(ScriptedWorld.check_usable, reuse=reuse).result.outcome == "pass"
+    assert len(set(sequence.pids)) == processes
 
 
 @pytest.mark.parametrize(
@@ -66,44 +66,44 @@ def test_a_process_serves_again_only_if_asked(bench, reuse, processes):
     ],
     ids=["deadline", "unfinished call", "shut down", "failed"],
 )
-def test_a_process_that_is_not_as_new_is_ended(bench, spend):
-    bench.run(spend)
+def test_a_process_that_is_unfit_for_reuse_is_ended(sequence, spend):
+    sequence.run(spend)
     await_exits()
-    assert not psutil.pid_exists(bench.pids[0])
-    assert bench.run().result.outcome == "pass"
+    assert not psutil.pid_exists(sequence.pids[0])
+    assert sequence.run().result.outcome == "pass"
 
 
 @pytest.mark.parametrize("settings", [{"case_id": A_LEAK_CASE}, {"known_failures": [A_MUST]}])
-def test_some_cases_get_a_fresh_process_and_leave_the_spare(bench, settings):
-    bench.run()
-    bench.run(**settings)
-    bench.run()
-    assert bench.pids[0] == bench.pids[2] != bench.pids[1]
+def test_some_cases_get_a_fresh_process_and_leave_the_spare(sequence, settings):
+    sequence.run()
+    sequence.run(**settings)
+    sequence.run()
+    assert sequence.pids[0] == sequence.pids[2] != sequence.pids[1]
 
 
-def test_only_cases_that_limit_memory_share_a_limited_process(bench):
+def test_only_cases_that_limit_memory_share_a_limited_process(sequence):
     def limit(scripted):
         if not scripted.rank.process.limit_memory_growth(2**30):
             pytest.skip("this system cannot limit another process's memory")
 
     for _ in range(2):
-        bench.run()
-        bench.run(limit, case_id="limit.huge-count/worker/recv-10000000")
-    assert bench.pids[0] == bench.pids[2] != bench.pids[1] == bench.pids[3]
+        sequence.run()
+        sequence.run(limit, case_id="limit.huge-count/worker/recv-10000000")
+    assert sequence.pids[0] == sequence.pids[2] != sequence.pids[1] == sequence.pids[3]
 
 
-def test_a_failure_that_repeats_in_a_fresh_process_is_an_ordinary_one(bench):
-    bench.run()
-    trial = bench.run(fail)
+def test_a_failure_that_repeats_in_a_fresh_process_is_an_ordinary_one(sequence):
+    sequence.run()
+    trial = sequence.run(fail)
     assert (trial.result.outcome, trial.result.diagnosis) == ("fail", None)
     assert trial.violation
-    assert bench.pids[0] == bench.pids[1] != bench.pids[2]
+    assert sequence.pids[0] == sequence.pids[1] != sequence.pids[2]
 
 
-def test_a_spare_that_dies_between_cases_is_reported(bench):
-    bench.run()
-    psutil.Process(bench.pids[0]).kill()
-    result = bench.run().result
+def test_a_spare_that_dies_between_cases_is_reported(sequence):
+    sequence.run()
+    psutil.Process(sequence.pids[0]).kill()
+    result = sequence.run().result
     assert (result.outcome, result.kind, result.diagnosis) == ("fail", "crash", ONLY_WHEN_REUSED)
 
 

@@ -1,3 +1,5 @@
+"""Outcomes, exit statuses and usage errors of a run."""
+
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 
@@ -66,7 +68,9 @@ def test_an_adapter_that_always_says_the_same_passes_no_must_case(tmp_path, repl
         with world_for(case, settings, None, print) as world:
             return try_case(case, world, settings).result.outcome
 
-    musts = [it for it in CASES.values() if settings.selects(it) and it.rule.level == "must"]
+    musts = [
+        case for case in CASES.values() if settings.selects(case) and case.rule.level == "must"
+    ]
     with ThreadPoolExecutor(4) as pool:
         outcomes = set(pool.map(outcome, musts))
     assert outcomes == {"unsupported" if reply == "@unsupported" else "fail"}
@@ -177,7 +181,7 @@ def test_bad_usage_is_refused_before_any_case(tmp_path, monkeypatch, arguments, 
     assert said in refusal_of(*arguments)
 
 
-def test_what_has_no_effect_gets_a_warning(tmp_path, monkeypatch):
+def test_an_argument_with_no_effect_gets_a_warning(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = refusal_of("interop", "reference", "reference", "--seed=1", "--seed=2", "--case=no")
     assert "--seed 1 is ignored: only the last --seed counts" in said
