@@ -119,10 +119,12 @@ def test_closed_transports_leave_nothing(world: World) -> None:
     _expect_steady_over_lives(world, _was_used, {"memory": 2**16})
 
 
+@rule("growth.over-joins", COORDINATOR)
+@variants(life={"failed-join": failed_a_join, "strays": _met_strays})
 @rule("growth.over-joins", BOTH)
 @variants(life={"mismatch": met_a_mismatch, "lost-peer": lost_a_peer_inside_a_frame})
 @measures_growth
-def test_failed_transports_leave_nothing(world: World, life: Callable[[World], None]) -> None:
+def test_troubled_transports_leave_nothing(world: World, life: Callable[[World], None]) -> None:
     _expect_steady_over_lives(world, life, {})
 
 
@@ -131,13 +133,6 @@ def test_failed_transports_leave_nothing(world: World, life: Callable[[World], N
 @measures_growth
 def test_timeouts_leave_nothing(world: World) -> None:
     _expect_steady_over_lives(world, _timed_out, {})
-
-
-@rule("growth.over-joins", COORDINATOR)
-@variants(life={"failed-join": failed_a_join, "strays": _met_strays})
-@measures_growth
-def test_troubled_joins_leave_nothing(world: World, life: Callable[[World], None]) -> None:
-    _expect_steady_over_lives(world, life, {})
 
 
 def _expect_steady_over_lives(
