@@ -86,7 +86,7 @@ def take_frame(peer: ScriptedPeer) -> Bits:
     if not (message := peer.decoder.peek()):
         outcome = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
         start = f" ({peer.inbox[:_WINDOW_BYTES].hex(' ', -4)})" if peer.inbox else ""
-        seen = f"it got {len(peer.inbox)} bytes{start}, outcome {outcome}"
+        seen = f"it got {len(peer.inbox)} bytes{start}, then {outcome}"
         fail(Check.FRAME, "wrong" if in_time else "hang", f"a frame at {peer.name}", seen)
     _take(peer, message, None)
     return Frame(message.raw).values
@@ -183,7 +183,7 @@ def _expect_message(
     outcome = "the connection ended" if in_time else f"nothing for {peer.loop.last_wait}"
     expected, seen = f"{size} bytes ({meaning}) at {peer.name}", f"it got {len(peer.inbox)}"
     kind: Kind = "wrong" if in_time else "hang"
-    fail(check, kind, expected, f"{seen}, outcome {outcome}", stream=peer.stream(due))
+    fail(check, kind, expected, f"{seen}, then {outcome}", stream=peer.stream(due))
 
 
 def _take(peer: Receiver, message: Message, meaning: str | None) -> None:
