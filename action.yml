@@ -9,7 +9,7 @@ inputs:
     description: The shell command that starts your adapter. Build it in an earlier step.
     required: true
   strict:
-    description: Whether should rules gate too (true or false).
+    description: Whether a broken should rule also fails the job (true or false).
     default: "false"
   known-failures:
     description: A file of cases that are expected to fail, relative to working-directory.

@@ -1,4 +1,4 @@
-"""Time a four-rank test beside mpi-pytest and a cold import. See docs/testing.md."""
+"""Time a four-rank test beside mpi-pytest and a cold import. See docs/performance.md."""
 
 import argparse
 import os

@@ -27,7 +27,7 @@ One test takes this path through the modules:
 
 `startup` and `preferences` hold the caller's first state and pytest's options, and `internals` has
 every use of a private part of pytest or Hypothesis. `world` and `checkers` are a separate feature:
-the `world` fixture of docs/own-cases.md.
+the `world` fixture of the same page.
 """
 
 # `seeds` and `startup` record the process's state on import, so they must be imported early.

@@ -58,8 +58,9 @@ def test_every_command_does_what_the_page_shows(tmp_path, flags):
     environment.pop("FORCE_COLOR", None)
     folder = tmp_path
     for step in steps:
+        is_whole_run = "--write-known-failures" in step.command
         finished = subprocess.run(
-            step.command + flags * ("--write-known-failures" in step.command),
+            step.command + flags if is_whole_run else step.command,
             shell=True,
             cwd=folder,
             env=environment,

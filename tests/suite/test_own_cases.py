@@ -1,4 +1,4 @@
-"""Tests of the `world` fixture, as docs/own-cases.md describes it."""
+"""Tests of the `world` fixture, as docs/testing.md describes it."""
 
 import re
 import select
@@ -19,8 +19,8 @@ def test_a_call_that_fails(world):
 
 
 def test_the_page_passes_a_right_port_and_fails_a_wrong_one(tmp_path):
-    page = (ROOT / "docs/own-cases.md").read_text()
-    (code,) = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    page = (ROOT / "docs/testing.md").read_text()
+    _, code = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     (tmp_path / "test_page.py").write_text(code)
     (tmp_path / "test_other.py").write_text(FAILING_TEST)
     right = pytest_session(tmp_path, "-p", "conformance.plugin").stdout
