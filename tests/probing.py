@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from conformance.model.results import Run
-from conformance.tools.probe.session import Probe, Wanted
+from conformance.tools.probe.session import Probe, ProbeOptions
 
 PROGRAMS = Path(__file__).parent / "programs"
 # The program is compiled once, since compiling it would double the time of each start.
@@ -28,7 +28,7 @@ def rounds(quirks="", lengths="20,0,20"):
 
 def probed(command, role=None, length=None, timeout=5, run=None, on_result=print):
     run = run or Run("program")
-    Probe(Wanted(command, role, length, timeout), run, print, on_result).judge()
+    Probe(ProbeOptions(command, role, length, timeout), run, print, on_result).judge()
     return run
 
 

@@ -89,7 +89,7 @@ def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable
                     # Start from the deadline in use, which `under_a_deadline` may have raised.
                     milliseconds = 3 * error.milliseconds
                     world.clear()
-            raise HostLimitError("the host is too busy to keep time")
+            raise HostLimitError("the host is too busy for the suite to time this case")
 
         return until_in_time
 

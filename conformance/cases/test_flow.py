@@ -102,7 +102,7 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
             # This gives a port that reads ahead unread bytes in its own buffer and in the kernel's.
             reader.send_frame(scripted.fresh(2))
         sending = scripted.rank.send(index, values)
-        reader.sip_until(sending.has_replied)
+        reader.read_slowly_until(sending.has_replied)
         sending.expect_ok()
     closing = scripted.rank.close()
     world.loop.await_idle(0.05, until=closing.has_replied)

@@ -159,7 +159,7 @@ def test_a_close_with_a_reader_that_is_long_in_coming(world: World) -> None:
     reader, values = scripted.peers[0], scripted.fresh(BEYOND_SMALL_BUFFERS)
     reader.stop_reading()
     sending = scripted.rank.send(0, values)
-    reader.sip_until(sending.has_replied)
+    reader.read_slowly_until(sending.has_replied)
     with setup():
         sending.expect_ok()
     closing = scripted.rank.close()

@@ -49,9 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         complain("error: interrupted")
     except OSError as error:
-        from conformance.system.limits import limit_behind
+        from conformance.system.limits import limit_that_caused
 
-        complain(f"error: {limit_behind(error) or error}")
+        complain(f"error: {limit_that_caused(error) or error}")
     except Exception:
         # An uncaught exception would exit with 1, which means that the port does not conform.
         complain(traceback.format_exc().rstrip())

@@ -14,7 +14,7 @@ from conformance.config.options import (
 from conformance.model.case import BOTH
 from conformance.reports.terminal import Terminal
 from conformance.tools.probe.script import LONGEST_ROUND
-from conformance.tools.probe.session import Probe, Wanted
+from conformance.tools.probe.session import Probe, ProbeOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,8 +50,15 @@ def _execute(options: argparse.Namespace) -> int:
     terminal, subject = Terminal(sys.stdout), shlex.join(options.adapter)
     with reported(options, terminal, verbose=True, subject=subject) as run:
         terminal.say(subject, "bold")
-        wanted = Wanted(
-            options.adapter, options.role, options.length, options.timeout, options.shows_log
+        probe_options = ProbeOptions(
+            options.adapter,
+            options.role,
+            options.length,
+            options.timeout,
+            options.shows_log,
+            options.strict,
         )
-        Probe(wanted, run, terminal.say, lambda result: terminal.case_ended(run, result)).judge()
+        Probe(
+            probe_options, run, terminal.say, lambda result: terminal.case_ended(run, result)
+        ).judge()
     return run.exit_status

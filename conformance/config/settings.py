@@ -61,8 +61,7 @@ class Settings:
             return False
         return not self.case_globs or any(map(case.matches, self.case_globs))
 
-    def lists(self, case: Case) -> bool:
-        """True if the case is listed as a known failure."""
+    def is_known_failure(self, case: Case) -> bool:
         return any(covers(glob, case) for glob in self.known_failures)
 
     def rerun_command(self, case: Case, *, with_list: bool, rule: Rule) -> str:
@@ -89,7 +88,7 @@ class Settings:
         else:
             flags = [word for ending in endings for word in ("--case", ending.origin)]
         # The list would hide the evidence of a listed finding.
-        with_list = not self.lists(failed)
+        with_list = not self.is_known_failure(failed)
         return self._rerun(flags, strict=failed.rule.level == "should", with_list=with_list)
 
     def rerun_with_reuse(self) -> str:

@@ -114,7 +114,7 @@ class Comparison:
         return len(set(zip(*(values[self.sample].tolist() for values in self.inputs), strict=True)))
 
     @property
-    def is_telling(self) -> bool:
+    def is_conclusive(self) -> bool:
         """True if a wrong cause is unlikely to fit the sample by accident.
 
         That takes several distinct elements, or an element whose mantissas look random.
@@ -137,7 +137,7 @@ class Comparison:
         return floats(values[self.sample]).astype(np.float64)
 
     @cached_property
-    def which(self) -> str:
+    def wrong_part(self) -> str:
         """A phrase for the wrong elements, such as "the last elements" or "large values".
 
         The phrase has no numbers, so that one mistake gets the same text at every length.

@@ -102,7 +102,7 @@ def compare(comparison: Comparison) -> Diagnosis | None:
         return special
     if sums.is_misrounded(comparison):
         return sums.ROUNDINGS.only(comparison) or sums.SOME_ROUNDING.first(comparison)
-    if comparison.is_telling:
+    if comparison.is_conclusive:
         return (_SUM_CAUSES if comparison.addends else values.VALUES).only(comparison)
     return None
 

@@ -150,7 +150,7 @@ class _Search:
             if self._adopt(replace(sketch, steps=(before, last))):
                 self._note(f"only when {_call_words(last)} follows {_call_words(before)}", rule)
                 return
-        self._note(f"only as call {len(sketch.steps):,} of this case, and not alone", rule)
+        self._note(f"only as call {len(sketch.steps):,} of this case; the call alone passes", rule)
 
     def _vary_peer(self) -> None:
         sketch = self.sketch
@@ -238,7 +238,8 @@ class _Search:
             length = sketch.steps[-1].length
             frame_length = length + sketch.surplus
             self._note(
-                f"when a buffer of {length:,} gets {frame_length:,}, and not one more or less"
+                f"when a buffer of {length:,} gets a frame of {frame_length:,};"
+                " a frame that is off by one element passes"
             )
 
     def _vary_end(self) -> None:

@@ -158,7 +158,7 @@ class ProgramWorld(World):
             peers.sort(key=lambda peer: peer.decoder.header or 0)
         for program, peer in zip(programs, peers, strict=True):
             program.peers.append(peer)
-            program.process.meet_family()
+            program.process.find_family()
         return programs
 
     def start_as_coordinator(self, size: int) -> Program:
@@ -171,7 +171,7 @@ class ProgramWorld(World):
             expected = f"the program to listen on {self.address}"
             fail(Check.LISTENER, "error", expected, f"it {program.exit()}")
         if len(program.peers) == 1:
-            program.process.meet_family()
+            program.process.find_family()
         return peer
 
     def join_late(self, program: Program, rank: int) -> ProgramPeer | None:
@@ -208,7 +208,7 @@ class ProgramWorld(World):
             program.abandon()
         self.pool.kill(program.process for program in programs)
         if self._has_failed_to_listen:
-            self.ports.check_for_strangers(join_failed=True)
+            self.ports.check_for_stolen_ports(join_failed=True)
         self._has_failed_to_listen = False
         super().clear()
 

@@ -139,7 +139,7 @@ class Rank:
 
         A wrapper such as `tee | adapter` stays alive until its input ends.
         """
-        if self.is_attached and self.process.activity.is_only_a_wrapper():
+        if self.is_attached and self.process.activity.is_only_wrapper_left():
             self.loop.watch(self.process.input)
             self.process.close_input()
             self._report_exit()
@@ -190,7 +190,7 @@ class Rank:
         self.recorder.add(exited)
         expected = f"a reply to `{awaited.verb}`" if awaited else "the adapter to go on serving"
         self.drain()
-        report = self.process.log.last_words()
+        report = self.process.log.final_report()
         is_cause = report and self.process.is_fault(report) and report.explains_exit(exited.status)
         seen, call = f"{self.name} {exited}", self._last_request
         raise ViolationError(

@@ -122,7 +122,7 @@ class World:
         ]
         for greeting in greetings:
             greeting.expect_ok(START_FACTOR * len(greetings))
-            greeting.rank.process.meet_family()
+            greeting.rank.process.find_family()
             if self.on_greeted:
                 self.on_greeted(greeting.rank.name, greeting.rank.process.activity.roster())
         return ranks
@@ -319,7 +319,7 @@ class World:
         self._discard(list(self._ranks.values()))
         if self._retired and self.ports.have_listener():
             await_exits(self._retired)
-        self.ports.check_for_strangers(join_failed=bool(reply and reply.status == "error"))
+        self.ports.check_for_stolen_ports(join_failed=bool(reply and reply.status == "error"))
         self._next_scene()
 
     def _pass_on(self) -> None:

@@ -138,9 +138,9 @@ class ScriptedPeer(Receiver):
         self.loop.await_idle(seconds, until)
         return previous_look
 
-    def sip_until(self, done: Condition) -> None:
+    def read_slowly_until(self, done: Condition) -> None:
         if not self._reading:
-            sip_until([self], done)
+            read_slowly_until([self], done)
 
     def shrink_send_buffer(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_SIZE)
@@ -233,7 +233,7 @@ class ScriptedPeer(Receiver):
             close_now(self._socket)
 
 
-def sip_until(readers: Sequence[ScriptedPeer], done: Condition) -> None:
+def read_slowly_until(readers: Sequence[ScriptedPeer], done: Condition) -> None:
     """Let peers that have stopped reading read a little at a time, only until `done` holds."""
     loop = readers[0].loop
 

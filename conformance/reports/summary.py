@@ -58,10 +58,10 @@ def suite_words(run: Run) -> str:
 
 
 def gating_words(run: Run) -> str:
-    """Say which failures gate, that is, make the exit status non-zero."""
+    """Say what makes the exit status non-zero."""
     if run.unjudged:
-        return "warnings gate too" if run.strict else "certain faults of must rules gate"
-    return "must and should rules gate" if run.strict else "must rules gate"
+        return "warnings fail the run too" if run.strict else "only certain faults fail the run"
+    return "must and should rules are required" if run.strict else "only must rules are required"
 
 
 def source_lines(sources: dict[str, dict[str, str]]) -> list[str]:

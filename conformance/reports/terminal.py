@@ -158,7 +158,7 @@ class Terminal:
             count = summary.count_of_cases(len(warnings))
             is_uncertain = any(result.is_uncertain for result in warnings)
             what = "may show a fault" if is_uncertain else "of should rules did not pass"
-            self.say(f"warning: {count} {what}; --strict would gate", "yellow")
+            self.say(f"warning: {count} {what}; with --strict, that fails the run", "yellow")
         if not run.error and run.selected > len(run.results) and not stopped_early:
             self.say("after many hangs, the other cases were not run; --every-hang runs them all")
         self.say(summary.suite_words(run), "dim")

@@ -52,7 +52,7 @@ def entry(event: events.Event) -> Entry:
         case events.Ended():
             return Entry(_ENDINGS[event.how])
         case events.Reused():
-            return Entry("is a process that has served before, up to a `close`")
+            return Entry("is a reused process")
     return Entry(str(event))
 
 

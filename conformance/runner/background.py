@@ -36,7 +36,9 @@ def background_cases(cases: list[Case], settings: Settings, stops_early: bool) -
         if is_drawn(case) and not stops_early:
             return True
         would_stop_the_run = settings.strict and stops_early
-        return settings.lists(case) or (case.rule.level == "should" and not would_stop_the_run)
+        return settings.is_known_failure(case) or (
+            case.rule.level == "should" and not would_stop_the_run
+        )
 
     chosen = [] if settings.interop or settings.refusal else list(filter(may_wait, cases))
     # A lone case has nothing to overlap with. This also keeps a case under --debug in the process

@@ -100,7 +100,7 @@ class EndingJudge:
         is_mixed = len(self._settings.implementations) > 1
         return replace(
             result,
-            outcome="known-failure" if self._settings.lists(case) else "fail",
+            outcome="known-failure" if self._settings.is_known_failure(case) else "fail",
             at_fault=sorted(sightings.implementations) if is_mixed else [],
             rerun=first.rerun or self._rerun(sightings.examples, case),
             met_in=tuple(example.origin for example in sightings.examples),

@@ -95,7 +95,7 @@ class Judge:
         ]
         return [
             passed_though_listed(result, settings)
-            if result.outcome == "pass" and settings.lists(result.case)
+            if result.outcome == "pass" and settings.is_known_failure(result.case)
             else result
             for result in results
         ] + [passed_though_listed(result, settings) for result in vanished]

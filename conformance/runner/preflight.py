@@ -45,7 +45,7 @@ def preflight(
                 hint = f"it must serve requests until its input ends; {_HELLO_HINT}"
             raise _failure(implementation, greeting, str(error), hint) from None
         process = greeting.rank.process
-        process.meet_family()
+        process.find_family()
         if not greeting.rank.pending:
             world.pool.release(process)
     return name

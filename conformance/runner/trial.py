@@ -20,7 +20,7 @@ from conformance.model.results import CaseResult, failure_of
 from conformance.model.violation import CannotRunHere, Violation
 from conformance.reports.summary import count_of_cases
 from conformance.runner.interop.rounds import play
-from conformance.system.limits import HostLimitError, limit_behind, task_shortage
+from conformance.system.limits import HostLimitError, limit_that_caused, task_shortage
 
 ONLY_WHEN_REUSED = "it fails only in a reused process, and passes in a fresh one"
 # A correct port can fail in these ways if the host does not let it start a thread.
@@ -43,7 +43,7 @@ def try_case(case: Case, world: World, settings: Settings) -> Trial:
             case, world, partial(play_file, world, *settings.scenarios[case.variant]), settings
         )
     seed = settings.seed << 32 | zlib.crc32(os.fsencode(case.id))
-    search = Search(world, seed, 0 if settings.lists(case) else settings.shrink_seconds)
+    search = Search(world, seed, 0 if settings.is_known_failure(case) else settings.shrink_seconds)
     body, offered = body_of(case), {"world": world, "search": search}
     wanted = {name: offered[name] for name in offered.keys() & inspect.signature(body).parameters}
     return run_trial(case, world, partial(body, **wanted), settings)
@@ -76,9 +76,11 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         violation, result = None, _no_verdict(case, error)
     result = replace(result, seconds=time.monotonic() - start, pairs=frozenset(world.pairs))
     report = violation.report if violation else None
-    if result.outcome == "pass" and settings.lists(case) and case not in WHOLE_RUN_CASES:
+    if result.outcome == "pass" and settings.is_known_failure(case) and case not in WHOLE_RUN_CASES:
         result = passed_though_listed(result, settings)
-    elif violation and (settings.lists(case) or (report and settings.lists(report.case))):
+    elif violation and (
+        settings.is_known_failure(case) or (report and settings.is_known_failure(report.case))
+    ):
         result = replace(result, outcome="known-failure")
     if violation and earlier_cases:
         trigger, rerun = f"after {count_of_cases(earlier_cases)}", settings.rerun_with_reuse()
@@ -102,7 +104,7 @@ def passed_though_listed(result: CaseResult, settings: Settings) -> CaseResult:
 
 
 def _no_verdict(case: Case, error: Exception) -> CaseResult:
-    if limit := limit_behind(error):
+    if limit := limit_that_caused(error):
         return CaseResult(case, "error", message=f"{limit} for this case", diagnosis=limit)
     message = f"the suite itself failed: {error!r}"
     return CaseResult(case, "error", message=message, log=traceback.format_exc())

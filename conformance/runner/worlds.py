@@ -30,7 +30,7 @@ def world_for(
     )
     world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=case.id))
     # A failure in a reused process is repeated in a fresh one, so a known failure starts fresh.
-    if not (settings.lists(case) or needs_fresh_process(case)):
+    if not (settings.is_known_failure(case) or needs_fresh_process(case)):
         world.pool.spares = spares
         world.pool.limits_memory = has_memory_limit(case)
     if settings.shows_log:

@@ -151,5 +151,6 @@ def reach_words(pairs: Collection[tuple[str, str]]) -> str:
     """Return the run's note on how many pairs were reached."""
     every = len(STATES) * len(CALLS)
     return (
-        f"generated scenarios reached {len(pairs)} of the model's {every} pairs of state and call"
+        f"generated scenarios covered {len(pairs)} of the {every} combinations of a call and a"
+        " peer's state"
     )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.model.violation import Violation, ViolationError
-from conformance.network.peer import sip_until
+from conformance.network.peer import read_slowly_until
 from conformance.scenario.caller import GRACE_SECONDS, Caller, SharedState
 from conformance.scenario.wire import Wire
 from conformance.system.loop import Condition
@@ -124,7 +124,7 @@ class Waiter:
             return True
         slow_readers = [peer for peer in self._shared.slow_readers.values() if not peer.ended]
         if slow_readers and not loop.pause(_PROMPT_SECONDS, can_go_on):
-            sip_until(slow_readers, can_go_on)
+            read_slowly_until(slow_readers, can_go_on)
         start, moved = time.monotonic(), loop.moved_bytes
         is_in_time = loop.pause(_QUIET_SECONDS * loop.wait_scale, can_go_on)
         if not is_in_time:

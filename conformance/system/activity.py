@@ -54,7 +54,7 @@ class Activity:
                 names.append(f"{member.pid} ({member.name()})")
         return ", ".join(names)
 
-    def is_only_a_wrapper(self) -> bool:
+    def is_only_wrapper_left(self) -> bool:
         """True if a process has died and no survivor has a TCP socket.
 
         That suggests that the adapter is gone, and that only a wrapper such as a shell is left.

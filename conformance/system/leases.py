@@ -101,7 +101,7 @@ class Ports:
     def have_listener(self) -> bool:
         return any(lease.has_listener() for lease in self._leases)
 
-    def check_for_strangers(self, *, join_failed: bool) -> None:
+    def check_for_stolen_ports(self, *, join_failed: bool) -> None:
         """Record whether another program has taken a leased port.
 
         Call this only after the world's own processes and sockets have stopped listening.

@@ -63,7 +63,7 @@ def task_shortage() -> str | None:
     return None
 
 
-def limit_behind(error: Exception) -> str | None:
+def limit_that_caused(error: Exception) -> str | None:
     """Describe the host's limit that may have caused `error`, or return None."""
     if isinstance(error, HostLimitError):
         return str(error)

@@ -103,7 +103,7 @@ class Log:
     def is_inside_fatal_report(self) -> bool:
         return any(scanner.is_inside_fatal_report for scanner in self._scanners)
 
-    def last_words(self) -> CheckerReport | None:
+    def final_report(self) -> CheckerReport | None:
         """Return the fatal report, or else the last report since `mark`."""
         fatal = next((report for report in self.reports() if report.is_fatal), None)
         return fatal or self._scanners[STDERR].latest() or self._scanners[STDOUT].latest()

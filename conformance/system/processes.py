@@ -180,7 +180,7 @@ class AdapterProcess:
             members += [leader, *leader.children(recursive=True)]
         return list(set(members))
 
-    def meet_family(self) -> None:
+    def find_family(self) -> None:
         """Choose the processes that `activity` watches. Call this once the adapter has started.
 
         They are the adapter and the descendants in its session. They are found only once, because

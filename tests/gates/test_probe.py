@@ -133,7 +133,7 @@ def test_a_right_program_that_never_repeats_itself_does_not_fail(quirks, lengths
             "rank-order-only",
             COORDINATOR,
             "allreduce.star",
-            "it works only if the workers connect and send in rank order",
+            "the program works only if the workers connect and send in rank order",
         ),
         ("connect-order", COORDINATOR, "sum.rank-order", "summed in the order of connecting"),
         ("own-last", COORDINATOR, "sum.rank-order", "the coordinator's values are not added first"),

@@ -161,10 +161,10 @@ def test_a_report_is_found_inside_a_flood_which_takes_no_memory():
 
 def test_only_a_report_of_the_last_request_can_have_ended_the_process():
     log = log_of(SHIFT)
-    assert log.last_words().kind == "shift exponent is too large"
+    assert log.final_report().kind == "shift exponent is too large"
     log.mark()
     log.feed(b"more\n", STDERR)
-    assert log.last_words() is None
+    assert log.final_report() is None
 
 
 @pytest.mark.parametrize("opening", ["panic: the cause", "thread 'main' panicked at the cause"])

@@ -118,6 +118,12 @@ def test_the_command_writes_its_reports_however_it_ends(tmp_path):
         assert (finished.status, [said in text for text in texts]) == (status, [True] * 5)
 
 
+def test_the_rerun_line_repeats_the_flags_that_decide_the_verdict(tmp_path):
+    flags = ["--strict", "--role=worker", "--timeout=7"]
+    finished = run_command(tmp_path, "probe", *flags, "--", *rounds("big-rank"))
+    assert finished.problems[0]["rerun"].split()[2:6] == [*flags, "--"]
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -81,7 +81,10 @@ def test_the_keys_of_the_second_release_are_read(project):
 def test_a_stored_list_is_rewritten_with_every_line_that_holds(tmp_path, stored):
     path = Path(shutil.copy(stored, tmp_path))
     settings = Settings(known_failures=read_globs(str(path), all_cases()))
-    results = [CaseResult(case, "fail" if settings.lists(case) else "pass") for case in all_cases()]
+    results = [
+        CaseResult(case, "fail" if settings.is_known_failure(case) else "pass")
+        for case in all_cases()
+    ]
     ListRewriter(path, settings, None, is_named=True).write(results)
     assert path.read_text() == "# Known failures of: run reference\n" + stored.read_text()
 

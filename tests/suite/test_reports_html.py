@@ -83,7 +83,7 @@ def visible_variants(browser):
 def test_the_verdict_and_the_first_cause_show_at_once(browser, show):
     show(MIXED)
     assert find(browser, "#verdict").text == "FAIL"
-    assert texts(browser, ".cause .badge") == ["gates", "warning"]
+    assert texts(browser, ".cause .badge") == ["failure", "warning"]
     assert find(browser, ".cause .transcript").is_displayed()
 
 

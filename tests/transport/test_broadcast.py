@@ -173,10 +173,10 @@ def test_a_silent_peer_is_named_at_the_deadline(facing, call):
 
 
 @both_calls
-@pytest.mark.parametrize("last_words", [b"", EMPTY])
-def test_a_death_is_noticed_while_a_lower_rank_is_silent(lab, call, last_words):
+@pytest.mark.parametrize("final_report", [b"", EMPTY])
+def test_a_death_is_noticed_while_a_lower_rank_is_silent(lab, call, final_report):
     coordinator, _silent, culprit = lab.scripted_workers(3)
-    culprit.sendall(last_words)
+    culprit.sendall(final_report)
     culprit.close()
     with pytest.raises(PeerClosedError, match="rank 2"):
         Background(call, coordinator).result()

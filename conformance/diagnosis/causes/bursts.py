@@ -65,8 +65,8 @@ def misencoded_frame(burst: Burst, length: int | None = None) -> Misencoding | N
             count = encode(meant)
             fits = burst.start.startswith(count) and len(count) + 4 * meant == burst.size
             is_confirmed = meant == length and meant != burst.count
-            is_telling = is_confirmed or not mistake.startswith(_VAGUE)
-            if fits and count != u32(meant) and is_telling:
+            is_conclusive = is_confirmed or not mistake.startswith(_VAGUE)
+            if fits and count != u32(meant) and is_conclusive:
                 found.append(Misencoding(of_count(mistake), meant))
     for name, width in _VALUE_BYTES.items():
         if burst.count and burst.size == HEADER_BYTES + width * burst.count:
@@ -95,8 +95,8 @@ def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
         size = len(written)
         rest = Burst(burst.start[size:], burst.size - size)
         is_whole = not rest.size or rest.size == HEADER_BYTES + 4 * rest.count
-        is_telling = is_whole or (size >= HEADER_BYTES and not written.startswith(u32(rank)))
-        if written != u32(rank) and burst.start.startswith(written) and is_telling:
+        is_conclusive = is_whole or (size >= HEADER_BYTES and not written.startswith(u32(rank)))
+        if written != u32(rank) and burst.start.startswith(written) and is_conclusive:
             fitting[size] = of_rank(mistake)
     return Misencoding(fitting[max(fitting)], rank) if fitting else None
 

@@ -39,7 +39,7 @@ _VALUES = noise(3, seed=0)
 _COUNT = u32(len(_VALUES))
 _PAYLOAD = _VALUES.astype("<u4").tobytes()
 # Each wrong guess at what a port accepts costs a short hang, so only common mistakes are tried.
-TRIED = {
+TRIED_MISTAKES = {
     *("is big-endian", "is in bytes", "is written in 8 bytes", "is written in 2 bytes"),
     *("is announced counting from 0", "are big-endian", "are written as float64"),
 }
@@ -105,17 +105,17 @@ def _register() -> None:
 
     for mistake, encode in RANKS.items():
         add(ANNOUNCED, of_rank(mistake), partial(_rank_fits, encode))
-        if mistake in TRIED:
+        if mistake in TRIED_MISTAKES:
             add(ACCEPTED, of_rank(mistake), partial(_accepts_rank, encode))
     for mistake, encode in COUNTS.items():
         add(WRITTEN, of_count(mistake), partial(_count_fits, encode))
-        if mistake in TRIED:
+        if mistake in TRIED_MISTAKES:
             add(
                 ACCEPTED, of_count(mistake), partial(_accepts_frame, encode(len(_VALUES)), _PAYLOAD)
             )
     for mistake, encode_values in VALUES.items():
         add(WRITTEN, of_values(mistake), partial(_values_fit, encode_values))
-        if mistake in TRIED:
+        if mistake in TRIED_MISTAKES:
             accepts = partial(_accepts_frame, _COUNT, encode_values(_VALUES))
             add(ACCEPTED, of_values(mistake), accepts)
 

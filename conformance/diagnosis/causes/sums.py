@@ -128,7 +128,7 @@ def saturating_sum(comparison: Comparison) -> object:
 
 @TERMS.add("{which} are not summed")
 def not_summed(comparison: Comparison) -> object:
-    which = comparison.which
+    which = comparison.wrong_part
     return (
         comparison.matches(comparison.addends[0]) and which != "the elements" and {"which": which}
     )
@@ -136,7 +136,7 @@ def not_summed(comparison: Comparison) -> object:
 
 @TERMS.add("the coordinator sends its own values instead of the sum", "allreduce.star")
 def own_values_sent(comparison: Comparison) -> object:
-    return comparison.matches(comparison.addends[0]) and comparison.which == "the elements"
+    return comparison.matches(comparison.addends[0]) and comparison.wrong_part == "the elements"
 
 
 @TERMS.add("the values of {rank} are sent instead of the sum", "allreduce.star")
@@ -154,7 +154,7 @@ def left_out(comparison: Comparison) -> object:
     terms = _terms(comparison)
     if len(terms) == 2 and not_summed(comparison):
         return False
-    where = "" if comparison.which == "the elements" else f" of {comparison.which}"
+    where = "" if comparison.wrong_part == "the elements" else f" of {comparison.wrong_part}"
     rank = _only_fitting_rank(comparison, terms.sum(axis=0) - terms)
     return rank and {**rank, "where": where}
 
@@ -207,7 +207,7 @@ def maximum(comparison: Comparison) -> object:
 
 @TERMS.add("large values are clipped before they are added", "sum.float32")
 def inputs_clipped(comparison: Comparison) -> object:
-    if comparison.which != "large values":
+    if comparison.wrong_part != "large values":
         return False
     terms, seen = _terms(comparison), comparison.numbers(comparison.seen)
     # Estimate the limit from the smallest wrong elements, where rounding hides it least. There, the

@@ -145,7 +145,9 @@ def clipped(comparison: Comparison) -> object:
 
 @VALUES.add("{which} are replaced by zeros")
 def zeroed(comparison: Comparison) -> object:
-    return not _magnitudes(comparison.seen[comparison.sample]).any() and {"which": comparison.which}
+    return not _magnitudes(comparison.seen[comparison.sample]).any() and {
+        "which": comparison.wrong_part
+    }
 
 
 @VALUES.add("the elements are in reverse order", "frame.values-little-endian")
@@ -171,7 +173,7 @@ def misplaced(comparison: Comparison) -> object:
         found not in (-1, 4 * start)
         or np.isin(comparison.seen[comparison.sample], comparison.expected).all()
     )
-    return is_elsewhere and any(words) and {"which": comparison.which}
+    return is_elsewhere and any(words) and {"which": comparison.wrong_part}
 
 
 @VALUES.add("{which} are left over from an earlier call")
@@ -180,7 +182,7 @@ def stale(comparison: Comparison) -> object:
     return (
         not is_own
         and any(map(comparison.matches, comparison.earlier))
-        and {"which": comparison.which}
+        and {"which": comparison.wrong_part}
     )
 
 
@@ -189,7 +191,7 @@ def not_stored(comparison: Comparison) -> object:
     return (
         comparison.arrays.own is not None
         and comparison.matches(comparison.arrays.own)
-        and {"which": comparison.which}
+        and {"which": comparison.wrong_part}
     )
 
 

@@ -120,7 +120,7 @@ export class Acceptor {
   }
 
   async #bind(endpoint) {
-    const server = createServer(SOCKET_OPTIONS, (it) => this.#greet(it));
+    const server = createServer(SOCKET_OPTIONS, (socket) => this.#greet(socket));
     await once(server.listen(endpoint), "listening");
     server.on("error", (error) => this.#settle(error.message));
     this.#servers.push(server);

@@ -114,7 +114,7 @@ export class Transport {
 
   async close(reason) {
     this.#closed = true;
-    await Promise.all(this.#peers.map((it) => it.connection.close(reason)));
+    await Promise.all(this.#peers.map((peer) => peer.connection.close(reason)));
   }
 
   #peerAt(index) {

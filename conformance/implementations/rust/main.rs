@@ -84,7 +84,9 @@ impl Adapter {
             ["allreduce", word] => return self.allreduce(word),
             ["aggregate", word] => {
                 self.held = match std::mem::replace(&mut self.held, Held::Nothing) {
-                    Held::Transport(it) => Held::Aggregator(TcpAllReduceAggregator::new(it)),
+                    Held::Transport(transport) => {
+                        Held::Aggregator(TcpAllReduceAggregator::new(transport))
+                    }
                     other => other,
                 };
                 return self.allreduce(word);

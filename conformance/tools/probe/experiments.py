@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from conformance.diagnosis.cause import Diagnosis
-from conformance.diagnosis.causes.encodings import TRIED
+from conformance.diagnosis.causes.encodings import TRIED_MISTAKES
 from conformance.diagnosis.causes.mistakes import (
     COUNTS,
     RANKS,
@@ -64,7 +64,7 @@ def misread_by_coordinator(world: ProgramWorld, length: int) -> Diagnosis | None
             fail(Check.SUCCESS, "error", "a result", "none came")
 
     guesses = [(cause, u32(1), encode) for cause, encode in _wrong_encodings()]
-    for mistake in filter(TRIED.__contains__, RANKS):
+    for mistake in filter(TRIED_MISTAKES.__contains__, RANKS):
         cause = of_rank(mistake)
         guesses.append((cause, RANKS[mistake](1), frame))
         if mistake in COUNTS:
@@ -114,7 +114,7 @@ def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
 
 def _wrong_encodings() -> Iterator[tuple[Diagnosis, FrameEncoding]]:
     """Yield each wrong frame encoding that is worth trying, after its diagnosis."""
-    for mistake in filter(TRIED.__contains__, COUNTS):
+    for mistake in filter(TRIED_MISTAKES.__contains__, COUNTS):
         yield of_count(mistake), partial(_with_count, mistake)
     wide = "are written as float64"
     yield of_values(wide), lambda values: u32(len(values)) + VALUES[wide](values)

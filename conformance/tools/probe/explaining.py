@@ -98,11 +98,11 @@ def _is_misrounded(arrays: Arrays) -> bool:
 def _of_sum(arrays: Arrays) -> Diagnosis | None:
     """Return the cause of a wrong sum."""
     comparison = _comparison(arrays)
-    if comparison.is_telling and _has_lost_large_values(comparison):
+    if comparison.is_conclusive and _has_lost_large_values(comparison):
         # Beside values this large, probe cannot tell omitting them from clipping them.
-        text = f"in {comparison.which}, the workers' large values are left out or clipped"
+        text = f"in {comparison.wrong_part}, the workers' large values are left out or clipped"
         return Diagnosis(text.removeprefix("in the elements, "), RULES["allreduce.star"])
-    if comparison.is_telling and not sums.is_misrounded(comparison):
+    if comparison.is_conclusive and not sums.is_misrounded(comparison):
         return compare(comparison) or _OF_TERMS.only(comparison)
     return compare(comparison) or values.SPECIAL.first(comparison)
 

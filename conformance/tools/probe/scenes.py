@@ -181,7 +181,7 @@ def of_another_order(script: Script) -> Scene:
     """Return a scene whose workers connect and send out of rank order, with their usual values."""
     early = replace(script, focus=0)
     body = partial(sums.result_of, script=early, table=np.array(script.rounds[0]))
-    text = "it works only if the workers connect and send in rank order"
+    text = "the program works only if the workers connect and send in rank order"
     causes = {Check.SUCCESS: text, Check.LISTENER: text, Check.NO_FRAME: _EARLY}
     control = partial(body, in_rank_order=True)
     return Scene(("allreduce.star",), "coordinator", "out-of-order", body, control, causes)

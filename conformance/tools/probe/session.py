@@ -39,7 +39,7 @@ _COORDINATOR_RULES = (
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ProbeOptions:
     """The program to probe, and the options from the command line."""
 
     command: list[str]
@@ -47,9 +47,12 @@ class Wanted:
     length: int | None
     timeout: float
     shows_log: bool = False
+    strict: bool = False
 
     def as_command(self) -> str:
         words = ["tcpreduce-conformance", "probe"]
+        if self.strict:
+            words.append("--strict")
         if self.role:
             words.append(f"--role={self.role}")
         if self.length is not None:
@@ -62,17 +65,17 @@ class Wanted:
 class Probe:
     def __init__(
         self,
-        wanted: Wanted,
+        options: ProbeOptions,
         run: Run,
         say: Callable[[str], None],
         on_result: Callable[[CaseResult], None],
     ) -> None:
-        self._wanted, self._run, self._say = wanted, run, say
-        self._world = ProgramWorld(wanted.command, wanted.timeout)
-        self._stage = Stage(self._world, run, wanted.length, wanted.as_command(), on_result)
-        self._endings = EndingJudge(Settings(), lambda *_: wanted.as_command())
+        self._options, self._run, self._say = options, run, say
+        self._world = ProgramWorld(options.command, options.timeout)
+        self._stage = Stage(self._world, run, options.length, options.as_command(), on_result)
+        self._endings = EndingJudge(Settings(), lambda *_: options.as_command())
         self._world.on_bad_end = lambda end: self._endings.add(replace(end, origin="the program"))
-        self._world.on_log = show_log if wanted.shows_log else None
+        self._world.on_log = show_log if options.shows_log else None
 
     def judge(self) -> None:
         """Add the results to the run. Raise the first doubt, unless something failed."""
@@ -101,7 +104,7 @@ class Probe:
             results.append(CaseResult(replace(NO_CHECKER_REPORT, role=role), "pass"))
 
     def _judge_roles(self) -> None:
-        role, length = self._wanted.role, self._wanted.length
+        role, length = self._options.role, self._options.length
         worker = coordinator = None
         if role != "coordinator" or length is None:
             worker = self._run_as_a_worker(Script())
@@ -131,14 +134,14 @@ class Probe:
 
     def _run_as_a_worker(self, real_script: Script) -> PlainRun:
         return plain_runs.as_a_worker(
-            self._stage, self._wanted.length, self._wanted.role, real_script
+            self._stage, self._options.length, self._options.role, real_script
         )
 
     def _run_as_the_coordinator(self, worker: PlainRun | None) -> Script | None:
         """Do the plain run in a real world of 2. Return its script, or None unless it passes."""
         stage = self._stage
         try:
-            real = CoordinatorRun(stage, 2, None if worker else self._wanted.length)
+            real = CoordinatorRun(stage, 2, None if worker else self._options.length)
             run = real.explain()
             # A worker that checks its sums stops at a wrong one. So the coordinator's sum is tested
             # before any rank is blamed for stopping.
@@ -165,12 +168,12 @@ class Probe:
 
     def _role(self, worker: PlainRun | None) -> CoordinatorRole:
         if worker is None:
-            return CoordinatorRole(self._stage, None, self._wanted.length)
+            return CoordinatorRole(self._stage, None, self._options.length)
         return CoordinatorRole(self._stage, worker.script, None)
 
     def _judge_worker(self, script: Script, real: Script | None) -> None:
         """Run the worker's scenes. `real` is the script of a real world, if one was played."""
-        self._tell("a worker", script, is_followed=self._wanted.role == "worker")
+        self._tell("a worker", script, is_followed=self._options.role == "worker")
         early = [script.frame(index)[:256] for index in script.filled[:EARLY_ROUNDS]]
         # A short frame has too few values to show their byte order, so the frames are also pooled.
         if early and (any(map(looks_swapped, early)) or looks_swapped(np.concatenate(early), 2)):
@@ -179,7 +182,7 @@ class Probe:
             violation = Violation(Check.VALUES, "wrong", "little-endian values", seen)
             hint = "if these values are intended, judge the transport with `run`"
             self._stage.warn(scene, violation, SWAPPED_VALUES.text, hint)
-        if not script.filled and self._wanted.role == "worker":
+        if not script.filled and self._options.role == "worker":
             cause = "all of the program's rounds are empty, so its frames show nothing"
             self._stage.doubts.append(NoVerdictError(cause, "give it some values to add"))
         self._judge_high_rank()
@@ -217,7 +220,7 @@ class Probe:
         needed = [("worker", rule) for rule in _RULES_OF_ANY_ROLE if rule != "stream.coalesced"]
         needed += [("coordinator", rule) for rule in _RULES_OF_ANY_ROLE + _COORDINATOR_RULES]
         for role, rule in needed:
-            if self._wanted.role in (None, role) and (role, rule) not in judged:
+            if self._options.role in (None, role) and (role, rule) not in judged:
                 cause = f"as the {role}, the program never got far enough to show {rule}"
                 raise NoVerdictError(cause, "make it do at least one round in a world of any size")
 
@@ -230,6 +233,6 @@ class Probe:
         elif doubts:
             reason = "a check that they rely on has no verdict"
         reasons = dict.fromkeys(_RULES_OF_ANY_ROLE + _COORDINATOR_RULES, reason)
-        if self._wanted.role == "worker":
+        if self._options.role == "worker":
             reasons |= dict.fromkeys(_COORDINATOR_RULES, "only a coordinator shows them")
         return reasons

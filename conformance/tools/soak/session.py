@@ -209,4 +209,4 @@ class Soak:
         ]
         if unplayed := len(LONG_LIVES) * len(self._settings.implementations) - len(parts):
             parts.append(f"{unplayed} more not begun")
-        return f"long lives, of one call alone: {', '.join(parts)}"
+        return f"calls repeated on one connection: {', '.join(parts)}"
