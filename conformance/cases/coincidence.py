@@ -17,6 +17,7 @@ from conformance.scenario.steps import (
     Wait,
     allreduce,
     bad_call,
+    call_of,
     frame_bytes,
     only,
     recv,
@@ -169,12 +170,7 @@ def steps_of(cast: Cast, row: Coincidence) -> Iterator[Step]:
 def _call_amid_frames(cast: Cast, row: Coincidence) -> Iterator[Step]:
     """Yield the call while every peer writes a frame, and then a `recv` of each frame left."""
     port, peer, values = cast.port, cast.peer(row.peer), Values(row.length)
-    calls = {
-        "send": send(port, peer, values),
-        "recv": recv(port, peer),
-        "allreduce": allreduce(port, values),
-    }
-    call, before = calls[row.call], _neighbours(row, "before")
+    call, before = call_of(row.call, port, peer, values), _neighbours(row, "before")
     starts: list[Step] = []
     rests: list[Step] = []
     for other in reversed(cast.peers):
@@ -223,10 +219,8 @@ def _pieces(
     row: Coincidence, peer: int, values: Values, before: list[Values], after: list[Values]
 ) -> list[Step]:
     """Return one or two writes that hold a frame and its neighbours, cut as the row says."""
-    size, part = (
-        frame_bytes(values.length),
-        _BYTES_OF_NEXT_FRAME.get(row.coalesced) if after else None,
-    )
+    size = frame_bytes(values.length)
+    part = _BYTES_OF_NEXT_FRAME.get(row.coalesced) if after else None
     cuts = {"in-count": 2, "after-count": 4, "in-values": size // 8 * 4 + 1}
     cut = size - 1 if row.split == "before-last-byte" else cuts.get(row.split, size)
     if cut >= size:

@@ -1,6 +1,6 @@
 """Plays transports that end in a failure, for cases that then use the same process again."""
 
-from conformance.cases.samples import start_reading
+from conformance.cases.samples import start_bad_round, start_reading
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.spec.oracle import frame
@@ -14,10 +14,7 @@ def failed_a_join(world: World) -> None:
 
 
 def met_a_mismatch(world: World) -> None:
-    scripted = ScriptedWorld.join(world, 3)
-    reducing, _ = start_reading(scripted, "allreduce", 5)
-    scripted.peers[-1].send_frame(scripted.fresh(6))
-    reducing.expect_error()
+    start_bad_round(ScriptedWorld.join(world, 3), 5, 6).expect_error()
 
 
 def lost_a_peer_inside_a_frame(world: World) -> None:

@@ -1,7 +1,7 @@
 """Turns test functions into cases with stable ids, and lists all the cases.
 
 `@rule` registers a test. `@variants` and the marks, such as `@holds`, go below it. A test may have
-several `@rule` decorators, and each uses the nearest `@variants` below it.
+several `@rule` decorators, and each uses the nearest `@variants` below it, if there is one.
 """
 
 import functools
@@ -62,8 +62,13 @@ def variants(**axes: Mapping[str, object]) -> Callable[[Test], Test]:
     return _mark("axes", axes)
 
 
-def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test], Test]:
-    """Register a test as cases of a rule. `name` and the labels form the last part of each id."""
+def rule(
+    rule_id: str, roles: tuple[str, ...], name: str = "", **arguments: object
+) -> Callable[[Test], Test]:
+    """Register a test as cases of a rule. `name` and the labels form the last part of each id.
+
+    The test gets `arguments` in all of these cases, in addition to each variant's own.
+    """
 
     def decorate(test: Test) -> Test:
         axes: dict[str, Mapping[str, object]] = vars(test).get("axes", {})
@@ -72,7 +77,9 @@ def rule(rule_id: str, roles: tuple[str, ...], name: str = "") -> Callable[[Test
             assert case.variant, f"{test.__name__} needs a name or variants"
             assert case not in _bodies, f"{case.id} is defined twice"
             values = [axis[label] for axis, label in zip(axes.values(), labels, strict=True)]
-            _bodies[case] = functools.partial(test, **dict(zip(axes, values, strict=True)))
+            _bodies[case] = functools.partial(
+                test, **arguments, **dict(zip(axes, values, strict=True))
+            )
             _cases.setdefault(test, []).append(case)
         return test
 

@@ -53,7 +53,9 @@ STRAYS = {
 # Together these are all the offsets inside a frame of two elements.
 FRAME_PARTS = {"in-count": range(1, 4), "in-values": range(4, 12)}
 
-# Each entry is a world size, and a rank that is too high for a small table, batch or bit mask.
+# Each entry is a world size and a worker's rank. The far ranks are too high for a small table,
+# batch or bit mask.
+NEAR_WORKERS = {"1": (4, 1), "2": (4, 2), "3": (4, 3)}
 FAR_WORKERS = {"9-of-10": (10, 9), "40-of-70": (70, 40), "69-of-70": (70, 69)}
 
 # A frame of this length overfills the kernel buffers of a loopback connection.
@@ -116,6 +118,21 @@ def start_reading(
     call, due, _ = start_call(scripted, verb, length, index)
     call.expect_waiting(f"for the frame of {scripted.peers[index].name}")
     return call, due
+
+
+def start_bad_round(
+    scripted: ScriptedWorld, own: int, other: int | None, index: int = -1
+) -> AdapterCall:
+    """Start an all-reduce of `own` elements that must fail, and return the call.
+
+    The peer at `index` writes a frame of `other` elements, or closes if `other` is None.
+    """
+    reducing, _ = start_reading(scripted, "allreduce", own, index)
+    if other is None:
+        scripted.peers[index].close()
+    else:
+        scripted.peers[index].send_frame(scripted.fresh(other))
+    return reducing
 
 
 def start_blocked_write(writer: ScriptedPeer, values: Bits) -> None:

@@ -46,12 +46,10 @@ _LATE_STEP, _END_OF_GRACE = 5 / 6, 8.5 / 6
 @variants(has_stray={"nobody-comes": False, "silent-connection": True})
 @uses_up_process
 def test_coordinator_gives_up(world: World, has_stray: bool) -> None:
-    rank = with_deadline(world, SHORT_MILLISECONDS)
-    start = time.monotonic()
-    joining = world.start_coordinator(2, rank)
+    joining = world.start_coordinator(2, with_deadline(world, SHORT_MILLISECONDS))
     if has_stray:
         world.try_to_connect("scripted stray")
-    _expect_timeout(joining, start, SHORT_MILLISECONDS / 1000)
+    _expect_timeout(joining)
 
 
 @rule("deadline.join", WORKER, "nobody-listens")
@@ -64,10 +62,9 @@ def test_worker_stops_retrying(world: World) -> None:
 @variants(verb=READING_VERBS)
 @uses_up_process
 def test_a_silent_peer(world: World, verb: str) -> None:
-    scripted, seconds = _join_under_a_deadline(world, 2, SHORT_MILLISECONDS)
-    start = time.monotonic()
+    scripted, _ = _join_under_a_deadline(world, 2, SHORT_MILLISECONDS)
     call = scripted.rank.recv(0) if verb == "recv" else scripted.rank.allreduce(scripted.fresh(3))
-    _expect_timeout(call, start, seconds)
+    _expect_timeout(call)
 
 
 @rule("deadline.call", BOTH, "drip")
@@ -269,15 +266,16 @@ def _expect_one_deadline(call: AdapterCall, late_step: Callable[[], object]) -> 
         call.fail(Check.DEADLINE if has_come else Check.REPLY, "hang", expected, seen)
 
 
-def _expect_timeout(call: AdapterCall, start: float, seconds: float) -> None:
+def _expect_timeout(call: AdapterCall) -> None:
     # The port's deadline begins only when it gets to the request.
     call.rank.loop.await_idle(until=call.has_replied)
     call.expect_error()
     # A slow machine can only make the error later, so this bound is safe.
-    if (took := time.monotonic() - start) < seconds / 2:
+    took, deadline = time.monotonic() - call.request.time, call.rank.deadline
+    if took < deadline / 2:
         call.fail(
             Check.WAITING,
             "error",
-            f"`{call.verb}` to wait {seconds} s",
+            f"`{call.verb}` to wait {deadline} s",
             f"it failed in {took:.3f} s",
         )

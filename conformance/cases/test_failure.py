@@ -10,8 +10,10 @@ from conformance.cases.samples import (
     FRAME_PARTS,
     HUGE_COUNTS,
     MEMORY_ALLOWANCE,
+    NEAR_WORKERS,
     READING_VERBS,
     Ending,
+    start_bad_round,
     start_blocked_write,
     start_reading,
 )
@@ -58,20 +60,17 @@ def test_the_end_is_not_an_empty_frame(world: World, verb: str, offset: int) -> 
     _expect_truncation_error(ScriptedWorld.join(world), verb, 0, offset, ScriptedPeer.half_close)
 
 
+@rule("failure.end-of-stream", COORDINATOR, "rank", offset=9)
+@variants(place=FAR_WORKERS)
 @rule("failure.end-of-stream", COORDINATOR, "rank")
-@variants(number=labelled(1, 2, 3), offset={"at-0": 0, "at-9": 9})
-def test_any_workers_stream_may_end(world: World, number: int, offset: int) -> None:
+@variants(place=NEAR_WORKERS, offset={"at-0": 0, "at-9": 9})
+def test_any_workers_stream_may_end(world: World, place: tuple[int, int], offset: int) -> None:
+    size, number = place
     # After a half-close no write fails, so the port must notice the end by reading.
     end = ScriptedPeer.half_close
-    _expect_truncation_error(ScriptedWorld.join(world, 4), "allreduce", 3, offset, end, number - 1)
-
-
-@rule("failure.end-of-stream", COORDINATOR, "rank")
-@variants(place=FAR_WORKERS)
-def test_a_stream_ends_in_a_large_world(world: World, place: tuple[int, int]) -> None:
-    size, number = place
-    end = ScriptedPeer.half_close
-    _expect_truncation_error(ScriptedWorld.join(world, size), "allreduce", 3, 9, end, number - 1)
+    _expect_truncation_error(
+        ScriptedWorld.join(world, size), "allreduce", 3, offset, end, number - 1
+    )
 
 
 @rule("failure.buffer-unchanged", BOTH)
@@ -177,14 +176,10 @@ def test_a_huge_count_is_never_a_success(world: World, verb: str, count: int) ->
 
 
 @rule("failure.others-told", COORDINATOR)
-@variants(cause=labelled("mismatch", "dead-worker"))
-def test_the_other_worker_is_not_left_waiting(world: World, cause: str) -> None:
+@variants(other={"mismatch": 3, "dead-worker": None})
+def test_the_other_worker_is_not_left_waiting(world: World, other: int | None) -> None:
     scripted = ScriptedWorld.join(world, 3)
-    reducing, _ = start_reading(scripted, "allreduce", 4)
-    if cause == "mismatch":
-        scripted.peers[1].send_frame(scripted.fresh(3))
-    else:
-        scripted.peers[1].close()
+    reducing = start_bad_round(scripted, 4, other)
     with setup():
         reducing.expect_error()
     expect_end(scripted.peers[0])
@@ -230,11 +225,20 @@ def test_a_worker_that_is_blocked_in_its_write_is_told(world: World) -> None:
 
 @rule("failure.noticed-promptly", COORDINATOR, "rank")
 @variants(place=FAR_WORKERS, end=ENDINGS)
-def test_a_death_behind_many_silent_workers(
-    world: World, place: tuple[int, int], end: Ending
-) -> None:
+@rule(
+    "failure.noticed-promptly",
+    COORDINATOR,
+    "behind-a-silent-worker",
+    place=(4, 2),
+    end=ScriptedPeer.close,
+)
+def test_a_death_among_silent_workers(world: World, place: tuple[int, int], end: Ending) -> None:
     size, number = place
-    _expect_death_noticed(ScriptedWorld.join(world, size), number, end)
+    scripted = ScriptedWorld.join(world, size)
+    reducing = scripted.rank.allreduce(scripted.fresh(4))
+    reducing.expect_waiting("for the workers' frames")
+    end(scripted.peers[number - 1])
+    reducing.expect_error()
 
 
 @rule("failure.noticed-promptly", COORDINATOR)
@@ -263,11 +267,6 @@ def test_a_death_among_unfinished_frames(
     reduction.call.expect_error()
 
 
-@rule("failure.noticed-promptly", COORDINATOR, "behind-a-silent-worker")
-def test_a_death_is_noticed_out_of_turn(world: World) -> None:
-    _expect_death_noticed(ScriptedWorld.join(world, 4), 2, ScriptedPeer.close)
-
-
 @rule("failure.write-reported", BOTH, "send")
 @variants(
     # Each entry is the world size, the length of the frames, and how the last peer ends.
@@ -290,14 +289,6 @@ def test_a_failed_write_is_an_error(world: World, shape: tuple[int, int, Ending]
         world.loop.await_idle(0.002)
     seen = f"{ENOUGH_SENDS} sends succeeded"
     fail(Check.ERROR, "wrong", "an error from a send to a dead peer", seen)
-
-
-def _expect_death_noticed(scripted: ScriptedWorld, number: int, end: Ending) -> None:
-    """Check that a round fails when worker `number` leaves, while all other workers are silent."""
-    reducing = scripted.rank.allreduce(scripted.fresh(4))
-    reducing.expect_waiting("for the workers' frames")
-    end(scripted.peers[number - 1])
-    reducing.expect_error()
 
 
 def _expect_truncation_error(

@@ -5,8 +5,8 @@ from conformance.cases.samples import (
     BEYOND_BUFFERS,
     STRAYS,
     check_sends_to_a_stalled_reader,
+    start_bad_round,
     start_blocked_write,
-    start_reading,
 )
 from conformance.harness.expect import expect_end, expect_frame, expect_release, setup
 from conformance.harness.scripted_world import ScriptedWorld
@@ -14,11 +14,9 @@ from conformance.harness.world import World
 from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.violation import CannotRunHere
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
+from conformance.scenario.verdicts import SURELY_ARRIVED_BYTES
 from conformance.spec.arrays import noise
 from conformance.spec.rules import MAX_ELEMENTS
-
-# This many unread bytes, plus one more frame, fit in any receive buffer.
-_SURELY_ARRIVED_BYTES = 30_000
 
 
 @rule("stream.queued-before-close", BOTH, "recv")
@@ -94,7 +92,7 @@ def test_close_with_frames_unread(world: World, lengths: list[int], reads: int) 
         reader.send_frame(frames[-1])
         reader.settle(0)
         # Bytes that arrive after the close cause a reset too, and that is not the port's fault.
-        if reader.bytes_not_taken() > _SURELY_ARRIVED_BYTES:
+        if reader.bytes_not_taken() > SURELY_ARRIVED_BYTES:
             break
     with setup():
         for earlier in frames[:reads]:
@@ -210,9 +208,7 @@ def test_close_reaches_every_worker(world: World, size: int, has_failed: bool) -
     scripted = ScriptedWorld.join(world, size)
     if has_failed:
         with setup():
-            reducing, _ = start_reading(scripted, "allreduce", 3, index=0)
-            scripted.peers[0].send_frame(scripted.fresh(4))
-            reducing.expect_error()
+            start_bad_round(scripted, 3, 4, index=0).expect_error()
     scripted.rank.close().wait()
     for peer in scripted.peers:
         expect_end(peer)

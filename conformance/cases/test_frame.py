@@ -10,10 +10,10 @@ from conformance.cases.samples import (
     SPREADS,
     Transfer,
     spread,
+    start_bad_round,
     start_reading,
 )
 from conformance.harness.expect import expect_no_whole_frame, expect_silence, setup
-from conformance.harness.rank import AdapterCall
 from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.search import Search
 from conformance.harness.world import World
@@ -127,26 +127,23 @@ def test_nothing_is_written_at_close(world: World, is_used: bool) -> None:
         scripted.expect_silence()
 
 
-@rule("frame.no-extra-bytes", BOTH, "after-mismatch")
+@rule("frame.no-extra-bytes", COORDINATOR, "after", size=4, index=1)
+@variants(other={"lost-worker": None, "anothers-mismatch": 4})
+@rule("frame.no-extra-bytes", BOTH, "after-mismatch", size=2, index=0, other=2)
 @uses_up_process
-def test_an_error_is_not_sent_to_the_peer(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
-    reducing, _ = start_reading(scripted, "allreduce", 3)
-    scripted.peers[0].send_frame(scripted.fresh(2))
-    _expect_at_most_the_start_of_a_result(scripted, reducing, 3)
-
-
-@rule("frame.no-extra-bytes", COORDINATOR, "after")
-@variants(is_lost={"lost-worker": True, "anothers-mismatch": False})
-@uses_up_process
-def test_an_error_is_not_sent_to_other_workers(world: World, is_lost: bool) -> None:
-    scripted = ScriptedWorld.join(world, 4)
-    reducing, _ = start_reading(scripted, "allreduce", 3, index=1)
-    if is_lost:
-        scripted.peers[1].close()
-    else:
-        scripted.peers[1].send_frame(scripted.fresh(4))
-    _expect_at_most_the_start_of_a_result(scripted, reducing, 3)
+def test_an_error_is_not_sent_to_any_peer(
+    world: World, size: int, index: int, other: int | None
+) -> None:
+    """After a failed round, a peer has received at most the start of a result."""
+    scripted, length = ScriptedWorld.join(world, size), 3
+    reducing = start_bad_round(scripted, length, other, index)
+    with setup():
+        reducing.expect_error()
+    scripted.shut_down()
+    for peer in scripted.peers:
+        if not (scripted.is_coordinator and u32(length).startswith(peer.inbox[:4])):
+            expect_silence(peer)
+        expect_no_whole_frame(peer)
 
 
 @rule("frame.no-extra-bytes", BOTH, "after-end-of-stream")
@@ -170,15 +167,3 @@ def test_a_bad_rank_gets_no_answer(world: World) -> None:
         joining.expect_error()
     ScriptedWorld(world, joining.rank, [worker]).shut_down()
     expect_silence(worker)
-
-
-def _expect_at_most_the_start_of_a_result(
-    scripted: ScriptedWorld, reducing: AdapterCall, length: int
-) -> None:
-    with setup():
-        reducing.expect_error()
-    scripted.shut_down()
-    for peer in scripted.peers:
-        if not (scripted.is_coordinator and u32(length).startswith(peer.inbox[:4])):
-            expect_silence(peer)
-        expect_no_whole_frame(peer)

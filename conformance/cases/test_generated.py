@@ -72,14 +72,10 @@ _RHYTHMS = {
 }
 
 
-@rule("allreduce.any-sequence", BOTH, "generated")
-def test_any_conversation(search: Search) -> None:
-    play_all(search, _conversations(search, _EFFORTS), shoulds=())
-
-
 @rule("stream.combined", COORDINATOR, "generated")
 @variants(part=labelled(*range(1, 5)))
-def test_more_conversations(search: Search, part: int) -> None:
+@rule("allreduce.any-sequence", BOTH, "generated", part=0)
+def test_any_conversation(search: Search, part: int) -> None:
     """The parts differ only in their ids, which give them different seeds."""
     play_all(search, _conversations(search, _EFFORTS), shoulds=())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from conformance.cases.deadlines import SHORT_MILLISECONDS, under_a_deadline
 from conformance.cases.registry import labelled, rule, uses_up_process, variants
-from conformance.cases.samples import start_reading
+from conformance.cases.samples import start_bad_round, start_reading
 from conformance.harness.expect import setup
 from conformance.harness.rank import AdapterCall, Rank
 from conformance.harness.scripted_world import ScriptedWorld
@@ -62,14 +62,6 @@ def test_bad_peer_index(world: World, verb: str) -> None:
     _expect_wording(call, f"peer index 5 out of range (have {len(scripted.peers)} peers)")
 
 
-@rule(WORDING, BOTH, "length-mismatch")
-def test_length_mismatch(world: World) -> None:
-    scripted = ScriptedWorld.join(world)
-    reducing, _ = start_reading(scripted, "allreduce", 4)
-    scripted.peers[0].send_frame(scripted.fresh(3))
-    _expect_wording(reducing, "allreduce length mismatch: expected 4, got 3")
-
-
 @rule(WORDING, COORDINATOR, "invalid-rank")
 @variants(place={"zero": (2, 0), "of-300": (300, 300)})
 def test_other_invalid_ranks(world: World, place: tuple[int, int]) -> None:
@@ -82,13 +74,12 @@ def test_other_invalid_ranks(world: World, place: tuple[int, int]) -> None:
     _expect_wording(joining, f"invalid worker rank {number}")
 
 
-@rule(WORDING, BOTH, "length-mismatch")
+@rule(WORDING, BOTH, "length-mismatch", size=4)
 @variants(lengths={"longer": (3, 70_001), "long": (140_001, 140_000), "empty": (0, 2)})
-def test_other_length_mismatches(world: World, lengths: tuple[int, int]) -> None:
+@rule(WORDING, BOTH, "length-mismatch", size=2, lengths=(4, 3))
+def test_length_mismatch(world: World, size: int, lengths: tuple[int, int]) -> None:
     own, other = lengths
-    scripted = ScriptedWorld.join(world, 4)
-    reducing, _ = start_reading(scripted, "allreduce", own)
-    scripted.peers[-1].send_frame(scripted.fresh(other))
+    reducing = start_bad_round(ScriptedWorld.join(world, size), own, other)
     _expect_wording(reducing, f"allreduce length mismatch: expected {own}, got {other}")
 
 
@@ -110,15 +101,9 @@ def test_a_far_worker_is_named(world: World, cause: str, length: int) -> None:
 
 
 @rule("message.names-the-rank", COORDINATOR)
-@variants(cause=labelled("mismatch", "dead-worker"))
-def test_a_failed_round_names_the_worker(world: World, cause: str) -> None:
-    scripted = ScriptedWorld.join(world, 9)
-    reducing, _ = start_reading(scripted, "allreduce", 20, index=5)
-    if cause == "mismatch":
-        scripted.peers[5].send_frame(scripted.fresh(30))
-    else:
-        scripted.peers[5].close()
-    _expect_rank_named(reducing, 6)
+@variants(other={"mismatch": 30, "dead-worker": None})
+def test_a_failed_round_names_the_worker(world: World, other: int | None) -> None:
+    _expect_rank_named(start_bad_round(ScriptedWorld.join(world, 9), 20, other, index=5), 6)
 
 
 @rule("message.names-the-rank", COORDINATOR, "stalled-worker")

@@ -1,7 +1,7 @@
 """Tests frames of the wrong length in an all-reduce."""
 
 from conformance.cases.registry import labelled, rule, uses_up_process, variants
-from conformance.cases.samples import FAR_WORKERS, start_reading
+from conformance.cases.samples import FAR_WORKERS, NEAR_WORKERS, start_bad_round, start_reading
 from conformance.harness.expect import expect_no_whole_frame, setup
 from conformance.harness.process_world import ProcessWorld
 from conformance.harness.rank import AdapterCall
@@ -28,21 +28,18 @@ MISMATCHES = {
 @rule("mismatch.is-an-error", BOTH)
 @variants(lengths=MISMATCHES)
 def test_a_frame_of_another_length(world: World, lengths: tuple[int, int]) -> None:
-    own, other = lengths
-    _expect_mismatch(ScriptedWorld.join(world), own, other)
+    start_bad_round(ScriptedWorld.join(world), *lengths).expect_error()
 
 
-@rule("mismatch.is-an-error", COORDINATOR, "rank")
-@variants(number=labelled(1, 2, 3), other={"shorter": 4, "longer": 6, "empty": 0})
-def test_any_worker_may_have_the_wrong_length(world: World, number: int, other: int) -> None:
-    _expect_mismatch(ScriptedWorld.join(world, 4), 5, other, number - 1)
-
-
-@rule("mismatch.is-an-error", COORDINATOR, "rank")
+@rule("mismatch.is-an-error", COORDINATOR, "rank", other=6)
 @variants(place=FAR_WORKERS)
-def test_a_wrong_length_in_a_large_world(world: World, place: tuple[int, int]) -> None:
+@rule("mismatch.is-an-error", COORDINATOR, "rank")
+@variants(place=NEAR_WORKERS, other={"shorter": 4, "longer": 6, "empty": 0})
+def test_any_worker_may_have_the_wrong_length(
+    world: World, place: tuple[int, int], other: int
+) -> None:
     size, number = place
-    _expect_mismatch(ScriptedWorld.join(world, size), 5, 6, number - 1)
+    start_bad_round(ScriptedWorld.join(world, size), 5, other, number - 1).expect_error()
 
 
 @rule("mismatch.is-an-error", BOTH, "later-round")
@@ -52,7 +49,7 @@ def test_every_round_is_checked(world: World, lengths: tuple[int, int]) -> None:
     with setup():
         scripted.check_round(6)
         scripted.check_round(6)
-    _expect_mismatch(scripted, *lengths)
+    start_bad_round(scripted, *lengths).expect_error()
 
 
 @rule("mismatch.is-an-error", COORDINATOR)
@@ -81,7 +78,7 @@ def test_a_mismatch_among_real_processes(world: World, lengths: tuple[int, ...])
 def test_no_worker_gets_a_sum(world: World, number: int, length: int) -> None:
     scripted = ScriptedWorld.join(world, 4)
     with setup():
-        _expect_mismatch(scripted, length, length - 1, number - 1)
+        start_bad_round(scripted, length, length - 1, number - 1).expect_error()
     scripted.shut_down()
     for peer in scripted.peers:
         expect_no_whole_frame(peer)
@@ -121,18 +118,12 @@ def test_any_mismatch_leaves_nothing_stale(world: World, lengths: tuple[int, int
     scripted = ScriptedWorld.join(world, 6)
     with setup():
         scripted.check_round(own)
-        _expect_mismatch(scripted, own, other, len(scripted.peers) // 2)
+        start_bad_round(scripted, own, other, len(scripted.peers) // 2).expect_error()
     inputs = scripted.inputs(own)
     reducing = scripted.rank.allreduce(inputs[0])
     for peer, values in zip(scripted.peers, scripted.due(inputs), strict=True):
         peer.send_frame(values)
     _expect_error_or(reducing, rank_order_sum(inputs))
-
-
-def _expect_mismatch(scripted: ScriptedWorld, own: int, other: int, index: int = -1) -> None:
-    reducing, _ = start_reading(scripted, "allreduce", own, index)
-    scripted.peers[index].send_frame(scripted.fresh(other))
-    reducing.expect_error()
 
 
 def _expect_error_or(reducing: AdapterCall, right: Bits) -> None:

@@ -30,30 +30,17 @@ _DESCRIPTION = (
 )
 
 
-@rule("stream.coalesced", BOTH, "read-ahead")
-@variants(verb=READING_VERBS)
-def test_a_right_frame_on_any_path(world: World, search: Search, verb: str) -> None:
-    _run_table(world, search, verb, "none")
-
-
-@rule("mismatch.is-an-error", BOTH, "read-ahead")
-@variants(flaw=labelled(*_SURPLUS))
-def test_a_mismatch_on_any_path(world: World, search: Search, flaw: str) -> None:
-    _run_table(world, search, "allreduce", flaw)
-
-
-@rule("failure.end-of-stream", BOTH, "read-ahead")
-@variants(verb=READING_VERBS)
-def test_a_cut_stream_on_any_path(world: World, search: Search, verb: str) -> None:
-    _run_table(world, search, verb, "cut")
-
-
 @functools.cache
 def table(thorough: bool) -> list[Row]:
     return covering_table(FACTORS, [list(FACTORS)] if thorough else pairs_with(list(FACTORS)))
 
 
-def _run_table(world: World, search: Search, verb: str, flaw: str) -> None:
+@rule("mismatch.is-an-error", BOTH, "read-ahead", verb="allreduce")
+@variants(flaw=labelled(*_SURPLUS))
+@rule("failure.end-of-stream", BOTH, "read-ahead", flaw="cut")
+@rule("stream.coalesced", BOTH, "read-ahead", flaw="none")
+@variants(verb=READING_VERBS)
+def test_a_frame_on_any_path(world: World, search: Search, verb: str, flaw: str) -> None:
     play_table(
         search,
         table(world.thorough),
@@ -65,7 +52,8 @@ def _run_table(world: World, search: Search, verb: str, flaw: str) -> None:
 
 def _scenario(cast: Cast, verb: str, flaw: str, row: Row) -> Scenario:
     peer, length = cast.peer(row["peer"]), SIZES[row["size"]]
-    values, missing = Values(length + _SURPLUS.get(flaw, 0)), 1 if flaw == "cut" else 0
+    values = Values(length + _SURPLUS.get(flaw, 0))
+    missing = 1 if flaw == "cut" else 0
     earlier, rest = in_two_parts(cast, peer, values, row["ahead"], row["earlier"], missing)
     call = [recv(cast.port, peer)] if verb == "recv" else cast.round(Values(length), without=peer)
     steps = [*call, *rest] if row["first"] == "call" else [*rest, Wait(), *call]

@@ -1,6 +1,6 @@
 """Tests values and lengths that have a pattern, which random inputs never have."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 import numpy as np
@@ -109,20 +109,15 @@ def test_sums_that_are_almost_one_of_their_inputs(world: World) -> None:
             scripted.check_allreduce([values if rank == main else nothing for rank in range(ranks)])
 
 
-@rule("frame.any-length", BOTH, "chunks-of")
+@rule("frame.any-length", BOTH, "chunks-of", check=ScriptedWorld.check_both_ways)
+@rule("allreduce.any-length", BOTH, "chunks-of", check=ScriptedWorld.check_round)
 @variants(chunks=_CHUNKS)
-def test_frames_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
+def test_frames_that_fill_their_last_chunk(
+    world: World, check: Callable[[ScriptedWorld, int], None], chunks: Sequence[int]
+) -> None:
     scripted = ScriptedWorld.join(world)
     for length in _multiples(world, chunks):
-        scripted.check_both_ways(length)
-
-
-@rule("allreduce.any-length", BOTH, "chunks-of")
-@variants(chunks=_CHUNKS)
-def test_rounds_that_fill_their_last_chunk(world: World, chunks: Sequence[int]) -> None:
-    scripted = ScriptedWorld.join(world)
-    for length in _multiples(world, chunks):
-        scripted.check_round(length)
+        check(scripted, length)
 
 
 def _multiples(world: World, chunks: Sequence[int]) -> list[int]:

@@ -92,28 +92,26 @@ def test_values_of_every_magnitude(world: World) -> None:
     )
 
 
-@rule("sum.float32", BOTH, "ties")
+@rule("sum.float32", BOTH, "ties", columns=ROUNDINGS)
+@rule("sum.signed-zero", BOTH, columns=ZEROS)
+@rule("sum.subnormals", BOTH, columns=SUBNORMALS)
+@rule("sum.non-finite", BOTH, columns=NON_FINITE)
 @variants(length=LAYOUTS)
-def test_ties_round_to_even(world: World, length: int | None) -> None:
-    _check_columns(world, ROUNDINGS, length)
-
-
-@rule("sum.signed-zero", BOTH)
-@variants(length=LAYOUTS)
-def test_signed_zeros(world: World, length: int | None) -> None:
-    _check_columns(world, ZEROS, length)
-
-
-@rule("sum.subnormals", BOTH)
-@variants(length=LAYOUTS)
-def test_subnormals(world: World, length: int | None) -> None:
-    _check_columns(world, SUBNORMALS, length)
-
-
-@rule("sum.non-finite", BOTH)
-@variants(length=LAYOUTS)
-def test_overflow_infinities_and_nans(world: World, length: int | None) -> None:
-    _check_columns(world, NON_FINITE, length)
+def test_special_values(world: World, columns: Columns, length: int | None) -> None:
+    ranks = every_order(columns)
+    if length is None:
+        elements = zip(*ranks, strict=True)
+        rounds = [[spread([word], ODD_LENGTH) for word in element] for element in elements]
+    else:
+        # A later round may reuse an accumulator, and so take another path.
+        rounds = [[spread(values, length) for values in ranks]] * 2
+    for size in (3, 2, 9) if world.role == "coordinator" else (3,):
+        scripted = ScriptedWorld.join(world.again(), size)
+        for inputs in rounds:
+            # In a larger world the last three ranks hold the inputs. The others add -0, which
+            # changes no sum.
+            padding = [spread([SIGN], len(inputs[0]))] * max(size - 3, 0)
+            scripted.check_allreduce(padding + inputs[:size])
 
 
 @rule("sum.signed-zero", BOTH, "blocks")
@@ -140,19 +138,3 @@ def test_the_order_in_a_large_world(world: World, size: int) -> None:
             scripted.peers[number - 1].send_frame(reduction.due[number - 1])
         world.loop.await_idle(0.01, until=reduction.call.has_replied)
     reduction.expect_sum()
-
-
-def _check_columns(world: World, columns: Columns, length: int | None) -> None:
-    ranks = every_order(columns)
-    if length is None:
-        elements = zip(*ranks, strict=True)
-        rounds = [[spread([word], ODD_LENGTH) for word in element] for element in elements]
-    else:
-        # A later round may reuse an accumulator, and so take another path.
-        rounds = [[spread(values, length) for values in ranks]] * 2
-    for size in (3, 2, 9) if world.role == "coordinator" else (3,):
-        scripted = ScriptedWorld.join(world.again(), size)
-        for inputs in rounds:
-            # Adding -0 changes nothing, so the same sums come from higher ranks.
-            nothing = spread([SIGN], len(inputs[0]))
-            scripted.check_allreduce([nothing] * (size - 3) + inputs[:size])

@@ -19,6 +19,7 @@ from conformance.model.case import BOTH, COORDINATOR, WORKER
 from conformance.model.events import Held, Place
 from conformance.model.violation import Check
 from conformance.network.buffers import BEYOND_SMALL_BUFFERS
+from conformance.scenario.model import PROPER_DEADLINE
 from conformance.spec.arrays import Bits, same
 from conformance.spec.oracle import frame, rank_order_sum, u32
 
@@ -29,24 +30,52 @@ CUTS: dict[str, Cut] = {
     "in-values": (9, 10, Place.IN_VALUES),
     "in-long-values": (70_001, 140_002, Place.IN_VALUES),
 }
-_DEFAULT_DEADLINE_SECONDS = 10
 # Some timers fire a little early.
 _EARLY_SECONDS = 0.1
 _UNREAD_FRAMES = 3
 
 
-@rule("time.long-wait", BOTH)
-@variants(verb=READING_VERBS)
-@holds
-def test_a_frame_that_is_long_in_coming(world: World, verb: str) -> None:
-    _hold_a_read(world, verb, (9, 0, Place.BEFORE_FRAME))
-
-
 @rule("stream.split", BOTH, "held")
 @variants(verb=READING_VERBS, where=CUTS)
+@rule("time.long-wait", BOTH, where=(9, 0, Place.BEFORE_FRAME))
+@variants(verb=READING_VERBS)
 @holds
-def test_a_long_pause_inside_a_frame(world: World, verb: str, where: Cut) -> None:
-    _hold_a_read(world, verb, where)
+def test_a_long_pause_before_or_inside_a_frame(world: World, verb: str, where: Cut) -> None:
+    length, cut, place = where
+    scripted = ScriptedWorld.join(world, 4)
+    index, inputs = _middle(scripted), scripted.inputs(length)
+    peer = scripted.peers[index]
+    # Put zeros at the cut. A port that loses its place in the stream reads them as a count of 0,
+    # and so fails at once instead of hanging.
+    for values in inputs:
+        values[max(0, cut // 4 - 1) :][:4] = 0
+    due, reduction = scripted.due(inputs)[index], None
+    if verb == "recv":
+        call = scripted.rank.recv(index)
+    else:
+        reduction = scripted.start_allreduce(inputs)
+        reduction.deliver_except(index)
+        call = reduction.call
+    peer.write(frame(due)[:cut], "the start of a frame")
+    peer.settle()
+    is_waiting = outlasts_hold(world, call, place)
+    if reduction and not is_waiting:
+        _expect_clean_round_failure(reduction)
+    peer.write(frame(due)[cut:], "the rest" if cut else None)
+    if is_waiting:
+        if reduction:
+            reduction.expect_sum()
+        else:
+            call.expect_values(due)
+        scripted.check_usable()
+    elif reduction:
+        _expect_no_stale_round(reduction)
+    else:
+        scripted.expect_silence()
+        peer.send_frame(scripted.fresh(length))
+        receiving = scripted.rank.recv(index)
+        if receiving.succeeds():
+            receiving.expect_values(due)
 
 
 @rule("time.long-wait", COORDINATOR, "join")
@@ -203,44 +232,6 @@ def _middle(scripted: ScriptedWorld) -> int:
     return len(scripted.peers) // 2
 
 
-def _hold_a_read(world: World, verb: str, where: Cut) -> None:
-    length, cut, place = where
-    scripted = ScriptedWorld.join(world, 4)
-    index, inputs = _middle(scripted), scripted.inputs(length)
-    peer = scripted.peers[index]
-    # Put zeros at the cut. A port that loses its place in the stream reads them as a count of 0,
-    # and so fails at once instead of hanging.
-    for values in inputs:
-        values[max(0, cut // 4 - 1) :][:4] = 0
-    due, reduction = scripted.due(inputs)[index], None
-    if verb == "recv":
-        call = scripted.rank.recv(index)
-    else:
-        reduction = scripted.start_allreduce(inputs)
-        reduction.deliver_except(index)
-        call = reduction.call
-    peer.write(frame(due)[:cut], "the start of a frame")
-    peer.settle()
-    is_waiting = outlasts_hold(world, call, place)
-    if reduction and not is_waiting:
-        _expect_clean_round_failure(reduction)
-    peer.write(frame(due)[cut:], "the rest" if cut else None)
-    if is_waiting:
-        if reduction:
-            reduction.expect_sum()
-        else:
-            call.expect_values(due)
-        scripted.check_usable()
-    elif reduction:
-        _expect_no_stale_round(reduction)
-    else:
-        scripted.expect_silence()
-        peer.send_frame(scripted.fresh(length))
-        receiving = scripted.rank.recv(index)
-        if receiving.succeeds():
-            receiving.expect_values(due)
-
-
 def _expect_clean_round_failure(failed: Reduction) -> None:
     scripted = failed.scripted
     scripted.rank.expect_buffer_unchanged(failed.inputs[0])
@@ -279,10 +270,10 @@ def _expect_clean_stream_after_failed_send(scripted: ScriptedWorld, frames: list
 
 def _expect_patience(world: World, call: AdapterCall, place: Place) -> None:
     """Check that the call does not fail before the shortest legal default deadline."""
-    world.loop.pause(_DEFAULT_DEADLINE_SECONDS, until=call.has_replied)
+    world.loop.pause(PROPER_DEADLINE, until=call.has_replied)
     # A slow machine can only make the error seem later.
     took = time.monotonic() - call.request.time
-    if took < _DEFAULT_DEADLINE_SECONDS - _EARLY_SECONDS and not call.succeeds():
+    if took < PROPER_DEADLINE - _EARLY_SECONDS and not call.succeeds():
         world.recorder.add(Held(call.rank.name, round(took, 1), place))
-        expected = f"`{call.verb}` to wait for {_DEFAULT_DEADLINE_SECONDS} s"
+        expected = f"`{call.verb}` to wait for {PROPER_DEADLINE} s"
         call.fail(Check.PATIENCE, "error", expected, f"it failed after {took:.1f} s")

@@ -43,6 +43,7 @@ from conformance.scenario.steps import (
     Write,
     allreduce,
     bad_call,
+    call_of,
     close,
     only,
     recv,
@@ -253,7 +254,7 @@ class Author:
 
     def call_only(self, verb: str, peer: int, values: Values) -> None:
         """Add a `recv` or a round, without the frames that it reads."""
-        self.add(recv(self._port, peer) if verb == "recv" else allreduce(self._port, values))
+        self.add(call_of(verb, self._port, peer, values))
 
     def resume_reading(self) -> None:
         for peer in self.peers:

@@ -1,6 +1,6 @@
 """Edits scenarios: rewrites their steps, makes them legal again, and makes them short to read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from conformance.scenario.model import IllegalStepError, Model
@@ -45,7 +45,7 @@ def repaired(scenario: Scenario) -> Scenario | None:
         except IllegalStepError as error:
             if isinstance(error.step, NewWorld):
                 return None
-            scenario = _without(scenario, error.step)
+            scenario = without(scenario, [error.step])
         except DeadlockError as error:
             if not error.missing_writes:
                 return None
@@ -57,8 +57,10 @@ def repaired(scenario: Scenario) -> Scenario | None:
     return None
 
 
-def _without(scenario: Scenario, unwanted: Step) -> Scenario:
-    return rewritten(scenario, lambda step: None if step is unwanted else step)
+def without(scenario: Scenario, unwanted: Iterable[Step]) -> Scenario:
+    """Return the scenario without these very steps. Other steps that equal them stay."""
+    identities = set(map(id, unwanted))
+    return rewritten(scenario, lambda step: None if id(step) in identities else step)
 
 
 def unrolled(scenario: Scenario) -> Scenario:

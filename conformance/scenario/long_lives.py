@@ -10,11 +10,9 @@ from conformance.scenario.steps import (
     Scenario,
     Step,
     Values,
-    allreduce,
     bad_call,
+    call_of,
     frame_bytes,
-    recv,
-    send,
     writes,
 )
 
@@ -40,17 +38,10 @@ class LongLife:
         port, peer = (0, 1) if self.role == "coordinator" else (1, 0)
         arrays = [Values(length) for length in lengths]
         frames: tuple[Step, ...] = () if self.verb == "send" else (writes(peer, *arrays),)
-        turn: list[Step] = []
-        for values in arrays:
-            if self.verb == "send":
-                turn.append(send(port, peer, values))
-            elif self.verb == "recv":
-                turn.append(recv(port, peer))
-            else:
-                turn.append(allreduce(port, values))
+        turn = tuple(call_of(self.verb, port, peer, values) for values in arrays)
         turns = math.ceil(calls / len(lengths))
         lead = min(self.lead, turns)
-        parts = [(lead, frames), (turns - lead, (*frames, *turn)), (lead, tuple(turn))]
+        parts = [(lead, frames), (turns - lead, (*frames, *turn)), (lead, turn)]
         # A call with a bad index comes first, since the state that it leaves behind may matter only
         # once a counter has wrapped.
         return (

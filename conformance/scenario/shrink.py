@@ -13,7 +13,7 @@ from itertools import islice, pairwise
 from typing import TypeVar
 
 from conformance.model.violation import Check, Violation
-from conformance.scenario.editing import compact, repaired, rewritten, unrolled
+from conformance.scenario.editing import compact, repaired, rewritten, unrolled, without
 from conformance.scenario.printing import text_of
 from conformance.scenario.steps import (
     Call,
@@ -28,6 +28,7 @@ from conformance.scenario.steps import (
     Values,
     Wait,
     Write,
+    all_steps,
     count_steps,
     frame_bytes,
     leaves,
@@ -144,12 +145,12 @@ def _simpler(scenario: Scenario) -> Iterator[Scenario]:
         yield world, *sorted(others, key=lambda step: not isinstance(step, Write))
     yield from _without_runs(scenario, counts[_COARSE_CUTS:])
     # A call and the write that it reads can only be left out together.
-    for first, second in pairwise(steps[1:]):
-        yield rewritten(scenario, partial(_unless_among, {id(first), id(second)}))
+    for neighbours in pairwise(steps[1:]):
+        yield without(scenario, neighbours)
     for length in lengths:
         for shorter in _smaller(length):
             yield rewritten(scenario, partial(_with_lengths, {length: shorter}))
-    for old in _all_steps(scenario):
+    for old in all_steps(scenario):
         for new in _simpler_steps(old):
             yield rewritten(scenario, partial(_replacing, old, new))
 
@@ -159,24 +160,23 @@ def _without_runs(scenario: Scenario, counts: list[int]) -> Iterator[Scenario]:
     steps = list(leaves(scenario))
     for count in counts:
         for end in range(len(steps), 1, -count):
-            unwanted_ids = {id(step) for step in steps[max(end - count, 1) : end]}
-            yield rewritten(scenario, partial(_unless_among, unwanted_ids))
+            yield without(scenario, steps[max(end - count, 1) : end])
+
+
+def _with_arrays(step: Step, change: Callable[[Values], Values]) -> Step:
+    if isinstance(step, Call) and step.values:
+        return replace(step, values=change(step.values))
+    return (
+        replace(step, frames=tuple(map(change, step.frames))) if isinstance(step, Write) else step
+    )
 
 
 def _with_plain_values(step: Step) -> Step:
-    if isinstance(step, Call) and step.values:
-        return replace(step, values=Values(step.values.length))
-    if isinstance(step, Write):
-        return replace(step, frames=tuple(Values(values.length) for values in step.frames))
-    return step
+    return _with_arrays(step, lambda values: Values(values.length))
 
 
 def _with_values(old: Values, new: Values, step: Step) -> Step:
-    if isinstance(step, Write):
-        return replace(
-            step, frames=tuple(new if values is old else values for values in step.frames)
-        )
-    return replace(step, values=new) if isinstance(step, Call) else step
+    return _with_arrays(step, lambda values: new if values is old else values)
 
 
 def _halves(number: int) -> Iterator[int]:
@@ -190,17 +190,6 @@ def _smaller(number: int) -> list[int]:
     power = 2 ** (max(number - 1, 1).bit_length() - 1)
     smaller = (1, 3, 67, number // 16, power // 2 + 1, power, power + 1, (power + number) // 2)
     return sorted({other for other in smaller if 0 < other < number})
-
-
-def _all_steps(scenario: Scenario) -> Iterator[Step]:
-    for step in scenario:
-        yield step
-        if isinstance(step, Repeat):
-            yield from _all_steps(step.steps)
-
-
-def _unless_among(unwanted_ids: set[int], step: Step) -> Step | None:
-    return None if id(step) in unwanted_ids else step
 
 
 def _replacing(old: Step, new: Step, step: Step) -> Step:
@@ -251,13 +240,10 @@ def _with_lengths(lengths: dict[int, int], step: Step) -> Step:
             return values
         return replace(values, length=length, literal=values.literal[:length])
 
-    if isinstance(step, Call) and step.values:
-        return replace(step, values=changed(step.values))
-    if not isinstance(step, Write) or not step.frames:
-        return step
-    frames = tuple(map(changed, step.frames))
-    up_to = min(step.up_to, frame_bytes(frames[-1].length) - 1) if step.up_to else step.up_to
-    return replace(step, frames=frames, up_to=up_to)
+    step = _with_arrays(step, changed)
+    if isinstance(step, Write) and step.frames and step.up_to:
+        return replace(step, up_to=min(step.up_to, frame_bytes(step.frames[-1].length) - 1))
+    return step
 
 
 def _without_ranks(gone: range, step: Step) -> Step | None:

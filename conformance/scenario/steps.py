@@ -148,6 +148,13 @@ def allreduce(rank: int, values: Values) -> Call:
     return Call(only(rank), "allreduce", values)
 
 
+def call_of(verb: str, rank: int, peer: int, values: Values) -> Call:
+    """Return a `send`, `recv` or `allreduce`, ignoring the argument that the verb does not take."""
+    if verb == "send":
+        return send(rank, peer, values)
+    return recv(rank, peer) if verb == "recv" else allreduce(rank, values)
+
+
 def bad_call(rank: int, index: int, values: Values | None) -> Call:
     """Return a call with a bad peer index: a `send` if there are values, and otherwise a `recv`."""
     return Call(only(rank), "send" if values else "recv", values, bad_index=index)
@@ -185,10 +192,14 @@ def _count(step: Step) -> int:
     return 1
 
 
-def leaves(scenario: Scenario) -> Iterator[Step]:
-    """Yield every step but the repeats. A step inside a repeat is yielded only once."""
+def all_steps(scenario: Scenario) -> Iterator[Step]:
+    """Yield every step. The steps inside a repeat follow the repeat, and come only once."""
     for step in scenario:
+        yield step
         if isinstance(step, Repeat):
-            yield from leaves(step.steps)
-        else:
-            yield step
+            yield from all_steps(step.steps)
+
+
+def leaves(scenario: Scenario) -> Iterator[Step]:
+    """Return `all_steps` without the repeats themselves."""
+    return (step for step in all_steps(scenario) if not isinstance(step, Repeat))

@@ -6,8 +6,9 @@ from conformance.scenario.model import Model
 from conformance.scenario.streams import ModelMessage, PendingCall
 
 STALE_ROUND = "mismatch.no-stale-round"
-# If the port leaves more than this unread, some bytes may reach its socket only after its close.
-_SURELY_ARRIVED_BYTES = 30_000
+# This many unread bytes, plus one more frame, fit in any receive buffer. Further bytes may arrive
+# only after the port has closed, and cause a reset that is not the port's fault.
+SURELY_ARRIVED_BYTES = 30_000
 # A shrunk scenario keeps one of these circumstances only if the failure needs it. So each is blamed
 # ahead of any other circumstance.
 _DOMINANT = ("history.long-life", "failure.end-of-stream")
@@ -99,7 +100,7 @@ def rule_of_delivery(model: Model, call: PendingCall, message: ModelMessage) -> 
     inward = model.streams[message.stream.receiver, call.rank]
     if model.is_gone(inward.sender, call.rank):
         return None
-    if model.is_closed and (inward.backlog > _SURELY_ARRIVED_BYTES or model.has_failed_round):
+    if model.is_closed and (inward.backlog > SURELY_ARRIVED_BYTES or model.has_failed_round):
         return None
     if model.is_closed and inward.backlog:
         return "stream.close-over-unread"
