@@ -32,9 +32,9 @@ FACTORS = {
     "call": ("send", "recv", "allreduce"),
     "size": tuple(SIZES),
     "peer": PEERS,
-    # This is where the peers cut their frames. They take turns to write the pieces.
+    # The peers cut their frames here, and take turns to write the pieces.
     "split": ("none", "in-count", "after-count", "in-values", "before-last-byte"),
-    # This is what else comes in the same write as the peer's frame.
+    # Another frame, or its start, may come in the same write as the peer's frame.
     "coalesced": (
         "none",
         "small-before",
@@ -45,7 +45,7 @@ FACTORS = {
         "part-of-values-after",
     ),
     "reader": ("prompt", "slow"),
-    # This is which comes first: the port's call, or the peers' bytes.
+    # Either the port's call or the peers' bytes come first.
     "first": ("call", "bytes"),
     # An earlier error is a call with a bad peer index, or a failure of the previous transport.
     "error": ("none", "bad-send", "bad-recv", "old-mismatch", "old-cut-stream"),
@@ -111,6 +111,7 @@ class Cast:
         )
 
     def peer(self, position: str) -> int:
+        """Return the rank of the "first", "middle" or "last" peer."""
         return self.peers[(len(self.peers) - 1) * PEERS.index(position) // 2]
 
     def world(self, *, has_small_buffers: bool = False) -> NewWorld:

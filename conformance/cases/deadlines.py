@@ -47,7 +47,8 @@ def under_a_deadline(
     """Run `set_up` on an adapter with a deadline. Return its result, and the deadline in seconds.
 
     A slow port may rightly give up during the set-up, so an error triples the deadline for another
-    try. The tries end, since a port that does nothing hangs once its deadline exceeds the timeout.
+    try. This cannot go on for ever: once the deadline exceeds the suite's timeout, a port that only
+    waits for its deadline counts as hung.
     """
     loop = world.loop
     while True:
@@ -72,10 +73,10 @@ def under_a_deadline(
 
 
 def nudging(first_milliseconds: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Decorate a test that calls `replies_despite` or `replies_despite_one`.
+    """Make a test start again with a longer deadline if a busy machine spoils its timing.
 
-    The test gets its deadline as `milliseconds`. If a busy machine makes a nudge late, the test
-    starts again with a longer deadline.
+    The test gets its deadline as `milliseconds`. It must feed the port through `replies_despite` or
+    `replies_despite_one`, which notice when the suite was too late.
     """
 
     def decorate(test: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,8 @@ import functools
 from conformance.model.case import Case
 from conformance.spec.rules import RULES
 
-# A case runs at the first glob that matches it. Unmatched cases follow, in the order of the rules.
+# The first glob that matches a case gives its place in the run. Unmatched cases follow, in the
+# order of the rules.
 _STAGES = (
     # Among the holds, those in which no call waits come first.
     "time.old-connection",
@@ -30,7 +31,7 @@ _STAGES = (
     "allreduce.any-sequence/*/same-*",
     "allreduce.any-length/*/1-to-70",
     "allreduce.empty",
-    # Short frames in other pieces.
+    # Short frames that are split, or joined in one write.
     "stream.split/*-in-*",
     "stream.split/*/rank-*",
     "stream.coalesced/*/frames-short",
@@ -76,8 +77,8 @@ _STAGES = (
     "deadline.call",
     "growth.over-calls",
 )
-# These cases run after the others of their level, in this order. Most of them rely on nearly every
-# earlier case.
+# These globs override `_STAGES`: their cases run later, in this order. Most of them rely on nearly
+# every earlier case.
 _LATE = (
     *("*/*/*runs*", "*/*/near-repeats*", "*/*/related-inputs", "*/*/chunks-of-*"),
     *("stream.coalesced/*/read-ahead-*", "stream.combined/[cw]*/[!g]*"),
@@ -93,7 +94,7 @@ _RULE_PLACES = {rule_id: place for place, rule_id in enumerate(RULES)}
 
 @functools.cache
 def running_order(case: Case, is_hold: bool) -> tuple[bool, bool, int, int, int]:
-    """Return a sort key: `must` before `should`, and then holds last, and `_LATE` cases late."""
+    """Return the case's sort key. `must` cases come first, and each level ends with its holds."""
     return (
         case.rule.level != "must",
         is_hold,

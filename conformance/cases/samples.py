@@ -61,7 +61,8 @@ FAR_WORKERS = {"9-of-10": (10, 9), "40-of-70": (70, 40), "69-of-70": (70, 69)}
 # A frame of this length overfills the kernel buffers of a loopback connection.
 BEYOND_BUFFERS = 9 * 2**17 + 1
 
-# A vector loop treats the body and the tail differently, and large arrays may take another path.
+# Special values are repeated to these lengths, since a vector loop treats its body and its tail
+# differently, and large arrays may take another path. With 0, each value appears once.
 ODD_LENGTH = 127
 SPREADS = {"short": 0, "vectors": 131, "long": 70_001}
 
@@ -161,6 +162,7 @@ def check_sends_to_a_stalled_reader(scripted: ScriptedWorld, lengths: Sequence[i
 
 
 def expect_info(rank: Rank, check: Check, legal: set[str]) -> None:
+    """Check that the rank or the world size that the port reports is one of the `legal` texts."""
     call = rank.request("info")
     words = call.expect_ok().text.split(" ")
     if len(words) != 2:

@@ -28,7 +28,8 @@ from conformance.spec.oracle import frame
 from conformance.spec.rules import MAX_ELEMENTS
 from conformance.system.loop import Condition
 
-# This deadline leaves a peer room to be just in time. The nudges last about ten times as long.
+# This deadline is long enough for the suite to nudge reliably before it expires. All the nudges
+# together take about ten deadlines.
 _ROOMY_MILLISECONDS = 240
 _NUDGES = 16
 _PIECE_BYTES = 4_099
@@ -38,7 +39,8 @@ _SIPS, _SIP_BYTES = 8, 1_450_000
 # A deadline that restarts only once makes a call less than twice as long. That difference is
 # measurable only if the deadline is long.
 _LONG_MILLISECONDS = 6_000
-# These are fractions of that deadline: when the late step comes, and when the call must have ended.
+# In units of that deadline, a peer makes its one nudge at _LATE_STEP, and the call must have ended
+# by _END_OF_GRACE.
 _LATE_STEP, _END_OF_GRACE = 5 / 6, 8.5 / 6
 
 

@@ -124,7 +124,8 @@ def test_a_peer_dies_while_a_write_waits(world: World, verb: str) -> None:
     call = scripted.rank.send(0, values) if verb == "send" else scripted.rank.allreduce(values)
     if scripted.is_coordinator and verb == "allreduce":
         peer.send_frame(values)
-    # After a half-close, the reset makes the port's blocked write fail at once with EPIPE.
+    # The close leaves bytes unread, so it sends a reset. A half-close before it turns the port's
+    # error into EPIPE, which comes with SIGPIPE.
     peer.half_close()
     peer.stall(call.has_replied)
     peer.close()

@@ -47,8 +47,8 @@ _STREAKS: list[Streak] = [
     ("allreduce", 4_099, 9, "stall", "another length"),
     ("send", 3, 70, "nothing", "nothing"),
 ]
-# These favour empty frames, which may take a path of their own. Other cases have long runs of
-# frames with values.
+# Some long streaks use empty frames, which may take a path of their own in a port. Other cases
+# already have long runs of frames with values.
 _LONG_STREAKS: dict[str, list[Streak]] = {
     "coordinator": [
         ("allreduce", 0, 1_030, "backlog", "nothing"),

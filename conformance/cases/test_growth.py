@@ -29,11 +29,11 @@ _BRIEF_MILLISECONDS = 10
 
 @dataclass(frozen=True)
 class GrowthCheck:
-    """How long to repeat a step, and how much growth counts. `unit` names the steps."""
+    """How often to repeat a step, and how much growth counts. Messages call the steps `unit`."""
 
     unit: str
-    # These are the steps in the first stretch and in the longest. A warm-up as long as the first
-    # stretch comes before it.
+    # These are the numbers of steps in the first stretch and in the longest. A warm-up of
+    # `shortest` steps comes before the first.
     shortest: int
     longest: int
     # This is the least growth per step that counts, for each resource.

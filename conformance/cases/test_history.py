@@ -170,11 +170,11 @@ def test_sends_that_pile_up_behind_a_stalled_reader(world: World, shape: Backlog
 
 
 def _check_backlogs(scripted: ScriptedWorld, backlogs: dict[int, list[Bits]]) -> None:
-    """Queue these frames on the peers with these indices, and read them back in turns.
+    """Let peers write their backlogs, which are keyed by peer index. Then `recv` every frame.
 
-    The backlogs build up while a coordinator waits for its last peer. A queue may go wrong only
-    once its head has moved, so one batch is read first. Another arrives while the queue is being
-    emptied.
+    Most frames arrive while a coordinator waits for its last peer. A port's queue may go wrong only
+    once its head has moved, so a first batch is read before that. A last batch arrives while the
+    queue is being emptied.
     """
     last = len(scripted.peers) - 1
     turns = [

@@ -15,7 +15,7 @@ from conformance.model.violation import Check, ViolationError
 from conformance.spec.oracle import frame
 
 WORDING = "message.original-wording"
-# This deadline gives a runtime that is warming up the time to hear from every other worker.
+# Within this deadline, even a runtime that is still warming up hears from all the other workers.
 _AMPLE_MILLISECONDS = 3_000
 
 
@@ -48,7 +48,7 @@ def test_busy_address(world: World) -> None:
 @uses_up_process
 def test_nobody_listening(world: World) -> None:
     rank = world.spawn("rank 2")
-    # A worker that retries needs a deadline to fail. Other adapters may refuse the request.
+    # A worker that retries fails only at a deadline. One that fails at once need not support any.
     rank.offer_deadline(SHORT_MILLISECONDS)
     wording = f"worker rank 2 failed to connect to {world.address}: "
     _expect_wording(world.start_worker(2, 3, rank), wording)

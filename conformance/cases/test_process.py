@@ -96,7 +96,7 @@ def test_sockets_beyond_the_reach_of_select(world: World, has_deadline: bool) ->
 @rule("process.no-checker-report", WORLD, "every-process")
 @rule("process.clean-exit", WORLD, "every-process")
 def test_an_ordinary_life(world: World) -> None:
-    """The runner judges these rules on every process. This test makes sure that some exist."""
+    """The runner judges these rules on every process, so this test need only run some."""
     with setup():
         processes = ProcessWorld.of(world, 2)
         processes.check_round(67)

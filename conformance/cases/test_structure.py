@@ -84,7 +84,7 @@ def test_rounds_that_are_almost_the_last_one(world: World) -> None:
 
 @rule("allreduce.any-sequence", BOTH, "related-inputs")
 def test_inputs_that_follow_from_each_other(world: World) -> None:
-    # With fewer ranks, multiplying an input would round just as adding it repeatedly does.
+    # A port may multiply equal inputs instead of adding them. With few ranks, both round alike.
     scripted = ScriptedWorld.join(world, 8)
     ranks = len(scripted.peers) + 1
     for length in _lengths(world):
@@ -146,7 +146,7 @@ def _with_runs(world: World) -> Iterator[Bits]:
 
 
 def _near_repeats(base: Bits) -> Iterator[Bits]:
-    """Yield arrays that repeat the previous one, or differ where a sample or checksum may miss."""
+    """Yield arrays that equal the previous one, or differ so little that a cache may not notice."""
     length, values = len(base), base.copy()
     values[length // 5] = 0
     yield values

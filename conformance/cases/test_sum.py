@@ -20,8 +20,8 @@ from conformance.spec.special_values import (
     every_order,
 )
 
-# None fills a whole array with each value. That puts the value in every lane of a vector, and makes
-# frames of only zeros.
+# With a length of None, each value fills an array of its own. That puts the value in every lane of
+# a vector, and makes frames of only zeros.
 LAYOUTS = {**SPREADS, "uniform": None}
 
 

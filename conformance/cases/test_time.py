@@ -1,4 +1,4 @@
-"""Tests holds between calls: nothing may happen just because time has passed."""
+"""Tests long waits between calls: nothing may happen just because time has passed."""
 
 import time
 from dataclasses import replace

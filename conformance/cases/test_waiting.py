@@ -1,4 +1,4 @@
-"""Tests holds inside a call. The call may fail at the port's own deadline, but only cleanly."""
+"""Tests long waits inside a call, which may fail at the port's own deadline, but only cleanly."""
 
 import time
 
@@ -23,7 +23,7 @@ from conformance.scenario.model import PROPER_DEADLINE
 from conformance.spec.arrays import Bits, same
 from conformance.spec.oracle import frame, rank_order_sum, u32
 
-# A cut is the frame's length, the offset at which the peer pauses, and that place's name.
+# A `Cut` holds a frame's length, the byte at which the peer pauses, and that place's name.
 Cut = tuple[int, int, Place]
 CUTS: dict[str, Cut] = {
     "in-count": (9, 1, Place.IN_COUNT),

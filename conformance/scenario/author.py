@@ -297,7 +297,7 @@ class Author:
         if self._model.streams[self._port, peer].reading != "reads again":
             self.add(Read(only(peer), "reads again"))
             return
-        # A port has to hold frames itself only once the kernel's buffers are full.
+        # Fill the kernel's buffers, since only then does a port have to hold frames itself.
         if self.add(Read(only(peer), how)) and self._budget > BEYOND_SMALL_BUFFERS:
             is_by_round = "allreduce" in self.verbs and len(self.peers) < 4 and self._maybe(0.3)
             verb = "allreduce" if is_by_round else "send"
@@ -316,7 +316,7 @@ class Author:
             for _ in range(random.randint(1, 3)):
                 self.call(verb, peer, Values(3))
 
-    # Choices
+    # Helpers: the peers, random choices, and adding a step
 
     @property
     def peers(self) -> range:

@@ -36,7 +36,7 @@ class SharedState:
     links: Links
     # The key is a real sender and its receiver.
     wires: dict[tuple[int, int], Wire] = field(default_factory=dict)
-    # The scripted peers, and those of them that read slowly, are kept by rank.
+    # The key of these two is the scripted peer's rank.
     peers: dict[int, ScriptedPeer] = field(default_factory=dict)
     slow_readers: dict[int, ScriptedPeer] = field(default_factory=dict)
     # This adds up the time in which a call was due, no byte moved and no rank computed.

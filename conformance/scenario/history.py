@@ -21,7 +21,7 @@ DEADLINE_RULE = "deadline.default"
 
 @dataclass(frozen=True, eq=False)
 class Failure:
-    """A rank's first call that did not succeed."""
+    """A rank's first failed call, not counting calls with a bad peer index."""
 
     rank: int
     start: float
@@ -39,7 +39,7 @@ class History:
     """The errors of one world, and the faults that may explain them."""
 
     failures: list[Failure] = field(default_factory=list)
-    # These give the time of each rank's first connection lost to a fault, and of its first stop.
+    # These map a rank to when a fault first ended one of its connections, or first stopped it.
     severed: dict[int, float] = field(default_factory=dict)
     stopped: dict[int, float] = field(default_factory=dict)
 
@@ -67,10 +67,14 @@ class History:
 
 
 def _not_explained_by(
-    failures: list[Failure], is_cause: Callable[[Failure], object]
+    failures: list[Failure], has_own_reason: Callable[[Failure], object]
 ) -> list[Failure]:
-    """Return the failures that are not causes, and that no chain of neighbours links to a cause."""
-    explained = list(filter(is_cause, failures))
+    """Return the failures that have no reason of their own, and that no other failure explains.
+
+    An explained failure in turn explains each failure that did not end before it began, if one of
+    the two is the coordinator's.
+    """
+    explained = list(filter(has_own_reason, failures))
     # The list grows during the loop, so each explained failure is tried as a cause in turn.
     for cause in explained:
         explained += [

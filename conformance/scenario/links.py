@@ -46,7 +46,7 @@ class Links:
         self, world: World, ranks: Mapping[int, Rank], history: History, tally: Counter[str]
     ) -> None:
         self.timers = Timers()
-        # Each worker has one relay.
+        # The key is the worker's rank.
         self.relays: dict[int, Relay] = {}
         # These ranks have been killed or dismissed.
         self.ended: set[int] = set()
@@ -105,15 +105,16 @@ class Links:
             relay.reset()
 
     def _flow(self, sender: int, receiver: int) -> Flow | None:
-        relay = self.relays.get(sender or receiver)
+        # One end is the coordinator, so the higher rank is the worker.
+        relay = self.relays.get(max(sender, receiver))
         if relay is None:
             return None
-        return relay.up if sender else relay.down
+        return relay.down if sender == 0 else relay.up
 
     def _strike(self, fault: Fault, flow: Flow) -> None:
         self._tally[fault.kind] += 1
         self._world.recorder.add(Struck("fault", line_of(fault)))
-        worker, now = fault.sender or fault.receiver, time.monotonic()
+        worker, now = max(fault.sender, fault.receiver), time.monotonic()
         match fault.kind:
             case "delay":
                 flow.hold(fault.seconds)
@@ -143,7 +144,7 @@ class Links:
                 # The rank's call may have failed and ended its connections already, with the reply
                 # still unread. So the loss counts from the start of that call.
                 call = self._ranks[fault.number].pending
-                neighbours = [0] if fault.number else list(self._ranks)[1:]
+                neighbours = list(self._ranks)[1:] if fault.number == 0 else [0]
                 self._sever(neighbours, call.request.time if call else now)
                 self.kill(fault.number)
 

@@ -16,8 +16,8 @@ from conformance.scenario.steps import (
     writes,
 )
 
-# This is just over 2^16 calls. With the lengths of TURN, which repeat, the calls move just over
-# 2^27 bytes. Over 2^15 of their frames are empty, and as many are not.
+# A long life makes just over 2^16 calls, which cycle through the lengths in TURN. So it moves just
+# over 2^27 bytes, in over 2^15 empty frames and as many others.
 CALLS = 66_000
 TURN = (*[0] * 30, *[5] * 28, 1_501, 29_001)
 # This many turns are just over 2^10 frames.
@@ -56,7 +56,7 @@ class LongLife:
         return calls // len(TURN) * sum(map(frame_bytes, TURN))
 
 
-# A port mostly has one `send` and one `recv` for both roles, so the last two matter least.
+# Most ports share their `send` and `recv` between the roles, so the last two lives matter least.
 LONG_LIVES = (
     LongLife("recv", "coordinator", _LEAD),
     LongLife("send", "worker"),

@@ -47,10 +47,10 @@ SHORTEST_DEADLINE, PROPER_DEADLINE = 1.2, 10
 MOST_BYTES_WAITING = 2**28
 MOST_REAL_RANKS = 32
 MOST_SECONDS = 600
-# From this many calls or unread frames on, their number is the likely cause of a failure.
+# With more calls or unread frames than this, their number is the likely cause of a failure.
 _MANY = 130
-# A coordinator may accept nobody while it waits for the rest of a rank. Its listen backlog then
-# holds at least this many connections.
+# A coordinator may accept nobody while it waits for the rest of a rank. Only this many further
+# connections are sure to fit in its listen backlog.
 _SMALLEST_BACKLOG = 3
 
 
@@ -99,7 +99,7 @@ class Model(WorldState):
         # This set holds the rule that covers each unusual thing that has happened in this world.
         self.circumstances = {"join.starts-afresh"} if self._worlds > 1 else set()
         self.calls = self._behind_unfinished_rank = 0
-        # These describe the last write that left more than _MANY frames unread on its stream.
+        # The last write that left over _MANY frames unread sets these two counts.
         self.backlog_frames = self.calls_before_backlog = 0
         self._waited_in_join = 0.0
         self._aggregating: set[int] = set()
@@ -332,7 +332,7 @@ class Model(WorldState):
         if step.verb != "send":
             call.reads = [self.streams[other, rank].claim(call) for other in peers]
         if call.own:
-            call.total = Sum(call.own, call.reads) if call.is_round and not rank else None
+            call.total = Sum(call.own, call.reads) if call.is_round and rank == 0 else None
             call.writes = [
                 self.streams[rank, other].append(call.total or call.own) for other in peers
             ]
@@ -454,7 +454,7 @@ class Model(WorldState):
                 raise IllegalStepError(
                     stream.faults[0], "no frame follows for this fault to strike"
                 )
-            # The receiver would close over unread bytes, and could lose what it has sent.
+            # A close with bytes unread resets the connection, which may destroy frames in flight.
             if stream.unclaimed and not self.is_scripted:
                 cause = f"rank {stream.receiver} never reads a frame of rank {stream.sender}"
                 raise ScenarioError(f"in this world, {cause}", line=self.world.line)

@@ -64,7 +64,7 @@ _JOIN_PACE_SECONDS = 0.005
 # Watching a port with a thread for each peer is slow. So in a world of more peers than this, the
 # player does not wait for the port to be idle between the peers of one step.
 _FEW_PEERS = 8
-# A repeat of this many turns would fill the memory with events, so they are replaced by a summary.
+# The events of a repeat with this many turns could fill the memory, so a summary replaces them.
 _MANY_TURNS = 300
 
 

@@ -24,8 +24,8 @@ from conformance.spec.arrays import MAGNITUDE, floats, patterns
 
 Item = TypeVar("Item")
 
-# These are the bits of 2^23.
-_LARGEST_PLAIN_NUMBER = 0x4B000000
+# Only numbers below 2^23, which has these bits, are printed as decimals.
+_DECIMAL_LIMIT = 0x4B000000
 
 
 def text_of(scenario: Scenario) -> str:
@@ -137,7 +137,7 @@ def _values(values: Values) -> str:
 
 def _element(word: int) -> str:
     """Return the element as a decimal number if that is exact and short, and otherwise as bits."""
-    if word & MAGNITUDE < _LARGEST_PLAIN_NUMBER:
+    if word & MAGNITUDE < _DECIMAL_LIMIT:
         number = float(floats(patterns([word]))[0])
         if (4 * number).is_integer():
             return repr(number).removesuffix(".0")

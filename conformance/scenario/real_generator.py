@@ -30,10 +30,11 @@ _TEMPORARY_FAULTS: tuple[FaultKind, ...] = (
     *("delay", "throttle", "chop", "chop", "chop"),
     *("stall", "partition", "stop"),
 )
-# One pause is just under the shortest legal deadline, and one is over it. They cost time, so they
+# A long pause is just under the shortest legal deadline, or over it. Such pauses cost time, so they
 # are rare and come only later in a soak.
 _LONG_PAUSES = (1.1, 1.1, 2.0)
 _FIRST_WITH_LONG_PAUSES = 30
+# These are lengths in elements. An ordinary frame has at most _ORDINARY.
 _ORDINARY = 2**16
 _LARGE = range(2**16, 2**18)
 # A huge frame is more than the kernel's buffers hold. One scenario in _HUGE_EVERY has one.

@@ -25,6 +25,8 @@ class _OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class Replayer:
+    """Replays scenarios in one `World`. `shoulds` and `members` are passed on to `play`."""
+
     world: World
     shoulds: Collection[str] = tuple(RULES)
     members: Sequence[Implementation] = ()

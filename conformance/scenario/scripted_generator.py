@@ -39,8 +39,8 @@ LEAD_INS = ("nothing", "backlog", "stall", "tide")
 # After a streak comes one call with another length, or no call. A round may instead meet a
 # mismatch, in which only the port or only one peer changes its length.
 ENDINGS = ("another length", "nothing", "own mismatch", "peer's mismatch")
-# An echo's last call meets the second length again. In a mismatch, only the peer or only the port
-# has that length, and the other has the first. A torn frame has that length and is cut short.
+# These are the ways in which `echo` ends. In a mismatch, the side that is named uses the longer
+# length, and the other side the shorter. A torn frame has the longer length, and is cut short.
 ECHOES = ("peer's mismatch", "own mismatch", "torn recv", "torn allreduce")
 # This effort is enough to fill one peer's buffers, with some left for other steps.
 _EFFORT_OF_A_STALL = 200
@@ -137,7 +137,7 @@ def odd_one(random: Random, change: str, size: int) -> Scenario:
 
 
 def pair(random: Random, first: str, second: str) -> Scenario:
-    """Two workers each change their state, and little else happens before the end."""
+    """Two workers each change their state once. Only the final checks follow."""
     author = _author_of(random, 2 * _EFFORT_OF_A_STALL, first, second)
     author.makes_bursts = False
     author.begin("coordinator", random.choice([3, 4]))
@@ -199,12 +199,13 @@ def streak(
     changes = ["stalls"] if lead_in == "stall" else []
     size, effort = 3 if turns < 100 else 2, 2 * turns + _EFFORT_OF_A_STALL
     author = _begun_without_splits(random, role, size, *changes, effort=effort)
-    # A stalled peer's buffers are then filled by a `send`, and never by a round.
+    # This makes the stall fill the peer's buffers with a `send`, and never with a round.
     author.verbs = ["send"]
     peer, values = random.choice(author.peers), Values(length)
     peers = author.peers if lead_in == "nothing" and verb != "allreduce" else [peer]
     if lead_in == "stall":
-        author.change(author.changes.pop(), [peer])
+        author.changes = []
+        author.change("stalls", [peer])
     if lead_in == "backlog" and verb != "send":
         author.add(writes(peer, *[values] * turns))
         author.add(Wait())
@@ -231,7 +232,10 @@ def streak(
 
 
 def echo(random: Random, role: str, verb: str, last: str) -> Scenario:
-    """A round and a longer call are followed by a failure, which their stale buffers may hide."""
+    """A round and a longer call succeed. Then a call that reuses their lengths must fail.
+
+    A port may miss that failure if it trusts a length or values left over from the earlier calls.
+    """
     author = _begun_without_splits(random, role, 2)
     first = Values(random.choice([3, 1_025, 4_099]))
     [peer], second = author.peers, Values(first.length + random.choice([1, 1_030]))
@@ -275,7 +279,10 @@ def dribble(random: Random, role: str, verb: str, length: int) -> Scenario:
 
 
 def slow_motion(random: Random, role: str, pauses: list[float], *, are_in_calls: bool) -> Scenario:
-    """The peers make each change but leaving. Then every call is made between each two pauses.
+    """The peers go through every change of state except leaving. Then long pauses follow.
+
+    The port makes every kind of call for each pause. With `are_in_calls`, one call waits through
+    the pause. Otherwise the pause comes between two calls.
 
     This finds a timer that a slow path leaves running, that adds up over calls, or that goes wrong
     only the second time.

@@ -166,9 +166,9 @@ def _without_runs(scenario: Scenario, counts: list[int]) -> Iterator[Scenario]:
 def _with_arrays(step: Step, change: Callable[[Values], Values]) -> Step:
     if isinstance(step, Call) and step.values:
         return replace(step, values=change(step.values))
-    return (
-        replace(step, frames=tuple(map(change, step.frames))) if isinstance(step, Write) else step
-    )
+    if isinstance(step, Write):
+        return replace(step, frames=tuple(map(change, step.frames)))
+    return step
 
 
 def _with_plain_values(step: Step) -> Step:

@@ -40,11 +40,12 @@ class WorldState:
         self.streams = {route: ModelStream(*route) for route in routes}
         self.queues: dict[int, deque[PendingCall]] = {rank: deque() for rank in self.real}
         self.has_failed_round = False
-        # In a scripted world, these are the rounds from the first that may still fail or has.
+        # In a scripted world, a round stays here until it and all earlier rounds are sure to
+        # succeed. Until then, it is unknown which frames they will consume.
         self._unsettled_rounds: deque[PendingCall] = deque()
 
     def peers_of(self, rank: int) -> range:
-        return only(0) if rank else self.workers
+        return self.workers if rank == 0 else only(0)
 
     @property
     def scripted_peers(self) -> range:

@@ -102,7 +102,7 @@ class Sleep(RankStep):
 
 @dataclass(frozen=True)
 class Stop(RankStep):
-    """A real rank is stopped and continued."""
+    """A real rank gets SIGSTOP and then SIGCONT."""
 
 
 @dataclass(frozen=True)

@@ -107,9 +107,9 @@ class ModelStream:
 
     sender: int
     receiver: int
-    # The size is the bytes of all messages that have content.
+    # `size` adds up the bytes of all messages that have content, written or not.
     size: int = 0
-    # The backlog is the bytes that have been written and not read.
+    # `backlog` counts the bytes that have been written and not read.
     backlog: int = 0
     # An unclaimed message has content and no reader. An awaited one has a reader and no content.
     unclaimed: deque[ModelMessage] = field(default_factory=deque)

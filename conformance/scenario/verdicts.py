@@ -9,11 +9,11 @@ STALE_ROUND = "mismatch.no-stale-round"
 # This many unread bytes, plus one more frame, fit in any receive buffer. Further bytes may arrive
 # only after the port has closed, and cause a reset that is not the port's fault.
 SURELY_ARRIVED_BYTES = 30_000
-# A shrunk scenario keeps one of these circumstances only if the failure needs it. So each is blamed
-# ahead of any other circumstance.
+# These circumstances are blamed ahead of any other, since shrinking leaves them in a scenario only
+# if the failure needs them.
 _DOMINANT = ("history.long-life", "failure.end-of-stream")
-# A backlog is not blamed if the port has made this many times more calls than the backlog has
-# frames. The port has then coped with the backlog for a long time.
+# A backlog of N frames is not blamed if over _TURNOVERS * N calls came before it was last refilled.
+# The port has then coped with such a backlog for a long time.
 _TURNOVERS = 8
 
 # A *pair* is a scripted peer's state, and a call as that peer sees it. A run reports how many of
@@ -55,7 +55,7 @@ def rule_of(model: Model, call: PendingCall) -> str:
 
 def _plain_rule(model: Model, call: PendingCall) -> str:
     if call.is_join:
-        return "join.rank-little-endian" if call.rank else "join.waits-for-all"
+        return "join.waits-for-all" if call.rank == 0 else "join.rank-little-endian"
     is_empty = all(message.size == 4 for message in call.reads + call.writes)
     if not call.is_round:
         return "frame.empty" if is_empty else "frame.any-length"
@@ -83,7 +83,7 @@ def excuse_for_error(model: Model, call: PendingCall, closing: Collection[int] =
     if call.verb == "aggregate":
         return "allreduce.aggregator"
     if not model.is_scripted:
-        is_on_one_worker = not call.rank and call.verb in ("send", "recv")
+        is_on_one_worker = call.rank == 0 and call.verb in ("send", "recv")
         has_left = any(rank != call.index + 1 for rank in closing)
         return "peer.outlives-others" if is_on_one_worker and has_left else None
     if any(model.streams[message.stream.receiver, call.rank].ending for message in call.writes):

@@ -17,9 +17,10 @@ from conformance.system.loop import Condition
 
 # After this long without news, a wait checks whether the ranks are idle.
 _QUIET_SECONDS = 0.25
-# Most replies come within this time, which spares watching the port for idleness.
+# Most replies come within this time, so slow readers wait this long before they watch the port.
 _PROMPT_SECONDS = 0.001
-# A scripted peer stops reading at twice this many bytes, so its frames must be checked before.
+# A scripted peer stops reading once it holds twice this many bytes. So at this size, a wait wakes
+# to check and consume the peer's frames.
 _FULL_INBOX = 2**25
 
 

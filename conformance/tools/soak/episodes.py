@@ -31,7 +31,7 @@ class Episode:
     members: tuple[Implementation, ...]
     # `--episode` takes this number. A long life has none.
     number: int | None = None
-    # These are the steps of the most recent episodes, which a failure may depend on.
+    # These are the steps of the preceding episodes, whose effect on a process a failure may need.
     past: Scenario = ()
 
 

@@ -81,6 +81,7 @@ def _unless_a_stop_or_long_pause(step: Step) -> Step | None:
 def _explained(
     episode: Episode, violation: Violation, suspects: Settings, settings: Settings
 ) -> CaseResult:
+    """Return the diagnosed result. `suspects` lists only the ports under suspicion."""
     result = first_result(episode, violation, settings)
     names = [member.name for member in suspects.implementations]
     if len(names) > 1:
