@@ -24,7 +24,7 @@ class Comparison:
     """The facts that the causes in causes/sums.py and causes/values.py test."""
 
     arrays: Arrays
-    # The world has this many ranks.
+    # The world size, or 0 if it is not known.
     size: int = 0
     # `earlier` has the arrays of earlier calls and frames. `later` has the frames that the peers
     # wrote after the frames of the failed call.
@@ -110,7 +110,7 @@ class Comparison:
 
     @cached_property
     def distinct(self) -> int:
-        """The number of sampled elements, where elements with the same inputs count once."""
+        """How many different combinations of inputs the sampled elements have."""
         return len(set(zip(*(values[self.sample].tolist() for values in self.inputs), strict=True)))
 
     @property
@@ -127,7 +127,10 @@ class Comparison:
         return all(3 <= mantissa.bit_count() <= 20 for mantissa in mantissas)
 
     def matches(self, candidate: Bits) -> bool:
-        """True if the port's values equal `candidate` at the sampled indices that it has."""
+        """True if the seen array equals `candidate` at the sampled indices.
+
+        `candidate` may be shorter, but must cover several of those indices.
+        """
         within = self.sample[self.sample < len(candidate)]
         is_enough = len(within) >= min(len(self.sample), _LEAST_DISTINCT)
         return is_enough and np.array_equal(candidate[within], self.seen[within])

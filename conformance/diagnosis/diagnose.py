@@ -117,8 +117,7 @@ def is_misrounded(evidence: Evidence) -> bool:
 
 
 def _diagnose_special_values(comparison: Comparison) -> Diagnosis | None:
-    is_sum = bool(comparison.addends)
-    if is_sum and (diagnosis := sums.SPECIAL_SUMS.first(comparison)):
+    if comparison.addends and (diagnosis := sums.SPECIAL_SUMS.first(comparison)):
         return diagnosis
     # A wider accumulator or another order can also keep a sum from overflowing, and must not be
     # reported as a mistake with special values.
@@ -139,9 +138,9 @@ def _diagnose_directly(evidence: Evidence) -> Diagnosis | None:
 
 
 def _diagnose_with_fresh_values(evidence: Evidence) -> Diagnosis | None:
-    """Replay the calls with other values, in a larger world or at an odd length, and diagnose that.
+    """Diagnose a replay of the calls with other values, in a larger world or at an odd length.
 
-    Several mistakes look alike in a small world, on special values, or at a round length.
+    Several mistakes look alike in a small world, on special values, or at a length such as 256.
     """
     sketch = replace(evidence.sketch.control(), exact_sums=True)
     if evidence.violation.arrays:

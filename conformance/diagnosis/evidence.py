@@ -49,7 +49,7 @@ class Evidence:
         since_join = self._requests[joins[-1] :] if joins else []
         self.has_deadline = any(request.verb == "timeout" for request in self._requests)
         self.last_verb = self._requests[-1].verb if self._requests else ""
-        # The list holds the join, and then each call that moves frames.
+        # `calls` holds the join, and then each call that moves frames.
         self.calls = [request for request in since_join if request.verb in (*BOTH, *CALLS)]
         self.verb = self.calls[-1].verb if self.calls else ""
         self.role = self.calls[0].verb if self.calls else ""
@@ -182,7 +182,8 @@ class Evidence:
             readers = [peer for peer in unread if call.verb in READS and index in (None, peer)]
             due = {peer: next(unread[peer], None) for peer in readers}
             counts = [sent.header for sent in due.values() if sent and sent.header is not None]
-            # A `recv` takes its length from the peer's count. Without a legal count, any will do.
+            # A `recv` takes its length from the peer's count. If that count is missing or too
+            # large, any short length will do.
             legal_count = next((count for count in counts if count <= MAX_ELEMENTS), 3)
             length = array.length if array else legal_count
             history.append((PlainCall(call.verb, length, index or 0), due))
@@ -210,7 +211,7 @@ class Evidence:
 
     @cached_property
     def sketch(self) -> Sketch:
-        """The sketch that is closest to the failure, with its world size and rank kept in range."""
+        """The sketch that best reproduces the failure, with a legal world size and rank."""
         if self.last_verb == "pair" and (array := array_of(self._requests[-1])):
             return Sketch("coordinator", (PlainCall("allreduce", array.length),))
         steps = [step for step, _ in self.history]

@@ -52,7 +52,7 @@ class Experiments:
 
     @contextmanager
     def limited_to(self, seconds: float) -> Iterator[None]:
-        """Leave the block silently if it runs an experiment after `seconds` have passed."""
+        """End the block silently if an experiment would start, or still runs, after `seconds`."""
         self._limit.deadline = time.monotonic() + seconds
         try:
             with suppress(OutOfTimeError):
@@ -84,14 +84,14 @@ class Experiments:
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._outcomes:
                 self._check_deadline()
-                self._outcomes[key] = self._outcome(
-                    role, lambda world: experiment(world, *arguments)
-                )
+                self._outcomes[key] = self._outcome(role, experiment, *arguments)
         return self._outcomes[key]
 
-    def _outcome(self, role: str, experiment: Callable[[World], None]) -> Violation | None:
+    def _outcome(
+        self, role: str, experiment: Callable[..., None], *arguments: Any
+    ) -> Violation | None:
         def body() -> None:
-            experiment(world)
+            experiment(world, *arguments)
             # A process can be reused only after it has answered `close`. A failure to close does
             # not count against the experiment.
             if world.pool.spares:
@@ -103,6 +103,7 @@ class Experiments:
             world.loop.alarms += [self._check_deadline, self._alarm]
             world.pool.spares = self._spares if self._implementation.reuse else None
             violation = world.attempt(body)
+            # An earlier use of the process may be to blame, so repeat a failure in new processes.
             if violation and world.pool.earlier_cases:
                 world.pool.spares = None
                 return world.attempt(body)

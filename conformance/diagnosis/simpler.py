@@ -53,7 +53,10 @@ def simpler_failure(evidence: Evidence) -> Evidence | None:
 
 
 def _failures(evidence: Evidence) -> Iterator[Violation | None]:
-    """Run the experiments lazily, the most basic first, and yield each outcome."""
+    """Run the experiments one by one, the most basic first, and yield each one's violation.
+
+    Yield None for an experiment that passes, or whose failure seems unrelated to the case's.
+    """
     sketches = [evidence.sketch]
     if evidence.is_among_processes:
         # The rank that shows a fault may not be the faulty one, so try each role with scripted

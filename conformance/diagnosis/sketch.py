@@ -22,8 +22,8 @@ from conformance.scenario.steps import (
     writes,
 )
 
-# At this length a vectorised loop has both a body and a tail. At this length and world size,
-# different mistakes give different results.
+# Different mistakes give different results at this length and in a world of this size. The length
+# gives a vectorised loop both a body and a tail.
 TELLING_LENGTH = 67
 TELLING_SIZE = 5
 
@@ -32,7 +32,8 @@ TELLING_SIZE = 5
 class PlainCall:
     verb: str
     length: int
-    # This is a peer index. In an all-reduce, it selects the peer whose frame is cut or spoilt.
+    # The peer index of a `send` or `recv`. In an all-reduce, `cuts`, `surplus` and `ends_at` apply
+    # to this peer's frame.
     peer: int = 0
 
 
@@ -95,7 +96,7 @@ class Sketch:
         if self.stalls and peers:
             yield Read(peers, "reads slowly")
         for position, call in enumerate(self.steps, 1):
-            # Only the last call's frame is cut or spoilt.
+            # `cuts`, `surplus` and `ends_at` apply only to the last call.
             sketch = self if position == len(self.steps) else self.control()
             yield from sketch._call(call, port, peers)
             # Only the frames of sends may pile up. The peers read a round's frames before the next

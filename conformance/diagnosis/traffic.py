@@ -16,9 +16,11 @@ class SentMessage:
     # True if the message was written ahead: no adapter had replied since the peer's previous
     # message, so the port may have received both together.
     is_queued: bool
+    # The rank or the count, once all four of its bytes are written.
     header: int | None = None
     size: int = 0
     is_complete: bool = False
+    # The byte offsets at which one write ended and the next began.
     cuts: tuple[int, ...] = ()
     values: Bits = field(default_factory=lambda: patterns([]))
 

@@ -21,7 +21,7 @@ from conformance.spec.arrays import Bits, floats
 from conformance.spec.oracle import payload_values
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
-# Such a function chooses a scenario's values, given an array's first elements and its length.
+# Given an array's first elements and its length, a `Describe` returns the values for a scenario.
 Describe = Callable[[Bits, int], Values]
 
 _ENDINGS: dict[str, Ending] = {"half-close": "half-closes", "close": "closes", "reset": "resets"}

@@ -24,7 +24,8 @@ _ROUND_NUMBERS = {
     *(factor * 10**power for factor in (*range(1, 10), 15, 25, 75) for power in range(7)),
 }
 _PREFERRED_GUESSES = sorted({number + step for number in _ROUND_NUMBERS for step in (-1, 0, 1)})
-# Each key is a byte offset in a frame, and stands for every cut or end of its kind.
+# The keys are byte offsets in a frame. One offset is tried for each kind of cut, and for each place
+# at which a stream can end.
 _CUTS = {
     2: "the count is cut in two",
     4: "the frame is cut after its count",
@@ -34,7 +35,7 @@ _CUTS = {
 _ENDS = {0: "before a frame", 2: "inside the count", 4: "after the count", 10: "inside the values"}
 # The cases of these rules give their own trigger, as the violation's example.
 _RULES_WITH_OWN_TRIGGER = ("stream.combined", "history.long-life")
-# These are the two simplest lengths. A vectorised loop has no tail at the second.
+# The search starts from these two lengths. A vectorised loop has no tail at _ALIGNED.
 _SHORT, _ALIGNED = 3, 64
 _SMALL_WORLD = 8
 _NOTABLE_PAUSE_SECONDS = 0.05
@@ -43,7 +44,7 @@ _NOTABLE_PAUSE_SECONDS = 0.05
 @dataclass(frozen=True)
 class Trigger:
     text: str
-    # This is the rule that the trigger points to, if any.
+    # The rule that the failure probably breaks, if the trigger suggests one.
     rule: Rule | None = None
 
 
@@ -61,7 +62,7 @@ def find_trigger(evidence: Evidence, diagnosis: Diagnosis | None, seconds: float
 class _Search:
     """The state of a search. Each `_vary_` method notes whether one part of the sketch matters."""
 
-    # This is the simplest sketch that has failed so far.
+    # The simplest sketch that has failed so far.
     sketch: Sketch
 
     def __init__(self, evidence: Evidence) -> None:

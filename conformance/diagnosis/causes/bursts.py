@@ -17,8 +17,8 @@ SWAPPED_VALUES = of_values("are big-endian")
 ANSWERED_RANK = Diagnosis("the coordinator answers a worker's rank", RULES["join.no-answer"])
 WRITTEN_AT_CLOSE = Diagnosis("bytes are written at close", RULES["frame.no-extra-bytes"])
 
-# A frame with bytes missing or added also fits these mistakes, so they count only if the length is
-# known.
+# A correct count with some values missing or added looks just like these mistakes. So they are
+# named only if the round's length is known.
 _VAGUE = ("is one too", "is cut to", "is missing", "is written in 1 byte")
 _VALUE_BYTES = {"float64": 8, "float16": 2}
 _LONGEST_COUNT = 12
@@ -49,7 +49,7 @@ class Burst:
 @dataclass(frozen=True)
 class Misencoding:
     diagnosis: Diagnosis
-    # This is the rank or the number of elements that the writer meant.
+    # The rank or the number of elements that the writer meant.
     meant: int
 
 
@@ -79,6 +79,8 @@ def swapped_count(burst: Burst, length: int | None, *, leads_to_junk: bool) -> M
     """Recognise a big-endian count in a frame that may be incomplete.
 
     The receiver may have refused the frame before all of it was written, so its size proves little.
+    The swapped count must therefore equal `length`, or the stream must stop at an implausible count
+    (`leads_to_junk`).
     """
     meant = int.from_bytes(burst.start[:HEADER_BYTES], "big")
     fits = HEADER_BYTES < burst.size <= HEADER_BYTES + 4 * meant
@@ -88,7 +90,7 @@ def swapped_count(burst: Burst, length: int | None, *, leads_to_junk: bool) -> M
 
 
 def misencoded_rank(burst: Burst, rank: int) -> Misencoding | None:
-    """Return the wrong encoding of `rank` that starts a worker's first burst; the longest wins."""
+    """Return the longest wrong encoding of `rank` with which a worker's first burst starts."""
     fitting = {}
     for mistake, encode in RANKS.items():
         written = encode(rank)

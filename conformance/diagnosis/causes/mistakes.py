@@ -1,4 +1,7 @@
-"""The known wrong encodings of a rank, a count and values, each keyed by the end of its text."""
+"""The known wrong encodings of a rank, a count and a frame's values.
+
+Each key completes a sentence that starts "the rank", "the count" or "the values".
+"""
 
 from collections.abc import Callable
 

@@ -17,8 +17,8 @@ STREAM = Causes[Evidence]()
 
 # From about this many elements, a frame may arrive in pieces or fill a buffer by itself.
 LONG_FRAME = 1000
-# Any size limit allows a frame of this length, and this many such frames fill the buffers of a
-# loopback connection.
+# No port's size limit is likely to refuse a frame of FILLING_LENGTH elements. _FLOOD_FRAMES such
+# frames fill the buffers of a loopback connection.
 FILLING_LENGTH, _FLOOD_FRAMES = 15_000, 150
 _BEYOND_BUFFERS = 2**21 + 1
 _SHORTEST_TIMEOUT_SECONDS = 0.05
@@ -52,7 +52,10 @@ _RECV_AFTER_CLOSE = """
 
 
 def _leave_out(world: World, verb: str, cut: int) -> None:
-    """Pass only if a call succeeds although its frame's count or values stop at byte `cut`."""
+    """Pass only if a call succeeds on a frame that lacks bytes from offset `cut` on.
+
+    A cut inside the count drops only the rest of the count. A later cut drops all that follows.
+    """
     scripted = ScriptedWorld.join(world)
     data = frame(scripted.fresh(3))
     call = scripted.rank.request(verb, 0 if verb == "recv" else scripted.fresh(3))

@@ -1,4 +1,4 @@
-"""Causes of a wrong sum. Each computes what its mistake would give from the ranks' inputs."""
+"""Causes of a wrong sum. Each test applies its mistake to the ranks' inputs, and compares."""
 
 from collections.abc import Sequence
 from itertools import permutations
@@ -32,7 +32,7 @@ def _terms(comparison: Comparison) -> Numbers:
 
 
 def _fitting(comparison: Comparison, candidates: Numbers) -> list[int]:
-    """Return the rows of `candidates` that equal the port's sampled values, up to rounding."""
+    """Return the indices of the rows that equal the port's sampled values, up to rounding."""
     tolerance = 2.0**-23 * len(comparison.addends) * np.abs(_terms(comparison)).sum(axis=0)
     is_close = np.abs(np.atleast_2d(candidates) - comparison.numbers(comparison.seen)) <= tolerance
     return [int(row) for row in np.flatnonzero(is_close.all(axis=1))]
@@ -240,7 +240,10 @@ def _has_enough_evidence(comparison: Comparison, ranks: int = 3) -> bool:
 
 
 def _is_summed_in(comparison: Comparison, order: Sequence[int]) -> bool:
-    """True if this order fits, and the frames arrived one by one. A race can give any order."""
+    """True if summing in this order gives the port's result, and the order of arrival is known.
+
+    Frames that race can arrive in any order, so the port might only have summed them as they came.
+    """
     return (
         bool(comparison.arrival)
         and _has_enough_evidence(comparison, 4)

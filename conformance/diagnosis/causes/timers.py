@@ -1,6 +1,7 @@
 """Causes that show only after a hold, in which the suite lets a long time pass.
 
-They are tried only if the same calls pass without the hold.
+They are tried on a failure that followed a hold or very many calls, and only if the same calls pass
+on their own.
 """
 
 from conformance.diagnosis.cause import Causes

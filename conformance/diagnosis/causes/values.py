@@ -1,4 +1,4 @@
-"""Causes of wrong elements that follow from the right elements or the case's other arrays."""
+"""Causes of a wrong array, found by comparing it with the right array and the case's others."""
 
 from itertools import permutations
 
