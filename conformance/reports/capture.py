@@ -1,4 +1,7 @@
-"""Prepares the worlds of a packet capture for the reports: table rows and a timeline picture."""
+"""Prepares the worlds of a packet capture for the reports: table rows and a timeline picture.
+
+It also has the phrases for counts and lists that `decode` and `probe` use in their messages.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,7 +106,7 @@ class Picture:
 
     caption: str
     lanes: dict[int, list[Bar]]
-    # These label the left edge, the middle and the right edge with their times.
+    # The times at the left edge, the middle and the right edge.
     ticks: list[str]
 
 

@@ -28,14 +28,13 @@ def render(run: Run) -> str:
         "not_run": run.total - len(run.results),
         "cases": [_case(run, result) for result in run.results],
     }
-    if run.reused:
-        report["reused"] = True
-    if run.sources:
-        report["sources"] = run.sources
-    if run.unjudged:
-        report["unjudged"] = run.unjudged
-    if run.remarks:
-        report["notes"] = run.remarks
+    optional = {
+        "reused": run.reused,
+        "sources": run.sources,
+        "unjudged": run.unjudged,
+        "notes": run.remarks,
+    }
+    report |= {key: value for key, value in optional.items() if value}
     if run.capture:
         worlds = [_world(world) for world in run.capture.worlds]
         report["capture"] = {"packets": run.capture.packets, "worlds": worlds}

@@ -8,7 +8,12 @@ from conformance.reports.summary import by_group, outcome_word, why_incomplete, 
 from conformance.reports.text import describe
 
 _TAG_BY_STATUS = ("skipped", "failure", "error")
-_COUNTED_TAGS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COUNTED_TAGS = {
+    "tests": "testcase",
+    "failures": "failure",
+    "errors": "error",
+    "skipped": "skipped",
+}
 
 
 def render(run: Run) -> str:
@@ -63,8 +68,8 @@ def _case(run: Run, result: CaseResult) -> Element:
 
 
 def _reason(run: Run, result: CaseResult) -> str:
-    label = outcome_word(run, result)
-    return ": ".join(filter(None, [label, result.diagnosis, result.trigger, result.full_message]))
+    parts = [outcome_word(run, result), result.diagnosis, result.trigger, result.full_message]
+    return ": ".join(filter(None, parts))
 
 
 def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element:
@@ -94,13 +99,13 @@ def _suite(run: Run, name: str, cases: list[Element], seconds: float) -> Element
 
 
 def _count(parent: Element, seconds: float) -> None:
-    for attribute, tag in {"tests": "testcase", **_COUNTED_TAGS}.items():
+    for attribute, tag in _COUNTED_TAGS.items():
         parent.set(attribute, str(len(list(parent.iter(tag)))))
     parent.set("time", f"{seconds:.3f}")
 
 
 def _make_printable(root: Element) -> None:
-    """Escape the characters that XML forbids, which ElementTree would write unchanged."""
+    """Escape CI commands, and the characters that XML forbids but ElementTree would write."""
     for element in root.iter():
         element.text = element.text and printable(element.text)
         element.attrib = {key: printable(value) for key, value in element.attrib.items()}

@@ -21,6 +21,7 @@ _MOST_ROUNDS = 60
 # Long evidence keeps this many lines at each end. The first lines cover the transcript and reach
 # the start of a crash in the log.
 _FIRST_LINES, _LAST_LINES = 70, 25
+# Only this many failures start with their evidence unfolded.
 _OPEN_CAUSES = 3
 _VERDICT_MARKS = {"pass": "✅", "fail": "❌", "error": "⛔"}
 _TONE_MARKS = {"good": "✅", "quiet": "⚠️", "warn": "⚠️", "bad": "❌"}

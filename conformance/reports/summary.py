@@ -58,7 +58,7 @@ def suite_words(run: Run) -> str:
 
 
 def gating_words(run: Run) -> str:
-    """Say what makes the exit status non-zero."""
+    """Return a phrase that says which results fail the run."""
     if run.unjudged:
         return "warnings fail the run too" if run.strict else "only certain faults fail the run"
     return "must and should rules are required" if run.strict else "only must rules are required"

@@ -147,7 +147,8 @@ class Terminal:
         skips = [result.message for result in run.results if result.outcome == "skipped"]
         for message in dict.fromkeys(skips):
             self.say(f"skipped: {message}", "dim")
-        # Unjudged rules qualify a pass. After a failure, they would push its cause off the screen.
+        # The unjudged rules show the limits of a pass. After a failure, they would only push its
+        # cause off the screen.
         if run.verdict != "fail":
             for reason, rules in summary.unjudged(run).items():
                 self.say(f"not judged, since {reason}: {rules}", "dim")

@@ -6,7 +6,7 @@ from conformance.reports.transcript import transcript
 
 
 def rule_words(result: CaseResult) -> str:
-    """Quote the rule that the result is blamed on, and say so if the case's own went untested."""
+    """Quote the rule that the result is blamed on. Say if the case's own rule went untested."""
     rule = result.blamed_rule
     if result.is_of_own_rule:
         return f"({rule.level}) {rule.text}"
