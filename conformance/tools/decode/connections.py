@@ -1,7 +1,7 @@
 """Follows every TCP connection of a capture, and notices which packets the capture lacks."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from conformance.model.errors import NoVerdictError
 from conformance.network.capture.layers import Layers
@@ -39,7 +39,7 @@ class _Side:
     opened: float
     # The stream is None until this side's SYN is seen.
     stream: Reassembly | None = None
-    other: "_Side | None" = None
+    other: "_Side" = field(init=False)
 
 
 class Connections:
@@ -47,7 +47,8 @@ class Connections:
         self.ports: dict[int, Port] = {}
         # Both ports of each connection that began before the capture.
         self.already_open: set[int] = set()
-        # The lower port of such a connection, if one of its segments looks like a whole frame.
+        # The lower port of a connection in `already_open` that has a segment which looks like a
+        # whole frame.
         self.open_with_frames: int | None = None
         self.refused: Counter[int] = Counter()
         self._only_port, self._layers = only_port, layers
@@ -70,7 +71,6 @@ class Connections:
         conversation, stream = side.conversation, side.stream
         if not conversation.is_followed:
             return
-        assert side.other is not None
         if flags & ACK and side.other.stream:
             side.other.stream.acknowledged = acknowledgement
         if stream is None:
@@ -113,11 +113,12 @@ class Connections:
 
     def _is_copy(self, client: _Side, stream: Reassembly, data: bytes, time: float) -> bool:
         """True if the capture has this connection under other addresses too, as around NAT."""
-        if not (client.other and client.other.stream):
+        if not client.other.stream:
             return False
         numbers = stream.initial_sequence, client.other.stream.initial_sequence
         flow = client.flow
         first_flow, began = self._openings.setdefault((*numbers, data[:HEADER_BYTES]), (flow, time))
+        # The last four bytes of a flow are its two ports.
         has_other_host = first_flow[:-4] != flow[:-4]
         if client.opened <= began:
             return has_other_host or ports_of(first_flow)[1] != ports_of(flow)[1]
@@ -136,7 +137,6 @@ class Connections:
         client = self._sides.get(from_client)
         if not (client and client.stream and client.stream.initial_sequence == first):
             client = self._open(from_client, number, first, time)
-        assert client.other is not None
         if is_reply and client.other.stream is None:
             client.other.stream = Reassembly(sequence)
 
@@ -152,13 +152,14 @@ class Connections:
         port = self.ports.setdefault(number, Port(number, self._allowance))
         conversation = Conversation(port, from_client)
         client = _Side(conversation, True, from_client, time, Reassembly(sequence))
-        client.other = _Side(conversation, False, reverse(from_client), time, other=client)
-        self._sides[from_client], self._sides[reverse(from_client)] = client, client.other
+        server = _Side(conversation, False, reverse(from_client), time)
+        client.other, server.other = server, client
+        self._sides[client.flow], self._sides[server.flow] = client, server
         return client
 
     def _before_reply(self, server: _Side, flags: int, *, has_payload: bool) -> None:
         """Handle a packet from a server with no captured SYN: a refusal, or a sign of loss."""
-        if flags & RST and server.other and server.other.stream:
+        if flags & RST and server.other.stream:
             if not server.other.stream.delivered:
                 # A worker that retries is refused many times, so refusals do not count towards the
                 # limit on connections.
@@ -171,7 +172,7 @@ class Connections:
 
     def _close(self, flow: Flow) -> None:
         side = self._sides.pop(flow)
-        is_followed, opposite = side.conversation.is_followed, side.other and side.other.stream
+        is_followed, opposite = side.conversation.is_followed, side.other.stream
         if is_followed and side.stream is None and opposite and opposite.delivered:
             self._spoil(side, doubts.one_direction(flow))
         elif is_followed and side.stream and side.stream.has_lost_bytes:
@@ -187,7 +188,8 @@ class Connections:
             side.stream.drop_held()
 
     def _note_already_open(self, flow: Flow, payload: bytes) -> None:
-        self.already_open.update(ports := ports_of(flow))
+        ports = ports_of(flow)
+        self.already_open.update(ports)
         count = int.from_bytes(payload[:HEADER_BYTES], "little")
         if count and len(payload) == HEADER_BYTES + 4 * count:
             self.open_with_frames = min(ports)

@@ -37,6 +37,7 @@ class Conversation:
         self._opened = 0.0
         # The client's first bytes, if they are not a rank that a coordinator could accept.
         self._refused: Burst | None = None
+        # The pieces that the server wrote before the client's rank was known, with their times.
         self._early_answer: list[tuple[bytes, float]] = []
 
     def client_wrote(self, data: bytes, time: float) -> None:
@@ -96,7 +97,7 @@ class Conversation:
             self.port.world_of[worker].frames_came(worker, worker.sends, had_none=had_none)
 
     def _read_rank(self, before: Burst, data: bytes, time: float) -> None:
-        """Look for a rank in the opening, which was `before` until `data` came."""
+        """Look for a rank in the opening, which is the bytes `before` and the new `data`."""
         if not before.size:
             self._opened = time
         opening = self._opening
@@ -170,9 +171,9 @@ def _is_rank_short(size: int, data: bytes) -> bool:
 
 
 def _is_length(number: int, width: int, opening: Burst) -> bool:
-    """True if `number`, of `width` bytes, is the opening's size with or without those bytes.
+    """True if the first `width` bytes, which read as `number`, could be a length prefix.
 
-    Many other protocols start with such a length prefix.
+    Many other protocols start with one. It gives the message's size with or without the prefix.
     """
     return opening.size > width and opening.size in (number, width + number)
 
@@ -185,18 +186,18 @@ def _has_frame(burst: Burst, at: int) -> bool:
 
 
 @functools.cache
-def _ranks_by_spelling() -> dict[bytes, int]:
-    """Map each known wrong encoding of a rank to that rank. All zeros are left to mean rank 0."""
-    spellings = {
+def _ranks_by_encoding() -> dict[bytes, int]:
+    """Map each known wrong encoding of a rank to that rank, except zeros, which mean rank 0."""
+    ranks = {
         encode(rank): rank for encode in RANKS.values() for rank in range(MAX_WORLD_SIZE, 0, -1)
     }
-    return {spelling: rank for spelling, rank in spellings.items() if any(spelling)}
+    return {written: rank for written, rank in ranks.items() if any(written)}
 
 
 def _misencoding(burst: Burst) -> Misencoding | None:
     """Return the mistake if the burst is a wrongly encoded rank, alone or before one frame."""
     for size in (8, 4, 3, 2, 1):
-        rank = _ranks_by_spelling().get(burst.start[:size])
+        rank = _ranks_by_encoding().get(burst.start[:size])
         if rank and (burst.size == size or burst.start[size:] == u32(0) or _has_frame(burst, size)):
             return misencoded_rank(burst, rank)
     return None

@@ -49,11 +49,11 @@ def directions(workers: Sequence[CapturedWorker]) -> Iterator[Direction]:
 
 
 def misframings(
-    workers: Sequence[CapturedWorker], last_round: int, *, is_amiss: bool
+    workers: Sequence[CapturedWorker], last_round: int, *, has_findings: bool
 ) -> list[Finding]:
     """Return the known wrong encodings in the workers' streams.
 
-    A stream that ends with a whole frame is examined only if something else `is_amiss`.
+    A stream that ends with a whole frame is examined only if the world already `has_findings`.
     """
     whole = Counter(
         direction.stream.frames[0].length
@@ -62,7 +62,7 @@ def misframings(
     )
     lengths = {last_round: whole.most_common(1)[0][0]} if whole else {}
     suspected = [
-        direction for direction in directions(workers) if direction.stream.remainder or is_amiss
+        direction for direction in directions(workers) if direction.stream.remainder or has_findings
     ]
     return [found for direction in suspected if (found := _misframing(direction, lengths))]
 
@@ -79,12 +79,12 @@ def of_last_round(workers: Sequence[CapturedWorker], unfinished: Exchange | None
     first_end = min(ends, default=0.0)
     # Rank 0 may have stopped because it lost a worker. The capture may not show that worker, or may
     # time its close by another machine's clock.
-    may_have_lost_one = bool(absent_ranks(workers)) or any(map(_has_walked_out, workers))
+    may_have_lost_worker = bool(absent_ranks(workers)) or any(map(_has_left_early, workers))
     findings = []
     for direction in directions(workers):
         is_late = direction.stream.ending is not None and direction.stream.ending.time > first_end
         has_refused = is_mismatch and direction.opposite.next_frame is not None
-        is_first = direction.sender != 0 or not may_have_lost_one
+        is_first = direction.sender != 0 or not may_have_lost_worker
         findings.append(
             _leftover(direction, is_excused=is_late or has_refused, is_surely_first=is_first)
         )
@@ -132,7 +132,7 @@ def first_reset(workers: Sequence[CapturedWorker]) -> int | None:
     return min(resets)[1] if resets else None
 
 
-def _has_walked_out(worker: CapturedWorker) -> bool:
+def _has_left_early(worker: CapturedWorker) -> bool:
     """True if the worker ended its connection before rank 0 did, and without a whole answer."""
     own, other = worker.sends.ending, worker.gets.ending
     return bool(own and not worker.gets.frames and not (other and other.time <= own.time))
@@ -141,7 +141,7 @@ def _has_walked_out(worker: CapturedWorker) -> bool:
 def _misframing(direction: Direction, lengths: dict[int, int]) -> Finding | None:
     """Return the first wrong encoding, or answer to a rank, among the stream's suspect bursts.
 
-    `lengths` maps a round's number to the usual length of its whole frames.
+    `lengths` maps the last round's number to the usual length of its whole frames, if it has any.
     """
     last = direction.stream.last_suspect
     for suspect in filter(None, [*direction.stream.suspects, last]):
@@ -177,7 +177,7 @@ def _wrong_encoding(
         found = bursts.swapped_count(burst, length, leads_to_junk=has_junk)
     if not found or not found.diagnosis.rule:
         return None
-    # Without such proof, the burst may be a correct frame of which only this part has come.
+    # Unless the mistake is proven, the burst may be only the start of a correct frame.
     is_proven = has_junk or length == found.meant != burst.count
     is_whole_chunks = (burst.size - HEADER_BYTES) % _CHUNK == 0 and burst.count <= MAX_ELEMENTS
     is_half = found.meant == burst.count and burst.size < HEADER_BYTES + 4 * burst.count

@@ -26,7 +26,8 @@ class Finding:
     seen: str
     events: Iterable[Event]
     diagnosis: str | None = None
-    # False for a warning: a fault only on an assumption, such as that the frames were a round.
+    # False for a warning, which is a fault only if an assumption holds: for example, that the
+    # frames belong to an all-reduce and not to `send` calls.
     is_certain: bool = True
     # Whether the finding depends on the order of events on different connections.
     needs_clock: bool = False

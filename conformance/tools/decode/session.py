@@ -93,7 +93,7 @@ class Decoding:
         return time
 
     def _lack_on(self, port: Port) -> NoVerdictError | None:
-        """Return the doubt to raise if the capture lacks some of this port's traffic."""
+        """Return a doubt if the capture lacks some of this port's traffic."""
         if self._layers.has_cut_headers:
             return doubts.cut_headers()
         if port.number in self._connections.already_open:
@@ -103,7 +103,7 @@ class Decoding:
     def _splits(self, ports: list[Port]) -> dict[int, NoVerdictError]:
         """Return a doubt for each port on which one world may have been mistaken for two.
 
-        Two complete worlds would share a rank, since each has a rank 1.
+        Two worlds are suspected if they share no rank, since each complete world has a rank 1.
         """
         worlds = [world for port in ports for world in port.worlds]
         worlds.sort(key=lambda world: world.workers[0].joined)
@@ -124,7 +124,7 @@ class Decoding:
         return splits
 
     def _coordinators(self, ports: list[Port]) -> list[Port]:
-        """Return the ports to judge, and add a doubt or a remark for each near miss."""
+        """Return the ports to judge. Add a doubt or a remark for each port with weaker signs."""
         if self._port:
             return [port for port in ports if port.worlds or port.findings]
         signs = {port: port.sign() for port in ports}

@@ -13,7 +13,7 @@ from conformance.spec.arrays import Bits
 from conformance.spec.decoder import HEADER_BYTES, SKIMMED_BYTES, Frame, Skimmer
 
 _KEPT_SUSPECTS = 3
-_CRUMB_BYTES = 8
+_TINY_PIECE_BYTES = 8
 
 
 class CapturedFrame(NamedTuple):
@@ -66,8 +66,9 @@ class FrameStream:
         # The sizes of the last two pieces.
         self._sizes = 0, 0
         # How many tiny pieces have just come in a row.
-        self._crumbs = 0
-        # The count of the latest frame that ended exactly with a piece, which proves that count.
+        self._tiny_pieces = 0
+        # The count of the latest frame that ended exactly at the end of a piece, which is good
+        # evidence that the count was read correctly.
         self._proven_count: int | None = None
         self._has_proven_values = False
 
@@ -83,7 +84,7 @@ class FrameStream:
         if not self._skimmer.arrived:
             self._began = time
         self._last = time
-        self._crumbs = self._crumbs + 1 if size <= _CRUMB_BYTES else 0
+        self._tiny_pieces = self._tiny_pieces + 1 if size <= _TINY_PIECE_BYTES else 0
         outlines = self._skimmer.skim(data)
         for length, start, checksum in outlines:
             self.frames.append(CapturedFrame(length, start, checksum, self._began, time))
@@ -103,8 +104,12 @@ class FrameStream:
     def end_burst(self) -> None:
         """End the current burst, because the other side has written."""
         if self._burst_size:
-            if self._skimmer.arrived and len(self.suspects) < _KEPT_SUSPECTS:
-                self.suspects += filter(None, [self.last_suspect])
+            if (
+                self._skimmer.arrived
+                and len(self.suspects) < _KEPT_SUSPECTS
+                and (suspect := self.last_suspect)
+            ):
+                self.suspects.append(suspect)
             self._burst_start, self._burst_size = b"", 0
             self._is_burst_aligned = not self._skimmer.arrived
 
@@ -120,8 +125,8 @@ class FrameStream:
             return None
         burst = Burst(self._burst_start, self._burst_size)
         # TCP cuts a long write into equal segments, and a capture may end after any of them.
-        is_cut = _CRUMB_BYTES < self._sizes[0] == self._sizes[1] < burst.size
-        is_unremarkable = is_cut or self._crumbs > 2 or 0 < burst.count == self._proven_count
+        is_cut = _TINY_PIECE_BYTES < self._sizes[0] == self._sizes[1] < burst.size
+        is_unremarkable = is_cut or self._tiny_pieces > 2 or 0 < burst.count == self._proven_count
         return Suspect(burst, self._burst_time, self._burst_number, is_unremarkable)
 
     @property
@@ -150,6 +155,7 @@ class CapturedWorker:
         # The address that the worker connected to.
         self.coordinator = coordinator
         self.sends, self.gets = FrameStream(), FrameStream()
+        # Whether the piece that completed the rank held nothing after it.
         self.is_announced_alone = False
         # Whether the rank could be the length prefix of another protocol's first message.
         self.may_be_length = False

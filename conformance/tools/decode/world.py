@@ -19,9 +19,9 @@ from conformance.tools.decode.streams import CapturedWorker, FrameStream
 LISTED_ROUNDS = 50_000
 LAST_ROUNDS = 10
 MOST_UNANSWERED = 256
-# Checking the values' byte order costs more than all other work on a round. So only the first
-# all-reduces are checked, and then each power of two, since the first values may all be zeros.
-_ROUNDS_LOOKED_INTO = 4
+# Checking the values' byte order costs more than all other work on a round, so only the first
+# all-reduces are checked. Their values may all be zeros, so numbers 8, 16, 32 and so on are too.
+_ALWAYS_CHECKED_ROUNDS = 4
 _STALL_SECONDS = 1.0
 
 
@@ -59,12 +59,13 @@ class WorldDecoder:
         # The earliest finding for each rule, diagnosis and certainty.
         self._findings: dict[tuple[str, str | None, bool], Finding] = {}
         self._last: deque[tuple[Exchange, RoundKind, int, float]] = deque(maxlen=LAST_ROUNDS)
+        # The latest round, if it looks like a broadcast and so needs a barrier to follow.
         self._open_broadcast: Exchange | None = None
         self._idle_since = 0.0
         self._all_reduces = 0
         # How many streams have no frame waiting.
-        self._lacking = 0
-        self._is_rounds = True
+        self._empty_count = 0
+        self._is_forming_rounds = True
         self._last_kind: RoundKind | None = None
         self._is_checking_layout = False
         self._failed_layout: NoVerdictError | None = None
@@ -93,7 +94,7 @@ class WorldDecoder:
         self.workers.append(worker)
         self._members[worker.rank] = Member(worker.rank, worker.address, worker.joined)
         self._idle_since = worker.joined
-        self._lacking += _empty_streams([worker])
+        self._empty_count += _empty_streams([worker])
 
     def release(self, coordinator: str) -> list[CapturedWorker]:
         """Remove and return the workers that connected to this address, before any round."""
@@ -101,7 +102,7 @@ class WorldDecoder:
         for worker in released:
             self.workers.remove(worker)
             del self._members[worker.rank]
-        self._lacking -= _empty_streams(released)
+        self._empty_count -= _empty_streams(released)
         self._members[0].address = self.workers[0].coordinator
         return released
 
@@ -115,12 +116,12 @@ class WorldDecoder:
 
         `had_none` says that no frame was waiting in the stream before them.
         """
-        if not self._is_rounds:
+        if not self._is_forming_rounds:
             stream.frames.clear()
             return
         if had_none:
-            self._lacking -= 1
-        while not self._lacking:
+            self._empty_count -= 1
+        while not self._empty_count:
             self._take_round()
         if len(stream.frames) > MOST_UNANSWERED:
             self._give_up_rounds(worker, stream)
@@ -167,7 +168,7 @@ class WorldDecoder:
     def _take_round(self) -> None:
         sent = {worker.rank: worker.sends.frames.popleft() for worker in self.workers}
         answers = {worker.rank: worker.gets.frames.popleft() for worker in self.workers}
-        self._lacking = _empty_streams(self.workers)
+        self._empty_count = _empty_streams(self.workers)
         exchange = Exchange(self.shown.round_count + 1, sent, answers)
         kind = exchange.kind()
         self._judge(exchange, kind)
@@ -195,7 +196,7 @@ class WorldDecoder:
             self.first_answer = answer.length, answer.checksum
         if kind == "all-reduce":
             self._all_reduces += 1
-            if self._all_reduces <= _ROUNDS_LOOKED_INTO or self._all_reduces.bit_count() == 1:
+            if self._all_reduces <= _ALWAYS_CHECKED_ROUNDS or self._all_reduces.bit_count() == 1:
                 for finding in rounds.swapped_values(exchange):
                     self.note(finding)
 
@@ -224,7 +225,7 @@ class WorldDecoder:
             is_certain=False,
             needs_clock=True,
         )
-        self._is_rounds = False
+        self._is_forming_rounds = False
         for direction in endings.directions(self.workers):
             direction.stream.frames.clear()
 
@@ -235,9 +236,9 @@ class WorldDecoder:
             worker.rank: frame for worker in self.workers if (frame := worker.gets.next_frame)
         }
         last = Exchange(self.shown.round_count + 1, sent, answers)
-        is_open = self._is_rounds and bool(sent or answers)
+        is_open = self._is_forming_rounds and bool(sent or answers)
         readable = [worker for worker in self.workers if worker.is_whole]
-        misframed = endings.misframings(readable, last.number, is_amiss=bool(self._findings))
+        misframed = endings.misframings(readable, last.number, has_findings=bool(self._findings))
         leftovers = endings.of_last_round(readable, last if is_open else None)
         for finding in misframed or leftovers:
             self.note(finding)

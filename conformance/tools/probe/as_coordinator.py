@@ -20,9 +20,10 @@ AGREEMENT = Check.ASSERTION
 
 
 class Coordinator:
-    """The program started as rank 0, with scripted workers that connect in the given `order`."""
+    """The program started as rank 0, with scripted workers that connect in `order` or by rank."""
 
-    def __init__(self, world: ProgramWorld, size: int = 2, order: Sequence[int] = (1,)) -> None:
+    def __init__(self, world: ProgramWorld, size: int = 2, order: Sequence[int] = ()) -> None:
+        order = order or range(1, size)
         self.world = world
         self.program = world.start_as_coordinator(size)
         self.peers: dict[int, ProgramPeer] = {}
@@ -120,8 +121,7 @@ def is_only_a_count(data: bytes | bytearray) -> bool:
 
 def replay(world: ProgramWorld, script: Script, index: int) -> None:
     """Play correct rounds up to and including round `index`, as the control of a scene."""
-    coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
-    coordinator.reach(script, index + 1)
+    Coordinator(world, script.world_size).reach(script, index + 1)
 
 
 def split_rank(world: ProgramWorld, script: Script) -> None:
@@ -147,7 +147,7 @@ def coalesced(world: ProgramWorld, script: Script, *, with_rank: bool) -> None:
 
 
 def wrong_length(world: ProgramWorld, script: Script, change: int, rank: int = 1) -> None:
-    coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
+    coordinator = Coordinator(world, script.world_size)
     coordinator.reach(script, script.first)
     frames, culprit = list(script.rounds[script.first]), coordinator.peers[rank]
     length = len(frames[0])
@@ -159,8 +159,8 @@ def wrong_length(world: ProgramWorld, script: Script, change: int, rank: int = 1
 
 
 def cut_frame(world: ProgramWorld, script: Script, kept: int) -> None:
-    """End the last worker's stream after `kept` bytes of a frame, counted as in a slice."""
-    coordinator = Coordinator(world, script.world_size, range(1, script.world_size))
+    """End the last worker's stream after the bytes `[:kept]` of a frame."""
+    coordinator = Coordinator(world, script.world_size)
     coordinator.reach(script, script.first)
     *others, last = coordinator.peers.values()
     *frames, cut = script.rounds[script.first]
@@ -212,7 +212,7 @@ def duplicate_rank(world: ProgramWorld, script: Script) -> None:
         script.patience(0),
         until=lambda: program.exit() or any(peer.decoder.peek() for peer in program.peers),
     )
-    after = "rank 1 came twice, and one rank never"
+    after = "a join with rank 1 twice and without the last rank"
     coordinator.expect_no_result(after, program.peers)
     # Instead of giving up, the coordinator may drop one duplicate and wait for the last rank.
     if program.exit() or all(peer.ended for peer in program.peers):

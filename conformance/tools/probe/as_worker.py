@@ -273,7 +273,7 @@ def wrong_length(world: ProgramWorld, script: Script, change: int) -> None:
 
 
 def cut_result(world: ProgramWorld, script: Script, kept: int) -> None:
-    """End the stream after `kept` bytes of a result, counted as in a slice. Never send it all."""
+    """End the stream after the bytes `[:kept]` of a result, but always before its last byte."""
     worker = start_worker(world)
     whole = frame(worker.reach(script, script.first))
     part = whole[:-1][:kept] if kept >= 0 else whole[:kept]
@@ -311,5 +311,8 @@ def _after_pieces(world: ProgramWorld, script: Script) -> tuple[Bits | None, flo
 
 
 def _what_follows(worker: ProbedWorker, script: Script, index: int, after: str) -> Bits | None:
-    """Return the worker's frame after round `index`. It may exit only after the script's last."""
+    """Return the worker's frame after round `index`.
+
+    After the script's last round the worker may exit instead, and the result is then None.
+    """
     return worker.go_on(after) if index + 1 == len(script) else worker.expect_frame(after)

@@ -57,7 +57,10 @@ class CoordinatorRole:
         return False
 
     def _explain_sum(self, script: Script, violation: Violation) -> Diagnosis | None:
-        """Return the cause of a wrong sum if an experiment finds one. No sum at all is a doubt."""
+        """Return the cause of a wrong sum, if an experiment finds one.
+
+        Raise NoVerdictError if the coordinator sent no result at all.
+        """
         if violation.check is not Check.SUCCESS:
             return SWAPPED_VALUES if experiments.swaps_values(self._world, script) else None
         # A correct program may check a sum before sending it, and stop if training diverges.
@@ -67,10 +70,10 @@ class CoordinatorRole:
         )
 
     def _judge_own_values(self, script: Script) -> bool:
-        """Report anything odd about rank 0's own values. Return True if there is nothing."""
-        real = self._worker is not None
-        oddity = own_values.wild_results(script, has_real_workers=real)
-        oddity = oddity or own_values.left_out(self._world, script, has_real_workers=real)
+        """Report any sign of a fault in rank 0's own values. Return True if there is none."""
+        is_real = self._worker is not None
+        oddity = own_values.wild_results(script, has_real_workers=is_real)
+        oddity = oddity or own_values.left_out(self._world, script, has_real_workers=is_real)
         if oddity is None:
             return True
         variant = oddity.variant

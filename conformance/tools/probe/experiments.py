@@ -1,6 +1,6 @@
 """Extra runs that look for a failure's cause, such as runs in a deliberately wrong encoding."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -33,7 +33,10 @@ FrameEncoding = Callable[[Bits], bytes]
 
 
 def misread_by_worker(world: ProgramWorld, script: Script) -> Diagnosis | None:
-    """Return the wrong encoding that a worker expects, if its first result with values stops it."""
+    """Return the wrong encoding that a worker expects, if any.
+
+    This is tried only if the worker stopped at its first non-empty result.
+    """
 
     def goes_on(encode: FrameEncoding) -> None:
         worker = start_worker(world)
@@ -64,7 +67,7 @@ def misread_by_coordinator(world: ProgramWorld, length: int) -> Diagnosis | None
             fail(Check.SUCCESS, "error", "a result", "none came")
 
     guesses = [(cause, u32(1), encode) for cause, encode in _wrong_encodings()]
-    for mistake in filter(TRIED_MISTAKES.__contains__, RANKS):
+    for mistake in _tried(RANKS):
         cause = of_rank(mistake)
         guesses.append((cause, RANKS[mistake](1), frame))
         if mistake in COUNTS:
@@ -100,7 +103,7 @@ def swaps_values(world: ProgramWorld, script: Script) -> bool:
 def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
     """True if large results before round `end` stop a worker, or change its lengths or scale."""
 
-    def stays_calm() -> None:
+    def keeps_its_usual_values() -> None:
         worker = start_worker(world)
         values = worker.reach(script, 0)
         for index in range(end):
@@ -109,15 +112,19 @@ def reacts_to_sums(world: ProgramWorld, script: Script, end: int) -> bool:
             if not sums.is_swamped(values).all() or len(values) != len(script.frame(index + 1)):
                 fail(Check.VALUES, "wrong", "its usual values", "they have changed")
 
-    return not survives(world, stays_calm)
+    return not survives(world, keeps_its_usual_values)
 
 
 def _wrong_encodings() -> Iterator[tuple[Diagnosis, FrameEncoding]]:
-    """Yield each wrong frame encoding that is worth trying, after its diagnosis."""
-    for mistake in filter(TRIED_MISTAKES.__contains__, COUNTS):
+    """Yield a diagnosis and an encoder for each wrong frame encoding that is worth trying."""
+    for mistake in _tried(COUNTS):
         yield of_count(mistake), partial(_with_count, mistake)
     wide = "are written as float64"
     yield of_values(wide), lambda values: u32(len(values)) + VALUES[wide](values)
+
+
+def _tried(mistakes: Iterable[str]) -> list[str]:
+    return [mistake for mistake in mistakes if mistake in TRIED_MISTAKES]
 
 
 def _with_count(mistake: str, values: Bits) -> bytes:

@@ -26,7 +26,7 @@ _RULES_OF_CHECKS = {
 }
 # `rank_replaced` is left out. Rank 0's values vanish in these sums, so adding them in place of a
 # worker's values looks the same as omitting that worker.
-_OF_TERMS = Causes[Comparison](
+_SUM_CAUSES = Causes[Comparison](
     [cause for cause in [*sums.TERMS, *values.VALUES] if cause.test is not sums.rank_replaced]
 )
 
@@ -40,16 +40,17 @@ def cause_of(scene: Scene, violation: Violation, length: int | None) -> Diagnosi
     if text := scene.causes.get(violation.check):
         return Diagnosis(text, None)
     if violation.arrays:
-        return _of_sum(violation.arrays)
+        return _cause_of_wrong_sum(violation.arrays)
     if violation.check is Check.NO_CONNECTION:
         return Diagnosis("the worker connects more than once", None)
     # Later scenes need no search for a wrong frame encoding, since the plain run has passed.
     is_of_encoding = scene.rules == PLAIN_RULES or violation.check is Check.ANNOUNCEMENT
     if violation.stream and is_of_encoding:
-        return _of_bytes(violation, violation.stream, length)
+        return _cause_of_wrong_bytes(violation, violation.stream, length)
     return None
 
 
+@np.errstate(all="ignore")
 def rule_of(scene: Scene, violation: Violation, diagnosis: Diagnosis | None) -> Rule:
     if violation.check is Check.SILENCE and not diagnosis:
         return RULES["frame.no-extra-bytes"]
@@ -60,12 +61,14 @@ def rule_of(scene: Scene, violation: Violation, diagnosis: Diagnosis | None) -> 
             return diagnosis.rule
         if violation.check in _RULES_OF_CHECKS:
             return RULES[_RULES_OF_CHECKS[violation.check]]
-        if violation.arrays and not _is_misrounded(violation.arrays):
+        if violation.arrays and not sums.is_misrounded(_comparison(violation.arrays)):
             return RULES["allreduce.star"]
     return RULES[scene.rules[0]]
 
 
-def _of_bytes(violation: Violation, stream: Stream, length: int | None) -> Diagnosis | None:
+def _cause_of_wrong_bytes(
+    violation: Violation, stream: Stream, length: int | None
+) -> Diagnosis | None:
     """Return the wrong encoding or the stray write that explains the bytes received."""
     burst = bursts.Burst(stream.received[:SKIMMED_BYTES], len(stream.received))
     if violation.check is Check.WAITING:
@@ -90,20 +93,14 @@ def _comparison(arrays: Arrays) -> Comparison:
 
 
 @np.errstate(all="ignore")
-def _is_misrounded(arrays: Arrays) -> bool:
-    return sums.is_misrounded(_comparison(arrays))
-
-
-@np.errstate(all="ignore")
-def _of_sum(arrays: Arrays) -> Diagnosis | None:
-    """Return the cause of a wrong sum."""
+def _cause_of_wrong_sum(arrays: Arrays) -> Diagnosis | None:
     comparison = _comparison(arrays)
     if comparison.is_conclusive and _has_lost_large_values(comparison):
         # Beside values this large, probe cannot tell omitting them from clipping them.
         text = f"in {comparison.wrong_part}, the workers' large values are left out or clipped"
         return Diagnosis(text.removeprefix("in the elements, "), RULES["allreduce.star"])
     if comparison.is_conclusive and not sums.is_misrounded(comparison):
-        return compare(comparison) or _OF_TERMS.only(comparison)
+        return compare(comparison) or _SUM_CAUSES.only(comparison)
     return compare(comparison) or values.SPECIAL.first(comparison)
 
 

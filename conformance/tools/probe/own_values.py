@@ -12,8 +12,8 @@ from conformance.tools.probe import sums
 from conformance.tools.probe.script import EARLY_ROUNDS, Script
 from conformance.tools.probe.trials import survives
 
-# Fewer rounds without rank 0's values prove nothing. In a correct program, rank 0 may add zeros in
-# a few rounds, such as those that gather a count.
+# A correct rank 0 may add only zeros in a few rounds, such as those that gather a count. So its
+# values are reported as missing only from all rounds, or from at least this many.
 _LEAST_LACKING_ROUNDS = 4
 
 
@@ -79,9 +79,9 @@ def left_out(world: ProgramWorld, script: Script, *, has_real_workers: bool) -> 
     survives(world, send_zeros)
     if shown and (shown[0] & np.uint32(MAGNITUDE)).any():
         return None
-    is_certain = bool(shown) and same(zeros[0], shown[0]) and is_always
     # A program whose values are all negative may really hold -0 as rank 0.
-    is_certain &= has_real_workers and bool((floats(script.frame(index)) > 0).any())
+    has_positive_values = has_real_workers and bool((floats(script.frame(index)) > 0).any())
+    is_certain = is_always and has_positive_values and bool(shown) and same(zeros[0], shown[0])
     caveat = "" if is_certain else ", unless they are all zeros"
     return Oddity(
         "own-values",

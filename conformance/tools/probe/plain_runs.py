@@ -20,7 +20,7 @@ _HOW_TO_TELL = (
 
 @dataclass(frozen=True)
 class PlainRun:
-    """The outcome of a plain run."""
+    """What a plain run recorded, and how it ended."""
 
     scene: Scene
     script: Script
@@ -125,7 +125,7 @@ class CoordinatorRun:
         if violation.kind == "hang":
             raise NoVerdictError(cause, f"{SLOW_HINT}; {DECODE_HINT}", violation.log)
         if self._length is not None:
-            hint = f"check that --length is that of all its rounds; {EXIT_HINT}"
+            hint = f"check that all its rounds have --length elements; {EXIT_HINT}"
             raise NoVerdictError(cause, hint, violation.log)
         if not all(sums.is_swamped(result).all() for result in run.script.results):
             raise NoVerdictError(cause, sums.WILD_HINT, violation.log)
@@ -141,7 +141,9 @@ class CoordinatorRun:
         # is between them. So the failure counts only if it repeats exactly.
         signature = self._signature(run)
         if any(self._signature(self._play()) != signature for _ in range(TRIALS)):
-            hint = f"the runs differ; fix its seeds and its number of rounds; {DECODE_HINT}"
+            hint = (
+                f"the runs differ; give it fixed seeds and a fixed number of rounds; {DECODE_HINT}"
+            )
             raise NoVerdictError(cause, hint, violation.log)
 
     def _play(self) -> PlainRun:
@@ -161,7 +163,7 @@ class CoordinatorRun:
     def _signature(self, run: PlainRun) -> object:
         """Return what must be equal for two failures to count as the same.
 
-        The round may differ if all ranks ended after it together.
+        The failing round is left out if all ranks ended together after it.
         """
         if run.violation is None:
             return None

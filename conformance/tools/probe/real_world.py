@@ -36,19 +36,18 @@ class RealWorld:
         self.script = Script()
         # The length of the latest round, and the role to blame if a violation is raised now.
         self.length, self.role = length or 0, "coordinator"
-        # Whether the coordinator ended by itself when a worker did, so the worker did not end
-        # early.
+        # Whether the coordinator ended by itself at the same point as a worker. If so, that worker
+        # did not stop early.
         self.has_ended_together = False
 
     def play(self) -> None:
         self.script, self.role, self.has_ended_together = Script(), "worker", False
-        ranks = range(1, self._size)
         self._workers: list[ProbedWorker] = []
         if self._length is None:
-            self._workers = start_workers(self._world, ranks, self._size)
+            self._workers = start_workers(self._world, range(1, self._size), self._size)
             self._world.move_to_new_port()
         self.role = "coordinator"
-        self._coordinator = Coordinator(self._world, self._size, ranks)
+        self._coordinator = Coordinator(self._world, self._size)
         self._start = time.monotonic()
         self._coordinator.reach(self.script, 0)
         self._world.loop.await_idle()
@@ -144,7 +143,7 @@ class RealWorld:
         loop.wait(lambda: len(peer.inbox) >= HEADER_BYTES or peer.ended)
         if peer.decoder.header not in (None, self.length):
             loop.await_idle(until=lambda: peer.ended)
-            self._expect_no_message(rank, peer)
+            self._reject_other_lengths(rank, peer)
         if not (peer.inbox or peer.ended):
             seen = f"it {watching.what_it_did(coordinator.program, peer)}"
             fail(Check.SUCCESS, "hang", f"a result after {self._so_far}", seen)
@@ -155,11 +154,11 @@ class RealWorld:
             due = u32(self.length)
             coordinator.fail_on_bytes(Check.SILENCE, peer, "one frame as the result", due)
 
-    def _expect_no_message(self, rank: int, peer: ProgramPeer) -> None:
+    def _reject_other_lengths(self, rank: int, peer: ProgramPeer) -> None:
         """Raise if the coordinator answered with whole frames of another length.
 
-        That is a violation if the worker fails on them. Otherwise the program may be using `send`
-        or `broadcast`, and there is no verdict.
+        They are forwarded to the worker, and are a violation if it fails on them. Otherwise the
+        program may be using `send` or `broadcast`, and there is no verdict.
         """
         lengths = watching.frame_lengths(peer.inbox)
         is_misencoded = not all(lengths) and misencoded_frame(watching.burst_at(peer), self.length)
@@ -250,9 +249,10 @@ class RealWorld:
 
 
 def allowing_for_closes(scenes: Iterable[Scene]) -> Iterator[Scene]:
-    """Yield the scenes, with another control for the scene that closes between rounds.
+    """Yield the scenes, but give the one that closes between rounds a real world as its control.
 
-    If the program's own ranks sometimes leave that way, it is right to exit with status 0 there.
+    If the program's own ranks sometimes leave between rounds, it may take such a close for the
+    normal end, and exit with status 0.
     """
     for scene in scenes:
         if scene.variant == BETWEEN_ROUNDS:

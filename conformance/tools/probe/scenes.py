@@ -49,6 +49,7 @@ _AT_THE_END = {
 }
 _LENGTH_CHANGES = {"longer": 1, "shorter": -1, "longer-by-2^16": 2**16}
 _CUTS = {BETWEEN_ROUNDS: 0, "in-the-count": 2, "after-the-count": 4, "in-the-last-value": -1}
+# The scenes of these variants are played again in a later round.
 _REPEATED = ("result", "longer", "in-the-last-value")
 _OUT_OF_RANGE = {0: "rank 0", 2: "a rank equal to the world size", 3: "a rank above the world size"}
 # A coordinator that reads only a rank's low bytes, or drops its top bit, takes these for rank 1.
@@ -73,14 +74,14 @@ class Scene:
     body: Body = lambda _: None
     # The same steps without the one that the scene tests. None if a failure needs no confirming.
     control: Body | None = None
-    # The diagnosis for each check that may fail. These assume that the plain run passed.
+    # The diagnosis to give if a check fails. Each assumes that the plain run passed.
     causes: Mapping[Check, str] = field(default_factory=dict)
     # Whether the scene may be skipped for a program that often ends before reaching it.
     is_optional: bool = False
     # Whether exit status 0 may mean that the program had finished before the bad input came.
     may_have_stopped: bool = False
-    # A longer form of `body`, which gathers more evidence once a failure is certain.
-    at_length: Body | None = None
+    # Played once a failure is certain, to gather more evidence of its cause.
+    longer_body: Body | None = None
 
 
 def of_worker(script: Script) -> Iterator[Scene]:
@@ -145,14 +146,14 @@ def again_later(scenes_of: Callable[[Script], Iterator[Scene]], script: Script) 
 
 
 def in_round(scene: Scene, script: Script) -> Scene:
-    """Return the scene as an optional one that names the script's focused round, if it has one."""
+    """If the script has a `focus`, return the scene made optional and named after that round."""
     if script.focus is None:
         return scene
     variant = f"{scene.variant}-in-round-{script.focus + 1}"
     # A worker proves that it has reached the round by sending its frame. A coordinator gives no
     # sign, so it may have finished already.
-    is_silent = scene.role == "coordinator"
-    return replace(scene, variant=variant, is_optional=True, may_have_stopped=is_silent)
+    is_coordinator = scene.role == "coordinator"
+    return replace(scene, variant=variant, is_optional=True, may_have_stopped=is_coordinator)
 
 
 def of_larger_world(script: Script) -> Iterator[Scene]:
@@ -209,10 +210,8 @@ def _sum_scene(
 ) -> Scene:
     body = partial(sums.check_sum, script=script, columns=columns)
     control = partial(sums.check_scale, script=script)
-    at_length = partial(body, at_length=True)
-    return in_round(
-        Scene(rules, "coordinator", variant, body, control, at_length=at_length), script
-    )
+    longer = partial(body, gathers_evidence=True)
+    return in_round(Scene(rules, "coordinator", variant, body, control, longer_body=longer), script)
 
 
 def _coordinator_scene(

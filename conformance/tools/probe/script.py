@@ -12,8 +12,8 @@ LONGEST_ROUND = 2**23
 MOST_ROUNDS = 1000
 MOST_SECONDS = 3
 _MOST_ELEMENTS = 2**24
-# Once its script is full, one plain run continues until its rounds have taken this many timeouts,
-# in the hope of seeing the program end.
+# Once its script is full, one plain run continues in the hope of seeing the program end. It stops
+# when its rounds have taken this many times the timeout.
 FOLLOWED_TIMEOUTS = 2
 # Each scene restarts the program, so most scenes stay within this many non-empty rounds.
 EARLY_ROUNDS = 8
@@ -53,6 +53,7 @@ class Script:
             self.results.append(result)
             self.seconds.append(seconds)
         self._elements += sum(map(len, frames))
+        # The first round is left out, since it may include the program's start-up.
         self._duration += seconds if self.played else 0
         self.played += 1
 
@@ -106,7 +107,10 @@ class Script:
         return replace(self, focus=early[-1]) if early[1:] else None
 
     def patience(self, index: int) -> float:
-        """Return the seconds for which the program may sleep before it reads in round `index`."""
+        """Return how long to allow the program for reading its input in round `index`.
+
+        The program may first sleep or compute for as long as that round took in the plain run.
+        """
         return _LEAST_PATIENCE + 2 * self.seconds[index]
 
     def __str__(self) -> str:

@@ -192,7 +192,10 @@ class Probe:
         self._stage.judge_each(allowing_for_closes(others) if real else others)
 
     def _tell(self, role: str, script: Script, *, is_followed: bool) -> None:
-        """Print the rounds that the program does. Note if probe waited for its end in vain."""
+        """Print the rounds that the program does.
+
+        Add a remark if the run `is_followed`, so that probe waited for its end, and none came.
+        """
         self._say(f"as {role} it does {script}")
         if is_followed and not script.has_ended:
             self._run.remarks.append(

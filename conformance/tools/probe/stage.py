@@ -125,8 +125,8 @@ class Stage:
             is_certain=lambda violation: violation.check in certain,
             is_stop=partial(_is_stop, scene),
         )
-        if scene.at_length and isinstance(outcome, Violation) and outcome.arrays:
-            fuller = self.play(replace(scene, body=scene.at_length))
+        if scene.longer_body and isinstance(outcome, Violation) and outcome.arrays:
+            fuller = self.play(replace(scene, body=scene.longer_body))
             return fuller if fuller and fuller.arrays else replace(outcome, arrays=None)
         return outcome
 
@@ -147,5 +147,5 @@ def _doubt_of(scene: Scene, violation: Violation) -> NoVerdictError:
     cause = (
         f"the program behaves differently from run to run, so {case.id} is undecided: {violation}"
     )
-    hint = f"fix its seeds and its number of rounds; {DECODE_HINT}"
+    hint = f"give it fixed seeds and a fixed number of rounds; {DECODE_HINT}"
     return NoVerdictError(cause, SLOW_HINT if violation.kind == "hang" else hint, violation.log)

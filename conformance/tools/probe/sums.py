@@ -42,7 +42,7 @@ _EVIDENCE_COLUMNS, _MOST_STARTS = 64, 16
 
 @dataclass(frozen=True)
 class Columns:
-    """The values for one test of the sum."""
+    """The values that the workers send in one test of the sum. A column is one element."""
 
     table: Table
     # How many of the first columns must be tried. The others fill up a longer round.
@@ -108,7 +108,10 @@ def non_finite(size: int) -> Columns:
 
 
 def _from_columns(size: int, columns: Sequence[tuple[int, ...]]) -> Columns:
-    """Return the columns, each cut or padded with -0 to one value for each worker."""
+    """Build a table from tuples that each give one element's bits for ranks 1, 2 and so on.
+
+    Ranks beyond the end of a tuple send -0. Bits for ranks beyond the world are dropped.
+    """
     padded = [[*column, SIGN, SIGN][: size - 1] for column in columns]
     return Columns(patterns(padded).T, len(columns))
 
@@ -119,19 +122,17 @@ def check_sum(
     columns: Columns,
     *,
     in_pieces: bool = False,
-    at_length: bool = False,
+    gathers_evidence: bool = False,
 ) -> None:
-    """Send the needed columns, restarting the program for each round's worth. Fail on a wrong sum.
+    """Send the needed columns, one round for each start of the program. Fail on a wrong sum.
 
-    With `at_length`, continue after a wrong sum until there are enough values to find its cause.
+    With `gathers_evidence`, continue after a wrong sum until enough values show its cause.
     """
     length = len(script.results[script.longest])
     tried: list[Table] = []
     seen: list[Bits] = []
     evidence: list[Event] = []
     while (done := length * len(tried)) < (_EVIDENCE_COLUMNS if evidence else columns.needed):
-        if evidence and (len(tried) >= _MOST_STARTS or not at_length):
-            break
         world.clear()
         table = columns.table[:, np.arange(done, done + length) % columns.table.shape[1]]
         result = result_of(world, script, table, in_pieces=in_pieces)
@@ -139,7 +140,8 @@ def check_sum(
             evidence = list(world.recorder.events)
         tried.append(table)
         seen.append(result)
-        if evidence and done + length >= columns.table.shape[1]:
+        can_go_on = len(tried) < _MOST_STARTS and done + length < columns.table.shape[1]
+        if evidence and not (gathers_evidence and can_go_on):
             break
     if evidence:
         world.recorder.clear()

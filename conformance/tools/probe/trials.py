@@ -12,7 +12,8 @@ from conformance.harness.program_world import ProgramWorld
 from conformance.model.errors import NoVerdictError
 from conformance.model.violation import Check, Violation
 
-# Whatever its odds, a chance failure is mistaken for a fault at most once in 4^TRIALS times.
+# A chance failure is mistaken for a fault only if the scene fails and its control passes in every
+# trial. Whatever the failure's probability, that happens at most once in 4^TRIALS times.
 TRIALS = 6
 # A hang is repeated less often, since each one costs a timeout.
 _TRIALS_OF_A_HANG = 2

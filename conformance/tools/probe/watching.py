@@ -98,7 +98,7 @@ def expect_failure(program: Program, after: str) -> None:
 
 
 def write_in_pieces(peer: ProgramPeer, data: bytes, patience: float) -> Iterator[int]:
-    """Write each piece once the previous one was read. Between pieces, yield the bytes so far."""
+    """Write `data` in pieces, each once the one before was read. Yield each cut's offset."""
     # Cut inside the count, after it, inside the first value, halfway, and before the last byte.
     size = len(data)
     cuts = sorted({cut for cut in (1, 3, 4, 6, size // 2 + 1, size - 1) if 0 < cut < size})
