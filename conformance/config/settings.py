@@ -13,7 +13,7 @@ from conformance.model.case import FILE_ROLE, Case
 from conformance.model.ending import ProcessEnding
 from conformance.model.implementation import Implementation
 from conformance.model.results import CaseResult
-from conformance.spec.rules import RULES, Rule
+from conformance.spec.rules import RULES
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,14 @@ class Settings:
     def is_known_failure(self, case: Case) -> bool:
         return any(covers(glob, case) for glob in self.known_failures)
 
-    def rerun_command(self, case: Case, *, with_list: bool, rule: Rule) -> str:
-        """Return the command that runs this case alone.
-
-        Pass `with_list=False` for a known failure, whose evidence the list would hide.
-        """
-        return self._rerun(["--case", case.id], strict=rule.level == "should", with_list=with_list)
+    def rerun_command(self, result: CaseResult) -> str:
+        """Return the command that runs this result's case alone."""
+        return self._rerun(
+            ["--case", result.case.id],
+            strict=result.rule.level == "should",
+            # The list of known failures would hide the evidence of a listed case.
+            with_list=result.outcome != "known-failure",
+        )
 
     def rerun_file(self, port: Implementation, path: Path, result: CaseResult) -> str:
         """Return the command that replays a saved scenario, on only the port that is at fault."""

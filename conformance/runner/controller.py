@@ -27,7 +27,6 @@ class Controller:
     def __init__(self, plan: Plan, judge: Judge, config: pytest.Config) -> None:
         self._plan = plan
         self._judge = judge
-        self._options = config.option
         self._shared = config.stash[SHARED] = Shared(
             plan.settings, judge.hang_budget, judge.endings.add
         )
@@ -36,7 +35,7 @@ class Controller:
 
     def start_background(self, cases: Iterable[Case]) -> None:
         """Start the background process, if it is not yet running and any of these cases need it."""
-        settings, options = self._plan.settings, self._options
+        settings, options = self._plan.settings, self._config.option
         if self._background or options.collectonly:
             return
         if cases := background_cases(list(cases), settings, bool(options.maxfail)):
@@ -113,7 +112,7 @@ class Controller:
         if text := getattr(report, TRIAL_ATTRIBUTE, None):
             trial = self._shared.background_trials.with_evidence(unpacked(text))
             result = self._judge.conclude(trial)
-            if self._options.maxfail == 1 and self._judge.endings.has_failed:
+            if self._config.option.maxfail == 1 and self._judge.endings.has_failed:
                 self._stop_at_bad_ending()
             # Reports are kept until the session ends, and the evidence can be large.
             setattr(report, TRIAL_ATTRIBUTE, "")

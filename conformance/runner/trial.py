@@ -90,10 +90,7 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         # The judge gets no violation, because its experiments would pass in fresh processes.
         return Trial(replace(result, trigger=trigger, rerun=rerun))
     if result.outcome != "pass":
-        rerun = settings.rerun_command(
-            case, with_list=result.outcome != "known-failure", rule=result.rule
-        )
-        result = replace(result, rerun=rerun)
+        result = replace(result, rerun=settings.rerun_command(result))
     # A checker's report needs no explaining: it says more than the judge's experiments could.
     return Trial(result, None if report else violation)
 

@@ -69,7 +69,12 @@ class Module:
     def is_being_imported(self) -> bool:
         return getattr(self._spec, "_initializing", False) is True
 
-    def remember(self) -> None:
+    def record_early(self) -> None:
+        """Record the `early` shapes of a user's module, if that has not been done yet.
+
+        A survey cannot show whether a value that differs in each process, such as a pid, was
+        replaced. A comparison with these shapes can.
+        """
         if self.scope.is_users and self.early is None:
             self.early = self.scope.describe(self.value, lambda value, _: value)
 
@@ -84,7 +89,7 @@ class Module:
     def compare(self) -> ModuleComparison:
         assert self.fresh is not None
         if self._comparison is None or self._comparison.is_stale():
-            self.remember()
+            self.record_early()
             self._comparison = ModuleComparison(self.scope, self.value, self.fresh, self.early)
         return self._comparison
 
@@ -119,15 +124,6 @@ def loaded_modules() -> dict[str, Module]:
             module = _known[name] = Module(name, value)
         found[name] = module
     return found
-
-
-def remember_users_modules() -> None:
-    """Record the `early` shapes of the user's modules.
-
-    They show whether a value was replaced later, even if the two surveys disagree on that value.
-    """
-    for module in loaded_modules().values():
-        module.remember()
 
 
 def survey_new(

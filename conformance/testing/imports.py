@@ -23,6 +23,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from conformance.testing.internals import rewrite_asserts, rewrites_asserts
+from conformance.testing.shapes import attributes_of
 
 _LIBRARY_FOLDERS = tuple(
     folder + os.sep
@@ -64,9 +65,8 @@ _sources: dict[str, tuple[object, Source | None]] = {}
 
 
 def _source_of(module: object) -> Source | None:
-    # An ordinary read of `__spec__` would load a lazy module.
     with suppress(AttributeError):
-        spec = object.__getattribute__(module, "__dict__").get("__spec__")
+        spec = attributes_of(module).get("__spec__")
         is_rewritten = rewrites_asserts(spec.loader)
         if is_rewritten or users_file(spec):
             path = spec.submodule_search_locations

@@ -5,7 +5,7 @@ place that looks like a cache is a *slot*. A slot that changes while a test's bo
 leftover until it changes again.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType
@@ -41,13 +41,12 @@ _slots: dict[tuple[int, object], _Slot] = {}
 _filled: set[tuple[int, object]] = set()
 
 
-def begin(modules: Iterable[Module]) -> None:
-    """Find the slots in the user's modules, and note their values."""
-    for module in modules:
-        if module.scope.is_users:
-            for owner, name in _lazy_attributes(module):
-                slot = _Slot(shapes.attributes_of(owner), name, module.scope)
-                _slots.setdefault((id(owner), name), slot).note()
+def find_slots(module: Module) -> None:
+    """Find the slots of a user's module, and note their values."""
+    if module.scope.is_users:
+        for owner, name in _lazy_attributes(module):
+            slot = _Slot(shapes.attributes_of(owner), name, module.scope)
+            _slots.setdefault((id(owner), name), slot).note()
 
 
 def forget_undone() -> None:

@@ -266,13 +266,15 @@ def _patches_for(change: Change, fallback: Fallback, group: str | None) -> Itera
     path, value = change.path, change.value
     if path[-1] != CONTENT or not callable(change.owner):
         yield Patch(shapes.name_of(path), path, change.owner, path[-1], value, fallback, group)
-    elif value is not Absent:
+    elif not (
+        value is Absent
+        or shapes.has_fixed_parts(value)
+        or callable(value)
+        or isinstance(value, list)
+    ):
         # A function's cache cannot be set, so patch the parts of the object that it returns.
         for step, part in (shapes.Scope(path[0], True).look(value)[1] or {}).items():
-            if not (shapes.has_fixed_parts(value) or callable(value) or isinstance(value, list)):
-                yield Patch(
-                    shapes.name_of((*path, step)), (*path, step), value, step, part, fallback
-                )
+            yield Patch(shapes.name_of((*path, step)), (*path, step), value, step, part, fallback)
 
 
 def _is_dead_end(kind: type) -> bool:

@@ -41,8 +41,9 @@ def begin(session: pytest.Session, random_state: object, is_numpy_seeded: bool) 
     # Import these now. Under a fixture's patches, the import could fail or pick up a fake.
     from conformance.testing import import_set_up, launch  # noqa: F401
 
-    baseline.remember_users_modules()
-    leftover_caches.begin(baseline.loaded_modules().values())
+    for module in baseline.loaded_modules().values():
+        module.record_early()
+        leftover_caches.find_slots(module)
     seeds.begin(session, random_state, is_numpy_seeded)
     session.config.add_cleanup(lambda: seeds.release(session))
     session.config.add_cleanup(import_set_up.record())

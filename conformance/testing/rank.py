@@ -103,12 +103,8 @@ class _Rank:
 
     def _join(self) -> TcpTransport:
         # The transport gets no timeouts: the keeper has the deadline, and shows the stacks then.
-        number, size, address = (
-            self._assignment.number,
-            self._assignment.size,
-            self._assignment.address,
-        )
-        if number:
+        address, size = self._assignment.address, self._assignment.size
+        if number := self._assignment.number:
             return TcpTransport.worker(address, number, size, join_timeout=None, timeout=None)
         return TcpTransport.coordinator(address, size, join_timeout=None, timeout=None)
 

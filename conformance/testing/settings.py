@@ -114,10 +114,7 @@ def _of_process(world_size: int) -> Iterator[tuple[str, Setter]]:
     yield "a resource limit", partial(_set_limits, limits)
     yield "the priority", partial(_renice, posix.getpriority(posix.PRIO_PROCESS, 0))
     if sys.platform == "linux":
-        yield (
-            "the CPU affinity",
-            partial(_call_posix, "sched_setaffinity", posix.sched_getaffinity(0)),
-        )
+        yield "the CPU affinity", partial(_set_affinity, posix.sched_getaffinity(0))
 
 
 def _set_handler(number: int, handler: Any) -> None:
@@ -135,8 +132,8 @@ def _renice(priority: int) -> None:
         posix.setpriority(posix.PRIO_PROCESS, 0, priority)
 
 
-def _call_posix(function: str, value: object) -> None:
-    getattr(posix, function)(0, value)
+def _set_affinity(cores: set[int]) -> None:
+    posix.sched_setaffinity(0, cores)
 
 
 def _of_logging() -> Iterator[tuple[str, Setter]]:

@@ -9,7 +9,7 @@ from conformance.runner import overlap
 from conformance.system import limits
 
 
-def peak_of(jobs, most_busy, *, steps_aside):
+def peak_of(jobs, most_busy, *, steps_aside, connections=0):
     """Return how many jobs were running when one first had to wait, or `jobs` if none had to.
 
     A running job ends only when the next job finds no room.
@@ -35,7 +35,7 @@ def peak_of(jobs, most_busy, *, steps_aside):
 
     scheduler._has_room = note_room
     for _ in range(jobs):
-        scheduler.start(job, most_busy, connections=0)
+        scheduler.start(job, most_busy, connections)
     ending.release(jobs)
     scheduler.join()
     return len(snapshots[0]) if snapshots else jobs
@@ -51,9 +51,8 @@ def test_waiting_cases_overlap_up_to_a_limit(monkeypatch):
     assert peak_of(6, most_busy=1, steps_aside=True) == 4
 
 
-def test_on_a_crowded_host_cases_run_one_at_a_time(monkeypatch):
-    monkeypatch.setattr(overlap, "has_room_for_another_world", lambda connections: False)
-    assert peak_of(3, most_busy=2, steps_aside=True) == 1
+def test_on_a_crowded_host_cases_run_one_at_a_time():
+    assert peak_of(3, most_busy=2, steps_aside=True, connections=limits.descriptor_limit()) == 1
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from conformance.config.settings import Settings
 from conformance.harness.world import World
 from conformance.implementations.mutants.registry import all_mutants
 from conformance.model.case import Case
-from conformance.runner.interop.rounds import SCENARIOS, members_of
+from conformance.runner.interop.rounds import STEPS_BY_RULE, members_of
 
 
 class Blame:
@@ -26,7 +26,7 @@ class Blame:
             if key not in self._fails_alone:
                 ranks = [member if place == number else stand_in for place in range(len(members))]
                 with World(member, "world", self._settings.timeout) as world:
-                    violation = world.attempt(partial(SCENARIOS[case.rule.id], world, ranks))
+                    violation = world.attempt(partial(STEPS_BY_RULE[case.rule.id], world, ranks))
                 self._fails_alone[key] = violation is not None
             if self._fails_alone[key]:
                 sides.append((member.name, "worker" if number else "coordinator"))

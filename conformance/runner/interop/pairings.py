@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 
 from conformance.model.case import Case
+from conformance.runner.interop.rounds import PAIR_ONLY_RULE, STEPS_BY_RULE
 from conformance.spec.rules import RULES
-
-WIRE = "frame.values-little-endian"
-TRANSFER = "frame.any-length"
-ALLREDUCE = "allreduce.real-processes"
-MISMATCH = "mismatch.is-an-error"
-BAD_RANK = "join.rank-in-range"
 
 
 def interop_cases(names: Sequence[str]) -> list[Case]:
@@ -17,11 +12,12 @@ def interop_cases(names: Sequence[str]) -> list[Case]:
 
     In a mixed case, every implementation is one of the workers.
     """
-    among_processes = (TRANSFER, ALLREDUCE, MISMATCH, BAD_RANK)
+    mixed_rules = [rule for rule in STEPS_BY_RULE if rule != PAIR_ONLY_RULE]
     cases = []
     for coordinator in names:
         for worker in names:
-            pairing = f"{coordinator}+{worker}"
-            cases += [Case(RULES[rule], "pair", pairing) for rule in (WIRE, *among_processes)]
-        cases += [Case(RULES[rule], "mixed", f"{coordinator}+all") for rule in among_processes]
+            cases += [
+                Case(RULES[rule], "pair", f"{coordinator}+{worker}") for rule in STEPS_BY_RULE
+            ]
+        cases += [Case(RULES[rule], "mixed", f"{coordinator}+all") for rule in mixed_rules]
     return cases

@@ -8,23 +8,22 @@ from conformance.harness.scripted_world import ScriptedWorld
 from conformance.harness.world import World
 from conformance.model.case import Case
 from conformance.model.implementation import Implementation
-from conformance.runner.interop import pairings
 from conformance.spec.arrays import INFINITY, LARGEST, SIGN, Bits, patterns
 
 # The members are in rank order, so the first is the coordinator.
 Members = Sequence[Implementation]
-Scenario = Callable[[World, Members], None]
 
-_SPECIAL = patterns([SIGN, 1, 0x807FFFFF, LARGEST, INFINITY, 0x7FC12345])
+PAIR_ONLY_RULE = "frame.values-little-endian"
+_SPECIAL_VALUES = patterns([SIGN, 1, 0x807FFFFF, LARGEST, INFINITY, 0x7FC12345])
 
 
-def relay(world: World, members: Members) -> None:
+def against_scripted_peers(world: World, members: Members) -> None:
     """Test each side against a scripted peer, which catches a mistake that both sides share."""
     coordinator, worker = world.spawn_all([("rank 0", members[0]), ("rank 1", members[1])])
-    upper = ScriptedWorld.join(world, rank=coordinator, role="coordinator")
+    as_coordinator = ScriptedWorld.join(world, rank=coordinator, role="coordinator")
     world.move_to_new_port()
-    lower = ScriptedWorld.join(world, rank=worker, role="worker")
-    for sender, receiver in ((lower, upper), (upper, lower)):
+    as_worker = ScriptedWorld.join(world, rank=worker, role="worker")
+    for sender, receiver in ((as_worker, as_coordinator), (as_coordinator, as_worker)):
         for length in (258, 0, 3):
             values = world.fresh(length)
             sender.check_send(values)
@@ -37,7 +36,7 @@ def transfer(world: World, members: Members) -> None:
     processes = ProcessWorld(world, members).join(range(len(members) - 1, 0, -1))
     arrays: list[Bits] = [processes.fresh(length) for length in (3, 0, 258, 70_001)]
     for worker in range(1, len(members)):
-        for values in (*arrays, _SPECIAL):
+        for values in (*arrays, _SPECIAL_VALUES):
             processes.check_transfer(worker, values, upward=True)
             processes.check_transfer(worker, values, upward=False)
 
@@ -48,7 +47,7 @@ def allreduce(world: World, members: Members) -> None:
     processes.join(range(len(processes.ranks) - 1, 0, -1))
     for length in (67, 0, 300_001, 1):
         processes.check_round(length)
-    processes.check_allreduce([_SPECIAL] * len(processes.ranks))
+    processes.check_allreduce([_SPECIAL_VALUES] * len(processes.ranks))
 
 
 def mismatch(world: World, members: Members) -> None:
@@ -70,12 +69,12 @@ def bad_rank(world: World, members: Members) -> None:
     ProcessWorld(world.again(), members).join()
 
 
-SCENARIOS: dict[str, Scenario] = {
-    pairings.WIRE: relay,
-    pairings.TRANSFER: transfer,
-    pairings.ALLREDUCE: allreduce,
-    pairings.MISMATCH: mismatch,
-    pairings.BAD_RANK: bad_rank,
+STEPS_BY_RULE: dict[str, Callable[[World, Members], None]] = {
+    PAIR_ONLY_RULE: against_scripted_peers,
+    "frame.any-length": transfer,
+    "allreduce.real-processes": allreduce,
+    "mismatch.is-an-error": mismatch,
+    "join.rank-in-range": bad_rank,
 }
 
 
@@ -89,4 +88,4 @@ def members_of(case: Case, settings: Settings) -> Members:
 
 
 def play(world: World, case: Case, settings: Settings) -> None:
-    SCENARIOS[case.rule.id](world, members_of(case, settings))
+    STEPS_BY_RULE[case.rule.id](world, members_of(case, settings))
