@@ -26,7 +26,7 @@ from conformance.runner.collection import SHARED, CaseItem
 from conformance.runner.controller import Controller
 from conformance.runner.judge import Judge
 from conformance.runner.planning import Plan, make_plan, settings_from, with_scenarios
-from conformance.testing import world as own_world
+from conformance.testing import world as world_fixture
 from conformance.testing.checkers import CheckerWatch
 
 pytest_plugins = ["pytest_tcpreduce", "conformance.runner.collection"]
@@ -56,7 +56,7 @@ class _PluginController(Controller):
         return printable(f"tcpreduce: cases and the world fixture test {names}")
 
     def finish(self, session: pytest.Session) -> None:
-        """Report each checker's finding, and unclean exits, as one more test."""
+        """Add a test report for each checker's finding, and one for all unclean exits."""
         super().finish(session)
         for result in self._judge.whole_run_results():
             if result.outcome != "pass":
@@ -95,9 +95,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 
 @pytest.fixture
-def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
+def world(request: pytest.FixtureRequest) -> Iterator[world_fixture.WorldFixture]:
     """Starts an adapter and scripted peers for one test, and ends them afterwards."""
-    with own_world.PATCHES.lifted():
+    with world_fixture.PATCHES.lifted():
         shared = request.config.stash[SHARED]
         settings = shared.built_settings(request.session)
         started = World(settings.implementations[0], "world", settings.timeout)
@@ -108,8 +108,8 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
 
     checkers = CheckerWatch(started, report_ending)
     request.node.stash[_WORLD], request.node.stash[_CHECKERS] = started, checkers
-    yield own_world.WorldFixture(started)
-    with own_world.PATCHES.lifted():
+    yield world_fixture.WorldFixture(started)
+    with world_fixture.PATCHES.lifted():
         started.close()
         checkers.end_test()
 
@@ -117,11 +117,11 @@ def world(request: pytest.FixtureRequest) -> Iterator[own_world.WorldFixture]:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     # A session fixture of an earlier test may have left patches that would disturb a case.
-    with own_world.PATCHES.lifted() if isinstance(item, CaseItem) else nullcontext():
+    with world_fixture.PATCHES.lifted() if isinstance(item, CaseItem) else nullcontext():
         yield
-    if own := item.stash.get(_WORLD, None):
-        own_world.finish(own)
-        with own_world.PATCHES.lifted():
+    if started := item.stash.get(_WORLD, None):
+        world_fixture.finish(started)
+        with world_fixture.PATCHES.lifted():
             failure = item.stash[_CHECKERS].failure()
         if failure:
             pytest.fail(failure, pytrace=False)
@@ -132,15 +132,16 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed and call.when == "call" and (own := item.stash.get(_WORLD, None)):
-        title = printable(f"transcript of {own.implementation.name}")
-        report.sections.append((title, own_world.evidence(own)))
+    if report.failed and call.when == "call" and (started := item.stash.get(_WORLD, None)):
+        title = printable(f"transcript of {started.implementation.name}")
+        report.sections.append((title, world_fixture.evidence(started)))
     return report
 
 
 def _has_options(config: pytest.Config) -> bool:
+    """True if any `--tcpreduce-*` option differs from its default, even by being empty."""
     given = options.without_prefix(config.option, _OPTIONS, _PREFIX)
-    return any(value == "" or value for value in vars(given).values())
+    return any(value not in (None, False, 0, []) for value in vars(given).values())
 
 
 def _plan_from_options(config: pytest.Config) -> Plan:

@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from conformance.cli.ignored import StoreLast
+from conformance.cli.repeats import StoreLast
 from conformance.cli.streams import ReaderGoneError, complain, guarded_streams
 from conformance.model.errors import NoVerdictError
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from conformance.cli.ignored import warn_of_repeats
+from conformance.cli.repeats import warn_of_repeats
 from conformance.config.file import from_class, from_command, load_config
 from conformance.config.options import CHOOSING, declare
 from conformance.implementations.builtin import BUILT_IN, prepare

@@ -129,7 +129,8 @@ def _execute(options: argparse.Namespace) -> int:
     with reported(
         options, terminal, verbose=options.verbose, stopped_early=options.exitfirst
     ) as run:
-        wanted, rewriter = _settings(options, run, terminal), None
+        wanted = _settings(options, run, terminal)
+        rewriter = None
         if path := options.write_known_failures:
             is_named = bool(options.names) or wanted.implementations[0].name != REFERENCE.name
             rewriter = ListRewriter(path, wanted, options.config, is_named)
@@ -197,7 +198,7 @@ def _judge(options: argparse.Namespace, wanted: Settings, run: Run, terminal: Te
 
 
 def _for_debugging(wanted: Settings) -> Settings:
-    """Narrow the run to one case. With `--lf` that is the first, most basic failure."""
+    """Narrow the run to one case. With `--lf`, that case is the first and most basic failure."""
     cases = [case.id for case in selected_cases(wanted)]
     if len(cases) > 1 and not wanted.case_ids:
         hint = f"choose one, as in --case {cases[0]}; after a failure, --lf takes the first"

@@ -12,7 +12,7 @@ from conformance.system.processes import exit_with_parent
 from conformance.tools import scoring
 
 # By default only one mutant in this many, chosen by a hash of its name, gets the whole suite.
-_SAMPLED = 16
+_SAMPLE_ONE_IN = 16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def _execute(options: argparse.Namespace) -> int:
 
 
 def _is_sampled(name: str) -> bool:
-    return zlib.crc32(name.encode()) % _SAMPLED == 0
+    return zlib.crc32(name.encode()) % _SAMPLE_ONE_IN == 0
 
 
 def _row(score: scoring.Score) -> str:

@@ -34,7 +34,7 @@ def add_report_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    """Check the output paths. Call this before `reported`, so that a refusal changes no file."""
+    """Refuse bad output paths. Call this before `reported`, which replaces old reports at once."""
     reports, known_failures = _paths(options), getattr(options, "write_known_failures", None)
     if hasattr(options, "names"):
         _refuse_implementation_as_path(options, reports)

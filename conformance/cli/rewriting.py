@@ -64,9 +64,12 @@ class ListRewriter:
         return text
 
     def _require_owner(self, text: str, globs: list[str]) -> None:
-        """Refuse another owner's list. The configuration names the owner, or else the heading."""
-        headed = known_failures.owner_of(text) or ""
-        if headed.endswith(_THOROUGH) and not self._depth:
+        """Refuse a list that belongs to another command.
+
+        A configuration that names the list decides who owns it. Otherwise the list's heading does.
+        """
+        named_in_heading = known_failures.owner_of(text) or ""
+        if named_in_heading.endswith(_THOROUGH) and not self._depth:
             hint = "add --thorough, or keep another list for runs without it"
             raise self._refusal("its cases may fail only under --thorough", hint)
         if self._is_configured():
@@ -74,7 +77,7 @@ class ListRewriter:
         if name := self._configured_owner():
             raise self._refusal(f"it is the list of {name}", f"write it with `run {name}`")
         claim = f"if it is this run's list, start it with: {known_failures.heading(self._owner)}"
-        if owner := headed.removesuffix(_THOROUGH):
+        if owner := named_in_heading.removesuffix(_THOROUGH):
             if not self._covers(owner):
                 raise self._refusal(f"it is the list of `{owner}`", claim)
         elif self._settings.interop:
@@ -86,6 +89,7 @@ class ListRewriter:
             raise self._refusal("this run would judge the reference", hint)
 
     def _is_configured(self) -> bool:
+        """True if the configuration gives this list to the port that this run tests."""
         return not self._settings.interop and self._is_list_of(self._settings.implementations[0])
 
     def _covers(self, owner: str) -> bool:

@@ -23,7 +23,7 @@ from conformance.tools.soak.session import Soak
 
 _DEFAULT_SECONDS = 60
 _LINES_OF_PROGRESS = 6
-_SECONDS_BETWEEN_LINES = (1, 30)
+_LEAST_SECONDS_APART, _MOST_SECONDS_APART = 1, 30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -95,8 +95,7 @@ def _showing_progress(
 ) -> Iterator[Callable[[], None]]:
     """Yield a function that shows progress: as a bar on a terminal, or else as lines."""
     start = last_line = time.monotonic()
-    least, most = _SECONDS_BETWEEN_LINES
-    interval = min(max(seconds / _LINES_OF_PROGRESS, least), most)
+    interval = min(max(seconds / _LINES_OF_PROGRESS, _LEAST_SECONDS_APART), _MOST_SECONDS_APART)
 
     def print_line() -> None:
         nonlocal last_line

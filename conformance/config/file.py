@@ -107,9 +107,11 @@ def load_config(path: Path | None = None, start: Path | None = None) -> Config:
         return _Reader(path.absolute()).config()
     start = start or Path.cwd()
     for folder in (start, *start.parents):
-        own, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
+        dedicated, shared = folder / "tcpreduce.toml", folder / "pyproject.toml"
         # A dangling link must give an error, or the run would silently test the reference.
-        config = _Reader(own).config() if own.is_file() or own.is_symlink() else None
+        config = (
+            _Reader(dedicated).config() if dedicated.is_file() or dedicated.is_symlink() else None
+        )
         if config and config.implementations:
             return config
         # A pyproject.toml that never mentions tcpreduce is not parsed, so it may be invalid.

@@ -107,7 +107,7 @@ def require_match(glob: str, cases: Sequence[Case], place: str) -> None:
     if glob.startswith(FINDING_PREFIX):
         hint = "the `rerun` line of its report names the cases that show it"
         raise NoVerdictError(f"{place}: {glob} is a checker's finding, and no case to run", hint)
-    # The candidates are the case ids, cut to the glob's number of parts, with its `*` parts kept.
+    # Give each case id the form of the glob, so that `frame.emty/*` is matched to `frame.empty/*`.
     parts = glob.split("/")
     spellings = {
         "/".join(
@@ -134,8 +134,8 @@ def updated_text(
     """Return the list with the run's failures added and its stale lines removed.
 
     A line is stale if a case that it covers has passed, or if `is_complete` and its finding has
-    vanished. A stale line stays as a comment if it has a comment to keep. If `is_own` is false,
-    the list may belong to another port, so every stale line stays as a comment.
+    vanished. A stale line with a comment by the user is commented out instead of removed. If
+    `is_own` is false, the list may belong to another port, so every stale line is commented out.
     """
     # A listed case always gets a fresh process, so a failure that needs reuse counts as a pass.
     passes = [
@@ -176,5 +176,5 @@ def _one_line(text: str) -> str:
 
 
 def _glob_of(line: str) -> str:
-    """Return the line without its comment, or any byte-order mark or zero-width space around it."""
+    """Return the line's glob, without the comment, byte-order marks or zero-width spaces."""
     return line.partition("#")[0].strip().strip("\ufeff\u200b")

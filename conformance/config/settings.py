@@ -89,7 +89,7 @@ class Settings:
             flags = self._reuse_flags()
         else:
             flags = [word for ending in endings for word in ("--case", ending.origin)]
-        # The list would hide the evidence of a listed finding.
+        # The list of known failures would hide the evidence of a listed finding.
         with_list = not self.is_known_failure(failed)
         return self._rerun(flags, strict=failed.rule.level == "should", with_list=with_list)
 
@@ -97,7 +97,10 @@ class Settings:
         return self._rerun(self._reuse_flags(), strict=self.strict, with_list=True)
 
     def _reuse_flags(self) -> list[str]:
-        """Select all this run's cases in one process, as a reused adapter's fault needs them."""
+        """Return flags that repeat this run's cases without workers, reusing adapters.
+
+        A fault in a reused adapter may depend on every case that the adapter has served.
+        """
         return ["--reuse", "-n0", *(f"--case={glob}" for glob in self.case_globs)]
 
     def advice_on_stale_list(self) -> str:

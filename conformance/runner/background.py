@@ -23,11 +23,12 @@ from conformance.runner.trial import Trial
 def background_cases(cases: list[Case], settings: Settings, stops_early: bool) -> list[Case]:
     """Return the cases that run in the background process.
 
-    These are the holds (cases with a long pause), the cases whose hang would not stop the run,
-    and the cases that load Hypothesis. `stops_early` is true under `-x` or `--maxfail`.
+    They are the holds (cases with a long pause), the cases that load Hypothesis, and the cases in
+    which an acceptable port may hang: known failures and the cases of `should` rules.
+    `stops_early` is true under `-x` or `--maxfail`.
     """
 
-    def may_wait(case: Case) -> bool:
+    def belongs_there(case: Case) -> bool:
         if is_hold(case):
             return True
         # With -s, the logs of overlapping cases would interleave.
@@ -40,7 +41,7 @@ def background_cases(cases: list[Case], settings: Settings, stops_early: bool) -
             case.rule.level == "should" and not would_stop_the_run
         )
 
-    chosen = [] if settings.interop or settings.refusal else list(filter(may_wait, cases))
+    chosen = [] if settings.interop or settings.refusal else list(filter(belongs_there, cases))
     # A lone case has nothing to overlap with. This also keeps a case under --debug in the process
     # that reads the user's Enter key.
     return chosen if len(chosen) > 1 else []

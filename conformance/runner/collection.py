@@ -162,12 +162,12 @@ def pytest_pycollect_makeitem(
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     shared, stops_early = config.stash[SHARED], bool(config.option.maxfail)
-    ours = [item for item in items if isinstance(item, CaseItem)]
-    others = [item for item in items if not isinstance(item, CaseItem)]
-    cases = [item.case for item in ours]
+    case_items = [item for item in items if isinstance(item, CaseItem)]
+    other_items = [item for item in items if not isinstance(item, CaseItem)]
+    cases = [item.case for item in case_items]
     in_background = set(background_cases(cases, shared.settings, stops_early))
 
-    for item in ours:
+    for item in case_items:
         # Background cases go last, so that no worker waits while there is work. A run that stops
         # early keeps the usual order, because that decides which failure is reported.
         item.is_deferred = item.case in in_background and not stops_early
@@ -175,9 +175,12 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     def place(item: CaseItem) -> tuple[bool, tuple[int, ...]]:
         return item.is_deferred, running_order(item.case, is_hold(item.case))
 
-    items[:] = [*others, *(ours if shared.settings.interop else sorted(ours, key=place))]
-    if hasattr(config, "workerinput") and not others:
-        # Everything loaded so far lives as long as this worker, so the collector can skip it.
+    items[:] = [
+        *other_items,
+        *(case_items if shared.settings.interop else sorted(case_items, key=place)),
+    ]
+    if hasattr(config, "workerinput") and not other_items:
+        # Everything loaded so far lives as long as this worker, so garbage collection can skip it.
         gc.freeze()
 
 

@@ -23,10 +23,10 @@ Delays = dict[str, float]
 _SIZE, _LENGTH = 4, 67
 # A port that hangs must not delay the run, so no sleep is measured beyond this.
 _LONGEST_DELAY = 1.0
-# Every wait of the suite already covers a shorter sleep than this.
+# A shorter sleep than this is ignored, because the suite always waits longer anyway.
 _SHORTEST_DELAY = 0.001
 # A longer sleep than this comes from the port, and not from the operating system.
-_PLAIN_SLEEP = 0.01
+_DELIBERATE_SLEEP = 0.01
 # Less processor time than this is noise, from clock ticks or a runtime that is warming up.
 _COMPUTING_SECONDS = 0.025
 
@@ -49,9 +49,9 @@ def measure_delays(
             world.loop.wait_scale = min(1, _LONGEST_DELAY / timeout)
             world.on_bad_end = partial(report_ending, role)
             measure = partial(_make_plain_calls, world, sleeps, computes)
-            # An attempt has only one join, whose sleep a busy suite may miss. So a port that
-            # sleeps at all is measured twice.
-            if not world.attempt(measure) and max(sleeps.values()) > _PLAIN_SLEEP:
+            # An attempt joins only once, and on a busy host the suite may miss a sleep in that
+            # join. So a port that sleeps on purpose is measured twice.
+            if not world.attempt(measure) and max(sleeps.values()) > _DELIBERATE_SLEEP:
                 world.attempt(measure)
     return _notable(sleeps, _SHORTEST_DELAY), _notable(computes, _COMPUTING_SECONDS)
 

@@ -32,7 +32,7 @@ class Scheduling:
         # Workers take a second to start, and under -x they would run past the first failure.
         workers = min(useful_workers(), selected // _CASES_WORTH_A_WORKER)
         default = workers if workers > 1 and not self.stop_at_first else 0
-        # With longer queues, one worker would be left with the last long cases.
+        # Workers get one case at a time. In batches, the last slow cases would share a worker.
         return [*flags, "-n", self.workers or str(default), "--maxschedchunk=1"]
 
 
@@ -84,7 +84,7 @@ def _extra_results(run: Run, selected: list[Case]) -> int:
     has_finding = any(case.role == FINDING_ROLE for case in unselected)
     has_own_result = any(result.case == NO_CHECKER_REPORT for result in run.results)
     if has_finding and NO_CHECKER_REPORT in selected and not has_own_result:
-        # One finding takes the place of the selected case that says there are no findings.
+        # NO_CHECKER_REPORT was selected but has no result, so one finding counts as its result.
         return len(unselected) - 1
     return len(unselected)
 
@@ -105,10 +105,10 @@ def in_order_of_blame(results: list[CaseResult], selected: list[Case]) -> list[C
     first_blamed = {result.other_rule: places[result.case] for result in reversed(results)}
 
     def position(result: CaseResult) -> tuple[int, bool]:
-        own = places[result.case]
+        place = places[result.case]
         if result.kind and result.is_of_own_rule:
-            return min(own, first_blamed.get(result.case.rule, own)), False
-        return own, True
+            return min(place, first_blamed.get(result.case.rule, place)), False
+        return place, True
 
     return sorted(results, key=position)
 

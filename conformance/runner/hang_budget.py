@@ -22,7 +22,10 @@ class HangBudget:
         self._hangs: list[tuple[str, float]] = []
 
     def share_over(self, channel: Any) -> None:
-        """Exchange hangs with another process, on execnet's thread, so even during a diagnosis."""
+        """Exchange hangs with the process at the other end of this channel.
+
+        The callback runs in execnet's thread, so hangs are relayed even while the judge is busy.
+        """
         self._channels.append(channel)
         channel.setcallback(lambda hang: self._add(hang, source=channel))
 

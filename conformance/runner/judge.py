@@ -1,6 +1,9 @@
 """Turns trials into results, by finding each failure's cause and trigger.
 
 The judge may run experiments on the port, and keeps their outcomes for later failures.
+
+The two *whole-run cases* check that no checker reports a fault and that every adapter exits
+cleanly. Any process of the run can fail them, so their passes are held back until the end.
 """
 
 import functools
@@ -53,8 +56,7 @@ class Judge:
         )
         self._settings = settings
         self._concluded: set[Case] = set()
-        # A pass of one of WHOLE_RUN_CASES is held here until every process has ended.
-        self._held: list[CaseResult] = []
+        self._held_passes: list[CaseResult] = []
         self._blame = Blame(settings)
         self._experiments = {
             port.name: Experiments(port, settings.timeout, spares, alarm)
@@ -72,17 +74,19 @@ class Judge:
         result = self.explain(trial)
         self._concluded.add(result.case)
         if result.case in WHOLE_RUN_CASES and result.outcome == "pass":
-            self._held.append(result)
+            self._held_passes.append(result)
         else:
             self.on_result(result)
         return result
 
     def whole_run_results(self) -> list[CaseResult]:
         """Return the results about findings and exits. Call this once every process has ended."""
-        settings, held = self._settings, {result.case for result in self._held}
-        # A whole-run case that failed in its own steps already has a result.
-        done = self._concluded - held
-        results = [result for result in self.endings.settle(self._held) if result.case not in done]
+        settings = self._settings
+        # A whole-run case that did not pass when it ran was reported then, and is not repeated.
+        done = self._concluded - {result.case for result in self._held_passes}
+        results = [
+            result for result in self.endings.settle(self._held_passes) if result.case not in done
+        ]
         # Only a complete run can show that a listed failure has gone.
         if not settings.known_failures or len(self._concluded) < len(cases_of(settings)):
             return results
@@ -135,6 +139,7 @@ class Judge:
         if self._settings.saves_failures and can_experiment and result.outcome == "fail":
             result = replace(result, drafts=_drafts(evidence))
         if result.broken_rule:
+            # The scenario has named a rule. A diagnosis may change the rule, but not its level.
             is_same_level = broken and broken.level == result.rule.level
             return replace(result, broken_rule=broken) if is_same_level else result
         # A failure is not blamed on another rule if that turns a `must` into a `should`. Nor is

@@ -54,7 +54,8 @@ def run_trial(case: Case, world: World, body: Callable[[], object], settings: Se
         body()
         world.finish()
 
-    start, violation, earlier_cases = time.monotonic(), None, 0
+    start = time.monotonic()
+    violation, earlier_cases = None, 0
     try:
         violation = world.attempt(whole_case)
         # A failure in a reused process is tried again in a fresh one. A checker's report needs

@@ -29,7 +29,7 @@ def world_for(
         settings.implementations[0], case.role, settings.timeout, thorough=settings.thorough
     )
     world.on_bad_end = lambda ending: on_bad_end(replace(ending, origin=case.id))
-    # A failure in a reused process is repeated in a fresh one, so a known failure starts fresh.
+    # A known failure starts in a fresh process. In a reused one, it would fail and then run again.
     if not (settings.is_known_failure(case) or needs_fresh_process(case)):
         world.pool.spares = spares
         world.pool.limits_memory = has_memory_limit(case)

@@ -41,8 +41,7 @@ def _targets_in(file: str | None) -> list[Path]:
     return [
         target
         for statement in startup.statements_in(file)
-        # Only a function or a class has a name, so the default admits every other statement.
-        if getattr(statement, "name", "main").startswith(("pytest_", "main"))
+        if not hasattr(statement, "name") or statement.name.startswith(("pytest_", "main"))
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
         if (target := _target(node))

@@ -106,7 +106,7 @@ def _is_bare_package(name: str, value: object) -> bool:
     if type(value) is not ModuleType or any(type(part) is not ModuleType for part in members):
         return False
     return any(
-        other.startswith(f"{name}.") and startup.imported(other) for other in list(sys.modules)
+        child.startswith(f"{name}.") and startup.imported(child) for child in list(sys.modules)
     )
 
 

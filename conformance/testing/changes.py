@@ -57,7 +57,7 @@ class Counterpart:
 
 
 class ModuleComparison:
-    """The changes and the counterparts of one module.
+    """Lists how a module differs from its baseline (`changes`) and matches it (`counterparts`).
 
     A comparison is slow and most modules never change, so it is kept until `is_stale`. That check
     is quick: it asks the garbage collector whether each container still holds the same objects, and
@@ -67,7 +67,10 @@ class ModuleComparison:
     def __init__(
         self, scope: Scope, module: object, fresh: tuple[Shapes, Shapes], early: Shapes | None
     ) -> None:
-        """`early` is `Module.early`. The note of each of its shapes is the value itself."""
+        """Compare the module with the shapes from the two surveys, which are in `fresh`.
+
+        `early` has the module's earlier shapes in this process, each with its value as the note.
+        """
         self.changes: list[Change] = []
         self.counterparts: list[Counterpart] = []
         self._scope = scope
@@ -117,6 +120,7 @@ class ModuleComparison:
                 self._watch(value, tag, inner_parts)
             is_doubtful = (is_shuffled and step in first) or _is_doubtful(tag, in_first, in_second)
             if is_doubtful:
+                # A change that this process has itself observed is not doubtful.
                 is_doubtful = not (in_early and _has_changed(value, tag, in_early))
             elif (
                 in_first
@@ -127,6 +131,7 @@ class ModuleComparison:
                     value, inner_parts, part_path, in_first, in_second, in_early
                 )
             ):
+                # The value itself matches. `_must_replace` has recorded any change inside it.
                 continue
             if shapes.belongs_to_tool(value) and value is not Absent:
                 continue
@@ -200,9 +205,9 @@ def _is_doubtful(tag: str, first: Shape | None, second: Shape | None) -> bool:
 
 
 def _is_shuffled(first: Shapes, second: Shapes) -> bool:
-    """True if the surveys hold the same parts in different places.
+    """True if the two surveys have the same parts in another order, as in a list made from a set.
 
-    A part that has the same place in both is then there by chance.
+    The order then differs in each process, so even a part on which they agree proves nothing.
     """
     steps = [step for step in first if step in second]
     in_first = [_text_of(first[step]) for step in steps]

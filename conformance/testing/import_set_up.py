@@ -91,6 +91,7 @@ def _current() -> SetUp:
 
 
 def _recorded(modules: dict[str, baseline.Module]) -> Iterator[tuple[Path, object]]:
+    """Yield the path and the value of each patch that monkeypatch or `unittest.mock` has made."""
     for patch in Patches(modules).all:
         if patch.path and patch.fallback is Fallback.REFUSE:
             yield patch.path, patch.value

@@ -1,4 +1,4 @@
-"""Every use of a private part of pytest or Hypothesis, so that an upgrade breaks only this module.
+"""Gathers this package's uses of private parts of pytest and Hypothesis, which upgrades may break.
 
 This module imports pytest. The package's `__init__` and the keeper must not import it.
 """

@@ -73,6 +73,7 @@ def _drop_inherited_settings() -> None:
     """Reset what this process inherited from the test that happened to start it."""
     os.chdir("/")
     os.umask(0o077)
+    # This call raises the limit on open files.
     descriptor_limit()
     for name in _LIFTED_LIMITS:
         limit = getattr(resource, f"RLIMIT_{name}")
@@ -161,8 +162,9 @@ def _watch(ranks: Sequence[RankProcess], order: Order, caller: Channel) -> float
         )
         for rank in running:
             rank.check(caller)
-        # A release closes the rank's transport, which may make a peer die. The peers have just been
-        # seen alive, so such a death is dated after the failure that caused it.
+        # A released rank closes its transport, which may make a peer die. A death is dated when
+        # the peer was last seen alive. Releasing only after `check` therefore dates that death
+        # after the failure that caused it.
         for rank in reported:
             rank.release()
         if order.is_live and (lines := _new_lines(ranks, is_final=False)):

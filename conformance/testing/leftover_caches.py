@@ -1,6 +1,6 @@
 """Recognises the caches that the body of an earlier test filled, so that ranks do not get them.
 
-Such a *leftover* is no part of a later test's set-up, and may be wrong in another process. Each
+Such a *leftover* is not part of a later test's set-up, and may be wrong in another process. Each
 place that looks like a cache is a *slot*. A slot that changes while a test's body runs holds a
 leftover until it changes again.
 """

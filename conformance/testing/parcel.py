@@ -93,7 +93,8 @@ def _pack_fake(name: str) -> bytes | None:
 def _add_fakes(packer: Packer, fakes: dict[str, object]) -> str | None:
     """Add the fake modules, and return None if all could be pickled.
 
-    If a fake that fails seems to be a library's own work, return its name. Otherwise raise.
+    A fake that cannot be pickled raises a `CrossingError`. But if a library seems to have made that
+    fake, its name is returned instead, so that it can be left out.
     """
     __tracebackhide__ = True
     for name, value in fakes.items():

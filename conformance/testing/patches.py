@@ -141,7 +141,7 @@ class Patches:
                 value = shapes.follow(owner, step) if _has(owner, step) else Absent
             except (AttributeError, KeyError):
                 value = Absent
-            # pytest-mock patches the assert methods of all mocks, which is no part of the test.
+            # pytest-mock patches the assert methods of all mocks, which is not part of the test.
             if not shapes.module_of(value).startswith("pytest_mock"):
                 yield Patch(name, place, owner, step, value, Fallback.REFUSE)
 
@@ -245,6 +245,7 @@ def _fallback_in_library(change: Change, module: Module) -> Fallback | None:
         return None
     if not any(name.startswith("_") for name in [*change.path[0].split("."), *names]):
         return Fallback.DROP if change.is_new else Fallback.REFUSE_IF_USED
+    # The name is private. It is sent only if it holds plain data that looks like a user's setting.
     lazy, assigned = assigned_globals(module.value)
     if module.scope.is_standard:
         is_setting = change.is_new and names[0] not in assigned
@@ -266,15 +267,13 @@ def _patches_for(change: Change, fallback: Fallback, group: str | None) -> Itera
     path, value = change.path, change.value
     if path[-1] != CONTENT or not callable(change.owner):
         yield Patch(shapes.name_of(path), path, change.owner, path[-1], value, fallback, group)
-    elif not (
-        value is Absent
-        or shapes.has_fixed_parts(value)
-        or callable(value)
-        or isinstance(value, list)
-    ):
+    elif value is not Absent:
         # A function's cache cannot be set, so patch the parts of the object that it returns.
         for step, part in (shapes.Scope(path[0], True).look(value)[1] or {}).items():
-            yield Patch(shapes.name_of((*path, step)), (*path, step), value, step, part, fallback)
+            if not (shapes.has_fixed_parts(value) or callable(value) or isinstance(value, list)):
+                yield Patch(
+                    shapes.name_of((*path, step)), (*path, step), value, step, part, fallback
+                )
 
 
 def _is_dead_end(kind: type) -> bool:
@@ -299,7 +298,7 @@ def is_submodule(change: Change) -> bool:
 
 def _is_ignored(owner: object, step: Step) -> bool:
     """True if a recorded patch of this place is not repeated in a rank."""
-    # These reach a rank by other means. A script's globals are copied with its functions.
+    # The environment, the fake modules and a script's globals all reach a rank by other means.
     if owner is startup.ENVIRON or owner is sys.modules or owner is sys.modules["__main__"]:
         return True
     is_hypothesis_attribute = isinstance(step, str) and step.startswith(internals.HYPOTHESIS_PREFIX)

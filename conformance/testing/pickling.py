@@ -287,7 +287,10 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def pack_error(error: BaseException) -> bytes:
-    """Pickle as much of the exception as loads again: all of it, its type and text, or None."""
+    """Pickle the exception in the most complete form that can be unpickled.
+
+    The last resorts are an exception of the same type that has only the text, and then None.
+    """
     kind = type(error)
     for make in (
         lambda: error,

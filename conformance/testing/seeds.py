@@ -21,7 +21,8 @@ import numpy.random
 from conformance.testing import startup
 from conformance.testing.startup import imported
 
-# A state that drawing this many bytes does not reach is taken to have come from a seed.
+# A generator counts as seeded if drawing this many bytes does not lead from its old state to its
+# new state.
 _MOST_DRAWN = 2**20
 # The seed that PyTorch chooses for itself is far above this.
 _LARGEST_TORCH_SEED = 2**32
@@ -103,6 +104,7 @@ def _was_seeded_before(state: Any) -> bool:
 
 def was_seeded(then: Any, now: Any) -> bool:
     """True if drawing from the generator `then` does not lead to `now`. This may advance both."""
+    # `random.Random` has `randbytes`, and numpy's `RandomState` has `seed`.
     if hasattr(now, "randbytes"):
         return now.randbytes(16) not in then.randbytes(_MOST_DRAWN)
     if hasattr(now, "seed"):
@@ -147,10 +149,10 @@ def note_start_of_body() -> None:
 def setters() -> dict[str, Callable[[], object]]:
     """Return, for each seeded generator, a function that gives a rank the generator's state."""
     claim("test")
-    seeded, by_name = set[str]().union(*_seeded.values()), {}
+    by_name = {}
     hypothesis = imported("hypothesis")
     is_example = hypothesis and hypothesis.currently_in_test_context()
-    for name in sorted(seeded):
+    for name in sorted(set[str]().union(*_seeded.values())):
         module = sys.modules[name]
         # Hypothesis seeds each example with 0, which is not the test's own choice.
         if is_example and _has_seed_zero(module):

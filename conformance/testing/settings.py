@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from io import StringIO
+from itertools import filterfalse
 from logging import FileHandler, Logger, getLogger
 from resource import getrlimit, setrlimit
 from signal import Signals
@@ -164,7 +165,7 @@ def _set_logger(
     logger.disabled = disabled
     logger.filters[:] = filters or logger.filters
     # The caller's handlers replace those that the rank's imports made, or records would be doubled.
-    logger.handlers[:] = [*(own for own in logger.handlers if not _keeps_records(own)), *handlers]
+    logger.handlers[:] = [*filterfalse(_keeps_records, logger.handlers), *handlers]
 
 
 def _of_clocks() -> Iterator[tuple[str, Setter]]:

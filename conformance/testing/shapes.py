@@ -38,8 +38,7 @@ CONTENT: Step = ()
 # These prefixes mark the tags of opaque values, random generators and mocks. The tag of an opaque
 # value, such as a socket, does not tell it from another value of its type.
 OPAQUE, RANDOM, MOCK = "?", "~", "!"
-# In the tag of a plain sequence, this separates the part that ignores order from the part that does
-# not.
+# A plain sequence's tag describes its sorted values before this text, and their order after it.
 ORDER = " in order "
 
 # These packages are the *test tools*. A rank gets neither their state nor the objects that they
@@ -210,8 +209,10 @@ class Scope:
             return _opaque(value, self)
 
     def globals_of(self, module: object) -> Parts:
-        parts, own = _attribute_parts(module), _OWN_STATE.get(self.name, ())
-        return {name: part for name, part in parts.items() if name not in own}
+        ignored = _OWN_STATE.get(self.name, ())
+        return {
+            name: part for name, part in _attribute_parts(module).items() if name not in ignored
+        }
 
     def enters(self, path: Path) -> bool:
         """True if the parts of the value at this path are described too."""
@@ -319,7 +320,7 @@ def _mock(value: object, scope: Scope) -> Look:
 
 
 def _generator(value: object, scope: Scope) -> Look:
-    """Put a user's generator in the tag whole, so that a seed can be told from further draws."""
+    """Tag a user's random generator with its pickle, which `seeds.was_seeded` needs to examine."""
     return RANDOM + (dumps(value).hex() if scope.is_users else ""), None
 
 
@@ -377,7 +378,7 @@ def _fixed(value: object, scope: Scope) -> Look:
 
 
 def _cached_function(value: Any, scope: Scope) -> Look:
-    """Give a cached function with no parameters, such as `get_settings`, its result as a part."""
+    """Look at a cached function. If it has no parameters, its cached result is its only part."""
     tag = f"def cached {scope.look(value.__wrapped__)[0]}"
     code = getattr(value.__wrapped__, "__code__", None)
     if not scope.is_users or code is None or code.co_argcount or code.co_kwonlyargcount:

@@ -99,7 +99,7 @@ class Surroundings:
                 entries.append(loads(packed))
         warnings.resetwarnings()
         warnings.filters[:] = entries  # type: ignore[index]
-        # Hypothesis runs in the caller, which repeats a rank's rejection of an example.
+        # Hypothesis runs in the caller, so `assume` would warn in a rank, although it works there.
         warnings.filterwarnings("ignore", "Using `(assume|reject)` outside a property-based test")
 
 

@@ -145,27 +145,27 @@ class WorldFixture:
 
     @_asserting
     def send(self, peer: int, values: ArrayLike) -> PortCall:
-        return PortCall(self._free_rank().send(peer, _flat(values)))
+        return PortCall(self._idle_rank().send(peer, _flat(values)))
 
     @_asserting
     def recv(self, peer: int) -> PortCall:
-        return PortCall(self._free_rank().recv(peer))
+        return PortCall(self._idle_rank().recv(peer))
 
     @_asserting
     def allreduce(self, values: ArrayLike) -> PortCall:
-        return PortCall(self._free_rank().allreduce(_flat(values)))
+        return PortCall(self._idle_rank().allreduce(_flat(values)))
 
     @_asserting
     def close(self) -> PortCall:
-        return PortCall(self._free_rank().close())
+        return PortCall(self._idle_rank().close())
 
     def _start_afresh(self, name: str) -> rank.Rank:
         self._world.finish()
         self._rank, self._takes_workers = self._world.spawn(name), False
         return self._rank
 
-    def _free_rank(self) -> rank.Rank:
-        """Return the port's rank once its last call has ended. An adapter makes one at a time."""
+    def _idle_rank(self) -> rank.Rank:
+        """Wait for any pending call, as an adapter makes only one at a time. Return the rank."""
         if self._rank is None:
             raise RuntimeError("join first: call coordinator, worker or start_coordinator")
         if self._rank.pending:

@@ -19,7 +19,8 @@ class Blame:
 
     def sides_at_fault(self, case: Case) -> list[tuple[str, str]]:
         """Return the name and role of each member that still fails among correct ports."""
-        members, sides = members_of(case, self._settings), []
+        members = members_of(case, self._settings)
+        sides = []
         stand_in = all_mutants()["plain"].implementation
         for number, member in enumerate(members):
             key = (case.rule.id, member.name, number, len(members))
