@@ -1,7 +1,7 @@
 """Sends one frame from the coordinator to every worker.
 
-Each worker first requests the frame by sending an empty one. A rank that is in an all-reduce
-instead therefore meets a length mismatch, and never takes the broadcast for a sum.
+Each worker first requests the frame by sending an empty one. So if some rank has called an
+all-reduce by mistake, the result is a length mismatch, and no rank takes the broadcast for a sum.
 """
 
 from collections.abc import Sequence

@@ -195,7 +195,11 @@ class Connection:
 
 
 def _would_block(error: OSError) -> bool:
-    """True if the socket raised EAGAIN. A signal handler may raise it too, after bytes moved."""
+    """True if `error` is an EAGAIN from the socket itself.
+
+    A signal handler may raise EAGAIN after bytes have moved, and a retry would then repeat or lose
+    those bytes. A handler's error has an extra frame in its traceback.
+    """
     is_from_handler = error.__traceback__ and error.__traceback__.tb_next
     return error.errno == errno.EAGAIN and not is_from_handler
 

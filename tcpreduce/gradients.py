@@ -35,8 +35,7 @@ def _labelled(gradients: Gradients) -> tuple[Sequence[object], Sequence[object]]
     if isinstance(gradients, Mapping):
         # Ranks may have filled their dicts in different orders.
         keys = _sorted_keys(gradients)
-        # A tensor is allowed as the only key, but its repr differs between ranks, so it is no
-        # label.
+        # A tensor may be the only key. Its repr differs between ranks, so label it by position.
         labels = range(1) if len(keys) == 1 and _is_tensor(keys[0]) else keys
         return labels, [gradients[key] for key in keys]
     if hasattr(gradients, "shape"):

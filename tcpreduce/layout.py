@@ -21,7 +21,8 @@ from tcpreduce.errors import TransportError
 from tcpreduce.wire import ELEMENT, ELEMENT_SIZE, MAX_COUNT, Floats, payload_of
 
 _FIRST_LINE = "layout"
-# Release 0.2.0 takes the second line for a gradient that it lacks, so its error quotes this text.
+# The second line names a version for the sake of release 0.2.0. That release mistakes the line for
+# an unknown gradient and quotes it in its error, and so tells the user to upgrade.
 _WORLD_SIZE = "tcpreduce 0.3 or later, and a world of "
 _SAME = "ok"
 _MAX_LISTED_IN_MESSAGE = 3
@@ -53,6 +54,7 @@ class Agreement:
         self._rank = rank
         self._world_size = world_size
         self._by_count: dict[int, Layout] = {}
+        # True once a check has passed. From then on, a round with a new layout repeats the check.
         self.has_begun = False
 
     def check(self, layout: Layout, deadline: Deadline) -> None:

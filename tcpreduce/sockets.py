@@ -62,7 +62,7 @@ def reset_on_close(sock: socket.socket, enabled: bool) -> None:
 
 
 def poller_for(sock: socket.socket, events: int) -> "select.poll":
-    # Unlike select, poll takes descriptors past 1024. Unlike epoll, it uses no descriptor itself.
+    # Unlike select, poll takes descriptors above 1023. Unlike epoll, it needs none of its own.
     poller = select.poll()
     poller.register(sock, events)
     return poller

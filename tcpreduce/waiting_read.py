@@ -19,8 +19,12 @@ _recv.restype = ctypes.c_ssize_t
 
 
 def allow(sock: socket.socket) -> None:
-    """Let a read on `sock` block for one tick. A call that must not wait needs MSG_DONTWAIT."""
-    if sys.platform == "linux":  # macOS ignores MSG_DONTWAIT in a write.
+    """Make `sock` blocking, with a read timeout of one tick.
+
+    From then on, a system call on `sock` that must not wait needs MSG_DONTWAIT.
+    """
+    # On macOS the socket stays non-blocking, because a write there ignores MSG_DONTWAIT.
+    if sys.platform == "linux":
         with contextlib.suppress(OSError):
             tick = struct.pack("ll", 0, TICK_MS * 1000)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, tick)

@@ -11,14 +11,14 @@ from tcpreduce.wire import ELEMENT_SIZE, WORD_SIZE, encode_word, length_mismatch
 
 
 class Watch:
-    """Inspects, on each tick, only the workers with socket events, so a large world stays cheap."""
+    """Inspects the workers on each tick. It skips those with no socket event, to stay cheap."""
 
     def __init__(self, workers: Sequence[Connection]) -> None:
         self._workers = workers
         self._by_descriptor = {worker.sock.fileno(): worker for worker in workers}
 
     def start_round(self, count: int, reply_count: int, deadline: Deadline) -> None:
-        """Watch for a frame of `count` elements from each worker, answered by `reply_count`."""
+        """Watch a round in which each worker sends `count` elements and gets `reply_count`."""
         for worker in self._workers:
             worker.sent = worker.received = FRAME_START
         self._count, self._reply_count = count, reply_count

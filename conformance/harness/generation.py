@@ -51,7 +51,7 @@ def arrays(length: int) -> st.SearchStrategy[Bits]:
 
 
 class Draw:
-    """The source of one example's values."""
+    """Draws one example's values, so that cases need not import Hypothesis."""
 
     def __init__(self, data: st.DataObject) -> None:
         self.from_strategy = data.draw

@@ -55,10 +55,10 @@ class AdapterOutput:
         self.unfinished = bytearray()
         # The length of the current line if it has proved to be log, and otherwise 0.
         self.unfinished_log_bytes = 0
-        self.await_reply()
+        self.start_request()
 
-    def await_reply(self) -> None:
-        """Start afresh for a new request: forget any sign that the previous reply was misplaced."""
+    def start_request(self) -> None:
+        """Reset the evidence that `state` returns, so that it concerns only the new request."""
         self.log.mark()
         self._stdout_start = self._stdout_tail = b""
         self._has_reply_inside_line = self._has_reply_on_stderr = False

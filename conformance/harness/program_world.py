@@ -116,7 +116,7 @@ class ProgramWorld(World):
             self._copy.remove()
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
-        """Do `World.attempt`, but report a program's crash instead of the failure it caused."""
+        """Run the body. If a program has crashed, report that and not the failure it caused."""
 
         def watched() -> None:
             try:
@@ -185,7 +185,7 @@ class ProgramWorld(World):
         return [program.process for program in self._programs]
 
     def violation_of(self, error: ViolationError | AssertionError) -> Violation:
-        """Do `World.violation_of`, and attach a checker's report if it may explain the failure.
+        """Return the error's violation, with a checker's report if that may explain the failure.
 
         A checker that reports may end the program or choose its exit status. That cannot explain
         wrong bytes.

@@ -54,7 +54,7 @@ class Rank:
         self.output = AdapterOutput(process.log)
         self.pending: AdapterCall | None = None
         self.is_attached = True
-        # The port's deadline in seconds, or 0 if the case has set none.
+        # A case that tests the port's deadline notes its seconds here. Otherwise this stays 0.
         self.deadline = 0.0
         self._last_request: Request | None = None
         self._unsent: list[Word] = []
@@ -97,7 +97,7 @@ class Rank:
         call = self.pending = AdapterCall(self, request)
         if verb != "hello":
             self.recorder.add(request)
-        self.output.await_reply()
+        self.output.start_request()
         self._unsent = [*words, b"\n"]
         if sum(map(len, words)) > PIPE_CHUNK_BYTES:
             self.process.widen_pipes(PIPE_CHUNK_BYTES)
@@ -244,7 +244,7 @@ def _uses_up_process(verb: str, reply: ReplyLine) -> bool:
 
 @dataclass
 class AdapterCall:
-    """A request, and its reply once that has come. A crash or a hang raises instead of replying."""
+    """A request, and its reply once that has come. Waiting raises if the adapter dies or hangs."""
 
     rank: Rank
     request: Request

@@ -80,8 +80,8 @@ class ScriptedWorld:
     def inputs(self, length: int, *, exact: bool = False) -> list[Bits]:
         """Return fresh values for a round: the port's first, and then each peer's.
 
-        `exact` values have so few bits that they add exactly, so a rounding fault cannot fail the
-        case.
+        With `exact`, the values have short mantissas and add without rounding, so that a rounding
+        fault cannot fail the case.
         """
         inputs = [self.fresh(length) for _ in range(len(self.peers) + 1)]
         return [values & np.uint32(0xFFFFF000) for values in inputs] if exact else inputs
@@ -128,7 +128,7 @@ class ScriptedWorld:
         return self.follow(self.rank.request(verb, inputs[0]), inputs)
 
     def follow(self, call: AdapterCall, inputs: Sequence[Bits]) -> "Reduction":
-        """Do `start_allreduce` for a request that has already been made."""
+        """Like `start_allreduce`, but for a request that has already been made."""
         if not self.is_coordinator:
             expect_frame(self.peers[0], inputs[0], during=call, any_nan=True)
         total = rank_order_sum(inputs)

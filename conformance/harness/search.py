@@ -84,7 +84,7 @@ class Search:
             if self._smallest is None:
                 self._shrink_until = time.monotonic() + self.shrink_seconds
                 if violation.kind == "hang":
-                    # The verdict is settled, so short waits can only make the example less exact.
+                    # The case has already failed, so shrinking can risk false hangs to save time.
                     self.world.loop.wait_scale = _SHRINK_TIMEOUT_FRACTION
             elif violation.kind == "hang" and self.world.loop.wait_scale < 1:
                 example += " (shrunk from a hang of a whole timeout)"

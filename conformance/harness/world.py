@@ -68,7 +68,7 @@ class World:
         self.loop.own_delay = self._own_delay
         self.dialler = Dialler(self.loop)
         self._ranks: dict[AdapterProcess, Rank] = {}
-        # These are all the processes that this world has started and that are still referenced.
+        # This holds every process that the world has used, until the process is garbage collected.
         self.started: WeakSet[AdapterProcess] = WeakSet()
         # This scene has told these processes to exit, and they may still be running.
         self._retired: list[AdapterProcess] = []
@@ -146,7 +146,10 @@ class World:
         return process
 
     def dismiss(self, rank: Rank) -> None:
-        """End an adapter that has answered `close`, before a peer that waits for it times out."""
+        """End an adapter that has answered `close`.
+
+        It gets at most half a timeout to exit, so that a peer that waits for it does not time out.
+        """
         del self._ranks[rank.process]
         rank.abandon()
         self._retired.append(rank.process)
@@ -185,7 +188,7 @@ class World:
         return peer
 
     def try_to_connect(self, name: str) -> ScriptedPeer | None:
-        """Do `connect`, but return None if the join ends first."""
+        """Connect like `connect`, but return None if the join ends first."""
         assert self._joining is not None, "start the coordinator first"
         require_descriptors(len(self._peers))
         connection = self.dialler.dial(self.scripted_hosts, self.port, self._joining.has_replied)
@@ -213,9 +216,10 @@ class World:
             fail(Check.NO_CONNECTION, "wrong", expected, "a connection came")
 
     def attempt(self, body: Callable[[], object]) -> Violation | None:
-        """Do `examine` with the case's values starting afresh, and then end everything.
+        """Run the body as a whole case: `examine` it, and then end its processes and sockets.
 
-        With `--reuse`, the processes of a body that passed are kept for later cases.
+        Each try gets the same values from `fresh`. With `--reuse`, the processes of a body that
+        passed are kept for later cases.
         """
 
         def from_the_start() -> None:
@@ -226,7 +230,7 @@ class World:
         try:
             return self.examine(from_the_start)
         finally:
-            # `examine` leaves the world as it is after a pass, a skip or an unexpected exception.
+            # `examine` does not clear the world after a pass, a skip or an unexpected exception.
             self.clear()
 
     def examine(self, body: Callable[[], object]) -> Violation | None:
@@ -308,7 +312,7 @@ class World:
         self._next_scene()
 
     def again(self) -> Self:
-        """Do `finish` and return this world, ready for another scene."""
+        """Call `finish` and return this world, ready for another scene."""
         self.finish()
         return self
 

@@ -19,7 +19,7 @@ REFERENCE = Implementation("reference", module="conformance.implementations.refe
 # Java's default string concatenation is linked at run time, and makes start-up a third slower.
 JAVAC_FLAGS = ["--release", "17", "-XDstringConcat=inline"]
 JVM_FLAGS = [
-    # A run starts over a thousand JVMs, so they skip the optimising compiler and GC threads.
+    # These two flags speed up the start, which matters since a run needs more than 1,000 JVMs.
     "-XX:TieredStopAtLevel=1",
     "-XX:+UseSerialGC",
     # A killed JVM would leave its hsperfdata file in the temporary folder.

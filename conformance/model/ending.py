@@ -69,7 +69,7 @@ class ProcessEnding:
     was_reused: bool = False
     # True if the process was still computing when it was killed.
     was_spinning: bool = False
-    # The origin is what the process served last: a case's or test's id, or a soak's episode.
+    # The origin names the process's last job: a case's or a test's id, or a soak's episode.
     origin: str = ""
     # This command repeats the origin, if the origin is not a case.
     rerun: str = ""

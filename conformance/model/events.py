@@ -113,7 +113,7 @@ class Bytes(Event):
 
     data: bytes
     size: int
-    # A transcript shows the meaning beside the bytes. It is None for exactly one whole frame.
+    # A transcript shows this label beside the bytes. None means that they are one whole frame.
     meaning: str | None
 
 
@@ -147,15 +147,13 @@ class WrongElement(Event):
 
 @dataclass(frozen=True, eq=False)
 class Stalled(Event):
-    """A scripted peer stopped reading, or started again."""
+    """A scripted peer stopped reading or, if not `is_stalled`, resumed reading."""
 
     is_stalled: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Ended(Event):
-    """A connection ended."""
-
     how: Literal["half-close", "close", "reset", "by the other side"]
 
 

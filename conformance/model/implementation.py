@@ -32,8 +32,8 @@ class Implementation:
     source: dict[str, str] = field(default_factory=dict)
     # Each process starts with this many extra descriptors open.
     open_descriptors: int = 0
-    # For each request's verb, these are the seconds that the adapter was measured to sleep and to
-    # compute when it had no peer to wait for.
+    # These map a request's verb to the adapter's own delay: the seconds that it was measured to
+    # sleep, and to compute, with no peer to wait for.
     sleeps: dict[str, float] = field(default_factory=dict)
     computes: dict[str, float] = field(default_factory=dict)
     # If the adapter is known not to exit, the suite waits only this many seconds for an exit.

@@ -53,7 +53,7 @@ class CaseResult:
     drafts: tuple[str, ...] = ()
     # The case's scenarios covered these pairs of a peer's state and a call.
     pairs: frozenset[tuple[str, str]] = frozenset()
-    # These sides are to blame, such as ["go as worker"]. It is empty if no side fails alone.
+    # In interop, these sides fail even among correct ports, such as ["go as worker"].
     at_fault: list[str] = field(default_factory=list)
     # Only the last events are kept. `earlier_events` counts those before them.
     events: tuple[Event, ...] = ()
@@ -64,12 +64,12 @@ class CaseResult:
     note: str | None = None
     # True if the case failed in a process that had served earlier cases, and passed in a new one.
     is_only_when_reused: bool = False
-    # True if what was seen from outside may have an innocent explanation. A failure is then a
+    # True if `probe` or `decode` cannot rule out an innocent explanation. A failure is then only a
     # warning.
     is_uncertain: bool = False
-    # For a checker's finding or an unclean exit, `met_in` has the ids of cases that show it.
-    # `needs_reuse` is true if the first such process had served earlier cases.
+    # For a checker's finding or an unclean exit, these are the ids of the cases that showed it.
     met_in: tuple[str, ...] = ()
+    # True if the failure was seen in a reused process, so that a rerun may need `--reuse`.
     needs_reuse: bool = False
 
     def exit_status(self, *, strict: bool) -> int:
@@ -126,7 +126,7 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class ProblemGroup:
-    """Problems with the same diagnosis or, lacking one, the same trigger or rule and outcome."""
+    """Failed results that seem to have one cause. `Run.causes` makes the groups."""
 
     title: str
     results: list[CaseResult]
@@ -136,7 +136,7 @@ class ProblemGroup:
 
 @dataclass(frozen=True)
 class Cell:
-    """A cell of the interop matrix: a coordinator with one worker, or with all if that is None."""
+    """A cell of the interop matrix. A `worker` of None stands for a world of all the members."""
 
     coordinator: str
     worker: str | None

@@ -15,13 +15,13 @@ Kind = Literal["wrong", "error", "crash", "hang", "unsupported", "malformed"]
 class Check(Enum):
     """What a failed check was testing for."""
 
-    # These checks test the adapter itself.
+    # The checks of the adapter itself:
     ALIVE = auto()
     REPLY = auto()
     ONE_REPLY = auto()
     REPLY_ENDS = auto()
     REPLY_FORM = auto()
-    # These checks test the outcome of a call.
+    # The checks of a call's outcome:
     SUCCESS = auto()
     ERROR = auto()
     WAITING = auto()
@@ -33,7 +33,7 @@ class Check(Enum):
     RANK_IN_MESSAGE = auto()
     PATIENCE = auto()
     DEADLINE = auto()
-    # These checks test what the port does on the network.
+    # The checks of the port's sockets, and of the bytes that it writes or reads:
     LISTENER = auto()
     ONE_ADDRESS = auto()
     CONNECTION = auto()
@@ -45,11 +45,11 @@ class Check(Enum):
     READING = auto()
     END = auto()
     RELEASE = auto()
-    # These checks test the resources that the adapter's processes hold.
+    # The checks that the adapter's processes leak nothing:
     DESCRIPTORS = auto()
     THREADS = auto()
     MEMORY = auto()
-    # This stands for a case's own `assert`.
+    # A plain `assert` in a case:
     ASSERTION = auto()
 
 
@@ -61,8 +61,8 @@ class Arrays:
     seen: Bits
     # These are all ranks' inputs, if `seen` is the sum that the coordinator computed.
     addends: tuple[Bits, ...] = ()
-    # This is the caller's array before the call, if the right sum was sent and `seen` is that array
-    # after the call.
+    # If the sum on the wire was right, and `seen` is the caller's array after the call, this is
+    # the same array before the call.
     own: Bits | None = None
 
 
@@ -113,7 +113,7 @@ class Violation:
     # In a scenario, these are the rule that the model blames and the line of the failed step.
     rule: Rule | None = None
     line: int = 0
-    # For a user's scenario file, this is the file's path with that line.
+    # For a user's scenario file, this is the file's path and the failed line's number.
     place: str | None = None
     # `draft` is the text of the scenario that was played. `scenario` is the text of one that
     # reproduced the violation in new processes.

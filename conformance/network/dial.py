@@ -15,7 +15,10 @@ _EAGER_SECONDS = 0.1
 
 
 class Dialler:
-    """Retries the real connect and keeps that socket, since a probe would count as a worker."""
+    """Retries a connect until it succeeds, and hands over that very socket.
+
+    A separate trial connection would not do, because the coordinator would take it for a worker.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self.backlog_overflowed = False
@@ -35,7 +38,7 @@ class Dialler:
                     connection = self._connect_once(host, port, join_has_ended)
             return bool(connection or join_has_ended())
 
-        # `wait` retries only once per tick, so `poll` goes first to find a listener quickly.
+        # `poll` retries within milliseconds, so it goes first. `wait` retries less often.
         if not (self._loop.poll(_EAGER_SECONDS, attempt) or self._loop.wait(attempt)):
             seen = f"connecting was refused for {self._loop.last_wait}"
             fail(

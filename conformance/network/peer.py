@@ -20,9 +20,11 @@ from conformance.system.processes import close_now
 
 _INBOX_LIMIT = 2**26
 _READ_SIZE = 2**18
-# An idle port gets this long to read our bytes, or the shorter time if it ignored the last ones.
+# An idle port gets this long to read what a peer has written.
 _SETTLE_SECONDS = 0.05
+# It gets only this long if it left the previous bytes unread, or if its reads cannot be seen.
 _SHORT_SETTLE_SECONDS = 0.003
+# Once this many bytes wait unread, the port has begun to fill the connection's buffers.
 _FILLING_BYTES = 2**14
 _STALL_SECONDS = 0.03
 _READS_PER_SIP = 3
@@ -107,7 +109,7 @@ class ScriptedPeer(Receiver):
         self.recorder.add(Settled(self.name))
 
     def bytes_not_taken(self) -> int:
-        """Count the bytes in the port's receive queue, or all bytes written if that is hidden."""
+        """Count the bytes in the port's receive queue. If it is hidden, count all written."""
         unread = sock_diag.unread_bytes(self._socket)
         return self._written if unread is None else unread
 
@@ -120,8 +122,8 @@ class ScriptedPeer(Receiver):
     def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float | None:
         """Wait until the port's writes have filled every buffer, or `until` holds.
 
-        Call `stop_reading` first. Return a time at which the port was not yet blocked, or None if
-        the port hangs without filling the buffers.
+        Call `stop_reading` first. Return a time at which the port's writes were not yet blocked, or
+        None if the port hangs without filling the buffers.
         """
         previous_look = last_look = time.monotonic()
 
@@ -162,7 +164,7 @@ class ScriptedPeer(Receiver):
         self.abort()
 
     def abort(self) -> None:
-        """End the connection with a reset, which leaves no port in TIME_WAIT."""
+        """End the connection with a reset, which leaves no socket in TIME_WAIT."""
         with suppress(OSError):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         self._end()
@@ -242,7 +244,7 @@ def read_slowly_until(readers: Sequence[ScriptedPeer], done: Condition) -> None:
 
     while not loop.await_idle(until=done):
         if not (sip() or loop.await_idle(_SETTLE_SECONDS, lambda: done() or sip())):
-            # The port is waiting for something else, perhaps for a reader that keeps up.
+            # No bytes come and the port is idle, so slow reading cannot help. Read normally again.
             for reader in readers:
                 reader.resume_reading()
             return

@@ -9,7 +9,7 @@ from conformance.system.loop import Loop
 
 
 class Receiver:
-    """The reading side of a connection. Subclasses read a socket, or a caller uses `feed`."""
+    """The reading side of a connection. A subclass reads a socket; otherwise call `feed`."""
 
     def __init__(self, name: str, decoder: Decoder, loop: Loop, recorder: Recorder) -> None:
         self.name = name

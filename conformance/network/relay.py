@@ -13,7 +13,10 @@ BUFFER_BYTES = 2**17
 
 
 class Relay:
-    """Connects the first client of `port` to `server`. `up` flows to the server, `down` back."""
+    """Listens on `port`, and connects the first client to the socket `server`.
+
+    The flow `up` carries the client's bytes to the server, and `down` carries the server's back.
+    """
 
     def __init__(self, loop: Loop, timers: Timers, server: socket.socket) -> None:
         self.loop, self.timers = loop, timers

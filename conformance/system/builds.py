@@ -57,6 +57,7 @@ def _wait_for(process: subprocess.Popen[bytes], reaper: Reaper) -> int:
         process.kill()
         process.wait()
         raise
+    # A build that a signal killed counts as interrupted. Any other build keeps its daemons.
     if status >= 0:
         reaper.call_off()
     return status

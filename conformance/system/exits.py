@@ -22,14 +22,15 @@ _LEAST_PATIENCE = 3.0
 # This is the wait for a port that is known not to exit, and for an exited process's children to
 # close its pipes.
 BRIEF_PATIENCE = 0.25
-# Waiting for a core uses no patience, but the whole wait is at most this many times the patience.
+# Time spent waiting for a core does not count, but no exit may take longer than this many
+# times the patience.
 _STARVED_FACTOR = 4
 _LOOK_SECONDS, _NAP_SECONDS = 0.02, 0.002
 # A longer gap between looks counts only as this much sleep, since the process may have been waiting
 # for us to empty its pipes.
 _LONGEST_SAMPLE = 0.3
-# Once a process of some port has spun instead of exiting, another process of that port that
-# computes for this long is assumed to be spinning too.
+# A process spins if it keeps computing instead of exiting. Once one process of a port has spun, the
+# port's other processes are killed after computing for this long.
 _SPIN_SECONDS = 0.05
 _MOST_LEAVING, _FEW_LEAVING, _MOST_BUSY = 64, 8, 2
 
@@ -109,7 +110,7 @@ class _Leaver:
         self.process, self._is_due = process, is_due
         self._start = self.last_look = time.monotonic()
         self._within = within
-        # True if the process was computing at the last look, after the time that most exits take.
+        # True if the process was computing at the last look, after `BRIEF_PATIENCE` had passed.
         self.is_busy = False
         self._slept = self._computed = 0.0
         self._computed_before: float | None = None

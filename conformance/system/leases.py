@@ -1,4 +1,7 @@
-"""Leases TCP ports that no other test, xdist worker or run is using."""
+"""Leases TCP ports that no other test, xdist worker or run is using.
+
+In this module, a port is always a TCP port, and never an implementation.
+"""
 
 import errno
 import functools

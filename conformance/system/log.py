@@ -91,7 +91,7 @@ class Log:
             same = [
                 report for report in reports if report.place == fatal.place and report.kind != LEAK
             ]
-            # A report of a mere crash says less than an earlier report of the same place.
+            # A bare crash, such as SEGV, says less than an earlier report about the same place.
             best = same[0] if fatal.is_abort else fatal
             return [
                 replace(best, is_fatal=True),

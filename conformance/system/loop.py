@@ -22,8 +22,9 @@ _TICK = 0.05
 # A pause that has lasted a second ticks slowly, since dozens of long cases may wait at once.
 _SLOW_TICK = 0.25
 _UNWATCHED = (None, None)
-# A wait may last this many timeouts while an adapter computes, or while bytes keep moving.
+# A wait may last this many timeouts while an adapter computes.
 _BUSY_FACTOR = 3
+# A wait may last this many timeouts while bytes keep moving.
 _PROGRESS_FACTOR = 12
 # A wait earns one more timeout for this many bytes moved, so a trickle cannot extend it for ever.
 _BYTES_PER_TIMEOUT = 2**16
@@ -159,8 +160,8 @@ class Loop:
         weaken the check that follows.
         """
         sleeps, computes = self.own_delay()
-        # Computing is visible from outside, so known computing time extends only the limit on
-        # spinning, and not the sleep that is needed.
+        # An adapter that computes does not look idle, so its known computing time need not be
+        # added to the sleep. That time only delays taking the adapter for one that polls.
         needed, own = seconds + 2 * sleeps, seconds + 2 * (sleeps + computes)
         spin = _SPIN_SECONDS + own + _SPIN_SECONDS_PER_ELEMENT * self._elements
         idleness = self._adapters.idleness()

@@ -1,4 +1,7 @@
-"""Runs coverage.py in the adapters of a Python class, which as forks miss its start-up hook."""
+"""Starts coverage.py in the adapters of a Python class.
+
+These adapters are forked, so they never run the hook that starts coverage.py in a new interpreter.
+"""
 
 import os
 import sys

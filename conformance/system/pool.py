@@ -25,7 +25,7 @@ class Pool:
         self.spares: Spares | None = None
         # True if this case limits its processes' memory. It then takes only spares with a limit.
         self.limits_memory = False
-        # This is the most cases that any of the processes had passed before this pool acquired it.
+        # This is the highest `cases_passed` among the processes that this pool has acquired.
         self.earlier_cases = 0
         self._running: list[AdapterProcess] = []
         self._idle: list[AdapterProcess] = []
@@ -45,13 +45,13 @@ class Pool:
         return process
 
     def release(self, process: AdapterProcess) -> None:
-        """Take back a process that is fit to serve again."""
+        """Take back a process that is fit to serve this world again, and mark it as idle."""
         self._idle.append(process)
 
     def can_pass_on(self, process: AdapterProcess) -> bool:
         """True if reuse is on and the process is fit to serve a later case."""
         is_wanted = self.spares is not None and process.implementation.reuse
-        # A checker's report is judged when its process ends, and must be blamed on this case.
+        # A process with a checker's report must end here, or a later case would get the blame.
         return is_wanted and self.is_idle(process) and not (process.is_spent or process.reports())
 
     def pass_on(self, process: AdapterProcess) -> None:

@@ -64,16 +64,17 @@ class AdapterProcess:
     """One adapter, as the leader of a new session, with non-blocking pipes to it."""
 
     def __init__(self, implementation: Implementation) -> None:
+        # This raises the limit on open files, which the adapter inherits.
         descriptor_limit()
         keep_freed_memory()
         with starting:
             self._mark = f"{reaper().mark}-{next(_serial)}-"
         self.implementation = implementation
         self.log = Log()
-        # The world that the process serves sets the next three. A lane is a name such as "rank 0".
+        # The world sets `lane` (a name such as "rank 0"), `on_bad_end` and `patience`.
         self.lane = ""
         self.on_bad_end: Callable[[ProcessEnding], None] = lambda ending: None
-        # The process gets this many seconds to exit.
+        # The process gets this many seconds to exit once its input is closed.
         self.patience = 0.0
         self.cases_passed = 0
         # True if the process is in a state that a later case must not inherit.
@@ -85,6 +86,7 @@ class AdapterProcess:
         self.may_hold_transport = False
         self.was_killed = False
         self._is_command = implementation.module is None
+        # A process that already exists cannot descend from the adapter, so searches skip it.
         self._older_pids = set(psutil.pids()) if self._is_command else set()
         child_input, self.input = os.pipe()
         self.output, child_output = os.pipe()

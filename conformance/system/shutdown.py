@@ -44,7 +44,7 @@ def drop_modules(names: Collection[str]) -> None:
 
 
 def flush_files() -> None:
-    # The fork server's objects are frozen, so this finds only the child's own files.
+    # `gc.freeze` has hidden the inherited objects, so this finds only the child's own files.
     for value in _objects():
         if type(value) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):

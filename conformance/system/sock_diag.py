@@ -1,7 +1,7 @@
 """Asks Linux about another process's loopback socket, without touching that socket.
 
-A case can then wait until a port listens, or has read some bytes, instead of pausing for a fixed
-time. On other systems there is no answer, and callers fall back to a pause.
+A case can then wait until the port under test listens, or has read some bytes, instead of pausing
+for a fixed time. On other systems there is no answer, and callers fall back to a pause.
 """
 
 import functools

@@ -21,7 +21,7 @@ class _Spare:
 
 
 class Spares:
-    """The spare processes, sorted by the cases that each has passed. Threads may share this."""
+    """The spare processes, in rising order of how many cases each has passed. It is thread-safe."""
 
     def __init__(self) -> None:
         self._waiting: list[_Spare] = []

@@ -46,8 +46,8 @@ class ShortTlsHelloIsARank(Plain):
 
 @fault("join.strays-ignored", "a stray connection blocks the join")
 class SilenceBlocksJoin(Plain):
-    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
-        return super().first_readable(connections if self.peers else connections[:1], awaited)
+    def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
+        return super().first_readable(connections if self.peers else connections[:1], subject)
 
 
 @fault("join.failure-releases-workers", "a failed join leaves its connections open")
@@ -239,16 +239,16 @@ class DuplicatesInABitMask(DuplicateReplaces):
 
 @fault("join.strays-ignored", "a stray connection blocks the join")
 class EightPendingConnections(Plain):
-    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
-        return super().first_readable(connections if self.peers else connections[:8], awaited)
+    def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
+        return super().first_readable(connections if self.peers else connections[:8], subject)
 
 
 @fault("failure.noticed-promptly", "the coordinator watches only the worker that it is reading")
 class WatchesSixteenWorkers(Plain):
-    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+    def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
         everyone, self.awaited = self.awaited, self.awaited[:16]
         try:
-            return super().first_readable(connections[:16] if self.peers else connections, awaited)
+            return super().first_readable(connections[:16] if self.peers else connections, subject)
         finally:
             self.awaited = everyone
 

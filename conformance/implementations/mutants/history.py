@@ -89,6 +89,8 @@ class SharesOneBudget(ReadsAhead):
 
 @fault("history.backlog", "frames are lost or spoilt when many wait to be written")
 class DropsWritesWhenFull(QueuesWrites):
+    """Drops the frame that finds the queue full, and then enlarges the queue."""
+
     def make_room(self, waiting: list[Future[None]]) -> bool:
         self.most_waiting *= 100
         return False

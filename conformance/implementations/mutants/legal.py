@@ -166,11 +166,11 @@ class HasItsOwnDeadline(Plain):
 class DropsOverdueRanks(Plain):
     """Drops the oldest unannounced connection whenever the join is idle for 8 seconds."""
 
-    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+    def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
         unannounced = [] if self.peers else list(connections[:-1])
         if unannounced and not select.select(connections, [], [], 8)[0]:
             unannounced[0].shutdown(socket.SHUT_RDWR)
-        return super().first_readable(connections, awaited)
+        return super().first_readable(connections, subject)
 
 
 @legal

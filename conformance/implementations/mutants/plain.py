@@ -43,6 +43,7 @@ class Plain:
         self.timeout = timeout
         self.restart_deadline()
         self.peers: list[Socket] = []
+        # `close` closes these sockets too, so a mutant may add its own.
         self.accepted: list[Socket] = []
         # During a round, `awaited` holds the workers whose frames the coordinator has not begun to
         # read. `on_end` is called if such a worker's stream ends while another is being read.
@@ -205,10 +206,10 @@ class Plain:
         connection.settimeout(self.time_left())
         return connection.recv(min(most, 2**20))
 
-    def first_readable(self, connections: Sequence[Socket], awaited: str) -> Socket:
+    def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
         """Wait for one of `connections` to be readable, or for an awaited worker's stream to end.
 
-        Return that socket. `awaited` is the name to put in the error if the wait times out.
+        Return that socket. `subject` is what a timeout's message says was being waited for.
         """
         poller = select.poll()
         for connection in self.awaited:
@@ -218,7 +219,7 @@ class Plain:
         left = self.time_left()
         ready = {fd for fd, _ in poller.poll(None if left is None else left * 1000)}
         if not ready:
-            raise PortError(f"timed out waiting for {awaited}")
+            raise PortError(f"timed out waiting for {subject}")
         return next(
             connection
             for connection in [*connections, *self.awaited]

@@ -38,7 +38,9 @@ class SumsInReverse(Plain):
 class SumsAsATree(Plain):
     def add_up(self, inputs: list[Floats]) -> Floats:
         while len(inputs) > 1:
-            inputs = [Plain.add_up(self, inputs[i : i + 2]) for i in range(0, len(inputs), 2)]
+            inputs = [
+                Plain.add_up(self, inputs[start : start + 2]) for start in range(0, len(inputs), 2)
+            ]
         return inputs[0]
 
 

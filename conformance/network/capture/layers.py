@@ -36,7 +36,7 @@ class _Datagram:
 
 
 class Layers:
-    """Unwraps packets, and remembers what it could not read, which may explain a lack of verdict.
+    """Unwraps packets. It notes what it could not read, to explain why a capture gave no verdict.
 
     Each method takes one layer's `data`, and `cut`: how many bytes the capture cut off its end.
     """

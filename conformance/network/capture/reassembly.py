@@ -47,7 +47,7 @@ class Reassembly:
 
     @property
     def has_lost_bytes(self) -> bool:
-        """True if the finished capture lacks bytes that a FIN or an acknowledgement proves.
+        """True if a FIN or an acknowledgement shows that bytes were sent which the capture lacks.
 
         A gap that nobody has acknowledged may only be waiting for a retransmission.
         """

@@ -50,7 +50,7 @@ _VALGRIND_ERRORS = (
 class Format:
     """The heading of one kind of report."""
 
-    # The name is empty for sanitizers that name themselves in the heading and then end the process.
+    # If this name is empty, the heading gives the name, and any report but a leak is fatal.
     checker: str
     heading: re.Pattern[str]
     # A heading that matches this pattern needs no stack. The default matches nothing.
