@@ -101,13 +101,13 @@ class ProcessWorld:
             call.expect_error()
             call.rank.expect_buffer_unchanged(values)
 
-    def expect_all_ok(self, calls: Sequence[AdapterCall], factor: float = 1) -> None:
+    def expect_all_ok(self, calls: Sequence[AdapterCall]) -> None:
         """Wait for all calls to succeed. Report the first error, not the hangs that it causes."""
 
         def refused() -> list[AdapterCall]:
             return [call for call in calls if call.reply and call.reply.status != "ok"]
 
-        if not self.world.loop.wait(lambda: refused() or all(call.reply for call in calls), factor):
+        if not self.world.loop.wait(lambda: refused() or all(call.reply for call in calls)):
             raise ViolationError(next(call for call in calls if not call.reply).hang(Check.SUCCESS))
         for call in refused():
             call.expect_ok()

@@ -6,6 +6,7 @@ has at most one pending call. docs/adapters.md describes the protocol.
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -295,11 +296,9 @@ class AdapterCall:
     def arrays(self, count: int) -> list[Bits]:
         """Expect a successful reply that holds `count` arrays, and return them."""
         words = words_of(self.expect_ok().rest)
-        try:
-            if len(words) == count:
+        if len(words) == count:
+            with suppress(ValueError):
                 return [from_word(word) for word in words]
-        except ValueError:
-            pass
         self.fail(Check.REPLY_FORM, "malformed", f"`@ok{' VALUES' * count}` for `{self.verb}`")
 
     def values(self) -> Bits:

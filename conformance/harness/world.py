@@ -200,9 +200,13 @@ class World:
         def admit(connection: socket.socket) -> None:
             self._unclaimed.append(self._add_peer("scripted 0", connection, from_worker=True))
 
-        self._listener = Listener(self.loop, self.scripted_hosts[0], self.port, admit)
-        if self.dialler.small_buffers:
-            self._listener.keep_buffers_small()
+        self._listener = Listener(
+            self.loop,
+            self.scripted_hosts[0],
+            self.port,
+            admit,
+            small_buffers=self.dialler.small_buffers,
+        )
 
     def accepted(self) -> ScriptedPeer:
         """Return the next connection. Call this after a worker has reported that it joined."""

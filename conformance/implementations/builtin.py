@@ -11,6 +11,7 @@ from pathlib import Path
 from conformance.implementations import rust_source
 from conformance.implementations.cache import Announce, cached, require_tool, run_tool
 from conformance.implementations.cargo_build import with_built_program
+from conformance.implementations.crates import CRATE
 from conformance.model.implementation import Implementation
 
 SOURCES = Path(__file__).parent
@@ -110,10 +111,8 @@ def prepare(
         implementation = replace(with_built_program(implementation), build=[])
     if implementation.command or implementation.module:
         return implementation
-    if implementation.rust_source:
-        return _prepare_original(implementation, implementation.rust_source, announce)
-    if name == "rust":
-        return _prepare_original(implementation, rust_path, announce)
+    if implementation.rust_source or name == "rust":
+        return _prepare_original(implementation, implementation.rust_source or rust_path, announce)
     if name.startswith(_RUST_VERSION_PREFIX):
         return _prepare_original(
             implementation, None, announce, name.removeprefix(_RUST_VERSION_PREFIX)
@@ -130,9 +129,9 @@ def _prepare_original(
     """Build the Rust adapter with the transport at `path`, or else with the published `version`."""
     if path:
         file = rust_source.find_source(path).absolute()
-        origin, content = str(file), rust_source.read_source(file)
+        origin, content = str(file), rust_source.read_file(file)
     else:
-        origin = f"{rust_source.CRATE} {version}"
+        origin = f"{CRATE} {version}"
         content = rust_source.published_source(announce, version)
     command = _build_adapter(
         implementation.name, "rust", {rust_source.FILE_NAME: content}, announce

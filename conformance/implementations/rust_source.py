@@ -6,19 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from conformance.implementations.cache import Announce, cached, require_tool
-from conformance.implementations.crates import crate_folder
+from conformance.implementations.crates import CRATE, OFFLINE_HINT, crate_folder
 from conformance.model.errors import NoVerdictError
 
-CRATE = "yscv-model"
 VERSION = "0.1.11"
 SHA256 = "a08fca440ea84aba8c5c020dff9cafca303e176501c0080d8ffa8ba089eed329"
 FILE_NAME = "tcp_transport.rs"
 INSTALL_HINT = "install Rust with rustup (https://rustup.rs)"
 
-_OFFLINE_HINT = (
-    f"or give a yscv checkout or its {FILE_NAME}, with `rust --rust-source PATH`"
-    " or the rust-source key"
-)
 _PLACES_IN_A_CHECKOUT = (f"crates/{CRATE}/src", f"{CRATE}/src", "src", ".")
 # cargo reads 0.1 as the newest 0.1.x, but `rust@VERSION` must mean the same code in every run.
 _EXACT_VERSION = re.compile(r"((0|[1-9]\d*)\.){2}(0|[1-9]\d*)(-[\w-]+(\.[\w-]+)*)?", re.ASCII)
@@ -44,12 +39,7 @@ def find_source(path: str | Path) -> Path:
     raise NoVerdictError(f"there is no {FILE_NAME} at {path}", hint)
 
 
-def read_source(path: str | Path) -> bytes:
-    """Read the user's own `tcp_transport.rs`. It may be modified, so no checksum is checked."""
-    return _read(find_source(path))
-
-
-def _read(file: Path, hint: str = "") -> bytes:
+def read_file(file: Path, hint: str = "") -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
@@ -60,12 +50,12 @@ def published_source(announce: Announce, version: str = VERSION) -> bytes:
     """Return the `tcp_transport.rs` of a published version, fetching it unless it is cached."""
 
     def fetch(folder: Path) -> None:
-        cargo = require_tool("cargo", f"fetching {CRATE}", f"{INSTALL_HINT}; {_OFFLINE_HINT}")
+        cargo = require_tool("cargo", f"fetching {CRATE}", f"{INSTALL_HINT}; {OFFLINE_HINT}")
         announce(f"fetching {CRATE} {version} with cargo")
-        file = crate_folder(cargo, CRATE, version, _OFFLINE_HINT) / "src" / FILE_NAME
+        file = crate_folder(cargo, version) / "src" / FILE_NAME
         if not file.is_file():
             cause = f"{CRATE} {version} has no src/{FILE_NAME} in {file.parent.parent}"
-            raise NoVerdictError(cause, f"choose another version; {_OFFLINE_HINT}")
+            raise NoVerdictError(cause, f"choose another version; {OFFLINE_HINT}")
         (folder / FILE_NAME).write_bytes(_verified(file, version))
 
     key = SHA256 if version == VERSION else version
@@ -77,8 +67,8 @@ def _verified(path: Path, version: str) -> bytes:
 
     Other versions rely on the checksum that cargo gets from its registry.
     """
-    hint = f"delete the file's folder to fetch it again; {_OFFLINE_HINT}"
-    source = _read(path, hint)
+    hint = f"delete the file's folder to fetch it again; {OFFLINE_HINT}"
+    source = read_file(path, hint)
     if version == VERSION and hashlib.sha256(source).hexdigest() != SHA256:
         cause = f"{path} is not the published file: its SHA-256 should be {SHA256}"
         raise NoVerdictError(cause, hint)

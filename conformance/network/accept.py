@@ -11,16 +11,21 @@ from conformance.system.processes import close_now
 
 class Listener:
     def __init__(
-        self, loop: Loop, host: str, port: int, on_connection: Callable[[socket.socket], None]
+        self,
+        loop: Loop,
+        host: str,
+        port: int,
+        on_connection: Callable[[socket.socket], None],
+        *,
+        small_buffers: bool,
     ) -> None:
         self._loop = loop
         self._on_connection = on_connection
         self._socket = socket.create_server((host, port), family=family_of(host))
         self._socket.setblocking(False)
+        if small_buffers:
+            keep_buffers_small(self._socket)
         loop.watch(self._socket.fileno(), read=self._accept)
-
-    def keep_buffers_small(self) -> None:
-        keep_buffers_small(self._socket)
 
     def close(self) -> None:
         self._loop.watch(self._socket.fileno())

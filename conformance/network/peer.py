@@ -119,7 +119,7 @@ class ScriptedPeer(Receiver):
     def resume_reading(self) -> None:
         self._set_reading(True)
 
-    def stall(self, until: Condition, seconds: float = _STALL_SECONDS) -> float | None:
+    def stall(self, until: Condition) -> float | None:
         """Wait until the port's writes have filled every buffer, or `until` holds.
 
         Call `stop_reading` first. Return a time at which the port's writes were not yet blocked, or
@@ -137,7 +137,7 @@ class ScriptedPeer(Receiver):
         with suppress(OSError):
             if not self.loop.wait(lambda: until() or self._reading or is_filling()):
                 return None
-        self.loop.await_idle(seconds, until)
+        self.loop.await_idle(_STALL_SECONDS, until)
         return previous_look
 
     def read_slowly_until(self, done: Condition) -> None:

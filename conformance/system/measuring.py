@@ -14,8 +14,8 @@ VARIABLES = (_FILE, _CONFIG)
 
 def running_coverage() -> Any:
     """Return the `Coverage` object that is measuring this process, or None."""
-    coverage = sys.modules.get("coverage")
-    return coverage.Coverage.current() if hasattr(coverage, "Coverage") and coverage else None
+    coverage: Any = sys.modules.get("coverage")
+    return coverage.Coverage.current() if hasattr(coverage, "Coverage") else None
 
 
 def coverage_variables() -> dict[str, str]:

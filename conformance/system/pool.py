@@ -64,11 +64,12 @@ class Pool:
     def is_idle(self, process: AdapterProcess) -> bool:
         return process in self._idle
 
-    def is_busy(self, most_seconds: float = _BUSY_SAMPLE) -> bool:
+    def is_busy(self, most_seconds: float) -> bool:
         """Watch the adapters briefly. Return True if any computes, or is waiting for a core."""
         activity = Activity(member for process in self._running for member in process.family())
         before = activity.processor_seconds()
-        time.sleep(seconds := min(most_seconds, _BUSY_SAMPLE))
+        seconds = min(most_seconds, _BUSY_SAMPLE)
+        time.sleep(seconds)
         has_computed = activity.processor_seconds() - before > seconds / 8
         return has_computed or activity.is_running()
 

@@ -14,14 +14,13 @@ import sys
 import threading
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 # PyDLL keeps the GIL, so no daemon thread runs while C libraries shut down.
 _LIBC = ctypes.PyDLL(None)
-# The functions are bound at import, so that a test's patches cannot replace them. `Any` lets mypy
-# accept the private names.
-_PRIVATE: tuple[Any, Any] = threading, multiprocessing.util
-_join_threads, _join_children = _PRIVATE[0]._shutdown, _PRIVATE[1]._exit_function
+# The functions are bound at import, so that a test's patches cannot replace them.
+_join_threads = threading._shutdown  # type: ignore[attr-defined]
+_join_children = multiprocessing.util._exit_function  # type: ignore[attr-defined]
 _run_exit_handlers, _collect, _objects = atexit._run_exitfuncs, gc.collect, gc.get_objects
 _close_logs = logging.shutdown
 

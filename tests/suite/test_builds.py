@@ -93,13 +93,12 @@ def test_a_source_with_another_checksum_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize("place", ["crates/yscv-model/src", "src", "."])
 def test_a_source_is_found_in_a_checkout_or_given_itself(tmp_path, place):
     with pytest.raises(NoVerdictError, match=r"there is no tcp_transport\.rs"):
-        rust_source.read_source(str(tmp_path))
+        rust_source.find_source(tmp_path)
     (tmp_path / place).mkdir(parents=True, exist_ok=True)
     file = tmp_path / place / "tcp_transport.rs"
     file.write_text("// ours")
-    assert (
-        rust_source.read_source(str(tmp_path)) == rust_source.read_source(str(file)) == b"// ours"
-    )
+    assert rust_source.find_source(tmp_path) == rust_source.find_source(file) == file
+    assert rust_source.read_file(file) == b"// ours"
 
 
 @pytest.fixture

@@ -23,8 +23,7 @@ class AddsInPlace(Plain):
 @fault("failure.buffer-unchanged", "a failed all-reduce changes the caller's buffer")
 class StoresBeforeBroadcast(Plain):
     def reduce(self, data: Floats) -> Floats:
-        shares = self.collect(len(data))
-        data[:] = self.add_up([data, *(shares[connection] for connection in self.peers)])
+        data[:] = self.add_up([data, *self.in_order(self.collect(len(data)))])
         self.broadcast(data)
         return data
 

@@ -46,6 +46,8 @@ class ShortTlsHelloIsARank(Plain):
 
 @fault("join.strays-ignored", "a stray connection blocks the join")
 class SilenceBlocksJoin(Plain):
+    """Watches only the oldest unannounced connection, and accepts no other meanwhile."""
+
     def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
         return super().first_readable(connections if self.peers else connections[:1], subject)
 
@@ -239,6 +241,8 @@ class DuplicatesInABitMask(DuplicateReplaces):
 
 @fault("join.strays-ignored", "a stray connection blocks the join")
 class EightPendingConnections(Plain):
+    """Stops accepting while eight connections have yet to announce a rank."""
+
     def first_readable(self, connections: Sequence[Socket], subject: str) -> Socket:
         return super().first_readable(connections if self.peers else connections[:8], subject)
 

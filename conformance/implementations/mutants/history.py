@@ -55,14 +55,10 @@ class AddsAStragglerLast(Plain):
 
     late_rounds = 0
 
-    def reduce(self, data: Floats) -> Floats:
-        shares = self.collect(len(data))
+    def in_order(self, shares: dict[Socket, Floats]) -> list[Floats]:
         is_late = len(self.peers) > 2 and [*shares][-1] is self.peers[0]
         self.late_rounds = self.late_rounds + 1 if is_late else 0
-        order = shares if self.late_rounds > 64 else self.peers
-        total = self.add_up([data, *(shares[connection] for connection in order)])
-        self.broadcast(total)
-        return total
+        return list(shares.values()) if self.late_rounds > 64 else super().in_order(shares)
 
 
 @fault("history.backlog", _LOST_WHILE_UNREAD)

@@ -258,10 +258,13 @@ class Plain:
 
     def reduce(self, data: Floats) -> Floats:
         """Do the coordinator's part of a round, and return the sum."""
-        shares = self.collect(len(data))
-        total = self.add_up([data, *(shares[connection] for connection in self.peers)])
+        total = self.add_up([data, *self.in_order(self.collect(len(data)))])
         self.broadcast(total)
         return total
+
+    def in_order(self, shares: dict[Socket, Floats]) -> list[Floats]:
+        """Return the workers' values in the order in which they are added."""
+        return [shares[connection] for connection in self.peers]
 
     def collect(self, length: int) -> dict[Socket, Floats]:
         """Read a frame from every worker, and return the values in order of arrival."""

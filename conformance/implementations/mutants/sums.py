@@ -2,17 +2,15 @@
 
 import numpy as np
 
-from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.mutants.plain import Plain, PortError, Socket
 from conformance.implementations.mutants.registry import fault
 from conformance.implementations.serving import Floats
 
 
 @fault("sum.rank-order", "summed in arrival order")
 class SumsInArrivalOrder(Plain):
-    def reduce(self, data: Floats) -> Floats:
-        total = self.add_up([data, *self.collect(len(data)).values()])
-        self.broadcast(total)
-        return total
+    def in_order(self, shares: dict[Socket, Floats]) -> list[Floats]:
+        return list(shares.values())
 
 
 @fault("sum.rank-order", "summed in the order of connecting")
