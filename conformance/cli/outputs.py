@@ -32,7 +32,7 @@ def require_writable(paths: Sequence[Path]) -> None:
             if first.samefile(second) and not first.is_char_device():
                 also = "" if first == second else f", also as {second}"
                 hint = "each output needs a file of its own"
-                raise NoVerdictError(f"{first} is given twice{also}", hint)
+                raise NoVerdictError(f"the output file {first} is given twice{also}", hint)
 
 
 def require_replaceable(path: Path, kind: OutputKind) -> None:

@@ -128,7 +128,8 @@ class Settings:
     def command_line(self, verb: str, flags: list[str]) -> str:
         """Return a command with these flags, and with this run's implementations and timeout."""
         words = ["tcpreduce-conformance", verb, *self.typed_choice, *flags]
-        if self.timeout != DEFAULT_TIMEOUT:
+        # Without the flag, a configured timeout would replace the default.
+        if self.timeout != DEFAULT_TIMEOUT or any(port.timeout for port in self.implementations):
             words.append(f"--timeout={self.timeout:g}")
         if self.rust_source:
             words += ["--rust-source", self.rust_source]

@@ -99,7 +99,9 @@ class Terminal:
                 self._progress.task_ids[0], completed=done, description=result.case.rule.id
             )
         elif done % _PLAIN_PROGRESS_STEP == 0:
-            self.say(f"{done} of {run.selected} cases done, {self._problems} did not pass")
+            self.say(
+                f"{done} of {run.selected} cases done, failures and warnings: {self._problems}"
+            )
 
     def report(self, run: Run, *, verbose: bool, stopped_early: bool) -> None:
         for world in summary.shown_worlds(run):

@@ -104,7 +104,10 @@ def make_plan(wanted: Settings, known_failures: str | None, announce: Announce) 
     """
     cases = cases_of(wanted)
     for glob in wanted.case_globs:
-        require_match(glob, wanted.file_cases if wanted.typed_scenarios else cases, "--case")
+        if wanted.typed_scenarios:
+            require_match(glob, wanted.file_cases, "--case, among the files of --scenario")
+        else:
+            require_match(glob, cases, "--case")
     if known_failures is None and not wanted.interop:
         known_failures = wanted.implementations[0].known_failures
     globs = read_globs(known_failures, cases) if known_failures else []

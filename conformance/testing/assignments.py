@@ -41,7 +41,8 @@ def _targets_in(file: str | None) -> list[Path]:
     return [
         target
         for statement in startup.statements_in(file)
-        if not hasattr(statement, "name") or statement.name.startswith(("pytest_", "main"))
+        if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        or statement.name.startswith(("pytest_", "main"))
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)
         if (target := _target(node))

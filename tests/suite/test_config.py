@@ -168,6 +168,14 @@ def test_every_key_takes_effect_in_a_run(tmp_path):
     assert (tmp_path / "the port/builds").read_text() == "worker-says-two\n"
 
 
+def test_the_rerun_line_keeps_a_default_timeout_that_overrides_the_configured_one(tmp_path):
+    command = json.dumps(mutant_command("worker-says-two"))
+    config = f"[implementations.mine]\ncommand = {command}\ntimeout = 9"
+    (tmp_path / "tcpreduce.toml").write_text(config)
+    finished = run_command(tmp_path, "run", "mine", "--timeout=5", "--case", A_SHOULD)
+    assert "--timeout=5" in finished.problems[0]["rerun"].split()
+
+
 def test_a_failed_build_gives_its_output_and_no_verdict(tmp_path):
     config = '[implementations.mine]\ncommand = "x"\nbuild = "echo line 3: oops; exit 1"'
     (tmp_path / "tcpreduce.toml").write_text(config)

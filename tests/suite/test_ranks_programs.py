@@ -163,6 +163,9 @@ def test_plain_pytest_runs_ranks_under_what_conftest_did(tmp_path):
             sys._is_under_test = json.decoder.NaN = True
         """,
     )
+    if sys.version_info >= (3, 12):
+        with (tmp_path / "conftest.py").open("a") as conftest:
+            conftest.write("type Steps = int\n")
     write(
         tmp_path / "test_mine.py",
         """

@@ -142,7 +142,7 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, line_end):
         (["--scenario=a", "--scenario=b"], "would both be the case death"),
         (["--scenario=huge"], "limit of 1 MiB"),
         (["--save-failures=huge/kept"], "is not a folder"),
-        (["--scenario=a", "--case=frame.*"], "matches no case"),
+        (["--scenario=a", "--case=frame.*"], "--scenario: frame.* matches no case"),
         (["--save-failures="], "needs a folder"),
     ],
 )

@@ -121,7 +121,7 @@ def early_answer(port: int, number: int, rank: int) -> NoVerdictError:
 
 def warning(port: int, text: str) -> NoVerdictError:
     hint = "a correct program can cause that too, so `probe` each one; --strict makes it a failure"
-    return NoVerdictError(f"something went wrong on port {port}: {text}", hint)
+    return NoVerdictError(f"the world on port {port} has a warning: {text}", hint)
 
 
 def unfinished(where: str, awaited: str) -> NoVerdictError:

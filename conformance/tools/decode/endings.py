@@ -257,7 +257,7 @@ def _abandonment(exchange: Exchange, workers: Sequence[CapturedWorker]) -> Findi
     if rank or not is_all_in:
         seen, diagnosis = "without sending its frame", "a rank leaves during a round"
     else:
-        seen = "without answering, as it would if its own length differed"
+        seen = "without answering, as it would if its own length differed or it had timed out"
         diagnosis = "the coordinator gives up on a round"
     return Finding(
         RULES["allreduce.star"],

@@ -230,7 +230,7 @@ class Probe:
     def _reasons(self) -> dict[str, str]:
         """Return, for each rule that probe can judge, the reason to give if it has no result."""
         doubts = self._stage.doubts
-        reason = "the program's rounds are too few"
+        reason = "the run was interrupted, or the program makes too few rounds"
         if any(result.is_problem for result in self._run.results):
             reason = "a check that they rely on failed"
         elif doubts:

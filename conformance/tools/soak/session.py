@@ -63,7 +63,7 @@ class Soak:
         calls = f"calls {tally['calls']:,}, errors {tally['errors']:,}"
         counts = f"worlds {tally['worlds']:,}, {calls}, faults {faults:,}"
         if lived := sum(self._calls_by_life.copy().values()):
-            return f"{counts}, calls in long lives {lived:,}"
+            return f"{counts}, calls on long-lived connections {lived:,}"
         return counts
 
     @property
@@ -208,5 +208,5 @@ class Soak:
             for title, calls in self._calls_by_life.items()
         ]
         if unplayed := len(LONG_LIVES) * len(self._settings.implementations) - len(parts):
-            parts.append(f"{unplayed} more not begun")
+            parts.append(f"no time for {unplayed} more such series")
         return f"calls repeated on one connection: {', '.join(parts)}"
