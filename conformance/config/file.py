@@ -10,7 +10,7 @@ from typing import Any
 
 from conformance.config.known_failures import SHIPPED
 from conformance.config.options import LONGEST_TIMEOUT
-from conformance.config.textfile import parse_toml, read_start, read_text
+from conformance.config.textfile import mentions, parse_toml, read_text
 from conformance.implementations.builtin import BUILT_IN, REFERENCE, built_in
 from conformance.implementations.mutants.registry import MUTANT_PREFIX, all_mutants
 from conformance.model.errors import NoVerdictError, did_you_mean
@@ -115,8 +115,7 @@ def load_config(path: Path | None = None, start: Path | None = None) -> Config:
         if config and config.implementations:
             return config
         # A pyproject.toml that never mentions tcpreduce is not parsed, so it may be invalid.
-        # Dropping the zero bytes lets the search work on UTF-16 too.
-        if shared.is_file() and b"tcpreduce" in read_start(shared).replace(b"\0", b""):
+        if shared.is_file() and mentions(shared, "tcpreduce"):
             in_pyproject = _Reader(shared).config()
             if in_pyproject.implementations:
                 return in_pyproject

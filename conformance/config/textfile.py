@@ -1,6 +1,7 @@
 """Reads the user's text files, in the encodings and with the line ends that editors write."""
 
 import codecs
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 from conformance.model.errors import NoVerdictError
 
 MOST_BYTES = 2**20
+# tomllib's memory grows with the square of a dotted key's parts: 10,000 parts take 400 MB.
+_MOST_KEY_PARTS = 200
+_OVERLONG_KEY = re.compile(rf"""(?:\.\s*[\w"'-]+\s*){{{_MOST_KEY_PARTS}}}""")
 
 
-def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
+def _read_start(path: Path, size: int = MOST_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(size)
@@ -18,18 +22,28 @@ def read_start(path: Path, size: int = MOST_BYTES) -> bytes:
         raise NoVerdictError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _encoding_of(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "utf-16" if is_utf16 else "utf-8-sig"
+
+
+def mentions(path: Path, word: str) -> bool:
+    """True if the start of the file has this word, even if the rest is not valid text."""
+    data = _read_start(path)
+    return word in data.decode(_encoding_of(data), errors="replace")
+
+
 def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """Return the file's text, with every line end as a line feed.
 
     The file must be UTF-8, or UTF-16 with a byte-order mark, which PowerShell writes.
     """
-    data = read_start(path, most_bytes + 1)
+    data = _read_start(path, most_bytes + 1)
     if len(data) > most_bytes:
         limit = f"{most_bytes // 2**20} MiB"
         raise NoVerdictError(f"cannot read {path}: it is larger than the limit of {limit}")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(_encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise NoVerdictError(
@@ -39,6 +53,8 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
+    if _OVERLONG_KEY.search(text):
+        raise NoVerdictError(f"{path}: a dotted name has more than {_MOST_KEY_PARTS} parts")
     try:
         document = tomllib.loads(text)
         # tomllib accepts values that Python cannot print, such as a huge hexadecimal integer.

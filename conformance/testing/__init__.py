@@ -26,8 +26,9 @@ One test takes this path through the modules:
    `failure`. `rank_coverage` adds the lines that the ranks ran to the caller's coverage.
 
 `startup` and `preferences` hold the caller's first state and pytest's options, and `internals` has
-every use of a private part of pytest or Hypothesis. `world` and `checkers` are a separate feature:
-the `world` fixture of the same page.
+what this package needs of pytest's and Hypothesis's private parts.
+
+`world` and `checkers` are a separate feature: the `world` fixture of the same page.
 """
 
 # `seeds` and `startup` record the process's state on import, so they must be imported early.

@@ -53,6 +53,15 @@ def test_the_nearest_file_is_found_and_pyproject_counts(tmp_path, monkeypatch):
     assert list(load_config().implementations) == ["near"]
 
 
+def test_a_pyproject_in_utf_16_counts_and_an_unrelated_one_may_be_invalid(tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir()
+    table = '[tool.tcpreduce.implementations.far]\ncommand = "x"'
+    (tmp_path / "pyproject.toml").write_text(table, encoding="utf-16")
+    (tmp_path / "a/pyproject.toml").write_text("café [", encoding="latin-1")
+    monkeypatch.chdir(tmp_path / "a")
+    assert list(load_config().implementations) == ["far"]
+
+
 def chosen_without_a_name():
     return choose_one(Namespace(config=None, names=[], adapter=None)).name
 

@@ -13,6 +13,8 @@ EXCESSES = {
     "arrays": ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
     "arrays on lines": ("a = " + "[ # ]\n" * 5000, "nested too deeply"),
     "tables": ("a = " + "{b = " * 5000 + "1" + "}" * 5000, "nested too deeply"),
+    "key": ("a." * 30_000 + "a = 1", "more than 200 parts"),
+    "quoted heading": ("[" + '"a" . ' * 30_000 + "a]", "more than 200 parts"),
     "integer": ("a = " + "9" * 5000, "an integer has too many digits"),
     "hexadecimal": (f"a = {HUGE_HEXADECIMAL}", "an integer has too many digits"),
 }
@@ -33,6 +35,11 @@ def test_an_unprintable_value_gives_no_traceback(tmp_path, monkeypatch, key, ass
     command = "" if key in ("command", "python") else 'command = "x"'
     Path("tcpreduce.toml").write_text(f"[implementations.mine]\n{command}\n{key}{assignment}")
     assert refusal_of("run").startswith(f"error: {Path.cwd()}/tcpreduce.toml:")
+
+
+def test_a_long_class_path_is_not_taken_for_a_dotted_key():
+    jars = ":".join(["lib/a-1.2.jar"] * 1000)
+    assert parse_toml(f'path = "{jars}"', Path("c.toml")) == {"path": jars}
 
 
 def test_a_file_may_be_as_large_as_the_limit(tmp_path):
