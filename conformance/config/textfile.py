@@ -11,7 +11,8 @@ from conformance.model.errors import NoVerdictError
 MOST_BYTES = 2**20
 # tomllib's memory grows with the square of a dotted key's parts: 10,000 parts take 400 MB.
 _MOST_KEY_PARTS = 200
-_OVERLONG_KEY = re.compile(rf"""(?:\.\s*[\w"'-]+\s*){{{_MOST_KEY_PARTS}}}""")
+_KEY_PART = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
+_OVERLONG_KEY = re.compile(rf"(?:\.[ \t]*{_KEY_PART}[ \t]*){{{_MOST_KEY_PARTS}}}")
 
 
 def _read_start(path: Path, size: int = MOST_BYTES) -> bytes:

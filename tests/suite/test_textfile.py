@@ -15,6 +15,7 @@ EXCESSES = {
     "tables": ("a = " + "{b = " * 5000 + "1" + "}" * 5000, "nested too deeply"),
     "key": ("a." * 30_000 + "a = 1", "more than 200 parts"),
     "quoted heading": ("[" + '"a" . ' * 30_000 + "a]", "more than 200 parts"),
+    "quoted key": ('\'=\' . "\\"," . ' * 5000 + "a = 1", "more than 200 parts"),
     "integer": ("a = " + "9" * 5000, "an integer has too many digits"),
     "hexadecimal": (f"a = {HUGE_HEXADECIMAL}", "an integer has too many digits"),
 }
