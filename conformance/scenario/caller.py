@@ -105,7 +105,7 @@ class Caller:
         while True:
             pending = self.queue[0]
             if pending.verb == "sleep":
-                shared.tally["late"] += 1
+                shared.tally["sleep"] += 1
                 yield shared.links.timers.expiry(pending.seconds)
             elif any(message.stream in self._out_of_step for message in pending.reads):
                 # The call's right result is unknown, so it is skipped and its frames stay unread.

@@ -27,7 +27,7 @@ from conformance.tools.soak import long_lives_process
 from conformance.tools.soak.episodes import Episode, EpisodePlayer, generate
 from conformance.tools.soak.findings import first_result, investigate
 
-FAULTS = (*get_args(FaultKind), "late")
+FAULTS = (*get_args(FaultKind), "sleep")
 # Each check has a rule, a case variant, and a key of the tally. A check is skipped if the tally has
 # counted nothing under its key.
 _CHECKS = [
