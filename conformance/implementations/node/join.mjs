@@ -120,7 +120,9 @@ export class Acceptor {
   }
 
   async #bind(endpoint) {
-    const server = createServer(SOCKET_OPTIONS, (socket) => this.#greet(socket));
+    const server = createServer(SOCKET_OPTIONS, (socket) =>
+      this.#greet(socket),
+    );
     await once(server.listen(endpoint), "listening");
     server.on("error", (error) => this.#settle(error.message));
     this.#servers.push(server);
