@@ -17,6 +17,7 @@ from conformance.diagnosis.traffic import SentMessage, Traffic
 from conformance.model.case import BOTH
 from conformance.model.events import Connected, Elided, Event, Excerpt, Held, Reply, Request
 from conformance.model.violation import Check, Violation
+from conformance.scenario.model import SHORTEST_DEADLINE
 from conformance.spec.rules import MAX_ELEMENTS, MAX_WORLD_SIZE
 
 ROUNDS = ("allreduce", "aggregate")
@@ -25,6 +26,7 @@ CALLS = ("send", *READS)
 _KINDS_WITHOUT_RESULT = {"error", "hang", "crash"}
 # A sketch keeps the case's deadline only if it is too long to expire in an experiment.
 _DISTANT_MILLISECONDS = 10_000
+_NOTABLE_PAUSE_SECONDS = 0.05
 
 AnyEvent = TypeVar("AnyEvent", bound=Event)
 
@@ -264,6 +266,23 @@ class Evidence:
             event.time for event in events if event.lane in lanes and start <= event.time <= end
         ]
         return max((later - earlier for earlier, later in pairwise(times)), default=0.0)
+
+    @property
+    def pause_is_to_blame(self) -> bool:
+        """True if the last call had a pause, which can explain a failure that the sketch lacks.
+
+        A slow port that mishandles a split frame only now and then leaves the same events. So
+        after a split frame, the port must also fail when its peer really pauses inside a frame.
+        """
+        if self.longest_pause < _NOTABLE_PAUSE_SECONDS:
+            return False
+        if not (self.has_split_frame and self.verb in READS):
+            return True
+        call = "{port} recv from {peer}" if self.verb == "recv" else "{port} allreduce 3 exact"
+        writes = ("frame 3 exact up to byte 2", "up to byte 6", "the rest")
+        pause = f"\nwait {SHORTEST_DEADLINE} s\n"
+        steps = pause.join(f"{{peer}} writes {piece}" for piece in writes)
+        return self.failure_in(f"{call}\n{steps}") is not None
 
     @property
     def control_passes(self) -> bool:

@@ -38,7 +38,6 @@ _RULES_WITH_OWN_TRIGGER = ("stream.combined", "history.long-life")
 # The search starts from these two lengths. A vectorised loop has no tail at _ALIGNED.
 _SHORT, _ALIGNED = 3, 64
 _SMALL_WORLD = 8
-_NOTABLE_PAUSE_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -109,8 +108,8 @@ class _Search:
         failure = evidence.experiments.play(self.sketch)
         if failure and (self.sketch != evidence.sketch or evidence.resembles(failure)):
             self._simplify()
-        elif is_about_pieces and (pause := evidence.longest_pause) >= _NOTABLE_PAUSE_SECONDS:
-            self._note(f"only after a pause of {pause:.1f} s")
+        elif is_about_pieces and evidence.pause_is_to_blame:
+            self._note(f"only after a pause of {evidence.longest_pause:.1f} s")
 
     def _simplify(self) -> None:
         self._adopt(self.sketch.control())

@@ -60,6 +60,16 @@ DIES_ON_A_FULL_BUFFER = """
             raise SystemExit(1)
         connection.setblocking(True)
 """
+FAILS_ONCE_ON_A_SPLIT_COUNT = """
+    def read_count(self, connection):
+        import pathlib, time
+        start, marker = self.read_some(connection, 4), pathlib.Path(__file__ + ".failed")
+        if len(start) < 4 and not marker.exists():
+            marker.touch()
+            time.sleep(0.2)
+            raise PortError("short count")
+        return int.from_bytes(start + self.read(connection, 4 - len(start)), "little")
+"""
 FULL_BUFFER_CAUSE = "a frame that meets a full send buffer is not written correctly"
 
 
@@ -194,6 +204,22 @@ def test_a_case_is_not_blamed_for_a_bug_that_its_steps_meet_on_the_way(forked_po
     # the descriptors could be blamed by mistake.
     evidence = Evidence(violation, experiments, "process.many-descriptors")
     assert diagnose(evidence).text == FULL_BUFFER_CAUSE
+
+
+def test_a_slow_error_on_a_split_frame_is_not_blamed_on_a_timeout(forked_port):
+    experiments = Experiments(forked_port(FAILS_ONCE_ON_A_SPLIT_COUNT), 30)
+    violation = experiments.play(Sketch("worker", (PlainCall("recv", 3),), cuts=(2,)), repeat=1)
+    assert violation.kind == "error"
+    evidence = Evidence(violation, experiments, "stream.split")
+    assert diagnose(evidence) is None
+    assert find_trigger(evidence, None, 60) is None
+
+
+def test_a_real_timeout_inside_a_frame_is_blamed_on_the_pause(forked_port):
+    experiments = Experiments(forked_port("    def time_left(self):\n        return 0.3"), 30)
+    steps = "1 recv from 0\n0 writes frame 3 up to byte 6\nwait 1.2 s\n0 writes the rest"
+    evidence = Evidence(experiments.play_text("worker", steps), experiments, "stream.split")
+    assert evidence.pause_is_to_blame
 
 
 def test_a_stale_round_shows_in_a_port_that_reads_in_arrival_order(tmp_path):

@@ -21,7 +21,6 @@ LONG_FRAME = 1000
 # frames fill the buffers of a loopback connection.
 FILLING_LENGTH, _FLOOD_FRAMES = 15_000, 150
 _BEYOND_BUFFERS = 2**21 + 1
-_SHORTEST_TIMEOUT_SECONDS = 0.05
 _AT_ONCE_SECONDS = 0.2
 
 _READ_INTO_NEXT = """
@@ -313,7 +312,7 @@ def short_timeout(evidence: Evidence) -> object:
     # The sketch omits what a stray wrote, so its pass would not prove that the pause is at fault.
     if evidence.verb == "coordinator" and any(stray.rank is not None for stray in evidence.strays):
         return False
-    return evidence.longest_pause >= _SHORTEST_TIMEOUT_SECONDS and evidence.passes(evidence.sketch)
+    return evidence.passes(evidence.sketch) and evidence.pause_is_to_blame
 
 
 @STREAM.add("frames are lost or spoilt when many wait to be written")

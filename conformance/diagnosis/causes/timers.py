@@ -8,14 +8,13 @@ from conformance.diagnosis.cause import Causes
 from conformance.diagnosis.evidence import Evidence
 from conformance.model.events import Place
 from conformance.model.violation import Check
+from conformance.scenario.model import SHORTEST_DEADLINE
 
 TIMERS = Causes[Evidence]()
 
 _BETWEEN_CALLS = (Place.IDLE, Place.UNREAD, Place.IN_USE)
 _STALLED = (Place.READER, Place.CLOSE)
 _IN_A_FRAME = (Place.IN_COUNT, Place.IN_VALUES)
-# The cases of stream.split pause for up to this long, so a shorter timeout breaks that rule.
-_SHORT_SECONDS = 1.2
 
 
 def _is_held_at(evidence: Evidence, *places: Place) -> bool:
@@ -27,7 +26,7 @@ def short_timeout(evidence: Evidence) -> object:
     return (
         evidence.check is Check.PATIENCE
         and evidence.hold
-        and evidence.hold.seconds < _SHORT_SECONDS
+        and evidence.hold.seconds < SHORTEST_DEADLINE
     )
 
 
