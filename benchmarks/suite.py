@@ -57,7 +57,7 @@ class Installation:
         subprocess.run(["git", "clone", "-qn", ROOT, folder], check=True)
         subprocess.run(["git", "checkout", "-q", commit], cwd=folder, check=True)
         subprocess.run([sys.executable, "-m", "venv", folder / ".venv"], check=True)
-        self._start("pip install -q .[test]").wait()
+        self.seconds("pip install -q .[test]")
         # Build the original here, so that no timed run includes its build.
         self.seconds(f"{RUN} rust --case=frame.empty")
 

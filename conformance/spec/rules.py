@@ -39,7 +39,7 @@ _MUST = {
     "join.world-size-positive": "A world size of 0 is an error.",
     "join.worker-rank-positive": "A worker rank of 0 is an error, before any connect.",
     "join.rank-in-range": (
-        "An announced rank of 0, the world size or one more ends the join with an error."
+        "An announced rank of 0, `world_size` or `world_size + 1` ends the join with an error."
     ),
     "join.bad-announcement": (
         "A connection that sends a rank far out of range, or fewer than four bytes, is never "
