@@ -10,7 +10,7 @@ from tcpreduce.transport import TcpTransport, check_same_layout, reduce_gradient
 
 _NO_GRADIENTS = (
     "got no gradients; a generator or other iterator is empty after its first use, so keep its "
-    "arrays in a list or dict; for a round with no values, call barrier()"
+    "arrays in a list or dict; for a round with no values, call transport.barrier()"
 )
 
 
