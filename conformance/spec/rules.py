@@ -148,7 +148,7 @@ _SHOULD = {
         "A huge count without its values is an error, and no memory is allocated for it."
     ),
     "limit.rank": "A rank that does not fit in a u32 is an error.",
-    "limit.world-size": "A world size far too large to support, such as 2^40, is an error.",
+    "limit.world-size": "A world size above 2^32, such as 2^40, is an error.",
     "message.original-wording": (
         "Each error message contains the original's message for that error."
     ),
