@@ -5,8 +5,8 @@
 -- The protocol has no markers, so only a byte's position in the stream says what it means.
 -- Wireshark's TCP layer shows a dissector neither the handshake nor resent segments, and gives it
 -- no sequence numbers in the first pass of `tshark -2`. So the dissector `protocol` only claims
--- connections, and the postdissector `reader` reads them. The reader keeps only the start of each
--- frame, and never asks the TCP layer to reassemble anything.
+-- connections, and the postdissector `reader` recognises and reads them. The reader keeps only the
+-- start of each frame, and never asks the TCP layer to reassemble anything.
 --
 -- A "message" is an announcement or a frame. A "reading" is what the reader found in one packet.
 
@@ -120,6 +120,21 @@ local function position(flow)
     return flow.at + (ahead + HALF_WRAP) % WRAP - HALF_WRAP
 end
 
+-- Return whether this packet is a worker's first, and holds nothing but a likely rank.
+local function is_lone_rank(flow, payload)
+    -- `position` is no use here, since it depends on how far the flow has been read.
+    local opens = flow and flow.announces and flow.origin % WRAP == tcp_field("seq_raw").value
+    if not (opens and payload and payload:len() == WORD and tcp_field("len").value == WORD) then
+        return false
+    end
+    local rank = payload:le_uint()
+    return rank > 0 and rank <= MAX_SMALL
+end
+
+local function claim(connection, pinfo)
+    connection.claimed_at = connection.claimed_at or pinfo.number
+end
+
 local function read_header(connection, message)
     local a, b, c, d = message.bytes:byte(1, WORD)
     local number = ((d * 256 + c) * 256 + b) * 256 + a
@@ -231,14 +246,21 @@ local function read_packet(pinfo)
         note_handshake(connection, direction(pinfo), acknowledges)
         return nil
     end
+    local flow, payload = connection.flows[direction(pinfo)], tcp_payload()
+    -- This is not registered as a heuristic. Wireshark skips those if either TCP port belongs to
+    -- another protocol, and a worker's port is random.
+    if not connection.claimed_at and is_lone_rank(flow, payload) then
+        claim(connection, pinfo)
+        -- Keep other dissectors off the packets that follow.
+        pinfo.conversation = protocol
+    end
     if length.value == 0 or pinfo.number < (connection.claimed_at or math.huge) then
         return nil
     end
-    local flow = connection.flows[direction(pinfo)]
     if not flow or connection.stray then
         return { problem = flow and "stray" or "no_start" }
     end
-    local start, payload = position(flow), tcp_payload()
+    local start = position(flow)
     local bytes = payload and payload:raw() or ""
     local segment = { start = start, stop = start + length.value, bytes = bytes }
     return read_segment(connection, flow, segment)
@@ -335,35 +357,15 @@ end
 
 register_postdissector(reader)
 
--- Claiming a connection
-
-local function claim(pinfo)
-    local connection = current_connection()
-    if connection then
-        connection.claimed_at = connection.claimed_at or pinfo.number
-    end
-end
+-- Claiming a connection by its TCP port
 
 function protocol.dissector(tvb, pinfo)
-    claim(pinfo)
+    local connection = current_connection()
+    if connection then
+        claim(connection, pinfo)
+    end
     return tvb:len()
 end
-
-protocol:register_heuristic("tcp", function(tvb, pinfo)
-    if tvb:len() ~= WORD or tvb:reported_len() ~= WORD then
-        return false
-    end
-    local rank, connection = tvb(0, WORD):le_uint(), current_connection()
-    local flow = connection and connection.flows[direction(pinfo)]
-    -- `position` is no use here, since it depends on how far the flow has been read.
-    local opens = flow and flow.announces and flow.origin % WRAP == tcp_field("seq_raw").value
-    if not opens or rank == 0 or rank > MAX_SMALL then
-        return false
-    end
-    claim(pinfo)
-    pinfo.conversation = protocol
-    return true
-end)
 
 local by_port, registered = DissectorTable.get("tcp.port"), ""
 by_port:add_for_decode_as(protocol)

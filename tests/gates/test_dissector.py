@@ -17,6 +17,7 @@ import pytest
 from conformance.system.leases import Lease, family_of, is_local
 from tcpreduce import TcpTransport
 from tests.capturing import as_ordinary_user, capturing, open_folder
+from tests.suite.fixtures.captures import Wire, file_of
 from tests.support import require_program
 
 SCRIPT = importlib.resources.files("conformance") / "tcpreduce.lua"
@@ -25,6 +26,7 @@ WARNINGS = ["zero_rank", "large_rank", "large_count", "big_endian", "no_start", 
 COLUMNS = [*FIELDS, "missing", *WARNINGS]
 WORKER, COORDINATOR = 0, 1
 LARGE = 300_000
+FIRST_UNPRIVILEGED_PORT = 1024
 
 
 def word(number):
@@ -84,6 +86,13 @@ PLAIN = [
     {"type": "3", "rank": "258", "frame": "1", "count": "1", "value": "4"},
     {"type": "2", "rank": "258", "frame": "2", "count": "0"},
     {"type": "3", "rank": "258", "frame": "2", "count": "0"},
+]
+PLAIN_INFOS = [
+    "Announcement of rank 258",
+    "Frame 1 from rank 258, 3 values",
+    "Frame 1 to rank 258, 1 value",
+    "Frame 2 from rank 258, 0 values",
+    "Frame 2 to rank 258, 0 values",
 ]
 
 
@@ -269,13 +278,7 @@ def test_the_reference_is_read_in_both_directions(seen, rank):
 def test_each_message_has_its_fields_and_a_summary(seen):
     assert messages(seen["plain"]) == PLAIN
     assert warnings(seen["plain"]) == [[]] * 5
-    assert infos(seen["plain"]) == [
-        "Announcement of rank 258",
-        "Frame 1 from rank 258, 3 values",
-        "Frame 1 to rank 258, 1 value",
-        "Frame 2 from rank 258, 0 values",
-        "Frame 2 to rank 258, 0 values",
-    ]
+    assert infos(seen["plain"]) == PLAIN_INFOS
 
 
 @pytest.mark.skipif(not is_local("::1"), reason="there is no IPv6 loopback")
@@ -403,11 +406,32 @@ def test_decode_as_chooses_a_port_and_fields_filter(capture):
 
 
 @pytest.mark.parametrize("passes", [[], ["-2"]], ids=["one pass", "two passes"])
-def test_the_heuristic_claims_only_what_starts_with_a_lone_rank(capture, seen, passes):
-    # Heuristics must run first, since Wireshark may give a leased port to another protocol.
-    found = capture.read("-o", "tcp.try_heuristic_first:TRUE", *passes)
+def test_only_what_starts_with_a_lone_rank_is_recognised(capture, seen, passes):
+    found = capture.read(*passes)
     claimed = {"plain", "large", "three", "pieces", "swapped count", "huge count", "real", "ipv6"}
     assert found == {name: seen[name] for name in claimed & seen.keys()}
+
+
+@pytest.mark.parametrize("passes", [[], ["-2"]], ids=["one pass", "two passes"])
+@pytest.mark.parametrize("end", ["client_port", "port"], ids=["worker", "coordinator"])
+def test_a_tcp_port_of_another_protocol_hides_nothing(folder, end, passes):
+    table = re.findall(r"^tcp\.port\t(\d+)\t", run("tshark", "-G", "decodes"), re.MULTILINE)
+    ports = {number: int(number) for number in table if int(number) >= FIRST_UNPRIVILEGED_PORT}
+    # The kernel can give a worker this one, which Wireshark takes for EtherNet/IP.
+    assert "44818" in ports
+    wire = Wire()
+    for port in ports.values():
+        ends = wire.connect(**{"client_port": 40001, end: port})
+        for sender, piece in TALKS["plain"]:
+            ends[sender].write(piece)
+    path = folder / "taken.pcap"
+    path.write_bytes(file_of(wire.packets))
+    found = Capture(path, ports).read(*passes)
+    assert found.keys() == ports.keys()
+    for name, packets in found.items():
+        assert messages(packets) == PLAIN, name
+        # A few protocols fix their own words at the start of the Info column.
+        assert all(map(str.endswith, infos(packets), PLAIN_INFOS)), name
 
 
 def test_a_resent_packet_is_not_counted_again(edited):
