@@ -319,6 +319,19 @@ local UNDECODED = {
     stray = "Not decoded: the connection is not a worker's",
 }
 
+-- Text behind a column's fence survives `set`. Of that text, only the TCP layer's notes are wanted,
+-- and not the words of another protocol that has the same TCP port.
+local function replace_columns(columns, summary)
+    local notes = ""
+    for note in tostring(columns.info):gmatch("%[TCP [^]]*%] ") do
+        notes = notes .. note
+    end
+    columns.protocol:clear_fence()
+    columns.protocol:set("TCPREDUCE")
+    columns.info:clear_fence()
+    columns.info:set(notes .. summary)
+end
+
 local function show(reading, payload, pinfo, tree)
     local summaries = {}
     for index, entry in ipairs(reading) do
@@ -342,8 +355,7 @@ local function show(reading, payload, pinfo, tree)
         end
         table.insert(summaries, note)
     end
-    pinfo.cols.protocol:set("TCPREDUCE")
-    pinfo.cols.info:set(table.concat(summaries, "; "))
+    replace_columns(pinfo.cols, table.concat(summaries, "; "))
 end
 
 function reader.dissector(_, pinfo, tree)

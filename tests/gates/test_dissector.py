@@ -429,9 +429,21 @@ def test_a_tcp_port_of_another_protocol_hides_nothing(folder, end, passes):
     found = Capture(path, ports).read(*passes)
     assert found.keys() == ports.keys()
     for name, packets in found.items():
-        assert messages(packets) == PLAIN, name
-        # A few protocols fix their own words at the start of the Info column.
-        assert all(map(str.endswith, infos(packets), PLAIN_INFOS)), name
+        assert (messages(packets), infos(packets)) == (PLAIN, PLAIN_INFOS), name
+
+
+def test_the_summary_keeps_the_notes_of_the_tcp_layer(folder):
+    wire = Wire()
+    worker, _ = wire.connect(rank=1)
+    # These bytes are missing from the capture.
+    worker.sequence += 8
+    worker.write(frame(1))
+    path = folder / "gap.pcap"
+    path.write_bytes(file_of(wire.packets))
+    script = Capture(path, {}).script
+    assert run("tshark", "-X", f"lua_script:{script}", "-r", path).endswith(
+        " [TCP Previous segment not captured] Not decoded: earlier bytes are missing\n"
+    )
 
 
 def test_a_resent_packet_is_not_counted_again(edited):
