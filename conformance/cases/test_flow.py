@@ -162,6 +162,7 @@ def test_a_large_round_with_a_stalled_reader(world: World) -> None:
 
 @rule("stream.write-before-read", COORDINATOR, "largest")
 def test_a_worker_that_reads_only_when_it_has_written(world: World) -> None:
+    world.keep_buffers_small()
     scripted = ScriptedWorld.join(world)
     reduction = scripted.start_allreduce(scripted.inputs(MAX_ELEMENTS))
     worker = scripted.peers[0]
@@ -169,7 +170,8 @@ def test_a_worker_that_reads_only_when_it_has_written(world: World) -> None:
     # A large send buffer would take the whole frame, and hide a coordinator that stops reading.
     worker.shrink_send_buffer()
     reduction.deliver_except()
-    worker.flush()
+    # So would the coordinator's receive buffer, which Linux may grow to twice the frame's size.
+    worker.await_read(all_but=2**20)
     worker.resume_reading()
     reduction.expect_sum()
 

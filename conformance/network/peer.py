@@ -78,10 +78,12 @@ class ScriptedPeer(Receiver):
 
     def flush(self) -> None:
         """Wait until the kernel has taken every queued byte. Fail if the port stops reading."""
-        if not self.loop.wait(lambda: not self._outbox):
-            seen = f"nothing was read for {self.loop.last_wait}"
-            expected = f"the bytes of {self.name} to be read"
-            fail(Check.READING, "hang", expected, seen, stream=self.stream())
+        self._await_reading(lambda: not self._outbox)
+
+    def await_read(self, *, all_but: int) -> None:
+        """Do `flush`, and wait until at most `all_but` bytes are in the port's receive queue."""
+        self.flush()
+        self._await_reading(lambda: (sock_diag.unread_bytes(self._socket) or 0) <= all_but)
 
     def when_written(self, action: Handler) -> None:
         """Call `action` once the kernel has taken every queued byte. This does not wait."""
@@ -197,6 +199,12 @@ class ScriptedPeer(Receiver):
             self.recorder.add(Stalled(self.name, is_stalled=not reading))
         self._reading = reading
         self._update_watch()
+
+    def _await_reading(self, done: Condition) -> None:
+        if not self.loop.wait(done):
+            seen = f"nothing was read for {self.loop.last_wait}"
+            expected = f"the bytes of {self.name} to be read"
+            fail(Check.READING, "hang", expected, seen, stream=self.stream())
 
     def _is_read(self) -> bool:
         return self.ended or not (self._outbox or sock_diag.unread_bytes(self._socket))

@@ -12,6 +12,7 @@ from conformance.runner.execution import Scheduling, execute
 from conformance.runner.planning import make_plan
 from conformance.spec.rules import RULES
 from conformance.tools.scoring import score
+from tests.suite import odd_ports
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -115,6 +116,26 @@ def musts_matching(glob):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fault_gets_its_cause(name):
     assert_labels_are_met(name, whole_run=False)
+
+
+@pytest.mark.parametrize(
+    ("port", "outcome", "cause"),
+    [
+        (odd_ports.HasALargeReceiveBuffer, "pass", None),
+        (
+            odd_ports.PipelinesBehindALargeReceiveBuffer,
+            "fail",
+            all_mutants()["blocking-pipeline"].cause,
+        ),
+    ],
+    ids=["correct", "faulty"],
+)
+def test_a_large_receive_buffer_changes_no_verdict(port, outcome, cause):
+    members = [odd_ports.implementation(port)]
+    settings = Settings(members, case_globs=["stream.write-before-read"], timeout=3)
+    run = Run(port.__name__)
+    execute(make_plan(settings, None, print), Scheduling(), run, lambda _: None)
+    assert [(result.outcome, result.diagnosis) for result in run.results] == [(outcome, cause)]
 
 
 @pytest.mark.parametrize("name", LEGAL)

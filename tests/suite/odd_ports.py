@@ -1,4 +1,4 @@
-"""Ports for the tests of scenarios. Their behaviour depends on stops, time or earlier errors."""
+"""Ports for tests. Their behaviour depends on stops, time, buffers or earlier errors."""
 
 import select
 import signal
@@ -11,6 +11,7 @@ from conformance.implementations.mutants.adapter import MutantLibrary
 from conformance.implementations.mutants.background import QueuesWrites, ReadsAhead
 from conformance.implementations.mutants.legal import DrainsAndStaysUsable
 from conformance.implementations.mutants.plain import Plain, PortError
+from conformance.implementations.mutants.wire import BlockingPipeline
 from conformance.implementations.serving import Server
 from conformance.model.implementation import Implementation
 
@@ -182,6 +183,20 @@ class FinishesATornFrameFromTheLastOne(Plain):
         if size > 4:
             self.last = data
         return data
+
+
+class HasALargeReceiveBuffer(Plain):
+    """Its buffer has the size that the kernel's own tuning reaches only now and then."""
+
+    def read_count(self, connection):
+        # Linux grows the buffer to fit this mark, even beyond the limit on SO_RCVBUF.
+        for low_water_mark in (2**24, 1):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, low_water_mark)
+        return super().read_count(connection)
+
+
+class PipelinesBehindALargeReceiveBuffer(HasALargeReceiveBuffer, BlockingPipeline):
+    pass
 
 
 def implementation(port):
